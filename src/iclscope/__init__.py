@@ -1,0 +1,30 @@
+"""When a model starts to learn in context, which predictor it has become, and how sure it is."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from iclscope.posteriors.ivon import IVON
+    from iclscope.posteriors.laplace import LastLayerLaplace
+    from iclscope.uncertainty import Uncertainty, decompose
+
+__version__ = "0.1.0"
+__all__ = ["IVON", "LastLayerLaplace", "Uncertainty", "decompose"]
+
+# Imported on first use, so that the command line starts without PyTorch.
+_HOMES = {
+    "IVON": "posteriors.ivon",
+    "LastLayerLaplace": "posteriors.laplace",
+    "Uncertainty": "uncertainty",
+    "decompose": "uncertainty",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,25 @@
+"""Writes that a reader, or a restart after a crash, sees whole or not at all."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Replace `path` with `content`. On any failure it keeps what it held."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)  # Left by a killed writer.
+        with partial.open("xb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()

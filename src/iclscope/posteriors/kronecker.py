@@ -1,0 +1,85 @@
+"""The algebra of a Gaussian on a C × d matrix whose precision is G ⊗ F + δI."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+_PRIOR_RANGE = (1e-8, 1e12)
+_BLOCK = 2**22  # Eigenvalue products held at once.
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Eigendecompositions of G and F in float64. A diagonal G has no `class_basis`."""
+
+    class_values: Float[Tensor, " classes"]
+    class_basis: Float[Tensor, "classes classes"] | None
+    feature_values: Float[Tensor, " d"]
+    feature_basis: Float[Tensor, "d d"]
+
+    def class_blocks(self) -> list[Float[Tensor, "_classes 1"]]:
+        """G's eigenvalues in blocks, each small enough to multiply out with all of F's."""
+        return list(self.class_values[:, None].split(max(1, _BLOCK // len(self.feature_values))))
+
+
+class Curvature:
+    """Running sums for F = Σφφᵀ and G = (1/N)Σ(diag p − ppᵀ), or for G's diagonal."""
+
+    def __init__(self, classes: int, width: int, diagonal: bool) -> None:
+        self.positions = 0
+        self.features = torch.zeros(width, width, dtype=torch.float64)
+        self.classes = torch.zeros((classes,) if diagonal else (classes, classes)).double()
+
+    def add(self, features: Float[Tensor, "n d"], probs: Float[Tensor, "n classes"]) -> None:
+        self.positions += len(features)
+        self.features += (features.T @ features).cpu()
+        if self.classes.ndim == 1:
+            self.classes += (probs * (1 - probs)).sum(0).cpu()
+        else:
+            self.classes += (probs.sum(0).diag() - probs.T @ probs).cpu()
+
+    def factors(self) -> Factors:
+        """Both matrices are singular in ordinary use, so rounding below zero is clamped."""
+        g = self.classes / self.positions
+        class_values, class_basis = (g, None) if g.ndim == 1 else torch.linalg.eigh(g)
+        feature_values, feature_basis = torch.linalg.eigh(self.features)
+        return Factors(
+            class_values.clamp(min=0), class_basis, feature_values.clamp(min=0), feature_basis
+        )
+
+
+def best_prior_precision(factors: Factors, squared_norm: float) -> float:
+    """The δ that maximises the Laplace marginal likelihood, for weights of that squared norm.
+
+    The likelihood term does not depend on δ, so no label is needed. The derivative vanishes where
+    δ‖W‖² = Σ λ/(λ + δ), over the eigenvalues λ = g_i·f_j. The left side rises with δ and the right
+    side falls, so the root is unique. Zero weights or curvature put it at an end of the range.
+    """
+    from scipy.optimize import brentq  # Slow to import, and not needed with a given prior.
+
+    def excess(log_prior: float) -> float:
+        prior = math.exp(log_prior)
+        values = (g * factors.feature_values for g in factors.class_blocks())
+        return prior * squared_norm - sum((v / (v + prior)).sum().item() for v in values)
+
+    low, high = map(math.log, _PRIOR_RANGE)
+    if excess(high) <= 0:
+        return _PRIOR_RANGE[1]
+    if excess(low) >= 0:
+        return _PRIOR_RANGE[0]
+    return math.exp(brentq(excess, low, high, xtol=1e-10))
+
+
+def logit_variances(
+    factors: Factors, prior: float, features: Float[Tensor, "*batch d"]
+) -> Float[Tensor, "*batch classes"]:
+    """The logits' variance along each eigenvector i of G: Σ_j (u_jᵀφ)²/(g_i·f_j + δ)."""
+    device = features.device
+    squares = (features @ factors.feature_basis.to(device)).square()
+    f = factors.feature_values.to(device)
+    return torch.cat(
+        [squares @ (1 / (g.to(device) * f + prior)).T for g in factors.class_blocks()], -1
+    )

@@ -1,0 +1,228 @@
+"""A Kronecker-factored Laplace posterior on the output layer of a trained classifier."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from jaxtyping import Bool, Float
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from iclscope.errors import NonFiniteError
+from iclscope.files.atomic import write_atomically
+from iclscope.posteriors import kronecker
+from iclscope.posteriors.calls import Forward, call, evaluating, supervised
+from iclscope.seeds import stream
+from iclscope.uncertainty import Uncertainty, decompose_blocks
+
+FORMAT_VERSION = 1
+
+_DENSE_CLASSES = 4096
+_BLOCK = 2**20  # Logits held at once.
+
+
+class LastLayerLaplace:
+    """A Gaussian on the weights W (C × d) and the bias of `head`, with the rest of `model` fixed.
+
+    Over N supervised positions with features φ and predictions p, the precision is G ⊗ F + δI,
+    with F = Σφφᵀ and G = (1/N)Σ(diag p − ppᵀ). A bias is the weight of a constant feature.
+
+    The features are whatever `head` receives, in any shape … × d. No weight is ever changed, so
+    an input embedding that is tied to the head stays as it is. The algebra is in float64.
+
+    Args:
+        model: Any module that calls `head` once in a forward pass.
+        head: The `nn.Linear` whose output is the logits.
+        prior_precision: δ. With None, each `fit` chooses it by the marginal likelihood.
+        diagonal: Keep only the diagonal of G. With None, that is done above 4,096 classes.
+        forward: `forward(model, batch)` runs the model, for batches that need more than passing
+            on a tensor, the first item of a tuple, or the entries of a dict.
+
+    Attributes:
+        prior_precision: The δ in use.
+        positions: N. EU falls as N grows, so compare posteriors at the same N.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        head: nn.Module,
+        prior_precision: float | None = None,
+        *,
+        diagonal: bool | None = None,
+        forward: Forward | None = None,
+    ) -> None:
+        if not isinstance(head, nn.Linear) or not any(part is head for part in model.modules()):
+            layers = [name for name, part in model.named_modules() if isinstance(part, nn.Linear)]
+            example = f", such as model.get_submodule({layers[-1]!r})" if layers else ""
+            raise ValueError(
+                "head is not an nn.Linear of this model. "
+                f"Pass the one that gives the logits{example}."
+            )
+        if head.out_features < 2:
+            raise ValueError(
+                "head has one output, and a softmax over one class has no uncertainty. "
+                "Use a head with a logit for each class."
+            )
+        if prior_precision is not None and not 0 < prior_precision < math.inf:
+            raise ValueError(
+                f"prior_precision={prior_precision} is not positive and finite. "
+                "Pass such a number, or None to choose it by the marginal likelihood."
+            )
+        self.prior_precision = None if prior_precision is None else float(prior_precision)
+        self.positions = 0
+        self._model, self._head, self._forward = model, head, forward or call
+        self._tune_prior = prior_precision is None
+        self._diagonal = head.out_features > _DENSE_CLASSES if diagonal is None else diagonal
+        self._factors: kronecker.Factors | None = None
+
+    def fit(
+        self, batches: Iterable[Any], mask: Callable[[Any], Bool[Tensor, "..."]] | None = None
+    ) -> Self:
+        """Fit to training inputs at the model's present weights. No label is needed.
+
+        `mask(batch)` marks the supervised positions. Without it, they are those that the batch
+        does not exclude by a `loss_mask`, `mask` or `attention_mask` entry, or by a label of -100.
+        """
+        weight = self._weight()
+        curvature = kronecker.Curvature(weight.shape[0], weight.shape[1], self._diagonal)
+        for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
+            features = self._features(batch)
+            shape = features.shape[:-1]
+            keep = mask(batch) if mask else supervised(self._model, batch, shape)
+            if keep is not None and keep.shape != shape:
+                raise ValueError(
+                    f"The mask has shape {tuple(keep.shape)}, but the head predicts at "
+                    f"{tuple(shape)} positions. Return one value for each of those."
+                )
+            rows = features if keep is None else features[keep.to(features.device, torch.bool)]
+            for block in rows.reshape(-1, weight.shape[1]).split(max(64, _BLOCK // len(weight))):
+                curvature.add(block, (block @ weight.T).softmax(-1))
+        if curvature.positions == 0:
+            raise ValueError(
+                "fit found no supervised position. Pass at least one batch that is not wholly "
+                "masked, and note that a generator is empty after one use."
+            )
+        if not curvature.classes.isfinite().all():
+            raise NonFiniteError(
+                "The logits hold NaN or inf. Check that the model has not diverged."
+            )
+        self._factors, self.positions = curvature.factors(), curvature.positions
+        if self._tune_prior:
+            squared_norm = weight.square().sum().item()
+            self.prior_precision = kronecker.best_prior_precision(self._factors, squared_norm)
+        return self
+
+    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Uncertainty:
+        """`decompose` over `samples` draws, at every position that the head sees.
+
+        The logits are Gaussian, so one forward pass serves all draws. Each position gets noise of
+        its own, and the Monte Carlo error of a mean over positions averages out.
+        """
+        factors, features, variances = self._spread(x)
+        dtype = self._result_dtype
+        mean, std = (features @ self._weight().T).to(dtype), variances.sqrt().to(dtype)
+        basis = factors.class_basis
+        if basis is not None:
+            # Shifting all logits alike changes nothing, and G leaves that direction to the prior.
+            # Under a weak prior the shift would be large enough to round the logits away.
+            basis = (basis - basis.mean(0)).to(mean)
+        generator = stream(seed, "laplace", device=mean.device)
+        at_once = max(1, _BLOCK // max(1, mean.numel()))
+
+        def draws() -> Iterator[Tensor]:
+            for start in range(0, samples, at_once):
+                shape = (min(at_once, samples - start), *mean.shape)
+                noise = torch.randn(shape, generator=generator, device=mean.device, dtype=dtype)
+                yield mean + (noise * std if basis is None else (noise * std) @ basis.T)
+
+        return decompose_blocks(draws())
+
+    def logit_covariance(self, x: Any) -> Float[Tensor, "*batch classes classes"]:
+        """U·diag(Σ_j (u_jᵀφ)²/(g_i·f_j + δ))·Uᵀ, with U and u_j the eigenvectors of G and F."""
+        factors, _, variances = self._spread(x)
+        if factors.class_basis is None:
+            return variances.to(self._result_dtype).diag_embed()
+        basis = factors.class_basis.to(variances.device)
+        return ((basis * variances[..., None, :]) @ basis.T).to(self._result_dtype)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the posterior, without the model's weights, as one safetensors file."""
+        factors, prior = self._fitted()
+        tensors = {k: v.contiguous() for k, v in vars(factors).items() if v is not None}
+        tensors["prior_precision"] = torch.tensor(prior, dtype=torch.float64)
+        tensors["positions"] = torch.tensor(self.positions)
+        tensors["format_version"] = torch.tensor(FORMAT_VERSION)
+        write_atomically(Path(path), safetensors.torch.save(tensors))
+
+    def load(self, path: str | os.PathLike[str]) -> Self:
+        """Take the place of `fit` with what `save` wrote, on any device."""
+        try:
+            stored = safetensors.torch.load(Path(path).read_bytes())
+            if (version := int(stored["format_version"])) > FORMAT_VERSION:
+                raise ValueError(
+                    f"{path} has format {version}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade iclscope."
+                )
+            factors = kronecker.Factors(
+                stored["class_values"],
+                stored.get("class_basis"),
+                stored["feature_values"],
+                stored["feature_basis"],
+            )
+            prior, positions = float(stored["prior_precision"]), int(stored["positions"])
+        except (SafetensorError, KeyError) as error:
+            raise ValueError(
+                f"{path} is damaged, or is not a Laplace posterior. Fit and save it again."
+            ) from error
+        shape = (len(factors.class_values), len(factors.feature_values))
+        if shape != (expected := tuple(self._weight().shape)):
+            raise ValueError(
+                f"{path} is for a head of shape {shape}, bias included, and this one has "
+                f"{expected}. Load it with the model that it was fitted to."
+            )
+        self._factors, self.prior_precision, self.positions = factors, prior, positions
+        return self
+
+    @property
+    def _result_dtype(self) -> torch.dtype:
+        return torch.promote_types(self._head.weight.dtype, torch.float32)
+
+    def _fitted(self) -> tuple[kronecker.Factors, float]:
+        if self._factors is None or self.prior_precision is None:
+            raise RuntimeError("The posterior is not fitted yet. Call fit(batches) or load(path).")
+        return self._factors, self.prior_precision
+
+    def _spread(self, x: Any) -> tuple[kronecker.Factors, Tensor, Tensor]:
+        factors, prior = self._fitted()
+        features = self._features(x)
+        return factors, features, kronecker.logit_variances(factors, prior, features)
+
+    def _weight(self) -> Float[Tensor, "classes d"]:
+        weight, bias = self._head.weight, self._head.bias
+        return _float64(weight if bias is None else torch.cat([weight, bias[:, None]], 1))
+
+    def _features(self, batch: Any) -> Float[Tensor, "*batch d"]:
+        seen: list[Tensor] = []
+        hook = self._head.register_forward_pre_hook(
+            lambda _, args, kwargs: seen.append(args[0] if args else kwargs["input"]),
+            with_kwargs=True,
+        )
+        with hook, evaluating(self._model):
+            self._forward(self._model, batch)
+        if len(seen) != 1:
+            raise ValueError(
+                f"The model called head {len(seen)} times in one forward pass. Pass the layer "
+                "that it calls once, to produce the logits."
+            )
+        features = _float64(seen[0])
+        return features if self._head.bias is None else nn.functional.pad(features, (0, 1), value=1)
+
+
+def _float64(tensor: Tensor) -> Tensor:
+    """Apple's GPUs have no float64, so their tensors move to the CPU."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).detach().double()

@@ -1,0 +1,20 @@
+"""Named random streams.
+
+A stream is a function of a seed and a name, such as `(seed, "batch", step)`. Nothing draws from
+PyTorch's global generator, one stream never shifts another, and a checkpoint needs no random state.
+"""
+
+import hashlib
+
+import torch
+
+
+def derive(seed: int, *name: str | int) -> int:
+    """A 63-bit seed that depends on `seed` and `name`, the same on every machine."""
+    text = "/".join(map(str, (seed, *name)))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def stream(seed: int, *name: str | int, device: torch.device | str = "cpu") -> torch.Generator:
+    """A fresh generator at the start of the named stream."""
+    return torch.Generator(device).manual_seed(derive(seed, *name))
