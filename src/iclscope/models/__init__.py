@@ -1,0 +1,1 @@
+"""Models. They know a task only by its `Layout`."""

@@ -1,0 +1,18 @@
+"""Task families. A new one is a module and a line in `FAMILIES`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from iclscope.tasks.base import Task
+from iclscope.tasks.modular.config import ModularConfig
+from iclscope.tasks.modular.task import ModularTask
+
+
+class Family(NamedTuple):
+    """The dataclass of a family's `task.*` keys, and what builds its task from them and a seed."""
+
+    config: type
+    build: Callable[[Any, int], Task]
+
+
+FAMILIES = {"modular": Family(ModularConfig, ModularTask)}

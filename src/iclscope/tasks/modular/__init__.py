@@ -1,0 +1,1 @@
+"""Linear functions modulo p, learned in context: z = (a·x + b·y) mod p."""

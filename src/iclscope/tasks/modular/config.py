@@ -1,0 +1,54 @@
+"""The `task.*` keys of the modular family."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from iclscope.errors import UserError
+from iclscope.settings import bounded
+
+
+@dataclass(frozen=True)
+class ModularConfig:
+    family: Literal["modular"] = "modular"
+    p: int = bounded(11, at_least=2, at_most=257)
+    tasks: int = bounded(80, at_least=1)
+    input_fraction: float = bounded(0.8, above=0, below=1)
+    examples: int = bounded(24, at_least=2, at_most=1024)
+    layout: Literal["packed", "tokens"] = "packed"
+    parallelograms: bool = False
+    balanced: bool = False
+    context: Literal["seen", "held_out"] = "seen"
+    repeats: bool = False
+    noise: float = bounded(0.0, at_least=0, at_most=1)
+
+    @property
+    def seen_inputs(self) -> int:
+        return round(self.input_fraction * self.p**2)
+
+    def __post_init__(self) -> None:
+        pairs = self.p**2
+        if self.tasks >= pairs:
+            relation = "is more than" if self.tasks > pairs else "holds out none of"
+            raise UserError(
+                f"task.tasks={self.tasks} {relation} the {pairs} tasks that exist for "
+                f"task.p={self.p}. Lower task.tasks or raise task.p."
+            )
+        if not 2 <= self.seen_inputs <= pairs - 2:
+            raise UserError(
+                f"task.input_fraction={self.input_fraction} splits the {pairs} inputs of "
+                f"task.p={self.p} into {self.seen_inputs} seen and {pairs - self.seen_inputs} held "
+                "out, and each side needs two. Move task.input_fraction toward 0.5 or raise task.p."
+            )
+        if self.parallelograms and self.tasks % 4:
+            raise UserError(
+                f"task.tasks={self.tasks} is not a multiple of 4, and each parallelogram has four "
+                "corners. Choose a multiple of 4, or set task.parallelograms=false."
+            )
+        # Parallelograms take tasks two at a time from each row, so an odd p strands one a row.
+        capacity = (self.p - self.p % 2) ** 2
+        if self.parallelograms and self.tasks > capacity:
+            raise UserError(
+                f"task.tasks={self.tasks} is more than the {capacity} tasks that can be laid out "
+                f"as separate parallelograms for task.p={self.p}. Lower task.tasks, raise task.p, "
+                "or set task.parallelograms=false."
+            )

@@ -1,0 +1,126 @@
+"""Prompts of the modular family, drawn on the device with no loop over prompts."""
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from iclscope.prompts import Prompts
+from iclscope.tasks.base import Condition, Probe
+from iclscope.tasks.modular.config import ModularConfig
+from iclscope.tasks.modular.description import describe
+from iclscope.tasks.modular.exact import ExactPredictor
+from iclscope.tasks.modular.layouts import CODECS, Inputs
+from iclscope.tasks.modular.splits import split_inputs, split_tasks
+
+
+class ModularTask:
+    def __init__(self, config: ModularConfig, seed: int) -> None:
+        self.config = config
+        self.tasks = split_tasks(config, seed)
+        self.inputs = split_inputs(config, seed)
+        self.codec = CODECS[config.layout](config.p)
+        self.layout = self.codec.layout(config.examples)
+        self.description = describe(config)
+        longest = config.examples - 1
+        lengths = [n for n in (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 48, 96, 256) if n < longest]
+        self.probes = {
+            "context": Probe("Examples before the query", [*lengths, longest], longest, whole=True),
+            "noise": Probe("Label noise in the context", [0, 0.1, 0.2, 0.4, 0.6, 0.8, 1], 1),
+        }
+        self._seen_on: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def batch(self, size: int, generator: torch.Generator) -> Prompts:
+        """Seen tasks on seen inputs. Label noise reaches the targets as well as the context."""
+        device, examples = generator.device, self.config.examples
+        if device not in self._seen_on:
+            self._seen_on[device] = self.tasks.seen.to(device), self.inputs.seen.to(device)
+        task_pool, input_pool = self._seen_on[device]
+        if self.config.balanced:
+            # Each input sequence is paired with every task before the next sequence is used.
+            tasks = _distinct(task_pool, 1, size, generator)[0]
+            sequence = torch.arange(size, device=device) // len(task_pool)
+            pairs = _distinct(input_pool, -(-size // len(task_pool)), examples, generator)[sequence]
+        else:
+            tasks = _independent(task_pool, (size,), generator)
+            pairs = _distinct(input_pool, size, examples, generator)
+        inputs, answers = self._solve(tasks, pairs)
+        answers = self._corrupt(answers, self.config.noise, generator)
+        return Prompts(self.codec.encode(inputs, answers[:, :-1]), answers)
+
+    def condition(
+        self, split: str, size: int, generator: torch.Generator, **probed: float
+    ) -> Condition:
+        """Prompts with clean targets. `context` and `noise` replace the configured values."""
+        config = self.config
+        length = int(probed.get("context", config.examples - 1))
+        noise = probed.get("noise", config.noise)
+        task_pool, query_pool = {
+            "train": (self.tasks.seen, self.inputs.seen),
+            "id_val": (self.tasks.seen, self.inputs.held_out),
+            "ood_train": (self.tasks.held_out, self.inputs.seen),
+            "ood_val": (self.tasks.held_out, self.inputs.held_out),
+        }[split]
+        context_pool = self.inputs.seen if config.context == "seen" else query_pool
+        tasks = _independent(task_pool, (size,), generator)
+        query = _independent(query_pool, (size, 1), generator)
+        if config.repeats:
+            context = _independent(context_pool, (size, length), generator)
+        else:
+            avoid = query if context_pool is query_pool else None
+            context = _distinct(context_pool, size, length, generator, avoid)
+        inputs, answers = self._solve(tasks, torch.cat([context, query], 1))
+        tokens = self.codec.encode(inputs, self._corrupt(answers[:, :-1], noise, generator))
+        return Condition(
+            Prompts(tokens, answers, {"no_ratio": ~answerable_by_ratio(inputs, config.p)}),
+            {
+                "memorising": ExactPredictor(self.codec, self.tasks.seen, noise),
+                "generalising": ExactPredictor(self.codec, torch.arange(config.p**2), noise),
+            },
+        )
+
+    def _solve(
+        self, tasks: Int[Tensor, " batch"], pairs: Int[Tensor, "batch examples"]
+    ) -> tuple[Inputs, Int[Tensor, "batch examples"]]:
+        p = self.config.p
+        x, y = pairs // p, pairs % p
+        return torch.stack([x, y], -1), (tasks[:, None] // p * x + tasks[:, None] % p * y) % p
+
+    def _corrupt(
+        self, answers: Int[Tensor, "batch n"], noise: float, generator: torch.Generator
+    ) -> Int[Tensor, "batch n"]:
+        if noise == 0:
+            return answers
+        shape, device = answers.shape, answers.device
+        hit = torch.rand(shape, generator=generator, device=device) < noise
+        uniform = torch.randint(self.config.p, shape, generator=generator, device=device)
+        return torch.where(hit, uniform, answers)
+
+
+def answerable_by_ratio(inputs: Inputs, p: int) -> Bool[Tensor, " batch"]:
+    """Whether the query is c times one input of its context, so c times that answer is right."""
+    context, query = inputs[:, :-1], inputs[:, -1:]
+    return torch.stack([(c * context % p == query).all(-1).any(-1) for c in range(p)]).any(0)
+
+
+def _independent(
+    pool: Int[Tensor, " pool"], shape: tuple[int, ...], generator: torch.Generator
+) -> Int[Tensor, "..."]:
+    return pool[torch.randint(len(pool), shape, generator=generator, device=pool.device)]
+
+
+def _distinct(
+    pool: Int[Tensor, " pool"],
+    rows: int,
+    length: int,
+    generator: torch.Generator,
+    avoid: Int[Tensor, "rows 1"] | None = None,
+) -> Int[Tensor, "rows length"]:
+    """Rows drawn from `pool` without replacement, which start over only when it is used up."""
+    keys = torch.rand(rows, len(pool), generator=generator, device=pool.device)
+    available = len(pool)
+    if avoid is not None:
+        keys, available = keys.masked_fill(pool == avoid, -1), available - 1
+    order = keys.topk(min(length, available)).indices
+    if length > available:
+        order = order[:, torch.arange(length, device=pool.device) % available]
+    return pool[order]
