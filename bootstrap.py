@@ -1,0 +1,91 @@
+#!/usr/bin/env python3
+"""Set iclscope up in ./.venv, then run it.
+
+python3 bootstrap.py run grok     any iclscope command
+python3 bootstrap.py test         the tests; further arguments go to pytest
+python3 bootstrap.py dev          only the set-up for tests, linters and benchmarks
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+HOME = Path(os.environ.get("ICLSCOPE_VENV", ROOT / ".venv")).resolve()
+PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+PEERS = ROOT / "tests" / "peers.txt"
+
+TORCH = "torch==2.13.0"
+CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
+
+
+def say(message):
+    print(message, file=sys.stderr, flush=True)
+
+
+def attempt(*command):
+    """Whether the command succeeds. What it prints is dropped."""
+    return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
+def install(*arguments):
+    command = [PYTHON, "-m", "pip", "install", "--quiet", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        say("\n".join(done.stderr.splitlines()[-15:]))
+        sys.exit("Error: pip failed, as above. Check the network and the disk, and try again.")
+
+
+def install_torch():
+    """On Linux the default build brings gigabytes of CUDA, which only an NVIDIA GPU can use."""
+    has_gpu = shutil.which("nvidia-smi") and attempt("nvidia-smi", "-L")
+    if has_gpu or sys.platform != "linux":
+        install(TORCH)
+    elif not attempt(PYTHON, "-m", "pip", "install", f"{TORCH}+cpu"):  # From pip's own sources.
+        install(f"{TORCH}+cpu", "--extra-index-url", CPU_BUILDS)
+
+
+def set_up(dev):
+    """Do nothing if the environment was already made from these requirements."""
+    requirements = (ROOT / "pyproject.toml").read_bytes() + PEERS.read_bytes()
+    digest = hashlib.sha256(requirements + f"{TORCH} {ROOT}".encode()).hexdigest()[:12]
+    ready = {False: HOME / f"ready-{digest}", True: HOME / f"ready-dev-{digest}"}
+    if ready[dev].exists() or ready[True].exists():
+        return
+    say(f"Setting up {HOME}. This takes a minute or two, once.")
+    if not (PYTHON.exists() and attempt(PYTHON, "-m", "pip", "--version")):
+        try:
+            venv.create(HOME, with_pip=True, symlinks=os.name != "nt")
+        except (OSError, subprocess.CalledProcessError) as error:
+            sys.exit(f"Error: {HOME} could not be made ({error}). On Debian, install python3-venv.")
+    install_torch()
+    install("--editable", f"{ROOT}[dev]" if dev else ROOT)
+    if dev:
+        install("--no-deps", "--requirement", PEERS)
+    ready[dev].touch()
+
+
+def main(arguments):
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("Error: iclscope needs Python 3.11 or newer. Run this with such a python3.")
+    if not arguments:
+        sys.exit(__doc__)
+    set_up(dev=arguments[0] in ("test", "dev"))
+    if arguments[0] == "dev":
+        return
+    if arguments[0] == "test":
+        os.chdir(ROOT)
+        command = [PYTHON, "-m", "pytest", *arguments[1:]]
+    else:
+        command = [PYTHON, "-m", "iclscope", *arguments]
+    if os.name == "nt":
+        sys.exit(subprocess.call(command))
+    os.execv(PYTHON, command)  # So that Ctrl-C and kill reach the run itself.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,3 @@
+from iclscope.cli.app import main
+
+main()

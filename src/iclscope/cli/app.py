@@ -1,0 +1,147 @@
+"""The commands. Each imports what it needs when it is called, so `--help` is quick."""
+
+import errno
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import iclscope
+from iclscope.cli import display
+from iclscope.errors import UserError
+
+app = typer.Typer(
+    help="See when a model starts to learn in context, and how sure it is.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"iclscope {iclscope.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    source: Annotated[
+        str, typer.Argument(metavar="RECIPE|FILE.yaml", help="grok, grok-paper, or your own file.")
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 or posterior=ivon."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder. By default, one under runs/."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train, measure and report. The same command again resumes."""
+    from iclscope.cli.progress import LiveProgress
+    from iclscope.report.page import write_report
+    from iclscope.runs.folder import RunFolder
+    from iclscope.training.hardware import keep_freed_memory
+    from iclscope.training.loop import train
+    from iclscope.training.recipes import default_folder, load_config
+
+    config = load_config(source, overrides or ())
+    folder = RunFolder((out or default_folder(source, overrides or ())).expanduser())
+    keep_freed_memory()
+    with folder.lock():
+        with LiveProgress(folder.path) as progress:
+            train(config, folder, progress)
+        result = folder.read()
+        write_report(result, folder)
+    _emit(as_json, display.run_record(result, folder), display.print_run)
+
+
+@app.command()
+def show(directory: Folder, as_json: AsJson = False) -> None:
+    """Print a run's result, and redraw its report."""
+    from iclscope.report.page import write_report
+    from iclscope.runs.folder import BusyError, RunFolder
+
+    folder = RunFolder(directory.expanduser())
+    result = folder.read()
+    try:
+        with folder.lock():
+            write_report(result := folder.read(), folder)
+    except BusyError:
+        display.say("The run is still being written, so its report was not redrawn.")
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        display.say("The folder is read-only, so its report was not redrawn.")
+    _emit(as_json, display.run_record(result, folder), display.print_run)
+
+
+@app.command()
+def probe(
+    directory: Folder,
+    kind: Annotated[str, typer.Argument(metavar="context|noise", help="What to sweep.")],
+    values: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="Values in place of the default sweep.")
+    ] = None,
+    split: Annotated[str | None, typer.Option(help="By default, ood_val.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sweep the prompt at the run's latest weights."""
+    from iclscope.runs.folder import RunFolder
+    from iclscope.training.probing import probe_run
+
+    try:
+        numbers = None if values is None else [float(part) for part in values.split(",")]
+    except ValueError as error:
+        raise UserError(
+            f"--values {values} is not a list of numbers. Write it like 1,2,4."
+        ) from error
+    sweep = probe_run(RunFolder(directory.expanduser()), kind.lower(), numbers, split)
+    _emit(as_json, sweep, display.print_probe)
+
+
+def _emit(as_json: bool, record: dict[str, Any], printer: Any) -> None:
+    if as_json:
+        print(json.dumps(record, allow_nan=False))
+    else:
+        printer(record)
+
+
+def main() -> None:
+    """Exit with 2 for a user's mistake, 1 for the machine's, and 130 when interrupted."""
+    try:
+        app(prog_name="iclscope")
+    except UserError as error:
+        _fail(str(error), 2)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            _fail(f"{place}{error.strerror}. Free some space and repeat the command to go on.", 1)
+        _fail(f"{place}{error.strerror or error}. Check the path and its permissions.", 2)
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch's allocators raise RuntimeError, on the CPU and on CUDA.
+        phrases = ("out of memory", "can't allocate memory")
+        if isinstance(error, RuntimeError) and not any(text in str(error) for text in phrases):
+            raise
+        _fail("Out of memory. Lower train.micro_batch or the model's size.", 1)
+
+
+def _fail(message: str, status: int) -> None:
+    display.say(f"Error: {message}")
+    sys.exit(status)

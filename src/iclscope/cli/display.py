@@ -1,0 +1,78 @@
+"""Results as the terminal shows them."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from iclscope.report.words import duration, metric
+
+if TYPE_CHECKING:
+    from iclscope.runs.folder import Run, RunFolder
+
+_METRICS = {"accuracy": "accuracy", "loss": "loss", "aleatoric": "AU", "epistemic": "EU"}
+
+
+def say(message: str) -> None:
+    """A line on standard error, which leaves standard output to the result."""
+    print(_printable(message), file=sys.stderr, flush=True)
+
+
+def run_record(run: "Run", folder: "RunFolder") -> dict[str, Any]:
+    from iclscope.report.finding import caveats, finding
+
+    return {
+        **run.summary,
+        "finding": finding(run),
+        "caveats": caveats(run),
+        "dir": str(folder.path),
+        "report": str(folder.report) if folder.report.exists() else None,
+    }
+
+
+def print_run(record: dict[str, Any]) -> None:
+    _print_table("split", record["final"].items())
+    _print(record["finding"], style="bold")
+    for caveat in record["caveats"]:
+        _print(caveat)
+    print(
+        f"\n{record['steps']:,} steps in {duration(record['seconds'])}. Phase: {record['phase']}."
+    )
+    if record["report"]:
+        print(_printable(f"Report: {record['report']}"))
+
+
+def print_probe(sweep: dict[str, Any]) -> None:
+    _print(f"{sweep['label']}, on {sweep['split']} at step {sweep['step']:,}")
+    exact = list(sweep["rows"][0]["references"])
+    _print_table("value", ((f"{row['value']:g}", row) for row in sweep["rows"]), exact)
+
+
+def _print_table(
+    key: str, rows: Iterable[tuple[str, dict[str, Any]]], exact: Sequence[str] = ()
+) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(key, box=box.SIMPLE_HEAD)
+    for title in (*_METRICS.values(), *(f"{name}\naccuracy" for name in exact)):
+        table.add_column(title, justify="right")
+    for label, row in rows:
+        references = (row["references"][name] for name in exact)
+        table.add_row(
+            _printable(label),
+            *(metric(row[name]) for name in _METRICS),
+            *("undefined" if r["undefined"] == 1 else metric(r["accuracy"]) for r in references),
+        )
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def _print(text: str, style: str | None = None) -> None:
+    from rich.console import Console
+
+    Console(markup=False, emoji=False, highlight=False).print(_printable(text), style=style)
+
+
+def _printable(text: str) -> str:
+    """Text from a file or a path must not reach the terminal as control codes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Readings of a predictor, and the events and phases that they show."""

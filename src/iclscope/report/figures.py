@@ -1,0 +1,188 @@
+"""The figures of a run, sized for the text width of a paper."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from iclscope.runs.folder import Run
+from iclscope.runs.formats import Row
+
+STYLE: dict[Any, Any] = {
+    "font.size": 8.5,
+    "axes.titlesize": 8.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#ebebeb",
+    "lines.linewidth": 1.5,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "figure.constrained_layout.use": True,
+    "text.parse_math": False,
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "iclscope",
+}
+
+_WIDTH = 7.0
+_Z = 1.96
+# The Okabe-Ito palette, which colour-blind readers can tell apart.
+_HELD_OUT, _SEEN, _SUBSET = "#0072b2", "#8c8c8c", "#56b4e9"
+_REFERENCES = {"memorising": ("#d55e00", (0, (1.5, 1.5))), "generalising": ("#009e73", (0, (5, 2)))}
+_EVENTS = {"eu_peak": "EU peak", "eu_collapse": "EU collapse", "accuracy_90": "accuracy 0.90"}
+_UNCERTAINTIES = {"epistemic": "EU (nats)", "aleatoric": "AU (nats)"}
+
+
+def trajectory(run: Run) -> Figure:
+    """Accuracy, EU and AU over training, on held-out and on training prompts."""
+    task = run.setup["task"]
+    figure = Figure(figsize=(_WIDTH, 5.2))
+    panels = figure.subplots(3, 1, sharex=True, height_ratios=[3, 3, 2])
+    for split, colour in ((task["seen"], _SEEN), (task["held_out"], _HELD_OUT)):
+        rows, steps = run.rows_of(split), run.series(split, "step")
+        _accuracy(panels[0], steps, rows, colour, f"{split}: {task['splits'][split]}")
+        for panel, metric in zip(panels[1:], _UNCERTAINTIES, strict=True):
+            _uncertainty(panel, steps, rows, metric, colour)
+    panels[0].set_ylabel("Accuracy")
+    for panel in panels[1:]:
+        panel.set_ylim(bottom=0)
+    _mark_events(panels, run)
+    _step_axis(panels[-1], run)
+    panels[-1].set_xlabel("Training step")
+    figure.align_ylabels()
+    return _finish(figure, panels[0], run)
+
+
+def splits(run: Run) -> Figure:
+    """Each split's accuracy over training, beside the exact predictors on the same prompts."""
+    task = run.setup["task"]
+    figure = Figure(figsize=(_WIDTH, 4.6))
+    panels = figure.subplots(-(-len(task["splits"]) // 2), 2, sharex=True, sharey=True).flatten()
+    for panel, (split, phrase) in zip(panels, task["splits"].items(), strict=False):
+        rows, steps = run.rows_of(split), run.series(split, "step")
+        _accuracy(panel, steps, rows, _HELD_OUT, "model")
+        for name, subset in task["subsets"].items():
+            values = _column(rows, f"accuracy_{name}")
+            panel.plot(steps, values, color=_SUBSET, linewidth=1, label=f"model, on {subset}")
+        for name, metrics in run.setup["references"][split].items():
+            panel.axhline(metrics["accuracy"], **_reference_style(name))
+            if metrics["undefined"] > 0.5:
+                panel.annotate(
+                    f"undefined on {metrics['undefined']:.0%} of prompts",
+                    (0.99, metrics["accuracy"]),
+                    xycoords=panel.get_yaxis_transform(),
+                    xytext=(0, 3),
+                    textcoords="offset points",
+                    ha="right",
+                    fontsize=7,
+                    color=_reference_style(name)["color"],
+                )
+        panel.set_title(f"{split}: {phrase}")
+        _step_axis(panel, run)
+        panel.set(xlabel="Training step", ylabel="Accuracy")
+        panel.label_outer()
+    return _finish(figure, panels[0], run)
+
+
+def probe(run: Run, kind: str) -> Figure:
+    """Accuracy, EU and AU against one property of the prompt, at the final weights."""
+    sweep = run.probes[kind]
+    rows, values = sweep["rows"], [row["value"] for row in sweep["rows"]]
+    figure = Figure(figsize=(_WIDTH, 2.6))
+    panels = figure.subplots(1, 3, sharex=True)
+    _accuracy(panels[0], values, rows, _HELD_OUT, f"model on {sweep['split']}")
+    panels[0].set_ylabel("Accuracy")
+    for panel, metric in zip(panels[1:], _UNCERTAINTIES, strict=True):
+        _uncertainty(panel, values, rows, metric, _HELD_OUT)
+    for panel in panels:
+        panel.lines[0].set(marker="o", markersize=2.5)
+        panel.set_xlabel(sweep["label"])
+    for name in rows[0]["references"]:
+        exact = [row["references"][name] for row in rows]
+        panels[0].plot(values, _column(exact, "accuracy"), **_reference_style(name))
+        entropy = np.where(_column(exact, "undefined") > 0.5, np.nan, _column(exact, "total"))
+        panels[2].plot(values, entropy, **_reference_style(name))
+    for panel in panels[1:]:
+        panel.set_ylim(bottom=0)
+    return _finish(figure, panels[0], run)
+
+
+def wilson(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The 95% Wilson interval of a proportion."""
+    centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
+    half = _Z * np.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
+    return centre - half, centre + half
+
+
+def _column(rows: Sequence[Row], metric: str) -> np.ndarray:
+    return np.array([row[metric] for row in rows], dtype=float)  # None becomes a gap in the line.
+
+
+def _accuracy(panel: Axes, x: list[float], rows: Sequence[Row], colour: str, label: str) -> None:
+    accuracy = _column(rows, "accuracy")
+    panel.plot(x, accuracy, color=colour, label=label, marker="o" if len(x) == 1 else None)
+    low, high = wilson(accuracy, _column(rows, "prompts"))
+    panel.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+    panel.set_ylim(-0.03, 1.04)
+
+
+def _uncertainty(
+    panel: Axes, x: list[float], rows: Sequence[Row], metric: str, colour: str
+) -> None:
+    values = _column(rows, metric)
+    panel.plot(x, values, color=colour, marker="o" if len(x) == 1 else None)
+    if metric == "epistemic":
+        half = _Z * _column(rows, "epistemic_se")
+        panel.fill_between(x, values - half, values + half, color=colour, alpha=0.2, linewidth=0)
+    panel.set_ylabel(_UNCERTAINTIES[metric])
+
+
+def _reference_style(name: str) -> dict[str, Any]:
+    colour, dashes = _REFERENCES.get(name, ("#000000", "-."))
+    label = f"exact {name} predictor"
+    return {"color": colour, "linestyle": dashes, "linewidth": 1.2, "label": label}
+
+
+def _mark_events(panels: Sequence[Axes], run: Run) -> None:
+    """A line through every panel, and labels above the first, stacked where they would collide."""
+    span = max(1, run.summary["steps"])
+    events = sorted(
+        (step, name) for name, step in run.summary["events"].items() if step is not None
+    )
+    level, previous = 0, -span
+    for step, name in events:
+        level = level + 1 if step - previous < 0.14 * span else 0
+        previous = step
+        for panel in panels:
+            panel.axvline(step, color="#333333", linewidth=0.7, linestyle=(0, (3, 2)))
+        panels[0].annotate(
+            _EVENTS[name],
+            (step, 1),
+            xycoords=panels[0].get_xaxis_transform(),
+            xytext=(0, 3 + 10 * level),
+            textcoords="offset points",
+            ha="right" if step > 0.93 * span else "center",
+            fontsize=8,
+        )
+
+
+def _step_axis(panel: Axes, run: Run) -> None:
+    panel.set_xlim(0, max(1, run.summary["steps"]))
+    panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+
+
+def _finish(figure: Figure, keyed: Axes, run: Run) -> Figure:
+    """The legend, and a line that travels with the figure to say that it is not the paper's run."""
+    handles, labels = keyed.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=3 if len(labels) == 3 else 2)
+    departures = [f"{entry['key']}={entry['here']}" for entry in run.setup["departures"]]
+    if departures:
+        more = f" and {len(departures) - 4} more" if len(departures) > 4 else ""
+        note = f"Departs from the paper: {', '.join(departures[:4])}{more}."
+        figure.supxlabel(note, fontsize=6.5, color="#666666")
+    return figure

@@ -1,0 +1,98 @@
+"""What happened in a run, in plain words."""
+
+from iclscope.monitor import phases
+from iclscope.runs.folder import Run
+
+_HEADLINES = {
+    "untrained": "The model has not begun to learn",
+    "learning": "The model is still learning",
+    "memorising": "The model is memorising",
+    "generalising": "The model is generalising",
+}
+_ACCURATE = 0.9
+_POOR = 0.5
+
+
+def headline(run: Run) -> str:
+    return _HEADLINES[run.summary["phase"]]
+
+
+def finding(run: Run) -> str:
+    """The uncertainty's account first, then what the labels say."""
+    return f"{headline(run)}. {evidence(run)}"
+
+
+def evidence(run: Run) -> str:
+    return f"{_uncertainty(run)} {_accuracy(run)}"
+
+
+def caveats(run: Run) -> list[str]:
+    """What a reader must know before quoting the finding."""
+    summary, task = run.summary, run.setup["task"]
+    final = summary["final"][task["held_out"]]
+    notes = []
+    if summary["steps"] < summary["planned_steps"]:
+        notes.append(
+            f"The run is unfinished, at step {summary['steps']:,} of {summary['planned_steps']:,}."
+        )
+    phase, accuracy = summary["phase"], final["accuracy"]
+    if accuracy < _POOR if phase == "generalising" else accuracy >= _ACCURATE:
+        notes.append(
+            f"The labels disagree with the phase `{phase}`, which is read from uncertainty alone: "
+            f"accuracy is {accuracy:.2f}. Trust the labels."
+        )
+    for name, phrase in task["subsets"].items():
+        if accuracy >= _POOR and final[f"prompts_{name}"]:
+            notes.append(
+                f"On {phrase} ({final[f'prompts_{name}']:,} of {final['prompts']:,}), "
+                f"accuracy is {final[f'accuracy_{name}']:.2f}."
+            )
+    if (share := final.get("initial_curvature_share", 0)) > 0.5:
+        notes.append(
+            f"{share:.0%} of IVON's curvature is still its initial value, so EU reflects the "
+            "chosen noise more than the data. Train for longer, or lower ivon.beta2."
+        )
+    if departures := len(run.setup["departures"]):
+        notes.append(
+            f"The run departs from the paper's set-up in {departures} "
+            f"setting{'s' * (departures > 1)}, which the report lists."
+        )
+    return notes
+
+
+def _uncertainty(run: Run) -> str:
+    summary, task = run.summary, run.setup["task"]
+    seen, held_out = (summary["final"][task[role]] for role in ("seen", "held_out"))
+    subject = f"Epistemic uncertainty (EU) on {task['splits'][task['held_out']]}"
+    peak, collapse = (summary["events"][name] for name in ("eu_peak", "eu_collapse"))
+    if summary["phase"] == "untrained":
+        return (
+            f"Aleatoric uncertainty on training prompts is still {seen['aleatoric']:.2f} nats, at "
+            f"least {phases.UNSURE:.0%} of its highest, so epistemic uncertainty says nothing yet."
+        )
+    if summary["phase"] == "memorising":
+        return (
+            f"{subject} is {held_out['epistemic']:.2g} nats, against {seen['epistemic']:.2g} on "
+            "training prompts: it is sure only of what it has seen."
+        )
+    if peak is None:
+        return f"{subject} is {held_out['epistemic']:.2g} nats, and has not passed a peak."
+    steps, values = (run.series(task["held_out"], metric) for metric in ("step", "epistemic"))
+    share = held_out["epistemic"] / values[steps.index(peak)]
+    after = "has not collapsed" if collapse is None else f"collapsed at step {collapse:,}"
+    return f"{subject} peaked at step {peak:,} and {after}, ending at {share:.0%} of its peak."
+
+
+def _accuracy(run: Run) -> str:
+    summary, task = run.summary, run.setup["task"]
+    seen, held_out = (summary["final"][task[role]]["accuracy"] for role in ("seen", "held_out"))
+    reached, peak = summary["events"]["accuracy_90"], summary["events"]["eu_peak"]
+    where = "on " + task["splits"][task["held_out"]] if summary["phase"] == "untrained" else "there"
+    if reached is None:
+        return f"Accuracy {where} is {held_out:.2f}, against {seen:.2f} on training prompts."
+    order = ""
+    if peak is not None and peak != reached:
+        order = (
+            f", {abs(reached - peak):,} steps {'after' if peak < reached else 'before'} the peak,"
+        )
+    return f"Accuracy {where} reached 0.90 at step {reached:,}{order} and ended at {held_out:.2f}."

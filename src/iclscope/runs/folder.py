@@ -1,0 +1,137 @@
+"""A run folder: its files, and who may write them. `docs/runs.md` describes the format."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from iclscope.errors import UserError
+from iclscope.files.atomic import PARTIAL, write_atomically
+from iclscope.files.yaml_file import read_settings
+from iclscope.runs import formats
+from iclscope.runs.formats import Row
+
+_LOCK = ".lock"
+_LITTER = {_LOCK, f".config.yaml{PARTIAL}", ".DS_Store"}
+_SETUP = ("task", "references", "departures", "hardware", "versions", "weights", "posterior")
+_SUMMARY = ("steps", "planned_steps", "seconds", "phase", "final", "events")
+_ROW = ("step", "split", "prompts", "accuracy", "aleatoric", "epistemic", "epistemic_se")
+
+
+class BusyError(UserError):
+    """Another process holds the folder."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that was measured, which is all that a report may read."""
+
+    name: str
+    config: dict[str, Any]
+    setup: dict[str, Any]
+    summary: dict[str, Any]
+    rows: list[Row]
+    probes: dict[str, dict[str, Any]]
+
+    def rows_of(self, split: str) -> list[Row]:
+        return [row for row in self.rows if row["split"] == split]
+
+    def series(self, split: str, metric: str) -> list[Any]:
+        return [row[metric] for row in self.rows_of(split)]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.checkpoints = path / "checkpoints"
+        self.figures = path / "figures"
+        self.report = path / "report.html"
+        self._setup = path / "setup.json"
+        self._metrics = path / "metrics.jsonl"
+        self._summary = path / "summary.json"
+        self._probes = path / "probes"
+        self.rebuild = "Rebuild it with: " + shlex.join(
+            ["iclscope", "run", str(self.config_file), "--out", str(path)]
+        )
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Hold the folder against other writers. The system lets go if this process dies."""
+        foreign = {entry.name for entry in self.path.glob("*")} - _LITTER
+        if self.path.is_file() or (foreign and not self.config_file.exists()):
+            raise UserError(
+                f"{self.path} exists and is not a run folder. Pass a new or empty one as --out."
+            )
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / _LOCK).acquire(timeout=0)
+        except Timeout as error:
+            raise BusyError(
+                f"Another process is writing {self.path}. Wait for it, or pass another --out."
+            ) from error
+        with held:
+            yield
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        plain_first = dict(sorted(config.items(), key=lambda item: isinstance(item[1], Mapping)))
+        tree = {"format_version": formats.FORMAT_VERSION, **plain_first}
+        write_atomically(self.config_file, yaml.safe_dump(tree, sort_keys=False))
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.config_file.is_file():
+            raise UserError(
+                f"{self.path} is not a run folder: it has no config.yaml. "
+                "Pass a folder that `iclscope run` wrote."
+            )
+        tree = read_settings(self.config_file)
+        formats.check_version(tree.pop("format_version", None), self.config_file)
+        return tree
+
+    def has_setup(self) -> bool:
+        return self._setup.exists()
+
+    def write_setup(self, setup: Mapping[str, Any]) -> None:
+        formats.write_record(self._setup, setup)
+
+    def write_results(self, rows: Sequence[Row], summary: Mapping[str, Any]) -> None:
+        lines = (json.dumps(row, allow_nan=False) + "\n" for row in rows)
+        write_atomically(self._metrics, "".join(lines))
+        formats.write_record(self._summary, summary)
+
+    def has_probe(self, kind: str) -> bool:
+        return (self._probes / f"{kind}.json").exists()
+
+    def write_probe(self, probe: Mapping[str, Any]) -> None:
+        formats.write_record(self._probes / f"{probe['probe']}.json", probe)
+
+    def read(self) -> Run:
+        """Safe while the run is being written: rows that are ahead of the summary are left out."""
+        config = self.read_config()
+        summary = formats.read_record(self._summary, _SUMMARY, self.rebuild)
+        lines = formats.read_stored(self._metrics, self.rebuild).splitlines()
+        rows = [
+            formats.parse_object(line, self._metrics, _ROW, self.rebuild)
+            for line in lines
+            if line.strip()
+        ]
+        rows = [row for row in rows if row["step"] <= summary["steps"]]
+        if any(row not in rows[-len(summary["final"]) :] for row in _final_rows(summary)):
+            raise formats.damaged(self._metrics, self.rebuild)
+        discard = f"Delete any copy that is there. {self.rebuild}"
+        probes = {
+            path.stem: formats.read_record(path, ("label", "split", "rows"), discard)
+            for path in sorted(self._probes.glob("[!.]*.json"))
+        }
+        setup = formats.read_record(self._setup, _SETUP, discard)
+        return Run(self.path.resolve().name, config, setup, summary, rows, probes)
+
+
+def _final_rows(summary: Mapping[str, Any]) -> list[Row]:
+    return [{**metrics, "split": split} for split, metrics in summary["final"].items()]

@@ -1,0 +1,62 @@
+"""Versioned JSON, the form of everything in a run folder but its tensors."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from iclscope.errors import UserError
+from iclscope.files.atomic import write_atomically
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+
+
+def check_version(version: object, path: Path) -> None:
+    if str(version) != str(FORMAT_VERSION):
+        raise UserError(
+            f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade iclscope to open it."
+        )
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1, allow_nan=False)
+    write_atomically(path, text + "\n")
+
+
+def read_record(path: Path, required: tuple[str, ...], remedy: str) -> dict[str, Any]:
+    """The object in `path`, less its version. `remedy` ends the message if it is damaged."""
+    record = parse_object(read_stored(path, remedy), path, ("format_version",), remedy)
+    check_version(record.pop("format_version"), path)
+    if not record.keys() >= set(required):
+        raise damaged(path, remedy)
+    return record
+
+
+def read_stored(path: Path, remedy: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError as error:
+        raise UserError(f"{path} is missing. {remedy}") from error
+
+
+def parse_object(
+    content: bytes, path: Path, required: tuple[str, ...], remedy: str
+) -> dict[str, Any]:
+    try:
+        record = json.loads(content, parse_constant=_refuse)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, remedy) from error
+    if not isinstance(record, dict) or not record.keys() >= set(required):
+        raise damaged(path, remedy)
+    return record
+
+
+def damaged(path: Path, remedy: str) -> UserError:
+    return UserError(f"{path} is truncated or damaged. {remedy}")
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")

@@ -1,0 +1,1 @@
+"""Configuration, optimisers, and the one training loop."""

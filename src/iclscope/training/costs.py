@@ -1,0 +1,82 @@
+"""What a run will cost on this machine, worked out before it starts."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from iclscope.errors import UserError
+from iclscope.prompts import Layout
+from iclscope.seeds import stream
+from iclscope.tasks.base import Task
+from iclscope.training.config import RunConfig
+from iclscope.training.examiner import Examiner
+from iclscope.training.hardware import Hardware, typical_seconds
+from iclscope.training.learner import Learner
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds for one step, for one reading, and for the probes at the end."""
+
+    step: float
+    reading: float
+    probes: float
+
+    def remaining(self, config: RunConfig, done: int) -> float:
+        steps, every = config.train.steps, config.readings.every
+        readings = -(-steps // every) - done // every if done < steps else 0
+        return (steps - done) * self.step + (readings + (done == 0)) * self.reading + self.probes
+
+
+def measure_costs(config: RunConfig, task: Task, hardware: Hardware) -> Costs:
+    """Time one micro-batch, one update and one pass on a spare model, and scale them up."""
+    learner = Learner(config, task, hardware)
+    size, device = config.train.at_once, hardware.device
+    generator = stream(config.seed, "timing", device=device)
+    tokens = task.batch(size, generator).tokens
+    with torch.no_grad():
+        query = typical_seconds(lambda: learner.model(tokens, query_only=True), device) / size
+
+    def micro_step() -> None:
+        learner.backward(task.batch(size, generator))
+        learner.update(1)
+
+    whole = typical_seconds(micro_step, device)
+    extra = config.train.batch_size / size - 1
+    if extra:
+        whole += extra * typical_seconds(
+            lambda: learner.backward(task.batch(size, generator)), device
+        )
+    posterior = Examiner(learner).posterior
+    split = query * config.readings.prompts * posterior.passes
+    fit = query * posterior.fitted_prompts
+    # A prompt's cost is close to linear in its length, which a probe may shorten.
+    held_out, small = task.description.held_out, stream(config.seed, "timing")
+    lengths = [
+        task.condition(held_out, 1, small, **{kind: value}).prompts.tokens.shape[1]
+        for kind, probe in task.probes.items()
+        for value in probe.values
+    ]
+    probes = split * sum(lengths) / task.layout.length + fit * len(task.probes)
+    return Costs(whole, split * len(task.description.splits) + fit, probes)
+
+
+def check_memory(config: RunConfig, layout: Layout, hardware: Hardware) -> None:
+    """Refuse a run whose weights or activations alone are more than the device holds."""
+    if hardware.device != "cpu":
+        memory = torch.cuda.get_device_properties(hardware.device).total_memory
+    elif hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        return
+    model = config.model
+    weights = 3 * 4 * model.block_weights  # With their gradients and one optimiser buffer.
+    per_token = model.layers * model.width * (6 + model.mlp_ratio) * hardware.dtype.itemsize
+    activations = config.train.at_once * layout.length * per_token
+    if weights + activations > memory:
+        fix = "model.width or model.layers" if weights > activations else "train.micro_batch"
+        raise UserError(
+            f"This run needs over {(weights + activations) / 1e9:,.0f} GB, and {hardware.device} "
+            f"has {memory / 1e9:,.0f} GB. Lower {fix}."
+        )

@@ -1,0 +1,49 @@
+"""Opening a run folder: a new one, one to resume, or one to probe."""
+
+from dataclasses import asdict, replace
+
+import torch
+
+from iclscope.errors import UserError
+from iclscope.runs.checkpoints import Checkpoint
+from iclscope.runs.folder import RunFolder
+from iclscope.settings import flatten
+from iclscope.tasks import FAMILIES
+from iclscope.training.config import RunConfig, parse
+from iclscope.training.costs import check_memory
+from iclscope.training.hardware import Hardware, choose_hardware
+from iclscope.training.learner import Learner
+
+
+def stored_config(folder: RunFolder) -> RunConfig:
+    return parse(flatten(folder.read_config()))
+
+
+def check_same_run(config: RunConfig, folder: RunFolder) -> None:
+    """Refuse a folder that holds another config. Only the device may differ."""
+    stored, wanted = (flatten(asdict(c)) for c in (stored_config(folder), config))
+    changes = [
+        f"{key}={stored.get(key)}, not {value}"
+        for key, value in wanted.items()
+        if key != "device" and stored.get(key) != value
+    ]
+    if changes:
+        more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
+        raise UserError(
+            f"{folder.path} holds a different run ({'; '.join(changes[:4])}{more}). "
+            "Pass another --out, or repeat that run's settings to resume it."
+        )
+
+
+def restore(config: RunConfig, checkpoint: Checkpoint | None) -> Learner:
+    """A learner at `checkpoint`, with the precision and threads that led there, or a new one."""
+    hardware = choose_hardware(config.device, config.train.precision)
+    if checkpoint and (before := Hardware(**checkpoint.hardware)).device == hardware.device:
+        hardware = replace(hardware, precision=before.precision, threads=before.threads)
+    torch.set_num_threads(hardware.threads)
+    task = FAMILIES[config.task.family].build(config.task, config.seed)
+    check_memory(config, task.layout, hardware)
+    learner = Learner(config, task, hardware)
+    if checkpoint:
+        learner.load(checkpoint.state)
+    return learner

@@ -1,0 +1,60 @@
+"""Which optimiser takes which weights, and the learning-rate schedule."""
+
+import math
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from iclscope.models.transformer import Transformer
+from iclscope.posteriors.ivon import IVON
+from iclscope.training.config import RunConfig, TrainConfig
+from iclscope.training.muon import Muon
+
+
+def build_optimizers(
+    config: RunConfig, model: Transformer, dtype: torch.dtype
+) -> dict[str, Optimizer]:
+    """Muon takes only the blocks' matrices, and leaves the rest to AdamW. Norms are not decayed,
+    except by IVON, where the decay is the prior."""
+    if config.train.optimizer == "ivon":
+        ivon = config.ivon
+        return {
+            "ivon": IVON(
+                model.parameters(),
+                lr=ivon.lr,
+                ess=ivon.ess,
+                hess_init=ivon.hess_init,
+                beta1=ivon.beta1,
+                beta2=ivon.beta2,
+                weight_decay=ivon.weight_decay,
+                clip_radius=ivon.clip_radius or math.inf,
+                rescale_lr=False,
+                seed=config.seed,
+            )
+        }
+    optimizers: dict[str, Optimizer] = {}
+    matrices = [weight for weight in model.parameters() if weight.ndim == 2]
+    norms = [weight for weight in model.parameters() if weight.ndim == 1]
+    if config.train.optimizer == "muon":
+        inner, muon = set(model.blocks.parameters()), config.muon
+        hidden = [weight for weight in matrices if weight in inner]
+        matrices = [weight for weight in matrices if weight not in inner]
+        optimizers["muon"] = Muon(hidden, muon.lr, muon.weight_decay, muon.momentum, dtype)
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": norms, "weight_decay": 0.0}]
+    optimizers["adamw"] = torch.optim.AdamW(
+        groups,
+        lr=config.adamw.lr,
+        betas=(config.adamw.beta1, config.adamw.beta2),
+        weight_decay=config.adamw.weight_decay,
+        fused=True,
+    )
+    return optimizers
+
+
+def rate_factor(config: TrainConfig, step: int) -> float:
+    """The share of the peak rate at step 1, 2, …: a linear warm-up, then a cosine."""
+    if step <= config.warmup:
+        return step / config.warmup
+    progress = (step - config.warmup) / (config.steps - config.warmup)
+    return config.final_rate + (1 - config.final_rate) * (1 + math.cos(math.pi * progress)) / 2

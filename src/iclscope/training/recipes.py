@@ -1,0 +1,90 @@
+"""From a recipe or a file, and `KEY=VALUE` overrides, to a config."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from iclscope import settings
+from iclscope.errors import UserError, suggestion
+from iclscope.files.yaml_file import read_settings
+from iclscope.runs.formats import check_version
+from iclscope.settings import flatten
+from iclscope.training.config import RunConfig, parse, sections
+
+RECIPES = {
+    path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))
+}
+
+
+def load_config(source: str, overrides: Sequence[str] = ()) -> RunConfig:
+    """Later settings win: the recipe that a file names, then the file, then the overrides.
+
+    A `when` block adds to its own file's settings if its `key=value` holds for the run.
+    """
+    files = [_read(source)]
+    if (base := files[0].pop("recipe", None)) is not None:
+        files.insert(0, read_settings(_recipe(str(base))))
+    blocks = [_conditional(file.pop("when", None)) for file in files]
+    plain = [flatten(file) for file in files]
+    typed = parse_overrides(overrides)
+    asked = {key: value for layer in (*plain, typed) for key, value in layer.items()}
+    family = sections(asked)
+    convert = partial(settings.convert, RunConfig, sections=family)
+    facts = settings.defaults(RunConfig, family) | convert(asked)
+    values: dict[str, Any] = {}
+    for layer, conditional in zip(plain, blocks, strict=True):
+        values |= layer
+        for condition, block in conditional.items():
+            extra = convert(block)  # A mistake in it is reported whether or not it applies.
+            if convert(parse_overrides([condition])).items() <= facts.items():
+                values |= extra
+    return parse(values | typed)
+
+
+def default_folder(source: str, overrides: Sequence[str]) -> Path:
+    """`runs/grok`, or `runs/grok_seed=1`: the same command always finds the same folder."""
+    typed = sorted(parse_overrides(overrides).items())
+    parts = [Path(source).stem, *(f"{key}={value}" for key, value in typed if key != "device")]
+    name = re.sub(r"[^\w.=+-]", "-", "_".join(parts))
+    if len(name) > 100:
+        name = f"{name[:90]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return Path("runs", name)
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, str]:
+    values = {}
+    for override in overrides:
+        key, equals, value = (part.strip() for part in override.partition("="))
+        if not (key and equals):
+            raise UserError(
+                f"{override!r} is not KEY=VALUE. Write it like train.steps=2000, with no spaces."
+            )
+        values[key.lower()] = value
+    return values
+
+
+def _read(source: str) -> dict[str, Any]:
+    path = Path(source)
+    is_path = path.suffix.lower() in (".yaml", ".yml", ".json") or path.name != source
+    if source in RECIPES or not (is_path or path.is_file()):
+        path = _recipe(source)
+    tree = read_settings(path)
+    check_version(tree.pop("format_version", 1), path)
+    return tree
+
+
+def _recipe(name: str) -> Path:
+    if name.lower() not in RECIPES:
+        raise UserError(f"{name} is not a recipe or a YAML file. {suggestion(name, RECIPES)}")
+    return RECIPES[name.lower()]
+
+
+def _conditional(blocks: Any) -> dict[str, dict[str, Any]]:
+    if blocks is None:
+        return {}
+    if not isinstance(blocks, Mapping) or not all(isinstance(b, Mapping) for b in blocks.values()):
+        raise UserError("`when` takes conditions like `posterior=ivon:`, each with keys below it.")
+    return {name: flatten(block) for name, block in blocks.items()}

@@ -1,0 +1,103 @@
+import shutil
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+from jaxtyping import install_import_hook
+
+# The shapes in these modules' annotations are checked on every call that a test makes.
+SHAPED = ["tasks", "models", "monitor", "prompts", "posteriors.kronecker", "training.muon"]
+with install_import_hook(
+    [f"iclscope.{name}" for name in SHAPED],
+    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
+):
+    from iclscope.cli.app import main
+    from iclscope.report.page import write_report
+    from iclscope.runs.folder import RunFolder
+    from iclscope.training.loop import train
+    from iclscope.training.recipes import load_config
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+TINY = (
+    "device=cpu task.p=5 task.tasks=12 task.examples=6 model.width=16 model.heads=2 train.steps=12 "
+    "train.batch_size=8 train.warmup=3 train.precision=float32 readings.every=4 "
+    "readings.prompts=48 laplace.prompts=16 laplace.samples=8 ivon.samples=3"
+)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param(
+            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+        ),
+    ]
+)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Overrides that shrink the `grok` recipe to a fraction of a second."""
+    return TINY.split()
+
+
+@pytest.fixture(scope="session")
+def tiny_config(tiny):
+    return lambda *overrides: load_config("grok", [*tiny, *overrides])
+
+
+@pytest.fixture(scope="session")
+def _finished(tiny_config, tmp_path_factory):
+    folder = RunFolder(tmp_path_factory.mktemp("finished"))
+    train(tiny_config(), folder)
+    write_report(folder.read(), folder)
+    return folder.path
+
+
+@pytest.fixture
+def finished(_finished, tmp_path):
+    """A finished tiny run, which the test may change."""
+    return RunFolder(shutil.copytree(_finished, tmp_path / "finished"))
+
+
+@pytest.fixture(scope="session")
+def outcome():
+    """What must not depend on how often a run was stopped: weights, optimiser, rows and probes."""
+
+    def read(folder):
+        files = [max(folder.checkpoints.glob("*.safetensors")), folder.path / "metrics.jsonl"]
+        return {f.name: f.read_bytes() for f in [*files, *folder.path.glob("probes/*.json")]}
+
+    return read
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Run the command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["iclscope", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return Result(stopped.value.code or 0, *capsys.readouterr())
+
+    return call

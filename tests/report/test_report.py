@@ -1,0 +1,82 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from iclscope.report import figures
+from iclscope.report.finding import caveats, finding
+from iclscope.report.page import write_report
+from iclscope.report.words import duration
+
+
+def retold(run, phase, accuracy, **events):
+    """The run with a chosen outcome, and EU of 1, 4, 3, 1 at its four readings."""
+    epistemic = {0: 1.0, 4: 4.0, 8: 3.0, 12: 1.0}
+    rows = [row | {"epistemic": epistemic[row["step"]], "accuracy": accuracy} for row in run.rows]
+    summary = run.summary | {
+        "phase": phase,
+        "events": {"eu_peak": None, "eu_collapse": None, "accuracy_90": None} | events,
+        "final": {row["split"]: row for row in rows[-4:]},
+    }
+    return replace(run, rows=rows, summary=summary)
+
+
+@pytest.mark.parametrize(
+    ("phase", "events", "words"),
+    [
+        (
+            "generalising",
+            {"eu_peak": 4, "eu_collapse": 12, "accuracy_90": 12},
+            "peaked at step 4 and collapsed at step 12, ending at 25% of its peak. "
+            "Accuracy there reached 0.90 at step 12, 8 steps after the peak, and ended at 0.95.",
+        ),
+        ("learning", {"eu_peak": 8, "accuracy_90": 4}, "4 steps before the peak"),
+        ("learning", {"eu_peak": 8}, "has not collapsed"),
+        ("learning", {}, "has not passed a peak"),
+        ("memorising", {}, "The model is memorising"),
+        ("untrained", {}, "has not begun to learn"),
+    ],
+)
+def test_the_finding_says_what_happened(finished, phase, events, words):
+    assert words in finding(retold(finished.read(), phase, 0.95, **events))
+
+
+@pytest.mark.parametrize(
+    ("phase", "accuracy", "flagged"),
+    [("generalising", 0.2, True), ("memorising", 0.95, True), ("generalising", 0.95, False)],
+)
+def test_a_phase_that_the_labels_contradict_is_flagged(finished, phase, accuracy, flagged):
+    notes = caveats(retold(finished.read(), phase, accuracy))
+    assert any("labels disagree" in note for note in notes) == flagged
+
+
+def test_the_trajectory_draws_the_stored_readings_and_events(finished):
+    run = retold(finished.read(), "generalising", 0.95, eu_peak=4, eu_collapse=12)
+    accuracy, epistemic, aleatoric = figures.trajectory(run).axes
+    assert list(aleatoric.lines[1].get_ydata()) == run.series("ood_val", "aleatoric")
+    assert [line.get_xdata()[0] for line in epistemic.lines[2:]] == [4, 12]
+    assert [text.get_text() for text in accuracy.texts] == ["EU peak", "EU collapse"]
+
+
+def test_the_page_is_whole_offline_and_keeps_text_as_text(finished):
+    write_report(replace(finished.read(), name="<script>alert(1)</script>"), finished)
+    page = finished.report.read_text(encoding="utf-8")
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    assert page.count("<img") == 4
+    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert "<td><code>task.p</code></td><td>5</td><td>29</td>" in page
+    assert (finished.figures / "trajectory.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize("right", [0, 13, 50])
+def test_the_interval_agrees_with_scipy(right):
+    expected = binomtest(right, 50).proportion_ci(method="wilson")
+    assert figures.wilson(np.array(right / 50), np.array(50)) == pytest.approx(expected, abs=1e-4)
+
+
+def test_durations():
+    words = [duration(seconds) for seconds in (0.025, 42, 150, 7200, 2e7)]
+    assert words == ["25 ms", "42 s", "2.5 min", "2.0 h", "231 days"]

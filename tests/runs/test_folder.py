@@ -1,0 +1,80 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from iclscope.errors import UserError
+from iclscope.runs.checkpoints import load_checkpoint
+from iclscope.runs.folder import RunFolder
+from iclscope.training.loop import train
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "json"])
+def test_a_truncated_checkpoint_is_named_and_its_remedy_works(
+    finished, tiny_config, outcome, suffix
+):
+    expected, path = outcome(finished), finished.checkpoints / f"step-00000012.{suffix}"
+    path.write_bytes(path.read_bytes()[:500])
+    with pytest.raises(UserError, match=rf"{path.name} is truncated.*delete it.*from step 8"):
+        train(tiny_config(), finished)
+    path.unlink()
+    train(tiny_config(), finished)
+    assert outcome(finished) == expected
+
+
+def test_a_flipped_bit_in_a_checkpoint_is_noticed(finished):
+    path = finished.checkpoints / "step-00000012.safetensors"
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="damaged"):
+        load_checkpoint(finished.checkpoints)
+
+
+def test_the_last_two_checkpoints_are_kept(finished):
+    assert {path.stem for path in finished.checkpoints.iterdir()} == {
+        "step-00000008",
+        "step-00000012",
+    }
+
+
+@pytest.mark.parametrize(
+    "name", ["metrics.jsonl", "summary.json", "setup.json", "probes/noise.json"]
+)
+def test_a_damaged_result_is_named_and_can_be_rebuilt(finished, tiny_config, name):
+    expected, path = finished.read(), finished.path / name
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:-2]))
+    with pytest.raises(UserError, match=f"{path.name} is truncated.*iclscope run"):
+        finished.read()
+    path.unlink()
+    train(tiny_config(), finished)
+    assert finished.read() == expected
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "summary.json", "setup.json"])
+def test_a_newer_format_is_refused(finished, name):
+    path = finished.path / name
+    path.write_text(path.read_text().replace(": 1", ": 2", 1))
+    with pytest.raises(UserError, match=r"format_version 2.*Upgrade"):
+        finished.read()
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(UserError, match="not a run folder"), RunFolder(tmp_path).lock():
+        pass
+    assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
+
+
+@pytest.mark.parametrize("name", ["laplace", "ivon"])
+def test_runs_stored_in_format_1_still_open_resume_and_probe(cli, tmp_path, name):
+    """The stored runs were stopped at step 4 of 8. They must never be regenerated."""
+    path = shutil.copytree(Path(__file__).parent / "format-1" / name, tmp_path / name)
+    folder = RunFolder(path)
+    stored = folder.read().rows
+    assert cli("show", path).status == 0
+    assert f"{stored[-1]['loss']:.3f}" in cli("probe", path, "noise", "--values", 0).out
+    assert cli("run", folder.config_file, "--out", path).status == 0
+    assert folder.read().rows[: len(stored)] == stored
+    assert folder.read().series("train", "step") == [0, 4, 8]

@@ -1,0 +1,58 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from iclscope.errors import UserError
+from iclscope.training import hardware
+from iclscope.training.costs import Costs
+from iclscope.training.opening import restore
+
+
+def gradient(config):
+    learner = restore(config, None)
+    loss = learner.backward(learner.task.batch(8, torch.Generator().manual_seed(0)))
+    return loss, torch.cat([weight.grad.flatten() for weight in learner.model.parameters()])
+
+
+@pytest.mark.parametrize("posterior", ["laplace", "ivon"])
+def test_uneven_micro_batches_give_the_whole_batch_gradient(tiny_config, posterior):
+    keys = f"posterior={posterior}"
+    assert_close(gradient(tiny_config(keys, "train.micro_batch=3")), gradient(tiny_config(keys)))
+
+
+def test_bfloat16_gives_nearly_the_float32_gradient(tiny_config):
+    (_, half), (_, full) = (
+        gradient(tiny_config("train.precision=bfloat16")),
+        gradient(tiny_config()),
+    )
+    assert 0 < (half - full).norm() < 0.1 * full.norm()
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "ivon"])
+def test_each_optimizer_moves_every_weight_and_learns_a_single_task(tiny_config, optimizer, device):
+    config = tiny_config(
+        *f"train.optimizer={optimizer} device={device} train.precision=auto task.p=3 task.tasks=1 "
+        "model.tied=true train.steps=150 adamw.lr=0.01".split()
+    )
+    learner = restore(config, None)
+    before = [weight.clone() for weight in learner.model.parameters()]
+    losses = [learner.step(step).item() for step in range(1, 151)]
+    assert losses[-1] < 0.5 * losses[0]
+    assert not any(map(torch.equal, before, learner.model.parameters()))
+
+
+@pytest.mark.parametrize(("speedup", "precision"), [(4.0, "bfloat16"), (1.1, "float32")])
+def test_the_precision_follows_the_measurement(monkeypatch, speedup, precision):
+    seconds = {torch.float32: speedup, torch.bfloat16: 1.0}
+    monkeypatch.setattr(hardware, "_product_seconds", seconds.get)
+    assert hardware.choose_hardware("cpu", "auto").precision == precision
+
+
+def test_a_model_too_large_for_memory_is_refused_before_it_is_built(tiny_config):
+    with pytest.raises(UserError, match=r"GB.*Lower model\.width"):
+        restore(tiny_config("model.width=16384", "model.layers=256"), None)
+
+
+def test_the_estimate_counts_every_step_reading_and_probe(tiny_config):
+    config, costs = tiny_config("train.steps=10"), Costs(step=1, reading=100, probes=10_000)
+    assert [costs.remaining(config, done) for done in (0, 4, 9, 10)] == [10410, 10206, 10101, 10000]

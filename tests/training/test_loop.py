@@ -1,0 +1,149 @@
+import errno
+import itertools
+import json
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+
+from iclscope.errors import UserError
+from iclscope.runs.checkpoints import load_checkpoint
+from iclscope.runs.folder import RunFolder
+from iclscope.tasks.modular.task import ModularTask
+from iclscope.training import hardware
+from iclscope.training.loop import train
+from iclscope.training.recipes import load_config
+
+
+class InterruptAt:
+    def __init__(self, step, signals=(signal.SIGINT,)):
+        self.step, self.signals = step, signals
+
+    def started(self, *_):
+        pass
+
+    def advanced(self, step, rows):
+        if step == self.step:
+            for number in self.signals:
+                signal.raise_signal(number)
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(config, name, observer=None):
+        folder = RunFolder(tmp_path / name)
+        train(config, folder, observer)
+        return folder
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("keys", "signals", "saved"),
+    [
+        ("train.optimizer=muon", [signal.SIGINT], 6),
+        ("train.optimizer=adamw model.tied=true task.layout=tokens", [signal.SIGTERM], 6),
+        ("posterior=ivon train.micro_batch=3", [signal.SIGINT], 6),
+        ("train.precision=bfloat16 model.positions=rotary", [signal.SIGINT] * 2, 4),
+    ],
+)
+def test_an_interrupted_run_resumes_bit_for_bit(
+    tiny_config, run, outcome, tmp_path, keys, signals, saved
+):
+    config = tiny_config(*keys.split())
+    with pytest.raises(KeyboardInterrupt):
+        run(config, "broken", InterruptAt(5, signals))
+    assert RunFolder(tmp_path / "broken").read().summary["steps"] == saved
+    assert outcome(run(config, "broken")) == outcome(run(config, "whole"))
+
+
+def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome, monkeypatch):
+    config = tiny_config("train.steps=8")
+    expected, fsync = outcome(run(config, "whole")), os.fsync
+    for allowed in itertools.count():
+        writes = itertools.count()
+
+        def fill(descriptor, writes=writes, allowed=allowed):
+            if next(writes) >= allowed:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        monkeypatch.setattr(os, "fsync", fill)
+        try:
+            run(config, f"full-{allowed}")
+            break
+        except OSError:
+            monkeypatch.setattr(os, "fsync", fsync)
+        assert outcome(run(config, f"full-{allowed}")) == expected
+    assert allowed == 2 + 3 * 4 + 2  # Config and set-up, four files a reading, and two probes.
+
+
+def test_a_resumed_run_keeps_its_measured_precision_and_threads(tiny_config, run, monkeypatch):
+    config, threads = tiny_config("train.precision=auto"), torch.get_num_threads()
+    monkeypatch.setattr(hardware, "_bfloat16_pays", lambda _: True)
+    with pytest.raises(KeyboardInterrupt):
+        run(config, "run", InterruptAt(5))
+    monkeypatch.setattr(hardware, "_bfloat16_pays", lambda _: False)
+    torch.set_num_threads(threads + 1)
+    used = load_checkpoint(run(config, "run").checkpoints).hardware
+    assert (used["precision"], used["threads"]) == ("bfloat16", threads)
+
+
+@pytest.mark.parametrize("posterior", ["laplace", "ivon"])
+def test_readings_do_not_change_training(tiny_config, run, posterior):
+    often, seldom = (
+        load_checkpoint(run(tiny_config(f"posterior={posterior}", key), key).checkpoints).state
+        for key in ("readings.every=1", "readings.every=100")
+    )
+    torch.testing.assert_close(often["model"], seldom["model"], atol=0, rtol=0)
+
+
+def test_few_tasks_are_called_memorising_whatever_the_held_out_labels(
+    tiny_config, run, monkeypatch
+):
+    keys = "task.p=7 task.tasks=4 task.examples=12 model.width=32 train.batch_size=32"
+    config = tiny_config(*keys.split(), "train.steps=500", "readings.every=100")
+    honest, condition = run(config, "honest").read(), ModularTask.condition
+
+    def mislabelled(self, *arguments, **probed):
+        drawn = condition(self, *arguments, **probed)
+        wrong = torch.zeros_like(drawn.prompts.targets)
+        return replace(drawn, prompts=replace(drawn.prompts, targets=wrong))
+
+    monkeypatch.setattr(ModularTask, "condition", mislabelled)
+    blind = run(config, "blind").read()
+    assert honest.summary["final"]["train"]["accuracy"] > 0.9
+    assert honest.summary["final"]["ood_val"]["accuracy"] < 0.4
+    assert blind.summary["final"]["train"]["accuracy"] < 0.4
+    assert blind.summary["phase"] == honest.summary["phase"] == "memorising"
+    assert blind.series("ood_val", "epistemic") == honest.series("ood_val", "epistemic")
+
+
+def test_a_different_config_never_overwrites_a_run(tiny_config, finished, outcome):
+    before = outcome(finished), finished.config_file.read_bytes()
+    with pytest.raises(UserError, match=r"different run \(seed=0, not 1\)"):
+        train(tiny_config("seed=1"), finished)
+    assert (outcome(finished), finished.config_file.read_bytes()) == before
+
+
+def test_a_stored_config_repeats_its_run(tiny_config, finished, run, outcome):
+    config = load_config(str(finished.config_file))
+    assert config == tiny_config()
+    assert outcome(run(config, "again")) == outcome(finished)
+
+
+def test_the_paper_recipe_takes_steps_and_readings_at_full_size(run, device):
+    keys = (
+        f"device={device} train.steps=1 train.batch_size=2 train.micro_batch=1 "
+        "readings.prompts=2 laplace.prompts=2"
+    )
+    folder = run(load_config("grok-paper", keys.split()), "paper")
+    result = folder.read()
+    assert result.setup["weights"] == 6 * 12 * 512**2 + 13 * 512 + 29 * 512
+    assert {entry["key"] for entry in result.setup["departures"]} == {
+        "train.steps",
+        "train.batch_size",
+    }
+    assert result.series("ood_val", "positions") == [64, 64]
+    assert json.loads((folder.path / "summary.json").read_text())["phase"] == "untrained"

@@ -1,0 +1,36 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from iclscope.training.config import TrainConfig
+from iclscope.training.muon import Muon, orthogonalise
+from iclscope.training.optimizers import rate_factor
+
+
+def test_muon_follows_pytorch_up_to_its_bfloat16_rounding():
+    start = [torch.randn(shape) for shape in ((16, 16), (32, 16), (16, 32), (16, 16))]
+    ours, theirs = ([w.clone().requires_grad_() for w in start] for _ in range(2))
+    optimizers = Muon(ours, lr=0.02, weight_decay=0.1), torch.optim.Muon(theirs, 0.02, 0.1)
+    for _ in range(10):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for a, b, origin in zip(ours, theirs, start, strict=True):
+        assert (a - b).norm() < 0.03 * (b - origin).norm()
+
+
+def test_orthogonalise_applies_its_polynomial_to_the_singular_values():
+    x = torch.randn(3, 5, 9, dtype=torch.float64)
+    u, s, vh = torch.linalg.svd(x, full_matrices=False)
+    s = s / s.norm(dim=-1, keepdim=True)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    assert_close(orthogonalise(x), u @ s.diag_embed() @ vh)
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    config = TrainConfig(steps=110, warmup=10, final_rate=0.1)
+    rates = [rate_factor(config, step) for step in (1, 10, 60, 110)]
+    assert rates == pytest.approx([0.1, 1, 0.55, 0.1])
