@@ -11,6 +11,7 @@ T = TypeVar("T")
 _TypedField = tuple[dataclasses.Field[Any], Any]
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_LARGEST = 3e38
 _BOUNDS = {
     "at_least": lambda value, bound: value >= bound,
     "above": lambda value, bound: value > bound,
@@ -135,6 +136,8 @@ def _number(given: str, text: str, whole: bool) -> float:
         number = math.nan
     if not math.isfinite(number):
         raise UserError(f"{given} is not a finite number. Write one like 4000, 0.5 or 1e-3.")
+    if abs(number) > _LARGEST:
+        raise UserError(f"{given} is too large for float32. Choose a value up to {_LARGEST}.")
     if whole and not number.is_integer():
         raise UserError(f"{given} is not a whole number. Round it.")
     return int(number) if whole else number

@@ -30,7 +30,7 @@ def retold(run, phase, accuracy, **events):
             "generalising",
             {"eu_peak": 4, "eu_collapse": 12, "accuracy_90": 12},
             "peaked at step 4 and collapsed at step 12, ending at 25% of its peak. "
-            "Accuracy there reached 0.90 at step 12, 8 steps after the peak, and ended at 0.95.",
+            "Accuracy there reached 0.90 at step 12 (8 steps after the peak) and ended at 0.95.",
         ),
         ("learning", {"eu_peak": 8, "accuracy_90": 4}, "4 steps before the peak"),
         ("learning", {"eu_peak": 8}, "has not collapsed"),
@@ -50,6 +50,12 @@ def test_the_finding_says_what_happened(finished, phase, events, words):
 def test_a_phase_that_the_labels_contradict_is_flagged(finished, phase, accuracy, flagged):
     notes = caveats(retold(finished.read(), phase, accuracy))
     assert any("labels disagree" in note for note in notes) == flagged
+
+
+@pytest.mark.parametrize(("reached", "words"), [(8, "no long delay"), (12, "was delayed")])
+def test_a_delay_is_measured_from_training_accuracy(finished, reached, words):
+    run = retold(finished.read(), "generalising", 0.95, accuracy_90=reached)
+    assert words in caveats(replace(run, rows=run.rows[4:]))[0]
 
 
 def test_the_trajectory_draws_the_stored_readings_and_events(finished):

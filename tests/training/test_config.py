@@ -85,6 +85,7 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
         ("task.parallelograms=true task.tasks=104", "more than the 100 tasks"),
         ("train.steps=2.5", "not a whole number"),
         ("adamw.lr=nan", "not a finite number"),
+        ("muon.lr=1e300", "too large for float32"),
         ("model.heads=5", "Make model.width a multiple of"),
         ("model.tied=maybe", "neither true nor false"),
         ("posterior=ivon train.optimizer=muon", "learned by the IVON optimiser"),

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from iclscope.errors import UserError
 from iclscope.training import hardware
 from iclscope.training.costs import Costs
-from iclscope.training.opening import restore
+from iclscope.training.opening import check_runnable, restore
 
 
 def gradient(config):
@@ -50,7 +50,7 @@ def test_the_precision_follows_the_measurement(monkeypatch, speedup, precision):
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_built(tiny_config):
     with pytest.raises(UserError, match=r"GB.*Lower model\.width"):
-        restore(tiny_config("model.width=16384", "model.layers=256"), None)
+        check_runnable(tiny_config("model.width=16384", "model.layers=256"))
 
 
 def test_the_estimate_counts_every_step_reading_and_probe(tiny_config):

@@ -102,8 +102,8 @@ def test_readings_do_not_change_training(tiny_config, run, posterior):
 def test_few_tasks_are_called_memorising_whatever_the_held_out_labels(
     tiny_config, run, monkeypatch
 ):
-    keys = "task.p=7 task.tasks=4 task.examples=12 model.width=32 train.batch_size=32"
-    config = tiny_config(*keys.split(), "train.steps=500", "readings.every=100")
+    keys = "task.p=7 task.tasks=2 task.examples=8 model.width=32 train.batch_size=32"
+    config = tiny_config(*keys.split(), "train.steps=700", "readings.every=100")
     honest, condition = run(config, "honest").read(), ModularTask.condition
 
     def mislabelled(self, *arguments, **probed):

@@ -59,9 +59,11 @@ def run(
     from iclscope.runs.folder import RunFolder
     from iclscope.training.hardware import keep_freed_memory
     from iclscope.training.loop import train
+    from iclscope.training.opening import check_runnable
     from iclscope.training.recipes import default_folder, load_config
 
     config = load_config(source, overrides or ())
+    check_runnable(config)
     folder = RunFolder((out or default_folder(source, overrides or ())).expanduser())
     keep_freed_memory()
     with folder.lock():

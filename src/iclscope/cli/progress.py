@@ -14,6 +14,8 @@ from iclscope.runs.formats import Row
 from iclscope.training.costs import Costs
 from iclscope.training.learner import Learner
 
+_TRUST = 3.0  # The first estimate counts as much as this many seconds of the run itself.
+
 
 class LiveProgress:
     def __init__(self, path: Path) -> None:
@@ -26,7 +28,8 @@ class LiveProgress:
             refresh_per_second=4,
             disable=not console.is_terminal,
         )
-        self._reading = "first reading"
+        self._reading = ""
+        self._first: tuple[float, float] | None = None  # The time and the estimate at that step.
 
     def __enter__(self) -> Self:
         return self
@@ -38,35 +41,38 @@ class LiveProgress:
             say("Interrupted. Repeat the command to resume.")
 
     def started(self, learner: Learner, step: int, costs: Costs) -> None:
-        self._config, self._costs = config, _ = learner.config, costs
+        self._config = config = learner.config
+        self._costs = costs
         self._split, hardware = learner.task.description.held_out, learner.hardware
-        self._planned = costs.remaining(config, step)
+        planned = costs.remaining(config, step)
         say(
             f"{f'Resuming at step {step:,} of' if step else 'Training for'} "
             f"{config.train.steps:,} steps in {self._path}, on {hardware.name} "
             f"({hardware.device}, {hardware.precision}, {hardware.threads} threads)."
         )
         say(
-            f"Estimated time: {duration(self._planned)}, from a measured {duration(costs.step)} "
+            f"Estimated time: {duration(planned)}, from a measured {duration(costs.step)} "
             f"a step and {duration(costs.reading)} a reading."
         )
-        if self._planned > 86_400 and hardware.device == "cpu":
+        if planned > 86_400 and hardware.device == "cpu":
             say("This run wants a GPU. To try it here, set train.steps. Ctrl-C keeps its progress.")
-        self._began = time.monotonic()
-        self._task = self._bar.add_task(self._reading, total=config.train.steps, completed=step)
+        self._task = self._bar.add_task("starting", total=config.train.steps, completed=step)
         self._bar.start()
 
     def advanced(self, step: int, rows: Sequence[Row]) -> None:
         for row in rows:
             if row["split"] == self._split:
                 self._reading = (
-                    f"{self._split} accuracy {row['accuracy']:.2f}  EU {metric(row['epistemic'])}"
+                    f"{self._split} accuracy {row['accuracy']:.2f}  EU {metric(row['epistemic'])}  "
                 )
-        # The estimate of what is left, corrected by how well it has predicted the time so far.
-        left = self._costs.remaining(self._config, step)
-        cushion = 5 * self._costs.step + self._costs.reading
-        left *= (time.monotonic() - self._began + cushion) / (self._planned - left + cushion)
-        line = f"{step:,}/{self._config.train.steps:,}  {self._reading}  {duration(left)} left"
+        left = duration(self._seconds_left(step))
+        line = f"{step:,}/{self._config.train.steps:,}  {self._reading}{left} left"
         self._bar.update(self._task, completed=step, description=line)
         if rows and self._bar.disable:
             say(line)
+
+    def _seconds_left(self, step: int) -> float:
+        """The estimate, corrected by how well it has predicted the time so far."""
+        now, estimate = time.monotonic(), self._costs.remaining(self._config, step)
+        began, planned = self._first = self._first or (now, estimate)
+        return estimate * (now - began + _TRUST) / (planned - estimate + _TRUST)

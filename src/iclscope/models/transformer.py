@@ -58,14 +58,20 @@ class Transformer(nn.Module):
         self.to_empty(device="cpu")
         if config.tied:
             self.head.weight = self.embedding.answers
+        self._initialise(generator)
+
+    def _initialise(self, generator: torch.Generator) -> None:
+        """A separate read-out starts small, so that the untrained model predicts near uniformly."""
         for name, weight in self.named_parameters():
             if weight.ndim == 1:
                 nn.init.ones_(weight)
             elif weight is self.embedding.positions:
                 nn.init.zeros_(weight)
             else:
-                fan_in = weight.shape[1] * (3 if name.startswith("blocks") else 1)
-                nn.init.normal_(weight, std=config.init_std or fan_in**-0.5, generator=generator)
+                n = weight.shape[1]
+                variance = {"embedding": 1 / n, "blocks": 1 / (3 * n), "head": 1 / n**2}
+                std = self.config.init_std or variance[name.partition(".")[0]] ** 0.5
+                nn.init.normal_(weight, std=std, generator=generator)
 
     def forward(
         self, tokens: Tokens, query_only: bool = False

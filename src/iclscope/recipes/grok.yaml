@@ -1,7 +1,7 @@
 # In-context modular arithmetic, cut down until it generalises in minutes on a laptop.
 task:
   p: 11
-  tasks: 80
+  tasks: 96
   input_fraction: 0.8
   examples: 32
   layout: packed
@@ -35,3 +35,15 @@ when:
     train:
       optimizer: ivon
       steps: 8000
+      final_rate: 0.03
+    ivon:
+      lr: 0.1
+      ess: 1e7
+      hess_init: 0.01
+      beta2: 0.999
+      weight_decay: 2e-5
+      clip_radius: 0.03
+      samples: 8
+    readings:
+      every: 400
+      prompts: 512

@@ -11,6 +11,7 @@ _HEADLINES = {
 }
 _ACCURATE = 0.9
 _POOR = 0.5
+_DELAY = 3  # Held-out accuracy that comes this many times as late as training accuracy is delayed.
 
 
 def headline(run: Run) -> str:
@@ -41,6 +42,16 @@ def caveats(run: Run) -> list[str]:
             f"The labels disagree with the phase `{phase}`, which is read from uncertainty alone: "
             f"accuracy is {accuracy:.2f}. Trust the labels."
         )
+    fitted = next(
+        (r["step"] for r in run.rows_of(task["seen"]) if r["accuracy"] >= _ACCURATE), None
+    )
+    if fitted and (reached := summary["events"]["accuracy_90"]):
+        verdict = (
+            "generalisation was delayed"
+            if reached >= _DELAY * fitted
+            else "there was no long delay"
+        )
+        notes.append(f"Accuracy on training prompts reached 0.90 at step {fitted:,}, so {verdict}.")
     for name, phrase in task["subsets"].items():
         if accuracy >= _POOR and final[f"prompts_{name}"]:
             notes.append(
@@ -93,6 +104,6 @@ def _accuracy(run: Run) -> str:
     order = ""
     if peak is not None and peak != reached:
         order = (
-            f", {abs(reached - peak):,} steps {'after' if peak < reached else 'before'} the peak,"
+            f" ({abs(reached - peak):,} steps {'after' if peak < reached else 'before'} the peak)"
         )
     return f"Accuracy {where} reached 0.90 at step {reached:,}{order} and ended at {held_out:.2f}."

@@ -5,7 +5,6 @@ import io
 from typing import Any
 
 import matplotlib.style
-import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
@@ -14,6 +13,7 @@ from iclscope.monitor import phases
 from iclscope.report import figures, finding
 from iclscope.report.words import duration, metric
 from iclscope.runs.folder import Run, RunFolder
+from iclscope.settings import flatten
 
 # No dates, so that the same run gives the same bytes.
 _METADATA: dict[str, dict[str, Any]] = {
@@ -49,7 +49,7 @@ def write_report(run: Run, folder: RunFolder) -> None:
         evidence=finding.evidence(run),
         caveats=finding.caveats(run),
         rule=phases,
-        config=yaml.safe_dump(run.config, sort_keys=False).replace("'", ""),
+        config=flatten(run.config),
     )
     write_atomically(folder.report, page)
 

@@ -72,7 +72,7 @@ def check_memory(config: RunConfig, layout: Layout, hardware: Hardware) -> None:
         return
     model = config.model
     weights = 3 * 4 * model.block_weights  # With their gradients and one optimiser buffer.
-    per_token = model.layers * model.width * (6 + model.mlp_ratio) * hardware.dtype.itemsize
+    per_token = model.layers * model.width * (6 + model.mlp_ratio) * 2  # In bfloat16.
     activations = config.train.at_once * layout.length * per_token
     if weights + activations > memory:
         fix = "model.width or model.layers" if weights > activations else "train.micro_batch"

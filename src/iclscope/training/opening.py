@@ -35,6 +35,12 @@ def check_same_run(config: RunConfig, folder: RunFolder) -> None:
         )
 
 
+def check_runnable(config: RunConfig) -> None:
+    """Refuse a device or a size that this machine lacks, before a folder is made for the run."""
+    layout = FAMILIES[config.task.family].build(config.task, config.seed).layout
+    check_memory(config, layout, choose_hardware(config.device, "float32"))
+
+
 def restore(config: RunConfig, checkpoint: Checkpoint | None) -> Learner:
     """A learner at `checkpoint`, with the precision and threads that led there, or a new one."""
     hardware = choose_hardware(config.device, config.train.precision)
@@ -42,7 +48,6 @@ def restore(config: RunConfig, checkpoint: Checkpoint | None) -> Learner:
         hardware = replace(hardware, precision=before.precision, threads=before.threads)
     torch.set_num_threads(hardware.threads)
     task = FAMILIES[config.task.family].build(config.task, config.seed)
-    check_memory(config, task.layout, hardware)
     learner = Learner(config, task, hardware)
     if checkpoint:
         learner.load(checkpoint.state)

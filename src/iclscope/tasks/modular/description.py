@@ -4,19 +4,19 @@ from iclscope.tasks.base import Description
 from iclscope.tasks.modular.config import ModularConfig
 
 # Qchohi and Rossi state the task and the model's shape. They give no optimiser settings, so those
-# are from the task's origin, He et al. 2024.
+# are from the task's origin, He et al. 2024. Figures have room for the first few departures only.
 _PAPER = {
     "task.p": 29,
+    "task.layout": "tokens",
+    "model.layers": 6,
+    "model.width": 512,
     "task.tasks": 256,
     "task.input_fraction": 0.8,
     "task.examples": 32,
-    "task.layout": "tokens",
     "task.parallelograms": True,
     "task.balanced": True,
     "task.context": "held_out",
     "task.noise": 0.0,
-    "model.layers": 6,
-    "model.width": 512,
     "model.heads": 4,
     "model.mlp_ratio": 4,
     "model.positions": "rotary",

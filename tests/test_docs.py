@@ -1,0 +1,30 @@
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+
+from iclscope.training.recipes import load_config
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
+
+
+def test_the_python_on_the_posteriors_page_runs_and_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        exec(blocks("docs/posteriors.md", "python"), names)
+    assert (names["u"].log_probs.argmax(-1) == names["y"]).float().mean() > 0.9
+
+
+@pytest.mark.parametrize(("overrides", "steps"), [([], 2000), (["posterior=ivon"], 9000)])
+def test_the_example_file_means_what_it_says(tmp_path, overrides, steps):
+    path = tmp_path / "example.yaml"
+    path.write_text(blocks("docs/configuration.md", "yaml"), encoding="utf-8")
+    config = load_config(str(path), overrides)
+    assert (config.seed, config.task.tasks, config.train.steps) == (3, 64, steps)
