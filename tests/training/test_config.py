@@ -55,6 +55,7 @@ def test_a_file_as_people_save_it_reads_like_the_overrides(tmp_path, content):
         ("seed: !!python/name:os.getpid ''\n", "seed has no value"),
         ("format_version: 2\n", "Upgrade iclscope"),
         ("recipe: grk\n", "Did you mean grok?"),
+        ("recipe:\n", "An empty name is not a recipe"),
         ("when: 3\n", "takes conditions"),
         ("when:\n  posterio=ivon:\n    seed: 1\n", "Did you mean posterior?"),
         ("when:\n  seed=5:\n    sede: 1\n", "Did you mean seed?"),
@@ -123,6 +124,10 @@ def test_the_default_folder_follows_the_command():
     assert default_folder("a/b.yaml", ["seed=1", "device=cpu", "x=../"]) == Path(
         "runs/b_seed=1_x=..-"
     )
+
+
+def test_the_defaults_are_the_grok_recipe(tmp_path):
+    assert from_file(tmp_path, "seed: 0") == load_config("grok")
 
 
 def test_every_key_is_documented():

@@ -22,9 +22,9 @@ _ALL, _LAST = slice(0, None, 1), slice(-1, None, 1)
 class ModelConfig:
     layers: int = bounded(2, at_least=1, at_most=256)
     width: int = bounded(64, at_least=2, at_most=16384)
-    heads: int = bounded(4, at_least=1)
+    heads: int = bounded(8, at_least=1)
     mlp_ratio: int = bounded(4, at_least=1, at_most=64)
-    positions: Literal["rotary", "learned"] = "rotary"
+    positions: Literal["rotary", "learned"] = "learned"
     tied: bool = False
     init_std: float | None = bounded(None, above=0, at_most=100)
 

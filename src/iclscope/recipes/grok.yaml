@@ -31,19 +31,24 @@ readings:
   prompts: 1024
 
 when:
+  # IVON leaves the first plateau later than Muon, and longer prompts shorten that plateau. A high
+  # initial curvature keeps its early steps small; with 0.01, it ends less accurate.
   posterior=ivon:
+    task:
+      examples: 48
     train:
       optimizer: ivon
-      steps: 8000
+      steps: 4000
+      batch_size: 28
       final_rate: 0.03
     ivon:
       lr: 0.1
       ess: 1e7
-      hess_init: 0.01
+      hess_init: 0.1
       beta2: 0.999
       weight_decay: 2e-5
-      clip_radius: 0.03
+      clip_radius: 0.05
       samples: 8
     readings:
-      every: 400
+      every: 200
       prompts: 512

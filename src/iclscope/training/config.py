@@ -15,8 +15,8 @@ _MAX_READINGS = 10_000
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: int = bounded(4000, at_least=1, at_most=10**9)
-    batch_size: int = bounded(64, at_least=1, at_most=65_536)
+    steps: int = bounded(3200, at_least=1, at_most=10**9)
+    batch_size: int = bounded(40, at_least=1, at_most=65_536)
     micro_batch: int | None = bounded(None, at_least=1)
     optimizer: Literal["muon", "adamw", "ivon"] = "muon"
     warmup: int = bounded(100, at_least=0)
@@ -32,7 +32,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class AdamWConfig:
-    lr: float = bounded(3e-3, above=0)
+    lr: float = bounded(0.01, above=0)
     beta1: float = bounded(0.9, at_least=0, below=1)
     beta2: float = bounded(0.98, at_least=0, below=1)
     weight_decay: float = bounded(0.1, at_least=0)
@@ -40,7 +40,7 @@ class AdamWConfig:
 
 @dataclass(frozen=True)
 class MuonConfig:
-    lr: float = bounded(0.02, above=0)
+    lr: float = bounded(0.015, above=0)
     momentum: float = bounded(0.95, at_least=0, below=1)
     weight_decay: float = bounded(0.1, at_least=0)
 
@@ -49,17 +49,17 @@ class MuonConfig:
 class IVONConfig:
     lr: float = bounded(0.1, above=0)
     ess: float = bounded(1e7, above=0)
-    hess_init: float = bounded(0.01, above=0)
+    hess_init: float = bounded(0.1, above=0)
     beta1: float = bounded(0.9, at_least=0, below=1)
     beta2: float = bounded(0.999, at_least=0, at_most=1)
-    weight_decay: float = bounded(1e-4, at_least=0)
-    clip_radius: float | None = bounded(0.01, above=0)
+    weight_decay: float = bounded(2e-5, at_least=0)
+    clip_radius: float | None = bounded(0.05, above=0)
     samples: int = bounded(8, at_least=2, at_most=4096)
 
 
 @dataclass(frozen=True)
 class LaplaceConfig:
-    prompts: int = bounded(128, at_least=1, at_most=65_536)
+    prompts: int = bounded(96, at_least=1, at_most=65_536)
     prior_precision: float | None = bounded(None, above=0)
     samples: int = bounded(64, at_least=2, at_most=4096)
 

@@ -25,8 +25,8 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> RunConfig:
     A `when` block adds to its own file's settings if its `key=value` holds for the run.
     """
     files = [_read(source)]
-    if (base := files[0].pop("recipe", None)) is not None:
-        files.insert(0, read_settings(_recipe(str(base))))
+    if "recipe" in files[0]:
+        files.insert(0, read_settings(_recipe(str(files[0].pop("recipe") or "An empty name"))))
     blocks = [_conditional(file.pop("when", None)) for file in files]
     plain = [flatten(file) for file in files]
     typed = parse_overrides(overrides)
@@ -78,7 +78,7 @@ def _read(source: str) -> dict[str, Any]:
 
 def _recipe(name: str) -> Path:
     if name.lower() not in RECIPES:
-        raise UserError(f"{name} is not a recipe or a YAML file. {suggestion(name, RECIPES)}")
+        raise UserError(f"{name} is not a recipe. {suggestion(name, RECIPES)}")
     return RECIPES[name.lower()]
 
 

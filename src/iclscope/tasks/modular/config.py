@@ -11,9 +11,9 @@ from iclscope.settings import bounded
 class ModularConfig:
     family: Literal["modular"] = "modular"
     p: int = bounded(11, at_least=2, at_most=257)
-    tasks: int = bounded(80, at_least=1)
+    tasks: int = bounded(96, at_least=1)
     input_fraction: float = bounded(0.8, above=0, below=1)
-    examples: int = bounded(24, at_least=2, at_most=1024)
+    examples: int = bounded(32, at_least=2, at_most=1024)
     layout: Literal["packed", "tokens"] = "packed"
     parallelograms: bool = False
     balanced: bool = False
