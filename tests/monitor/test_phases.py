@@ -41,7 +41,6 @@ def test_events(epistemic, events):
         (history([1, 6, 1], held_out_aleatoric=[2, 2, 2]), "learning"),
         (history([1, 9, 20], seen=[1, 5, 1]), "memorising"),
         (history([1, 40, 20], seen=[1, 5, 1]), "memorising"),  # A collapse does not close the gap.
-        (history([0.01, 0.4, 0.04], seen=[0.01, 0.05, 0.01]), "learning"),  # A gap, but no doubt.
         (history([1, 6, 1]), "generalising"),
     ],
 )

@@ -58,6 +58,15 @@ def test_a_delay_is_measured_from_training_accuracy(finished, reached, words):
     assert words in caveats(replace(run, rows=run.rows[4:]))[0]
 
 
+@pytest.mark.parametrize(
+    ("count", "words"), [(3, "only 3 of the 48"), (30, "(30 of 48), accuracy")]
+)
+def test_a_subset_is_quoted_only_if_it_is_large_enough(finished, count, words):
+    run = retold(finished.read(), "generalising", 0.95)
+    run.summary["final"]["ood_val"]["prompts_no_ratio"] = count
+    assert any(words in note for note in caveats(run))
+
+
 def test_the_trajectory_draws_the_stored_readings_and_events(finished):
     run = retold(finished.read(), "generalising", 0.95, eu_peak=4, eu_collapse=12)
     accuracy, epistemic, aleatoric = figures.trajectory(run).axes

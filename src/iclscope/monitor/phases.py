@@ -15,8 +15,7 @@ FALL = 0.8  # and EU has since come down to this share of it.
 COLLAPSE = 0.6  # EU has collapsed once it stays below this share of the peak.
 UNSURE = 0.8  # AU above this share of the highest so far: nothing is learned yet.
 SURE = 0.25  # AU below this share of it: the model is sure of its answers.
-GAP = 3.0  # EU on held-out prompts this many times that on training prompts is a wide gap.
-DOUBT = 0.1  # It means memorising if held-out EU + AU is over this share of the highest AU.
+GAP = 6.0  # EU on held-out prompts this many times that on training prompts is a wide gap.
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,6 @@ def find_phase(history: Sequence[Signal]) -> Phase:
     if now.seen_aleatoric > SURE * highest:
         return "learning"
     if now.held_out_epistemic > GAP * now.seen_epistemic:
-        # One odd held-out task can open a gap in a model that is sure of all the others.
-        doubt = now.held_out_epistemic + now.held_out_aleatoric
-        return "memorising" if doubt > DOUBT * highest else "learning"
+        return "memorising"
     collapsed = find_events(history).eu_collapse is not None
     return "generalising" if collapsed and now.held_out_aleatoric <= SURE * highest else "learning"

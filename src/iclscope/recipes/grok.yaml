@@ -31,23 +31,23 @@ readings:
   prompts: 1024
 
 when:
-  # IVON leaves the first plateau later than Muon, and longer prompts shorten that plateau. A high
-  # initial curvature keeps its early steps small; with 0.01, it ends less accurate.
+  # IVON stalls on plateaus that Muon crosses, and longer prompts get it over them.
+  # The initial curvature is low, so that the posterior's width is learned by the time EU peaks.
   posterior=ivon:
     task:
-      examples: 48
+      examples: 64
     train:
       optimizer: ivon
-      steps: 4000
-      batch_size: 28
+      steps: 3000
+      batch_size: 24
       final_rate: 0.03
     ivon:
-      lr: 0.1
-      ess: 1e7
-      hess_init: 0.1
-      beta2: 0.999
+      lr: 0.05
+      ess: 2e7
+      hess_init: 0.003
+      beta2: 0.9993
       weight_decay: 2e-5
-      clip_radius: 0.05
+      clip_radius: 0.04
       samples: 8
     readings:
       every: 200

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from iclscope.report.finding import ENOUGH
 from iclscope.runs.folder import Run
 from iclscope.runs.formats import Row
 
@@ -66,8 +67,9 @@ def splits(run: Run) -> Figure:
         rows, steps = run.rows_of(split), run.series(split, "step")
         _accuracy(panel, steps, rows, _HELD_OUT, "model")
         for name, subset in task["subsets"].items():
-            values = _column(rows, f"accuracy_{name}")
-            panel.plot(steps, values, color=_SUBSET, linewidth=1, label=f"model, on {subset}")
+            if rows[0][f"prompts_{name}"] >= ENOUGH:
+                values = _column(rows, f"accuracy_{name}")
+                panel.plot(steps, values, color=_SUBSET, linewidth=1, label=f"model, on {subset}")
         for name, metrics in run.setup["references"][split].items():
             panel.axhline(metrics["accuracy"], **_reference_style(name))
             if metrics["undefined"] > 0.5:

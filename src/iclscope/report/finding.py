@@ -11,6 +11,7 @@ _HEADLINES = {
 }
 _ACCURATE = 0.9
 _POOR = 0.5
+ENOUGH = 20  # Queries in a subset, for its accuracy to be worth quoting.
 _DELAY = 3  # Held-out accuracy that comes this many times as late as training accuracy is delayed.
 
 
@@ -53,7 +54,12 @@ def caveats(run: Run) -> list[str]:
         )
         notes.append(f"Accuracy on training prompts reached 0.90 at step {fitted:,}, so {verdict}.")
     for name, phrase in task["subsets"].items():
-        if accuracy >= _POOR and final[f"prompts_{name}"]:
+        if accuracy >= _POOR and final[f"prompts_{name}"] < ENOUGH:
+            notes.append(
+                f"This says little about {phrase}: only {final[f'prompts_{name}']} of the "
+                f"{final['prompts']:,} scored are such."
+            )
+        elif accuracy >= _POOR:
             notes.append(
                 f"On {phrase} ({final[f'prompts_{name}']:,} of {final['prompts']:,}), "
                 f"accuracy is {final[f'accuracy_{name}']:.2f}."

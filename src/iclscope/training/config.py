@@ -47,13 +47,13 @@ class MuonConfig:
 
 @dataclass(frozen=True)
 class IVONConfig:
-    lr: float = bounded(0.1, above=0)
-    ess: float = bounded(1e7, above=0)
-    hess_init: float = bounded(0.1, above=0)
+    lr: float = bounded(0.05, above=0)
+    ess: float = bounded(2e7, above=0)
+    hess_init: float = bounded(0.003, above=0)
     beta1: float = bounded(0.9, at_least=0, below=1)
-    beta2: float = bounded(0.999, at_least=0, at_most=1)
+    beta2: float = bounded(0.9993, at_least=0, at_most=1)
     weight_decay: float = bounded(2e-5, at_least=0)
-    clip_radius: float | None = bounded(0.05, above=0)
+    clip_radius: float | None = bounded(0.04, above=0)
     samples: int = bounded(8, at_least=2, at_most=4096)
 
 
