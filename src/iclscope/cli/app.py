@@ -3,6 +3,7 @@
 import errno
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -118,7 +119,7 @@ def probe(
     _emit(as_json, sweep, display.print_probe)
 
 
-def _emit(as_json: bool, record: dict[str, Any], printer: Any) -> None:
+def _emit(as_json: bool, record: dict[str, Any], printer: Callable[[dict[str, Any]], None]) -> None:
     if as_json:
         print(json.dumps(record, allow_nan=False))
     else:

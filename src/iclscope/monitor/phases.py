@@ -15,7 +15,7 @@ FALL = 0.8  # and EU has since come down to this share of it.
 COLLAPSE = 0.6  # EU has collapsed once it stays below this share of the peak.
 UNSURE = 0.8  # AU above this share of the highest so far: nothing is learned yet.
 SURE = 0.25  # AU below this share of it: the model is sure of its answers.
-GAP = 6.0  # EU on held-out prompts this many times that on training prompts is a wide gap.
+GAP = 10.0  # EU on held-out prompts this many times that on training prompts is a wide gap.
 
 
 @dataclass(frozen=True)
