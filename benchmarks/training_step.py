@@ -102,7 +102,7 @@ def seconds_per_step(side, steps):
 
 
 def compare(recipe, overrides, steps):
-    """Print a row for each of our optimisers, and return the ratios of the peer's time to ours."""
+    """Print a row for each of our optimisers, and return the speed-up with AdamW on both sides."""
     own = load_config(recipe, overrides).train.optimizer
     sides = {
         name: restore(load_config(recipe, [*overrides, f"train.optimizer={name}"]), None)
@@ -116,7 +116,7 @@ def compare(recipe, overrides, steps):
     sides["peer"] = peer
     rounds = [{n: seconds_per_step(s, steps) for n, s in sides.items()} for _ in range(ROUNDS + 1)]
     del rounds[0], sides["peer"]  # The first round warms up.
-    medians = []
+    medians = {}
     for name in sides:
         low, middle, high = statistics.quantiles([r["peer"] / r[name] for r in rounds], n=4)
         ours, theirs = (1000 * statistics.median(r[n] for r in rounds) for n in (name, "peer"))
@@ -124,8 +124,8 @@ def compare(recipe, overrides, steps):
             f"| `{recipe}` | {name} | {ours:,.1f} ms | {theirs:,.1f} ms | "
             f"{middle:.2f}× ({low:.2f} to {high:.2f}) |"
         )
-        medians.append(middle)
-    return medians
+        medians[name] = middle
+    return medians["adamw"]
 
 
 def main():
@@ -134,7 +134,7 @@ def main():
     print(f"{hardware.name}, {hardware.precision}, {hardware.threads} threads, ", end="")
     print(f"PyTorch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| Shape | Our optimiser | Ours | Peer | Speed-up (quartiles) |\n|---|---|---|---|---|")
-    if min(ratio for case in CASES for ratio in compare(*case)) <= 1:
+    if min([compare(*case) for case in CASES]) <= 1:
         sys.exit("The peer was ahead.")
 
 
