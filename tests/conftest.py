@@ -30,8 +30,12 @@ TINY = (
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _isolated():
+    """No test inherits another's random state or thread count, which changes the rounding."""
     torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(

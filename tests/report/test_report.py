@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
+from iclscope.intervals import wilson
 from iclscope.report import figures
 from iclscope.report.finding import caveats, finding
 from iclscope.report.page import write_report
@@ -89,7 +90,7 @@ def test_the_page_is_whole_offline_and_keeps_text_as_text(finished):
 @pytest.mark.parametrize("right", [0, 13, 50])
 def test_the_interval_agrees_with_scipy(right):
     expected = binomtest(right, 50).proportion_ci(method="wilson")
-    assert figures.wilson(np.array(right / 50), np.array(50)) == pytest.approx(expected, abs=1e-4)
+    assert wilson(np.array(right / 50), np.array(50)) == pytest.approx(expected, abs=1e-4)
 
 
 def test_durations():

@@ -88,6 +88,7 @@ def test_a_resumed_run_keeps_its_measured_precision_and_threads(tiny_config, run
     torch.set_num_threads(threads + 1)
     used = load_checkpoint(run(config, "run").checkpoints).hardware
     assert (used["precision"], used["threads"]) == ("bfloat16", threads)
+    assert torch.get_num_threads() == threads + 1  # The caller's own count is back.
 
 
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])

@@ -1,16 +1,15 @@
 """The commands. Each imports what it needs when it is called, so `--help` is quick."""
 
 import errno
-import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import iclscope
 from iclscope.cli import display
+from iclscope.cli.output import AsJson, emit
 from iclscope.errors import UserError
 
 app = typer.Typer(
@@ -20,7 +19,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 
 
@@ -72,7 +70,7 @@ def run(
             train(config, folder, progress)
         result = folder.read()
         write_report(result, folder)
-    _emit(as_json, display.run_record(result, folder), display.print_run)
+    emit(as_json, display.run_record(result, folder), display.print_run)
 
 
 @app.command()
@@ -92,7 +90,7 @@ def show(directory: Folder, as_json: AsJson = False) -> None:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
         display.say("The folder is read-only, so its report was not redrawn.")
-    _emit(as_json, display.run_record(result, folder), display.print_run)
+    emit(as_json, display.run_record(result, folder), display.print_run)
 
 
 @app.command()
@@ -116,14 +114,7 @@ def probe(
             f"--values {values} is not a list of numbers. Write it like 1,2,4."
         ) from error
     sweep = probe_run(RunFolder(directory.expanduser()), kind.lower(), numbers, split)
-    _emit(as_json, sweep, display.print_probe)
-
-
-def _emit(as_json: bool, record: dict[str, Any], printer: Callable[[dict[str, Any]], None]) -> None:
-    if as_json:
-        print(json.dumps(record, allow_nan=False))
-    else:
-        printer(record)
+    emit(as_json, sweep, display.print_probe)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ _METRICS = {"accuracy": "accuracy", "loss": "loss", "aleatoric": "AU", "epistemi
 
 def say(message: str) -> None:
     """A line on standard error, which leaves standard output to the result."""
-    print(_printable(message), file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def run_record(run: "Run", folder: "RunFolder") -> dict[str, Any]:
@@ -31,18 +31,18 @@ def run_record(run: "Run", folder: "RunFolder") -> dict[str, Any]:
 
 def print_run(record: dict[str, Any]) -> None:
     _print_table("split", record["final"].items())
-    _print(record["finding"], style="bold")
+    paragraph(record["finding"], style="bold")
     for caveat in record["caveats"]:
-        _print(caveat)
+        paragraph(caveat)
     print(
         f"\n{record['steps']:,} steps in {duration(record['seconds'])}. Phase: {record['phase']}."
     )
     if record["report"]:
-        print(_printable(f"Report: {record['report']}"))
+        print(printable(f"Report: {record['report']}"))
 
 
 def print_probe(sweep: dict[str, Any]) -> None:
-    _print(f"{sweep['label']}, on {sweep['split']} at step {sweep['step']:,}")
+    paragraph(f"{sweep['label']}, on {sweep['split']} at step {sweep['step']:,}")
     exact = list(sweep["rows"][0]["references"])
     _print_table("value", ((f"{row['value']:g}", row) for row in sweep["rows"]), exact)
 
@@ -60,19 +60,19 @@ def _print_table(
     for label, row in rows:
         references = (row["references"][name] for name in exact)
         table.add_row(
-            _printable(label),
+            printable(label),
             *(metric(row[name]) for name in _METRICS),
             *("undefined" if r["undefined"] == 1 else metric(r["accuracy"]) for r in references),
         )
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
-def _print(text: str, style: str | None = None) -> None:
+def paragraph(text: str, style: str | None = None) -> None:
     from rich.console import Console
 
-    Console(markup=False, emoji=False, highlight=False).print(_printable(text), style=style)
+    Console(markup=False, emoji=False, highlight=False).print(printable(text), style=style)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Text from a file or a path must not reach the terminal as control codes."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -8,32 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from iclscope.intervals import Z, wilson
 from iclscope.report.finding import ENOUGH
+from iclscope.report.style import BLUE, GREEN, GREY, RED, SKY, WIDTH, footnote
 from iclscope.runs.folder import Run
 from iclscope.runs.formats import Row
 
-STYLE: dict[Any, Any] = {
-    "font.size": 8.5,
-    "axes.titlesize": 8.5,
-    "axes.titlelocation": "left",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.color": "#ebebeb",
-    "lines.linewidth": 1.5,
-    "legend.frameon": False,
-    "legend.fontsize": 8,
-    "figure.constrained_layout.use": True,
-    "text.parse_math": False,
-    "pdf.fonttype": 42,
-    "svg.hashsalt": "iclscope",
-}
-
-_WIDTH = 7.0
-_Z = 1.96
-# The Okabe-Ito palette, which colour-blind readers can tell apart.
-_HELD_OUT, _SEEN, _SUBSET = "#0072b2", "#8c8c8c", "#56b4e9"
-_REFERENCES = {"memorising": ("#d55e00", (0, (1.5, 1.5))), "generalising": ("#009e73", (0, (5, 2)))}
+_HELD_OUT, _SEEN, _SUBSET = BLUE, GREY, SKY
+_REFERENCES = {"memorising": (RED, (0, (1.5, 1.5))), "generalising": (GREEN, (0, (5, 2)))}
 _EVENTS = {"eu_peak": "EU peak", "eu_collapse": "EU collapse", "accuracy_90": "accuracy 0.90"}
 _UNCERTAINTIES = {"epistemic": "EU (nats)", "aleatoric": "AU (nats)"}
 
@@ -41,7 +23,7 @@ _UNCERTAINTIES = {"epistemic": "EU (nats)", "aleatoric": "AU (nats)"}
 def trajectory(run: Run) -> Figure:
     """Accuracy, EU and AU over training, on held-out and on training prompts."""
     task = run.setup["task"]
-    figure = Figure(figsize=(_WIDTH, 5.2))
+    figure = Figure(figsize=(WIDTH, 5.2))
     panels = figure.subplots(3, 1, sharex=True, height_ratios=[3, 3, 2])
     for split, colour in ((task["seen"], _SEEN), (task["held_out"], _HELD_OUT)):
         rows, steps = run.rows_of(split), run.series(split, "step")
@@ -61,7 +43,7 @@ def trajectory(run: Run) -> Figure:
 def splits(run: Run) -> Figure:
     """Each split's accuracy over training, beside the exact predictors on the same prompts."""
     task = run.setup["task"]
-    figure = Figure(figsize=(_WIDTH, 4.6))
+    figure = Figure(figsize=(WIDTH, 4.6))
     panels = figure.subplots(-(-len(task["splits"]) // 2), 2, sharex=True, sharey=True).flatten()
     for panel, (split, phrase) in zip(panels, task["splits"].items(), strict=False):
         rows, steps = run.rows_of(split), run.series(split, "step")
@@ -94,7 +76,7 @@ def probe(run: Run, kind: str) -> Figure:
     """Accuracy, EU and AU against one property of the prompt, at the final weights."""
     sweep = run.probes[kind]
     rows, values = sweep["rows"], [row["value"] for row in sweep["rows"]]
-    figure = Figure(figsize=(_WIDTH, 2.6))
+    figure = Figure(figsize=(WIDTH, 2.6))
     panels = figure.subplots(1, 3, sharex=True)
     _accuracy(panels[0], values, rows, _HELD_OUT, f"model on {sweep['split']}")
     panels[0].set_ylabel("Accuracy")
@@ -111,13 +93,6 @@ def probe(run: Run, kind: str) -> Figure:
     for panel in panels[1:]:
         panel.set_ylim(bottom=0)
     return _finish(figure, panels[0], run)
-
-
-def wilson(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The 95% Wilson interval of a proportion."""
-    centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    half = _Z * np.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
-    return centre - half, centre + half
 
 
 def _column(rows: Sequence[Row], metric: str) -> np.ndarray:
@@ -138,7 +113,7 @@ def _uncertainty(
     values = _column(rows, metric)
     panel.plot(x, values, color=colour, marker="o" if len(x) == 1 else None)
     if metric == "epistemic":
-        half = _Z * _column(rows, "epistemic_se")
+        half = Z * _column(rows, "epistemic_se")
         panel.fill_between(x, values - half, values + half, color=colour, alpha=0.2, linewidth=0)
     panel.set_ylabel(_UNCERTAINTIES[metric])
 
@@ -186,5 +161,5 @@ def _finish(figure: Figure, keyed: Axes, run: Run) -> Figure:
     if departures:
         more = f" and {len(departures) - 4} more" if len(departures) > 4 else ""
         note = f"Departs from the paper: {', '.join(departures[:4])}{more}."
-        figure.supxlabel(note, fontsize=6.5, color="#666666")
+        footnote(figure, note)
     return figure

@@ -10,9 +10,9 @@ from iclscope.prompts import Layout
 from iclscope.seeds import stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
-from iclscope.training.examiner import Examiner
 from iclscope.training.hardware import Hardware, typical_seconds
 from iclscope.training.learner import Learner
+from iclscope.training.posteriors import POSTERIORS
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def measure_costs(config: RunConfig, task: Task, hardware: Hardware) -> Costs:
         whole += extra * typical_seconds(
             lambda: learner.backward(task.batch(size, generator)), device
         )
-    posterior = Examiner(learner).posterior
+    posterior = POSTERIORS[config.posterior](learner)
     split = query * config.readings.prompts * posterior.passes
     fit = query * posterior.fitted_prompts
     # A prompt's cost is close to linear in its length, which a probe may shorten.

@@ -30,25 +30,26 @@ class Observer(Protocol):
 
 def train(config: RunConfig, folder: RunFolder, observer: Observer | None = None) -> None:
     """Train, measure and probe, from wherever the folder left off. The caller holds its lock."""
-    if folder.config_file.exists():
+    begun = folder.config_file.exists()
+    if begun:
         check_same_run(config, folder)
-    checkpoint = load_checkpoint(folder.checkpoints) if folder.config_file.exists() else None
-    learner = restore(config, checkpoint)
-    examiner = Examiner(learner)
+    checkpoint = load_checkpoint(folder.checkpoints) if begun else None
     done = checkpoint.step if checkpoint else 0
-    if observer and done < config.train.steps:
-        observer.started(learner, done, measure_costs(config, learner.task, learner.hardware))
-
-    if not folder.config_file.exists():
-        folder.write_config(asdict(config))
-    if done < config.train.steps or not folder.has_setup():
-        folder.write_setup(describe_setup(learner, examiner))
-    if checkpoint:
-        _publish(learner, folder, checkpoint)  # In case the last process died just before this.
-    _run_steps(learner, examiner, folder, checkpoint, observer)
-    for kind in learner.task.probes:
-        if not folder.has_probe(kind):
-            folder.write_probe({**examiner.probe(kind), "step": config.train.steps})
+    learner = restore(config, checkpoint)
+    with learner.hardware.threaded():
+        examiner = Examiner(learner)
+        if observer and done < config.train.steps:
+            observer.started(learner, done, measure_costs(config, learner.task, learner.hardware))
+        if not begun:
+            folder.write_config(asdict(config))
+        if done < config.train.steps or not folder.has_setup():
+            folder.write_setup(describe_setup(learner, examiner))
+        if checkpoint:
+            _publish(learner, folder, checkpoint)  # In case the last process died just before this.
+        _run_steps(learner, examiner, folder, checkpoint, observer)
+        for kind in learner.task.probes:
+            if not folder.has_probe(kind):
+                folder.write_probe({**examiner.probe(kind), "step": config.train.steps})
 
 
 def _run_steps(

@@ -2,13 +2,12 @@
 
 from dataclasses import asdict, replace
 
-import torch
-
 from iclscope.errors import UserError
 from iclscope.runs.checkpoints import Checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.settings import flatten
 from iclscope.tasks import FAMILIES
+from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig, parse
 from iclscope.training.costs import check_memory
 from iclscope.training.hardware import Hardware, choose_hardware
@@ -35,20 +34,24 @@ def check_same_run(config: RunConfig, folder: RunFolder) -> None:
         )
 
 
+def build_task(config: RunConfig) -> Task:
+    return FAMILIES[config.task.family].build(config.task, config.seed)
+
+
 def check_runnable(config: RunConfig) -> None:
     """Refuse a device or a size that this machine lacks, before a folder is made for the run."""
-    layout = FAMILIES[config.task.family].build(config.task, config.seed).layout
-    check_memory(config, layout, choose_hardware(config.device, "float32"))
+    check_memory(config, build_task(config).layout, choose_hardware(config.device, "float32"))
 
 
 def restore(config: RunConfig, checkpoint: Checkpoint | None) -> Learner:
-    """A learner at `checkpoint`, with the precision and threads that led there, or a new one."""
+    """A learner at `checkpoint`, with the precision and threads that led there, or a new one.
+
+    Use it inside `hardware.threaded()`.
+    """
     hardware = choose_hardware(config.device, config.train.precision)
     if checkpoint and (before := Hardware(**checkpoint.hardware)).device == hardware.device:
         hardware = replace(hardware, precision=before.precision, threads=before.threads)
-    torch.set_num_threads(hardware.threads)
-    task = FAMILIES[config.task.family].build(config.task, config.seed)
-    learner = Learner(config, task, hardware)
+    learner = Learner(config, build_task(config), hardware)
     if checkpoint:
         learner.load(checkpoint.state)
     return learner

@@ -21,5 +21,6 @@ def probe_run(
         raise UserError(f"{folder.path} has no checkpoint to probe. {folder.rebuild}")
     if config.device != "cpu":  # The run's GPU may not be on this machine.
         config = replace(config, device="auto")
-    examiner = Examiner(restore(config, checkpoint))
-    return {**examiner.probe(kind, values, split), "step": checkpoint.step}
+    learner = restore(config, checkpoint)
+    with learner.hardware.threaded():
+        return {**Examiner(learner).probe(kind, values, split), "step": checkpoint.step}

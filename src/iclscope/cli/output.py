@@ -1,0 +1,16 @@
+"""What every command shares: the `--json` flag, and how a result is printed."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def emit(as_json: bool, record: dict[str, Any], printer: Callable[[dict[str, Any]], None]) -> None:
+    if as_json:
+        print(json.dumps(record, allow_nan=False))
+    else:
+        printer(record)

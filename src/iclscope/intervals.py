@@ -1,0 +1,25 @@
+"""95% confidence intervals."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Z = 1.96
+
+
+def wilson(share: ArrayLike, count: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The Wilson interval of a proportion."""
+    p, n = np.asarray(share, float), np.asarray(count, float)
+    centre = (p + Z**2 / (2 * n)) / (1 + Z**2 / n)
+    half = Z * np.sqrt(p * (1 - p) / n + (Z / (2 * n)) ** 2) / (1 + Z**2 / n)
+    return centre - half, centre + half
+
+
+def student(values: ArrayLike) -> tuple[float, float]:
+    """Student's interval for the mean of independent values. One value bounds nothing."""
+    from scipy.stats import t
+
+    x = np.asarray(values, float)
+    if len(x) < 2:
+        return -np.inf, np.inf
+    half = t.ppf(0.975, len(x) - 1) * x.std(ddof=1) / np.sqrt(len(x))
+    return float(x.mean() - half), float(x.mean() + half)

@@ -1,0 +1,1 @@
+"""Pretrained language models: scoring, and the audit of a few-shot prompt."""

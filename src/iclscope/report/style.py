@@ -1,0 +1,87 @@
+"""The look that every figure and page shares."""
+
+import base64
+import io
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import matplotlib.style
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from iclscope.files.atomic import write_atomically
+from iclscope.report.words import duration, metric
+
+WIDTH = 7.0  # Inches: the text width of a paper.
+# The Okabe-Ito palette, which colour-blind readers can tell apart.
+BLUE, RED, GREEN, PINK, ORANGE, SKY = PALETTE = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+)
+GREY = "#8c8c8c"
+
+_STYLE: dict[Any, Any] = {
+    "font.size": 8.5,
+    "axes.titlesize": 8.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#ebebeb",
+    "lines.linewidth": 1.5,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "figure.constrained_layout.use": True,
+    "text.parse_math": False,
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "iclscope",
+}
+# No dates, so that the same figure gives the same bytes.
+_METADATA: dict[str, dict[str, Any]] = {
+    "svg": {"Date": None},
+    "pdf": {"CreationDate": None},
+    "png": {},
+}
+
+
+def styled() -> AbstractContextManager[None]:
+    """Draw and save figures inside this, whatever the user's own Matplotlib settings."""
+    return matplotlib.style.context(["default", _STYLE])
+
+
+def footnote(figure: Figure, text: str) -> None:
+    """A line that travels with the figure, such as how it departs from a paper."""
+    figure.supxlabel(text, fontsize=6.5, color="#666666")
+
+
+def save_figure(figure: Figure, folder: Path, name: str) -> str:
+    """Write `name.pdf` and `name.png`, and return the SVG in base64, for a page."""
+    image = base64.b64encode(_encode(figure, "svg")).decode()
+    figure.set_layout_engine("none")  # Laid out once, for all three formats.
+    for suffix in ("pdf", "png"):
+        write_atomically(folder / f"{name}.{suffix}", _encode(figure, suffix))
+    return image
+
+
+def render(template: str, **values: Any) -> str:
+    """A page from a template of this package, with every value escaped."""
+    environment = Environment(
+        loader=PackageLoader("iclscope.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(duration=duration, metric=metric, count="{:,}".format)
+    return environment.get_template(template).render(**values)
+
+
+def _encode(figure: Figure, suffix: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=suffix, dpi=200, metadata=_METADATA[suffix])
+    return buffer.getvalue()

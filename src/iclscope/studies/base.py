@@ -1,0 +1,56 @@
+"""What a study is asked, and what it answers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from matplotlib.figure import Figure
+
+Verdict = Literal["holds", "does not hold", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """`folder` is the study's own. `runs` is shared, so that studies reuse each other's runs.
+
+    `options` holds those of the study's own flags that were given, and `overrides` the
+    `KEY=VALUE` arguments for its runs. `say` reports progress.
+    """
+
+    scale: Literal["laptop", "paper"]
+    folder: Path
+    runs: Path
+    options: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Sequence[str] = ()
+    say: Callable[[str], None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a paper says, the rule that judges it here, and the numbers that the rule was given."""
+
+    name: str
+    paper: str
+    rule: str
+    verdict: Verdict
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`rows` are the plotted numbers, as plain JSON values. `departures` are short phrases for how
+    the study differs from the paper's, and are printed under the figure."""
+
+    claims: Sequence[Claim]
+    figure: Figure
+    caption: str
+    rows: Sequence[Mapping[str, Any]]
+    departures: Sequence[str]
+
+
+def judge(*intervals: tuple[float, float]) -> Verdict:
+    """The verdict on a claim that some quantities are all positive, from an interval for each."""
+    if all(low > 0 for low, _ in intervals):
+        return "holds"
+    return "does not hold" if any(high <= 0 for _, high in intervals) else "inconclusive"
