@@ -49,12 +49,20 @@ def install_torch():
         install(f"{TORCH}+cpu", "--extra-index-url", CPU_BUILDS)
 
 
-def set_up(dev):
+def extra_for(arguments):
+    """The extra that a command needs, or "" for none. `dev` includes the others."""
+    if arguments[0] in ("test", "dev"):
+        return "dev"
+    lambada = arguments[0] == "reproduce" and "lambada" in map(str.lower, arguments)
+    return "llm" if arguments[0] == "audit" or lambada else ""
+
+
+def set_up(extra):
     """Do nothing if the environment was already made from these requirements."""
     requirements = (ROOT / "pyproject.toml").read_bytes() + PEERS.read_bytes()
     digest = hashlib.sha256(requirements + f"{TORCH} {ROOT}".encode()).hexdigest()[:12]
-    ready = {False: HOME / f"ready-{digest}", True: HOME / f"ready-dev-{digest}"}
-    if ready[dev].exists() or ready[True].exists():
+    ready = {name: HOME / f"ready-{name or 'core'}-{digest}" for name in ("", extra, "dev")}
+    if ready[extra].exists() or ready["dev"].exists():
         return
     say(f"Setting up {HOME}. This takes a minute or two, once.")
     if not (PYTHON.exists() and attempt(PYTHON, "-m", "pip", "--version")):
@@ -63,10 +71,11 @@ def set_up(dev):
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(f"Error: {HOME} could not be made ({error}). On Debian, install python3-venv.")
     install_torch()
-    install("--editable", f"{ROOT}[dev]" if dev else ROOT)
-    if dev:
+    install("--editable", f"{ROOT}[{extra}]" if extra else ROOT)
+    if extra == "dev":
         install("--no-deps", "--requirement", PEERS)
-    ready[dev].touch()
+    ready[""].touch()
+    ready[extra].touch()
 
 
 def main(arguments):
@@ -74,7 +83,7 @@ def main(arguments):
         sys.exit("Error: iclscope needs Python 3.11 or newer. Run this with such a python3.")
     if not arguments:
         sys.exit(__doc__)
-    set_up(dev=arguments[0] in ("test", "dev"))
+    set_up(extra_for(arguments))
     if arguments[0] == "dev":
         return
     if arguments[0] == "test":
