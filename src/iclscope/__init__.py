@@ -4,18 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from iclscope.llm.auditing import Audit, audit
     from iclscope.posteriors.ivon import IVON
     from iclscope.posteriors.laplace import LastLayerLaplace
     from iclscope.uncertainty import Uncertainty, decompose
 
 __version__ = "0.1.0"
-__all__ = ["IVON", "LastLayerLaplace", "Uncertainty", "decompose"]
+__all__ = ["IVON", "Audit", "LastLayerLaplace", "Uncertainty", "audit", "decompose"]
 
 # Imported on first use, so that the command line starts without PyTorch.
 _HOMES = {
+    "Audit": "llm.auditing",
     "IVON": "posteriors.ivon",
     "LastLayerLaplace": "posteriors.laplace",
     "Uncertainty": "uncertainty",
+    "audit": "llm.auditing",
     "decompose": "uncertainty",
 }
 

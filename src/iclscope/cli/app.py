@@ -8,8 +8,11 @@ from typing import Annotated
 import typer
 
 import iclscope
-from iclscope.cli import display
-from iclscope.cli.output import AsJson, emit
+from iclscope.cli import display, oracle, theory
+from iclscope.cli.export import export
+from iclscope.cli.reproduce import reproduce
+from iclscope.cli.audit import audit
+from iclscope.cli.output import AsJson, Overrides, emit
 from iclscope.errors import UserError
 
 app = typer.Typer(
@@ -40,12 +43,9 @@ def _options(
 @app.command()
 def run(
     source: Annotated[
-        str, typer.Argument(metavar="RECIPE|FILE.yaml", help="grok, grok-paper, or your own file.")
+        str, typer.Argument(metavar="RECIPE|FILE.yaml", help="Such as grok or ginc, or your own file.")
     ],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 or posterior=ivon."),
-    ] = None,
+    overrides: Overrides = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. By default, one under runs/."),
@@ -96,11 +96,11 @@ def show(directory: Folder, as_json: AsJson = False) -> None:
 @app.command()
 def probe(
     directory: Folder,
-    kind: Annotated[str, typer.Argument(metavar="context|noise", help="What to sweep.")],
+    kind: Annotated[str, typer.Argument(metavar="context|noise|grid", help="What to sweep.")],
     values: Annotated[
         str | None, typer.Option(metavar="A,B,...", help="Values in place of the default sweep.")
     ] = None,
-    split: Annotated[str | None, typer.Option(help="By default, ood_val.")] = None,
+    split: Annotated[str | None, typer.Option(help="By default, the run's held-out split.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Sweep the prompt at the run's latest weights."""
@@ -115,6 +115,15 @@ def probe(
         ) from error
     sweep = probe_run(RunFolder(directory.expanduser()), kind.lower(), numbers, split)
     emit(as_json, sweep, display.print_probe)
+
+
+app.command()(audit)
+
+
+app.command()(reproduce)
+app.command()(export)
+app.add_typer(oracle.app, name="oracle")
+app.add_typer(theory.app, name="theory")
 
 
 def main() -> None:

@@ -1,0 +1,81 @@
+"""Tables as people keep them: CSV, TSV, JSON Lines, xlsx, or a label and a text on each line."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from iclscope.errors import UserError
+from iclscope.files import delimited, workbook
+from iclscope.files.grid import Table, Wanted, from_grid, from_mappings
+from iclscope.files.text import read_text
+
+MAX_BYTES = 50_000_000
+
+_WORKBOOKS = (".xlsx", ".xlsm")
+_UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".pkl", ".zip", ".gz")
+# The forms of SST-2, TREC and fastText. A plain word could as well be the start of the text.
+_LABELLED_LINES = [
+    re.compile(rf"\s*{label}[ \t]+(?P<text>\S.*)")
+    for label in (
+        r"(?P<label>-?\d{1,3})",
+        r"(?P<label>[A-Z]+):(?P<fine>[a-z]+)",
+        r"__label__(?P<label>\S+)",
+    )
+]
+
+
+def read_table(path: Path, wanted: Wanted, sheet: str | None = None) -> Table:
+    """The rows under the header that names the wanted columns, in any case or spacing."""
+    suffix = path.suffix.lower()
+    if suffix in _UNREAD:
+        raise UserError(f"{path}: {suffix} files are not read. Save it as CSV or xlsx.")
+    if suffix in _WORKBOOKS:
+        return workbook.read(path, wanted, sheet, MAX_BYTES)
+    text = re.sub(r"\r+\n?", "\n", read_text(path, MAX_BYTES))
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines:
+        raise UserError(f"{path} is empty. Check that it was saved.")
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\[?\s*\{\s*"', text):
+        return _from_records(_json_records(path, text, lines), wanted)
+    for form in _LABELLED_LINES if suffix != ".csv" else ():
+        if all(form.fullmatch(line) for _, line in lines):
+            matches = ((number, form.fullmatch(line)) for number, line in lines)
+            return _from_records([(n, match.groupdict()) for n, match in matches if match], wanted)
+    return from_grid(delimited.split(text, wanted), wanted)
+
+
+def table_of(records: Iterable[Mapping[str, Any]], wanted: Wanted) -> Table:
+    """The same for dictionaries, or a pandas data frame. Rows are numbered from 1."""
+    frame: Any = records
+    if "pandas" in sys.modules and isinstance(frame, sys.modules["pandas"].DataFrame):
+        records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    return _from_records(list(enumerate(records, 1)), wanted)
+
+
+def _json_records(path: Path, text: str, lines: list[tuple[int, str]]) -> list[tuple[int, Any]]:
+    def parse(number: int, source: str) -> Any:
+        try:
+            return json.loads(source)
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{path}, line {number + getattr(error, 'lineno', 1) - 1} is not valid JSON: "
+                f"{getattr(error, 'msg', 'it is too deep or too long')}. "
+                'Write one object on each line, such as {"text": "Fine.", "label": "good"}.'
+            ) from error
+
+    if text.lstrip().startswith("["):
+        return list(enumerate(parse(1, text), 1))
+    return [(number, parse(number, line)) for number, line in lines]
+
+
+def _from_records(records: Sequence[tuple[int, Any]], wanted: Wanted) -> Table:
+    for number, record in records:
+        if not isinstance(record, Mapping):
+            raise UserError(
+                f"{wanted.source}, row {number} is a {type(record).__name__}, with no named "
+                'fields. Give each row as an object, such as {"text": "Fine.", "label": "good"}.'
+            )
+    return from_mappings(records, wanted)

@@ -1,0 +1,155 @@
+"""The user's rows, parted into the items that are scored and the examples that may be shown."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from iclscope.errors import UserError
+from iclscope.files.grid import Table, Wanted, folded
+from iclscope.files.tables import read_table, table_of
+from iclscope.llm.labels import Names, resolve
+from iclscope.seeds import stream
+
+Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+T = TypeVar("T")
+
+_REMEDY = (
+    "Put a header row above the data, or name the columns with --text-column and --label-column. "
+    "Data with no labels needs --examples or --label-names."
+)
+
+
+@dataclass(frozen=True)
+class Item:
+    """`fields` go in the template. `others` are the rest of its row, which the CSV gives back."""
+
+    row: int
+    fields: dict[str, str]
+    label: int | None
+    others: dict[str, str]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """Rows with one key are the same text, so one cannot be an example for another."""
+        return tuple(map(folded, self.fields.values()))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`examples` is None until some are set aside, unless they came in a file of their own."""
+
+    source: str
+    labels: list[str]
+    items: list[Item]
+    examples: list[Item] | None
+    notes: list[str]
+
+
+def shuffled(values: Sequence[T], seed: int, *name: str | int) -> list[T]:
+    order = torch.randperm(len(values), generator=stream(seed, *name))
+    return [values[index] for index in order.tolist()]
+
+
+def read_dataset(
+    data: Source,
+    examples: Source | None,
+    columns: Mapping[str, str],
+    label_column: str | None,
+    names: Names | None,
+    sheet: str | None,
+) -> Dataset:
+    """`columns` gives the column for each field of the template.
+
+    The data may lack the label column, unless it was asked for by name and no examples have it.
+    """
+    label, texts = label_column or "label", list(columns.values())
+    if folded(label) in map(folded, texts):
+        raise UserError(f"The column {label!r} is both the text and the label. Name another.")
+    unlabelled = examples is not None or (names is not None and label_column is None)
+    tables = [_table(data, "data", texts, label, unlabelled, sheet)]
+    if examples is not None:
+        tables.append(_table(examples, "examples", texts, label, False, None))
+    notes = [note for table in tables for note in _blank_rows(table, texts)]
+    if not any(label in row for row in tables[0].rows.values()):
+        notes.append(f"{tables[0].source} has no column {label!r}, so its rows have no label.")
+    kept = [{n: row for n, row in t.rows.items() if any(map(row.get, texts))} for t in tables]
+    labels = resolve(
+        [
+            (row[label], f"{table.source}, row {number}")
+            for table, rows in zip(tables, kept, strict=True)
+            for number, row in rows.items()
+            if row.get(label)
+        ],
+        names,
+    )
+
+    def item(number: int, row: dict[str, str]) -> Item:
+        fields = {field: row.get(column, "") for field, column in columns.items()}
+        others = {name: cell for name, cell in row.items() if name not in (*texts, label)}
+        return Item(number, fields, labels.index.get(row.get(label, "")), others)
+
+    items, *given = ([item(*numbered) for numbered in rows.items()] for rows in kept)
+    counts = Counter(row.label for row in chain(items, *given))
+    if lone := [name for index, name in enumerate(labels.names) if counts[index] == 1]:
+        notes.append(f"Only one row has the label {' or '.join(map(repr, lone))}. Is it a slip?")
+    pool = given[0] if given else None
+    return Dataset(tables[0].source, labels.names, items, pool, labels.notes + notes)
+
+
+def set_aside(data: Dataset, most: int, least: int, limit: int | None, seed: int) -> Dataset:
+    """Draw `limit` items at random, and leave as examples only texts that no item has.
+
+    With no file of examples, a third of the labelled texts are set aside first, evenly over the
+    labels, but no fewer than `least` and no more than `most`.
+    """
+    rows, notes = shuffled(data.items, seed, "items"), list(data.notes)
+    reserved = set()
+    if data.examples is None:
+        wanted = {row.key for row in rows if row.label is None}
+        free = _distinct(row for row in reversed(rows) if row.key not in wanted)
+        count = min(most, max(least, len(free) // 3), len(free) - (not wanted))
+        by_label = ([r for r in free if r.label == label] for label in range(len(data.labels)))
+        reserved = {row.key for row in interleaved(by_label)[:count]}
+    items = sorted([row for row in rows if row.key not in reserved][:limit], key=lambda r: r.row)
+    scored = {item.key for item in items}
+    offered = [row for row in data.examples or data.items if row.label is not None]
+    examples = _distinct(row for row in offered if row.key not in scored)
+    if data.examples and (shared := sum(row.key in scored for row in offered)):
+        notes.append(f"Examples left out because their text is also an item's: {shared:,}.")
+    if len(items) < len(rows):
+        rest = "" if data.examples else " The examples come from the rest."
+        notes.append(f"{len(items):,} of the {len(rows):,} rows were drawn to be scored.{rest}")
+    return replace(data, items=items, examples=examples, notes=notes)
+
+
+def interleaved(groups: Iterable[Sequence[Item]]) -> list[Item]:
+    """One from each group in turn, so that every beginning is as even as it can be."""
+    return [item for turn in zip_longest(*groups) for item in turn if item is not None]
+
+
+def _distinct(rows: Iterable[Item]) -> list[Item]:
+    return list({row.key: row for row in rows}.values())
+
+
+def _table(
+    source: Source, name: str, texts: list[str], label: str, unlabelled: bool, sheet: str | None
+) -> Table:
+    required, optional = (texts, [label]) if unlabelled else ([*texts, label], [])
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        return read_table(path, Wanted(str(path), required, optional, _REMEDY), sheet)
+    return table_of(source, Wanted(name, required, optional, _REMEDY))
+
+
+def _blank_rows(table: Table, texts: Sequence[str]) -> list[str]:
+    blank = [number for number, row in table.rows.items() if not any(map(row.get, texts))]
+    if len(blank) == len(table.rows):
+        raise UserError(f"{table.source} has no text under {texts[0]!r}. Check --text-column.")
+    first = ", ".join(map(str, blank[:5])) + ", …" * (len(blank) > 5)
+    return [f"Rows of {table.source} left out for having no text: {first}."] if blank else []

@@ -1,0 +1,114 @@
+"""Means and AUROCs with 95% intervals that count every source of chance in a few-shot study."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+from scipy import stats
+
+from iclscope.intervals import Z, wilson
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def within(self, low: float, high: float) -> "Estimate":
+        return Estimate(self.value, max(self.low, low), min(self.high, high))
+
+    def record(self) -> dict[str, float | None]:
+        """For JSON, in which a bound that does not exist is null."""
+        return {k: float(v) if np.isfinite(v) else None for k, v in self._asdict().items()}
+
+
+def crossed_mean(values: ArrayLike) -> Estimate:
+    """The mean of a sets × items table, for new sets of examples and new items alike.
+
+    In the two-way random-effects model the mean has variance σ²_set/S + σ²_item/n + σ²/(Sn). The
+    spread of the sets' means estimates the first and last terms, and the analysis of variance the
+    second. The degrees of freedom are Satterthwaite's. With one set, only the items vary.
+    """
+    x = np.atleast_2d(np.asarray(values, float))
+    (sets, items), mean = x.shape, x.mean()
+    if items < 2:
+        return Estimate(float(mean), -np.inf, np.inf)
+    terms = [(x.mean(0).var(ddof=1) / items, items - 1)]
+    if sets > 1:
+        residual = x - x.mean(0) - x.mean(1, keepdims=True) + mean
+        noise = np.square(residual).sum() / ((sets - 1) * (items - 1) * sets * items)
+        terms = [
+            (max(terms[0][0] - noise, 0), items - 1),
+            (x.mean(1).var(ddof=1) / sets, sets - 1),
+        ]
+    variance = sum(term for term, _ in terms)
+    if variance < 1e-30:
+        return _around(mean, 0)
+    freedom = variance**2 / sum(term**2 / degrees for term, degrees in terms)
+    return _around(mean, stats.t.ppf(0.975, freedom) * np.sqrt(variance))
+
+
+def share(values: ArrayLike) -> Estimate:
+    """`crossed_mean` of values from 0 to 1, never narrower than Wilson's interval for the items."""
+    mean, low, high = crossed_mean(values)
+    bounds = wilson(mean, np.shape(values)[-1])
+    return Estimate(mean, min(low, float(bounds[0])), max(high, float(bounds[1]))).within(0, 1)
+
+
+def share_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
+    """The paired difference of two shares. A set that both have, or an item, cancels."""
+    differences = np.asarray(first, float) - np.asarray(second, float)
+    return _at_least_three(crossed_mean(differences), differences.shape[-1])
+
+
+def clustered_difference(
+    first: Bool[np.ndarray, " items"], second: Bool[np.ndarray, " items"], clusters: ArrayLike
+) -> Estimate:
+    """The same where each item has one set of examples, which it shares with its cluster.
+
+    The variance is the cluster-robust one, or that of independent items if that is larger.
+    """
+    differences = first.astype(float) - second
+    mean, items = differences.mean(), len(differences)
+    sums = np.bincount(clusters, differences - mean)
+    if (groups := len(sums)) < 2:
+        return Estimate(float(mean), -1, 1)
+    variance = max(groups / (groups - 1) * np.square(sums).sum(), items * differences.var(ddof=1))
+    half = stats.t.ppf(0.975, groups - 1) * np.sqrt(variance) / items
+    return _at_least_three(_around(mean, half), items)
+
+
+def auroc(
+    scores: Float[np.ndarray, " items"],
+    wrong: Bool[np.ndarray, " items"],
+    baseline: Float[np.ndarray, " items"] | None = None,
+) -> Estimate:
+    """The chance that an error scores above a right answer, with DeLong's interval.
+
+    With a `baseline`, it is the paired difference from that score's AUROC.
+    """
+    placed = _placements(scores, wrong)
+    if baseline is not None:
+        placed = placed - _placements(baseline, wrong)
+    variance = sum(part.var(ddof=1) / len(part) for part in (placed[wrong], placed[~wrong]))
+    estimate = _around(placed[wrong].mean(), Z * np.sqrt(variance))
+    return estimate.within(0 if baseline is None else -1, 1)
+
+
+def _placements(scores: np.ndarray, wrong: np.ndarray) -> np.ndarray:
+    """For each item, the share of the other group that it is rightly ranked against."""
+    below = stats.rankdata(scores)
+    for group in (wrong, ~wrong):
+        below[group] -= stats.rankdata(scores[group])
+    return np.where(wrong, below / (~wrong).sum(), 1 - below / wrong.sum())
+
+
+def _around(value: float, half: float) -> Estimate:
+    return Estimate(float(value), float(value - half), float(value + half))
+
+
+def _at_least_three(estimate: Estimate, items: int) -> Estimate:
+    """That none of n items differs leaves room for a true share of 3/n: the rule of three."""
+    half = max(estimate.high - estimate.value, 3 / items)
+    return _around(estimate.value, half).within(-1, 1)

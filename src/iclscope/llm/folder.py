@@ -1,0 +1,42 @@
+"""The folder that an audit writes, and who may write it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from iclscope.errors import UserError
+
+
+class AuditFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.scores = path / "scores"
+
+    def check(self, inputs: Iterable[object]) -> None:
+        """Refuse to write among somebody else's files, or over the data."""
+        entries = [entry for entry in self.path.glob("*") if not entry.name.startswith(".")]
+        if self.path.is_file() or (entries and not (self.scores / ".audit").exists()):
+            raise UserError(
+                f"{self.path} is not an audit's folder. Pass a new or empty one as --out."
+            )
+        written = (self.path / "items.csv").resolve()
+        for source in inputs:
+            if isinstance(source, str | os.PathLike) and Path(source).resolve() == written:
+                raise UserError(f"This audit would write over {source}. Pass another --out.")
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Hold the folder against other writers. The system lets go if this process dies."""
+        self.scores.mkdir(parents=True, exist_ok=True)
+        (self.scores / ".audit").touch()
+        try:
+            held = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout as error:
+            raise UserError(
+                f"Another audit is writing {self.path}. Wait for it, or pass another --out."
+            ) from error
+        with held:
+            yield

@@ -1,0 +1,128 @@
+"""From the labels as they were typed to the words that the model is asked for."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from iclscope.errors import UserError
+from iclscope.files.grid import cell_text, folded
+
+MAX_LABELS = 200
+
+Names = Sequence[str] | Mapping[Any, str]
+
+_WHOLE = re.compile(r"\+?(-?\d{1,9})([.,]0{1,2})?")
+_MAYBE_MISSING = {"n/a", "#n/a", "na", "nan", "null", "?"}
+
+
+@dataclass(frozen=True)
+class Labels:
+    """`names` go in the prompt. `index` gives the place among them of each typed label."""
+
+    names: list[str]
+    index: dict[str, int]
+    notes: list[str]
+
+
+def parse_names(text: str) -> Names:
+    """`negative,positive` or `0=negative,1=positive`."""
+    parts = [part.strip() for part in text.split(",")]
+    pairs = [part.partition("=") for part in parts]
+    if not any(key and equals for key, equals, _ in pairs):
+        return parts
+    names = {key: name for key, _, name in pairs}
+    if len(names) < len(pairs) or not all(key and equals for key, equals, _ in pairs):
+        raise UserError(
+            f"--label-names {text} names a label twice, or mixes two forms. "
+            "Write it like negative,positive or like 0=negative,1=positive."
+        )
+    return names
+
+
+def resolve(typed: Sequence[tuple[str, str]], names: Names | None) -> Labels:
+    """`typed` holds each label cell that is not empty, and where it is, for messages.
+
+    Labels that differ only in letter case, spacing or a trailing `.0` are one label.
+    """
+    counts = Counter(label for label, _ in typed)
+    place = {_key(label): f"{where} has the label {label[:60]!r}" for label, where in typed[::-1]}
+    if len(place) > MAX_LABELS:
+        raise UserError(
+            f"There are {len(place):,} different labels, and the limit is {MAX_LABELS}. "
+            "Check that --label-column names a column of classes."
+        )
+    notes: list[str] = []
+    if names is None:
+        if unclear := sorted(_MAYBE_MISSING & place.keys()):
+            raise UserError(
+                f"{place[unclear[0]]}, which may mean that it has none. Leave such cells empty, "
+                "or list all the labels in --label-names if it is one."
+            )
+        naming, notes = _usual_spellings(counts)
+    else:
+        naming = _given(parse_names(names) if isinstance(names, str) else names, list(place))
+        if unnamed := sorted(place.keys() - naming.keys()):
+            raise UserError(
+                f"{place[unnamed[0]]}, which --label-names does not name. Correct the cell, or "
+                f"name every label, as in {unnamed[0][:60]}=NAME."
+            )
+    words = sorted(set(naming.values()), key=lambda word: (_order(_key(word)), word))
+    if len(words) < 2:
+        found = f"only one label, {words[0]!r}" if words else "no label"
+        raise UserError(
+            f"There is {found}, and a choice needs two. Add rows with the others, pass a labelled "
+            "file as --examples, or list the labels with --label-names."
+        )
+    return Labels(words, {label: words.index(naming[_key(label)]) for label in counts}, notes)
+
+
+def _key(label: str) -> str:
+    label = folded(unicodedata.normalize("NFKC", label)).replace("\u200b", "").replace("−", "-")
+    return str(int(whole[1])) if (whole := _WHOLE.fullmatch(label)) else label
+
+
+def _order(key: str) -> tuple[int, int, str]:
+    return (0, int(key), "") if _WHOLE.fullmatch(key) else (1, 0, key)
+
+
+def _usual_spellings(counts: Counter[str]) -> tuple[dict[str, str], list[str]]:
+    """Of a label's spellings, the one in the letter case that most of the file's labels have."""
+
+    def case(label: str) -> tuple[bool, bool]:
+        return label.islower(), label.isupper()
+
+    cases = Counter(case(label) for label in counts.elements())
+    spellings: dict[str, list[str]] = {}
+    for label in sorted(counts, key=lambda s: (cases[case(s)], counts[s], s), reverse=True):
+        spellings.setdefault(_key(label), []).append(label)
+    naming = {
+        key: key if _WHOLE.fullmatch(key) else " ".join(found[0].split())
+        for key, found in spellings.items()
+    }
+    return naming, [
+        f"The labels {', '.join(map(repr, found))} were read as one, {naming[key]!r}."
+        for key, found in spellings.items()
+        if len(found) > 1
+    ]
+
+
+def _given(names: Names, keys: Sequence[str]) -> dict[str, str]:
+    """A list names the numbers from 0, or as many other numbers in rising order, or itself."""
+    words = [cell_text(name) for name in (names.values() if isinstance(names, Mapping) else names)]
+    if not all(words) or len(words) > MAX_LABELS:
+        raise UserError(
+            f"--label-names has an empty name, or more than {MAX_LABELS}. "
+            "Write it like negative,positive or like 0=negative,1=positive."
+        )
+    itself = {_key(word): word for word in words}
+    if isinstance(names, Mapping):
+        return itself | {_key(cell_text(k)): word for k, word in zip(names, words, strict=True)}
+    numbers = sorted((key for key in keys if _WHOLE.fullmatch(key)), key=int)
+    if set(numbers) <= itself.keys():
+        return itself
+    if len(numbers) != len(words):
+        numbers = [str(number) for number in range(len(words))]
+    return itself | dict(zip(numbers, words, strict=True))

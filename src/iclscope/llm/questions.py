@@ -1,0 +1,201 @@
+"""The audit's five questions, answered from the measurements as plain JSON values.
+
+An estimate is `{"value", "low", "high"}`. One that needs labels is None where no item has one.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import log_softmax, logsumexp
+from torch import Tensor
+
+from iclscope.intervals import student
+from iclscope.llm.estimates import Estimate, auroc, crossed_mean, share, share_difference
+from iclscope.llm.measuring import Measurements
+from iclscope.llm.risk import prompt_risks
+
+FEWEST_TO_RANK = 5  # Errors, and right answers, below which an AUROC is not given.
+
+Record = dict[str, Any]
+LogProbs = Float[np.ndarray, "*prompts items labels"]
+
+
+class Questions:
+    """Probabilities are normalised over the labels. `truth` holds None for an item with none."""
+
+    def __init__(self, measured: Measurements, truth: Sequence[int | None], shots: int) -> None:
+        self._labelled = np.flatnonzero([label is not None for label in truth])
+        self._truth = np.array([label for label in truth if label is not None], int)
+        self._mass = measured.grid[0, 0].double().exp().sum(-1).mean().item()
+        self._grid = grid = _normalised(measured.grid)
+        self._curve = {k: _normalised(scores) for k, scores in measured.fewer.items()}
+        self._curve[shots] = grid[:, 0]
+        self._corrupted = {f: _normalised(scores) for f, scores in measured.corrupted.items()}
+        self._empty = log_softmax(logsumexp(_normalised(measured.empty), axis=2), axis=-1)
+        self._calibrated = log_softmax(grid - self._empty[:, :, None], axis=-1)
+        self.probs = np.exp(grid[0, 0])
+        self.answers = {
+            "prediction": grid[0, 0].argmax(-1),
+            "consensus": np.exp(grid).mean((0, 1)).argmax(-1),
+            "calibrated": self._calibrated[0, 0].argmax(-1),
+        }
+        risks = prompt_risks(measured.grid) | {"laplace": measured.laplace}
+        self.risks = {name: scores.numpy() for name, scores in risks.items()}
+
+    def summary(self) -> Record:
+        graded = len(self._truth) > 0
+        accuracies = {
+            name: share(answers[self._labelled] == self._truth).record()
+            for name, answers in self.answers.items()
+            if graded
+        }
+        return {
+            "labelled": len(self._truth),
+            "accuracy": accuracies["prediction"]["value"] if graded else None,
+            "accuracies": accuracies or None,
+            "majority": np.bincount(self._truth).max().item() / len(self._truth)
+            if graded
+            else None,
+            "label_mass": self._mass,
+            "examples": self._examples(),
+            "order": self._order(),
+            "corruption": self._corruption(),
+            "bias": self._bias(),
+            "ranking": {name: self._ranking(name) for name in ("prediction", "consensus")},
+        }
+
+    def _examples(self) -> list[Record]:
+        """Each number of examples against none, and against the most."""
+        none, most = self._curve[min(self._curve)], self._curve[max(self._curve)]
+        return [
+            {
+                "shots": shots,
+                **self._quality(log_probs),
+                "over_none": self._change(log_probs, none),
+                "over_most": self._change(log_probs, most),
+                "changed": share(_differ(log_probs, most)).record(),
+            }
+            for shots, log_probs in self._curve.items()
+        ]
+
+    def _order(self) -> Record | None:
+        sets, orders = self._grid.shape[:2]
+        if orders < 2:
+            return None
+        accuracies = spread = None
+        if len(self._truth):
+            table = self._right(self._grid).mean(-1)
+            ranges = np.ptp(table, axis=1)
+            accuracies = table.tolist()
+            spread = Estimate(ranges.mean(), *student(ranges)).within(0, 1).record()
+        across = [_differ(a, b).mean() for a, b in combinations(self._grid, 2)]
+        return {
+            "changed": share(self._reordered()).record(),
+            "changed_by_set": float(np.mean(across)) if sets > 1 else None,
+            "accuracies": accuracies,
+            "range": spread,
+        }
+
+    def _reordered(self) -> Float[np.ndarray, "sets items"]:
+        """How often two orders of one set give different answers."""
+        pairs = combinations(self._grid.swapaxes(0, 1), 2)
+        return np.mean([_differ(a, b) for a, b in pairs], axis=0)
+
+    def _corruption(self) -> list[Record]:
+        """With no labels to judge by, wrong labels must change more answers than a new order."""
+        if not self._corrupted:
+            return []
+        clean, rows = self._grid[:, 0], []
+        for wrong, log_probs in ({0.0: clean} | self._corrupted).items():
+            changed = _differ(log_probs, clean)
+            beyond = None
+            if self._grid.shape[1] > 1:
+                beyond = share_difference(changed, self._reordered()).record()
+            rows.append(
+                {
+                    "wrong": wrong,
+                    **self._quality(log_probs),
+                    "over_clean": self._change(log_probs, clean),
+                    "changed": share(changed).record(),
+                    "changed_beyond_order": beyond,
+                }
+            )
+        return rows
+
+    def _bias(self) -> Record:
+        """Zhao et al.'s calibration divides each prompt's prediction by its own for no input."""
+        labels = self._grid.shape[-1]
+        by_set = np.exp(self._empty).mean(1)
+        return {
+            "empty": np.exp(self._empty[0, 0]).tolist(),
+            "empty_over_prompts": [
+                Estimate(p.mean(), *student(p)).within(0, 1).record() for p in by_set.T
+            ],
+            "predicted": _shares(self.answers["prediction"], labels),
+            "true": _shares(self._truth, labels) if len(self._truth) else None,
+            "raw": self._quality(self._grid),
+            "calibrated": self._quality(self._calibrated),
+            "over_raw": self._change(self._calibrated, self._grid),
+            "changed": share(_differ(self._calibrated, self._grid).mean(1)).record(),
+        }
+
+    def _ranking(self, answers: str) -> Record | None:
+        wrong = self.answers[answers][self._labelled] != self._truth
+        if min(wrong.sum(), (~wrong).sum()) < FEWEST_TO_RANK:
+            return None
+        risks: Mapping[str, np.ndarray] = self.risks
+        if (
+            answers == "consensus"
+        ):  # `risk` is of an answer, so it follows the answer that is judged.
+            risks = {**risks, "risk": 1 - np.exp(self._grid).mean((0, 1)).max(-1)}
+        risks = {name: scores[self._labelled] for name, scores in risks.items()}
+        return {
+            name: {
+                "auroc": auroc(scores, wrong).record(),
+                "over_entropy": auroc(scores, wrong, risks["entropy"]).record(),
+            }
+            for name, scores in risks.items()
+        }
+
+    def _quality(self, log_probs: LogProbs) -> Record:
+        if not len(self._truth):
+            return {"accuracy": None, "loss": None}
+        return {
+            "accuracy": share(_by_set(self._right(log_probs))).record(),
+            "loss": crossed_mean(_by_set(self._loss(log_probs))).within(0, np.inf).record(),
+        }
+
+    def _change(self, new: LogProbs, old: LogProbs) -> Record | None:
+        if not len(self._truth):
+            return None
+        right = (_by_set(self._right(log_probs)) for log_probs in (new, old))
+        return {
+            "accuracy": share_difference(*right).record(),
+            "loss": crossed_mean(_by_set(self._loss(new) - self._loss(old))).record(),
+        }
+
+    def _right(self, log_probs: LogProbs) -> np.ndarray:
+        return log_probs[..., self._labelled, :].argmax(-1) == self._truth
+
+    def _loss(self, log_probs: LogProbs) -> np.ndarray:
+        return -log_probs[..., self._labelled, self._truth]
+
+
+def _normalised(log_probs: Tensor) -> np.ndarray:
+    return log_probs.double().log_softmax(-1).numpy()
+
+
+def _by_set(values: np.ndarray) -> Float[np.ndarray, "sets items"]:
+    """Orders of one set are not independent draws, so they are averaged first."""
+    return values.mean(1) if values.ndim == 3 else values
+
+
+def _differ(first: LogProbs, second: LogProbs) -> np.ndarray:
+    return first.argmax(-1) != second.argmax(-1)
+
+
+def _shares(labels: np.ndarray, count: int) -> list[float]:
+    return (np.bincount(labels, minlength=count) / len(labels)).tolist()

@@ -1,0 +1,198 @@
+"""An audit's findings in plain words. A difference counts only if its interval excludes zero."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Record = Mapping[str, Any]
+
+RISKS = {
+    "risk": "Risk",
+    "entropy": "Plain entropy",
+    "total": "Total entropy",
+    "aleatoric": "Aleatoric part",
+    "epistemic": "Epistemic part",
+    "epistemic_sets": "Epistemic part from sets",
+    "epistemic_order": "Epistemic part from order",
+    "laplace": "Laplace EU",
+}
+
+_NOTABLE = 0.05  # The share of answers whose change is worth acting on.
+_BIASED = 0.15  # How far above an even share a label's probability for no input may be.
+_LOW_MASS = 0.1
+
+
+def written(estimate: Record | None, form: str = ".0%", scale: float = 1) -> str:
+    """An estimate with its interval, such as `71% (64% to 77%)`."""
+    if estimate is None:
+        return "–"
+    value, low, high = (estimate[key] for key in ("value", "low", "high"))
+    if low is None or high is None:
+        return f"{value * scale:{form}}"
+    text = f"{value * scale:{form}} ({low * scale:{form}} to {high * scale:{form}})"
+    return text.replace("-", "−")
+
+
+def points(estimate: Record | None) -> str:
+    """A difference of shares, in percentage points."""
+    return written(estimate, "+z.1f", 100)
+
+
+def advice(summary: Record) -> list[dict[str, str]]:
+    questions = {
+        "Do more examples help?": _examples,
+        "Does their order matter?": _order,
+        "Does it read the labels?": _labels,
+        "Is it biased to a label?": _bias,
+        "Which answers are unsafe?": _risk,
+    }
+    return [
+        dict(zip(("question", "verdict", "evidence"), (question, *answer(summary)), strict=True))
+        for question, answer in questions.items()
+    ]
+
+
+def cautions(summary: Record) -> list[str]:
+    notes = []
+    if summary["accuracies"] and summary["accuracies"]["prediction"]["low"] <= summary["majority"]:
+        notes.append(
+            "The reported prompt is not clearly better than always giving the commonest label, "
+            f"which scores {summary['majority']:.0%}."
+        )
+    if summary["label_mass"] < _LOW_MASS:
+        notes.append(
+            f"All the labels together have a probability of {summary['label_mass']:.1%}, "
+            "so the model would rather write something else. Try another template or other names."
+        )
+    if all(label.lstrip("-").isdigit() for label in summary["labels"]):
+        notes.append(
+            "The labels are numbers, whose meaning only the examples can give. "
+            "Try words, with --label-names."
+        )
+    return notes
+
+
+def _sign(estimate: Record) -> int:
+    if estimate["low"] is None:
+        return 0
+    return (estimate["low"] > 0) - (estimate["high"] < 0)
+
+
+def _effect(change: Record) -> str:
+    return (
+        f"accuracy changes by {points(change['accuracy'])} points and log-loss by "
+        f"{written(change['loss'], '+z.2f')}"
+    )
+
+
+def _gain(change: Record) -> int:
+    """Accuracy decides. Where it cannot, log-loss does, unless the two point opposite ways."""
+    by_loss = -_sign(change["loss"])
+    return _sign(change["accuracy"]) or by_loss * (by_loss * change["accuracy"]["value"] >= 0)
+
+
+def _examples(summary: Record) -> tuple[str, str]:
+    none, most = summary["examples"][0], summary["examples"][-1]
+    shots = most["shots"]
+    if shots == 0:
+        return "No examples were tried.", "Pass labelled rows, and --shots above 0."
+    if not summary["labelled"]:
+        return "Without labels, the gain from examples cannot be measured.", (
+            f"Going from none to {shots} changes {written(none['changed'])} of the answers."
+        )
+    evidence = (
+        f"A typical prompt scores {none['accuracy']['value']:.0%} with none and "
+        f"{most['accuracy']['value']:.0%} with {shots}: {_effect(most['over_none'])}."
+    )
+    fewer = summary["examples"][:-1]
+    if better := [row for row in fewer if _gain(row["over_most"]) > 0]:
+        best = max(better, key=lambda row: row["accuracy"]["value"])
+        if best is none:
+            return "These examples do harm: use none, or try another template.", evidence
+        return f"Use fewer examples: {best['shots']} did better than {shots}.", (
+            f"{evidence} From {shots} to {best['shots']}, {_effect(best['over_most'])}."
+        )
+    if _gain(most["over_none"]) <= 0:
+        return "No gain from examples stands out from the noise.", evidence
+    worse = max((row["shots"] for row in fewer if _gain(row["over_most"]) < 0), default=0)
+    if enough := [row["shots"] for row in fewer if row["shots"] > worse]:
+        return f"Examples help: use at least {enough[0]}.", (
+            f"{evidence} This audit cannot tell {enough[0]} from {shots}."
+        )
+    return f"Examples help: use {shots}, and try more.", evidence
+
+
+def _order(summary: Record) -> tuple[str, str]:
+    if not (order := summary["order"]):
+        return "Order was not tested.", "That needs at least two examples and two orders."
+    evidence = (
+        f"Two orders of the same examples disagree on {written(order['changed'])} of the items; "
+        "an exchangeable Bayesian predictor would on none."
+    )
+    if order["range"]:
+        gap = 100 * order["range"]["value"]
+        evidence += f" The best and worst of {summary['orders']} orders are {gap:.0f} points apart."
+    if order["changed"]["value"] > _NOTABLE:
+        return "Order matters: keep it fixed, or average over several.", evidence
+    if order["changed"]["high"] < _NOTABLE:
+        return "Order changes few answers.", evidence
+    return "Order may matter.", evidence
+
+
+def _labels(summary: Record) -> tuple[str, str]:
+    if not summary["corruption"]:
+        return "The use of labels was not tested.", "That needs at least one example."
+    worst = summary["corruption"][-1]
+    evidence = (
+        f"With every example's label wrong, {written(worst['changed'])} of the answers change"
+    )
+    if change := worst["over_clean"]:
+        evidence, reads = f"{evidence}, {_effect(change)}.", _gain(change) < 0
+    else:
+        beyond = worst["changed_beyond_order"]
+        reads = bool(beyond) and _sign(beyond) > 0
+        evidence += f", {points(beyond)} points more than with a new order." if beyond else "."
+    if reads:
+        return "It reads the examples' labels, so get them right.", evidence
+    return "There is no clear sign that it learns from the examples' labels.", evidence
+
+
+def _bias(summary: Record) -> tuple[str, str]:
+    bias, labels = summary["bias"], summary["labels"]
+    top, label = max(zip(bias["empty"], labels, strict=True))
+    evidence = (
+        f"For an empty input the reported prompt gives “{label}” {top:.0%}, where even would be "
+        f"{1 / len(labels):.0%}. "
+    )
+    leans = top > 1 / len(labels) + _BIASED
+    verdict = f"It leans to “{label}”" if leans else "It has no strong lean"
+    if not (change := bias["over_raw"]):
+        return f"{verdict}.", (
+            f"{evidence}Dividing that out changes {written(bias['changed'])} of the answers."
+        )
+    action = {
+        1: "calibration helps, so use it",
+        0: "calibration brings no clear gain",
+        -1: "calibration does harm",
+    }[_gain(change)]
+    return f"{verdict}; {action}.", (
+        f"{evidence}When each prompt's own bias is divided out, {_effect(change)}."
+    )
+
+
+def _risk(summary: Record) -> tuple[str, str]:
+    if not (ranking := summary["ranking"]["prediction"]):
+        return "Check the answers at the top of items.csv first.", (
+            "Too few labelled items are right, or wrong, to test how well its order finds errors."
+        )
+    best = max(ranking, key=lambda name: ranking[name]["auroc"]["value"])
+    evidence = (
+        f"Its order ranks the errors with an AUROC of {written(ranking['risk']['auroc'], '.2f')}, "
+        f"where chance is 0.5 and plain entropy has {written(ranking['entropy']['auroc'], '.2f')}."
+    )
+    if best not in ("risk", "entropy"):
+        evidence += f" The column {best} has {written(ranking[best]['auroc'], '.2f')}."
+    if ranking["risk"]["auroc"]["low"] > 0.5:
+        return "Check the answers at the top of items.csv first.", evidence
+    if ranking[best]["auroc"]["low"] > 0.5:
+        return f"Sort items.csv by {best}, and check the highest first.", evidence
+    return "No score clearly finds the errors: trust no answer more than another.", evidence
