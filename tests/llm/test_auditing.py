@@ -1,0 +1,186 @@
+import csv
+import html
+import json
+import re
+
+import pytest
+import torch
+
+import iclscope
+from iclscope.errors import UserError
+
+SMALL = {"shots": 2, "sets": 2, "orders": 2}
+FLAGS = [part for name, value in SMALL.items() for part in (f"--{name}", value)]
+ODD = ["<script>alert(1)</script>", "=SUM(A1)", "{label}", "<|endoftext|>", '@a, "b"\nc']
+
+
+@pytest.fixture
+def audit(gpt, bytewise):
+    return lambda data, **options: iclscope.audit(data, gpt, tokenizer=bytewise, **SMALL | options)
+
+
+@pytest.fixture
+def _no_figures(monkeypatch):
+    monkeypatch.setattr("iclscope.report.audit_figures.draw", lambda _: {})
+
+
+def test_each_items_probabilities_are_those_of_the_saved_prompt(audit, rows, gpt, bytewise, plain):
+    result = audit(rows)
+    for row in result.rows:
+        prompt = result.summary["prompt"].replace("{text}", row["text"]).rstrip()
+        labels = [bytewise.encode(f" {label}") for label in ("negative", "positive")]
+        expected = torch.tensor([plain(gpt, bytewise.encode(prompt), label) for label in labels])
+        assert row["p(positive)"] == pytest.approx(expected.softmax(-1)[1].item(), abs=1e-4)
+        assert f"Text: {row['text']}\n" not in result.summary["prompt"]
+        assert rows[row["row"] - 1] == {"text": row["text"], "label": row["label"]}
+    right = [row["prediction"] == row["label"] for row in result.rows]
+    assert result.accuracy == pytest.approx(sum(right) / len(right))
+
+
+def test_the_command_writes_a_page_and_a_csv_in_which_text_stays_text(
+    cli, saved, rows, write_csv, tmp_path
+):
+    names = {"positive": "<b>$good$", "negative": "=bad"}
+    examples = write_csv([row | {"label": names[row["label"]]} for row in rows], "examples.csv")
+    data = write_csv(
+        [{"text": text, "label": "=bad", "=id": "+x"} for text in ODD] + [{"text": "a"}]
+    )
+    result = cli(
+        "audit", data, "--model", saved, "--examples", examples, "--out", "o", "--json", *FLAGS
+    )
+    summary = json.loads(result.out)
+    assert (summary["items"], summary["labelled"]) == (6, 5)
+    assert summary["labels"] == ["<b>$good$", "=bad"]
+
+    with (tmp_path / "o/items.csv").open(encoding="utf-8-sig", newline="") as file:
+        header, *cells = csv.reader(file)
+    assert not [cell for row in (header, *cells) for cell in row if cell.startswith(tuple("=+@"))]
+    assert {row[header.index("text")].removeprefix("'") for row in cells} == {*ODD, "a"}
+    risks = [float(row[header.index("risk")]) for row in cells]
+    assert risks == sorted(risks, reverse=True)
+
+    page = (tmp_path / "o/report.html").read_text(encoding="utf-8")
+    assert not re.search("<script|<b>\\$|https?://", page)
+    assert all(text in html.unescape(page) for text in ODD)
+    assert page.index(html.escape(summary["advice"][0]["verdict"])) < page.index("<h2")
+    assert page.count("<img") == 4
+
+
+@pytest.mark.usefixtures("_no_figures")
+def test_the_flags_reach_the_prompt(cli, saved, rows, write_csv):
+    data = write_csv([{"Review": r["text"], "Stars": int(r["label"] == "positive")} for r in rows])
+    result = cli(
+        *("audit", data, "--model", saved, "--text-column", "review", "--label-column", "stars"),
+        *("--label-names", "bad,good", "--template", r"R: {text}\nS: {label}", "--limit", 5),
+        *("--instruction", "Rate.", "--separator", r"\n#\n", "--json", *FLAGS),
+    )
+    summary = json.loads(result.out)
+    assert re.fullmatch(
+        r"Rate\.\n#\n(R: .*\nS: (bad|good)\n#\n){2}R: \{text\}\nS: ", summary["prompt"]
+    )
+    assert (summary["items"], summary["dir"][:5]) == (5, "runs/")
+
+
+@pytest.mark.usefixtures("_no_figures")
+def test_the_terminal_gets_the_advice(cli, saved, rows, write_csv):
+    result = cli("audit", write_csv(rows), "--model", saved, "--limit", 8, *FLAGS)
+    assert result.status == 0
+    assert re.search(r"Accuracy on 8 items: \d+% \(.*\nItems: .*items.csv\nReport: ", result.out)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"shots": 0}, {"shots": 1}, {"sets": 1, "orders": 1}, {"limit": 1}],
+    ids=str,
+)
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.usefixtures("_no_figures")
+def test_the_smallest_audits_still_give_a_page(audit, rows, tmp_path, options, labelled):
+    items = rows[9:15] if labelled else [{"text": row["text"]} for row in rows[9:15]]
+    result = audit(items, examples=rows, out=tmp_path, **options)
+    assert (result.accuracy is not None) == labelled
+    assert len(result.rows) == options.get("limit", 6)
+    assert not re.search(r"\b(nan|inf|None)\b", (tmp_path / "report.html").read_text("utf-8"))
+
+
+def test_texts_alone_can_be_scored_against_a_list_of_labels(audit, rows):
+    result = audit([{"text": row["text"]} for row in rows], label_names=["a", "b", "c"], shots=None)
+    assert (result.summary["shots"], result.accuracy, len(result.rows)) == (0, None, len(rows))
+
+
+def test_a_chat_model_is_audited_through_its_template(build, chatty, rows):
+    model = build("llama", intermediate_size=32)
+    result = iclscope.audit(rows, model, tokenizer=chatty, limit=6, **SMALL)
+    assert result.summary["prompt"].startswith("<s><|turn|>user\nAnswer with one of these labels")
+    assert result.summary["prompt"].endswith("{text}\nLabel:</s><|turn|>assistant\n")
+
+
+@pytest.mark.usefixtures("_no_figures")
+def test_a_stopped_audit_resumes_to_the_same_result(audit, rows, tmp_path):
+    def stop(done, total, _):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    whole, resumed, again = [], [], []
+    expected = audit(rows, progress=lambda *state: whole.append(state))
+    with pytest.raises(KeyboardInterrupt):
+        audit(rows, out=tmp_path, progress=stop)
+    next((tmp_path / "scores").glob("*.safetensors")).write_bytes(b"damaged")
+    assert audit(rows, out=tmp_path, progress=lambda *s: resumed.append(s)).rows == expected.rows
+    assert audit(rows, out=tmp_path, progress=lambda *s: again.append(s)).rows == expected.rows
+    assert len(again) == 0 < len(resumed) < 0.7 * len(whole)
+    assert whole[-1] == (whole[0][1], whole[0][1], 0)
+
+
+@pytest.mark.usefixtures("_no_figures")
+def test_stored_scores_never_answer_for_other_weights(build, bytewise, rows, tmp_path):
+    model = build()
+    options = {"tokenizer": bytewise, "limit": 6, **SMALL}
+    before = iclscope.audit(rows, model, out=tmp_path, **options).rows
+    model.transformer.ln_f.weight.data[3] += 1
+    after = iclscope.audit(rows, model, out=tmp_path, **options).rows
+    assert before != after == iclscope.audit(rows, model, **options).rows
+
+
+def test_a_long_prompt_is_refused_or_loses_whole_examples_openly(build, bytewise, rows):
+    model = build(window=90)
+    options = {"tokenizer": bytewise, "instruction": "Be fair.", "limit": 6, "sets": 2, "orders": 2}
+    summary = iclscope.audit(rows, model, **options).summary
+    fits = summary["shots"]
+    assert summary["prompt"].startswith("Be fair.")
+    assert 0 < fits == summary["prompt"].count("Label: ") - 1 < 16
+    assert any(f"window of 90 tokens, which holds {fits}" in note for note in summary["notes"])
+    with pytest.raises(UserError, match=f"window of 90 tokens.* Use --shots {fits},"):
+        iclscope.audit(rows, model, shots=fits + 1, **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        ({"label": "positive"}, [], "only one label, 'positive'"),
+        ({"text": "dull " * 600}, ["--shots", 0], "tokens with no example, and the model's window"),
+        ({}, ["--shots", 45], "passes the model's window of 512 tokens"),
+        ({}, ["--shots", 48], "more than the 47 labelled texts"),
+        ({}, ["--shots", -1], "--shots -1 is out of range"),
+        ({}, ["--chat"], "no chat template"),
+        ({}, ["--template", "{title} {label}"], "no column named 'title'"),
+        ({}, ["--label-column", "text"], "both the text and the label"),
+        ({}, ["--dtype", "float8"], "--dtype float8 is not an option"),
+        ({}, ["--out", "."], "not an audit's folder"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_writes_nothing(
+    cli, saved, rows, write_csv, tmp_path, change, flags, message
+):
+    data = write_csv([row | change for row in rows])
+    result = cli("audit", data, "--model", saved, *flags)
+    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
+    assert message in result.err
+    assert list(tmp_path.iterdir()) == [data]
+
+
+@pytest.mark.usefixtures("_no_figures")
+def test_an_audit_does_not_write_over_its_own_data(audit, rows, tmp_path):
+    audit(rows, out=tmp_path)
+    with pytest.raises(UserError, match="would write over"):
+        audit(tmp_path / "items.csv", out=tmp_path)

@@ -1,0 +1,82 @@
+import json
+import random
+
+import pytest
+import torch
+
+from iclscope.errors import UserError
+from iclscope.llm.tokens import Encoder
+from iclscope.studies import lambada
+from iclscope.studies.base import Request
+
+
+@pytest.fixture(scope="module")
+def passages(gpt, bytewise):
+    """Each ends in what the tiny model would write, if that is a word, and says whether it is."""
+    rng, made = random.Random(0), []
+    for length in [230] * 40 + [540] * 6 + [400] * 4:
+        text = " ".join(rng.choices(["lovely", "awful", "negative", "film"], k=120))
+        text = text[:length].rpartition(" ")[0]
+        with torch.no_grad():
+            word = bytewise.decode(
+                gpt(torch.tensor([bytewise.encode(text)])).logits[0, -1].argmax()
+            )
+        known = word[:1] == " " and word[1:].isalpha()
+        made.append((text + (word if known else " zzz"), known))
+    return made
+
+
+def request(tmp_path, texts, **options):
+    path = tmp_path / "lambada.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return Request("laptop", tmp_path / "out", tmp_path, {"data": path, **options})
+
+
+def test_the_four_conditions_are_the_papers_and_share_nothing_with_the_tests(passages):
+    texts = [text for text, _ in passages] * 2
+    blocks = lambada.draw_blocks(texts, None)
+    tested = [texts[index] for block in blocks for index in block.tests]
+    assert len(tested) == len(set(tested)) == 20
+    assert all(200 <= len(text) <= 300 for text in tested)
+    for block in blocks:
+        five, long, twice, ten = ([texts[i] for i in shown] for shown in block.examples.values())
+        assert [len(set(shown)) for shown in (five, long, ten)] == [5, 5, 10]
+        assert sorted(twice) == sorted(five * 2)
+        assert set(five) < set(ten)
+        assert all(500 <= len(text) <= 600 for text in long)
+        assert not set(ten + long) & set(tested)
+
+
+def test_past_the_window_the_first_examples_go_whole(bytewise):
+    examples, encoder = ["a cold film " * 9, "a warm film", "a dull film"], Encoder(bytewise)
+    query, dropped = lambada.last_word_query(encoder, examples, "a funny zebra", window=30)
+    assert dropped == 1
+    assert bytewise.decode(query.context) == "a warm film\n\na dull film\n\na funny"
+    assert bytewise.decode(query.answers[0]) == " zebra"
+
+
+def test_the_study_scores_the_whole_file_and_resumes(passages, saved, tmp_path):
+    asked = request(tmp_path, [text for text, _ in passages], model=str(saved))
+    outcome = lambada.run(asked)
+    rows = {row["condition"]: row for row in json.loads(json.dumps(outcome.rows, allow_nan=False))}
+    expected = sum(known for _, known in passages) / len(passages)
+    assert 0 < rows["no examples, whole file"]["accuracy"] == expected < 1
+    assert rows["5 short"]["prompts_shortened"] == 0
+    assert [claim.verdict for claim in outcome.claims] == ["inconclusive"] * 4
+    stored = {path: path.stat().st_mtime_ns for path in (asked.folder / "scores").iterdir()}
+    assert lambada.run(asked).rows == outcome.rows
+    assert {path: path.stat().st_mtime_ns for path in (asked.folder / "scores").iterdir()} == stored
+
+
+def test_shortened_prompts_are_counted_among_the_departures(passages, build, bytewise, tmp_path):
+    for part in (build(window=300), bytewise):
+        part.save_pretrained(tmp_path / "model")
+    texts = [text for text, _ in passages]
+    outcome = lambada.run(request(tmp_path, texts, model=str(tmp_path / "model"), limit=4))
+    assert "window of 300 tokens: 4 with 5 long" in outcome.departures[-1]
+
+
+@pytest.mark.parametrize(("texts", "message"), [(["a b"], "needs 20 and 5"), (["word"], "row 1")])
+def test_another_file_is_refused(tmp_path, texts, message):
+    with pytest.raises(UserError, match=message):
+        lambada.run(request(tmp_path, texts))

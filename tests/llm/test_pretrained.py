@@ -1,0 +1,34 @@
+"""Real models, where they have already been downloaded. No test here uses the network."""
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from torch.testing import assert_close
+
+from iclscope.llm.models import load
+from iclscope.llm.scorer import Scorer
+from iclscope.llm.templates import DEFAULT, Prompter, Template
+from iclscope.llm.tokens import Encoder
+
+LABELS = ["good", "very good", "very unconvincing"]
+SHOTS = [({"text": "A joy."}, 0)]
+ITEMS = [{"text": "Dull."}, {"text": "It is far too long."}]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_pretrained_model_agrees_with_plain_passes(name, plain):
+    weights = try_to_load_from_cache(name, "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip(f"{name} has not been downloaded")
+    folder = weights.removesuffix("model.safetensors")
+    model, tokenizer = load(folder, "cpu")
+    prompter = Prompter(Encoder(tokenizer), Template(DEFAULT), LABELS, instruction="")
+    queries = list(prompter.queries(SHOTS, ITEMS))
+    found = Scorer(model).score(queries).log_probs
+
+    untouched = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    prompt, start = prompter.text(SHOTS, ITEMS[1]), len(queries[1].context)
+    wholes = [tokenizer.encode(prompt + label) for label in LABELS]
+    expected = [plain(untouched, whole[:start], whole[start:]) for whole in wholes]
+    assert_close(found[1], torch.tensor(expected), atol=1e-3, rtol=0)
