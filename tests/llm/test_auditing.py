@@ -2,6 +2,7 @@ import csv
 import html
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -106,6 +107,34 @@ def test_the_smallest_audits_still_give_a_page(audit, rows, tmp_path, options, l
 def test_texts_alone_can_be_scored_against_a_list_of_labels(audit, rows):
     result = audit([{"text": row["text"]} for row in rows], label_names=["a", "b", "c"], shots=None)
     assert (result.summary["shots"], result.accuracy, len(result.rows)) == (0, None, len(rows))
+
+
+def test_a_data_frame_is_read_like_its_rows(audit, rows):
+    pandas = pytest.importorskip("pandas")
+    rows = [row | {"label": int(row["label"] == "positive")} for row in rows] + [{"text": "a"}]
+    for frame in (pandas.DataFrame(rows), pandas.DataFrame(rows).convert_dtypes()):
+        assert audit(frame).rows == audit(rows).rows
+
+
+def test_an_untidy_file_gives_the_clean_files_result(audit, rows, write_csv, tmp_path):
+    lines = ["Reviews;", ";", "Label;Text"]
+    for number, row in enumerate(rows):
+        label = f"{row['label'].title()} " if number % 3 == 0 else row["label"]
+        lines += [f"{label};{row['text']}", *[""] * (number % 7 == 0)]
+    (tmp_path / "untidy.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
+    clean, untidy = audit(write_csv(rows)), audit(tmp_path / "untidy.csv")
+    assert [row | {"row": 0} for row in untidy.rows] == [row | {"row": 0} for row in clean.rows]
+    assert any("'Positive' were read as one" in note for note in untidy.summary["notes"])
+
+
+@pytest.mark.usefixtures("_no_figures")
+def test_the_python_in_the_manual_runs(saved, rows, write_csv, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_csv(rows, "reviews.csv")
+    manual = (Path(__file__).parents[2] / "docs/audit.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    exec(code.replace('"distilgpt2"', repr(str(saved))), names := {})
+    assert len(names["result"].rows) == names["result"].summary["items"] > 0
 
 
 def test_a_chat_model_is_audited_through_its_template(build, chatty, rows):

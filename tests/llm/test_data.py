@@ -25,7 +25,7 @@ def read(rows, examples=None):
             None,
             "positive positive positive negative negative",
         ),
-        ("Yes yes No", None, "Yes Yes No"),
+        ("Yes yes No. No", None, "Yes Yes No No"),
         ("1.0 1 0,0 +1", None, "1 1 0 1"),
         ("1 0", "bad,good", "good bad"),
         ("1 1", "bad,good", "good good"),

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from iclscope.errors import UserError
 from iclscope.llm.models import load
 
+INDEX = "model.safetensors.index.json"
 CODE = """
 from pathlib import Path
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -35,8 +36,11 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_the_loaded_model_is_the_saved_one(saved, gpt):
-    model, _ = load(str(saved), "cpu")
+def test_the_loaded_model_is_the_saved_one_in_shards_too(folder, gpt):
+    (folder / "model.safetensors").unlink()
+    gpt.save_pretrained(folder, max_shard_size="40KB")
+    assert (folder / INDEX).exists()
+    model, _ = load(str(folder), "cpu")
     tokens = torch.randint(400, (2, 20))
     assert_close(model(tokens).logits, gpt(tokens).logits, atol=1e-4, rtol=0)
 
@@ -60,6 +64,8 @@ def test_a_model_that_is_not_causal_is_refused_from_its_config_alone(tmp_path, k
     ("damage", "message"),
     [
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickle"),
+        (lambda f: edit_config(f, transformers_weights="adapter_model.bin"), "pickle"),
+        (lambda f: (f / INDEX).write_text('{"weight_map": {"a": "a.bin"}}'), "pickle"),
         (lambda f: os.truncate(f / "model.safetensors", 100), "files are whole"),
         (lambda f: (f / "config.json").write_text("{"), "not a valid JSON"),
         (lambda f: (f / "config.json").unlink(), "not a folder with a config.json"),
@@ -89,6 +95,12 @@ def test_a_models_own_code_runs_only_when_asked(folder, tmp_path, monkeypatch):
     assert not marker.exists()
     assert type(load(str(folder), trust_remote_code=True)[0]).__name__ == "Model"
     assert marker.exists()
+
+
+def test_a_kernel_that_the_config_names_is_not_fetched(folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    edit_config(folder, attn_implementation="somebody/kernel")
+    assert load(str(folder))[0].config._attn_implementation == "sdpa"
 
 
 def test_with_no_network_it_says_so(monkeypatch):

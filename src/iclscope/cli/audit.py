@@ -1,6 +1,8 @@
 """`iclscope audit`."""
 
+import io
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,7 @@ from iclscope.cli import display
 from iclscope.cli.output import AsJson, emit
 
 _DATA, _PROMPT, _STUDY, _MODEL = "Data", "Prompt", "What is tried", "Model"
+_ASCII = str.maketrans("−“”", '-""')
 
 
 def _option(panel: str, text: str, metavar: str | None = None) -> Any:
@@ -140,9 +143,11 @@ def _progress() -> Iterator[Callable[[int, int, float], None]]:
 def _print(summary: dict[str, Any]) -> None:
     from iclscope.report.audit_advice import written
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a label's letters.
+        sys.stdout.reconfigure(errors="replace")
     for part in summary["advice"]:
-        display.paragraph(part["verdict"], style="bold")
-        display.paragraph(part["evidence"])
+        display.paragraph(part["verdict"].translate(_ASCII), style="bold")
+        display.paragraph(part["evidence"].translate(_ASCII))
         print()
     for note in summary["notes"]:
         display.paragraph(f"Note: {note}")

@@ -18,7 +18,7 @@ _WORKBOOKS = (".xlsx", ".xlsm")
 _UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".pkl", ".zip", ".gz")
 # The forms of SST-2, TREC and fastText. A plain word could as well be the start of the text.
 _LABELLED_LINES = [
-    re.compile(rf"\s*{label}[ \t]+(?P<text>\S.*)")
+    re.compile(rf"\s*{label}\s+(?P<text>\S.*)")
     for label in (
         r"(?P<label>-?\d{1,3})",
         r"(?P<label>[A-Z]+):(?P<fine>[a-z]+)",

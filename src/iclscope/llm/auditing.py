@@ -10,7 +10,7 @@ from typing import Any
 import iclscope
 from iclscope.errors import UserError
 from iclscope.llm import models, templates
-from iclscope.llm.data import Dataset, Item, Source, read_dataset, set_aside
+from iclscope.llm.data import Dataset, Source, read_dataset, set_aside
 from iclscope.llm.design import Design, draw_design
 from iclscope.llm.folder import AuditFolder
 from iclscope.llm.jobs import Progress
@@ -126,7 +126,7 @@ def audit(
         raise UserError(f"{overflow} Use --shots {design.shots}, or a model with a longer window.")
     if overflow:
         notes.append(f"{overflow} The audit uses that many, and no text was cut.")
-    notes += _design_notes(design, pool, dataset.labels)
+    notes += _design_notes(design, dataset.labels)
     say(
         f"Auditing {name} on {len(dataset.items):,} items, under "
         f"{sum(1 for _ in design.prompts())} prompts of up to {design.shots} examples "
@@ -168,7 +168,7 @@ def _check_ranges(*values: int | None) -> None:
             raise UserError(f"--{flag} {value} is out of range. Use {low} to {high:,}.")
 
 
-def _design_notes(design: Design, pool: Sequence[Item], labels: Sequence[str]) -> list[str]:
+def _design_notes(design: Design, labels: Sequence[str]) -> list[str]:
     if design.shots == 0:
         return []
     notes = []
@@ -177,8 +177,8 @@ def _design_notes(design: Design, pool: Sequence[Item], labels: Sequence[str]) -
     shown = [tuple(fields.values()) for orders in design.grid for fields, _ in orders[0]]
     if len(set(shown)) < len(shown):
         notes.append(
-            f"The {len(design.grid)} sets share examples, as there are only {len(pool):,} to draw "
-            "from. New examples would vary the results more than the intervals say."
+            f"The {len(design.grid)} sets share examples, for lack of enough with each label. "
+            "New examples would vary the results more than the intervals say."
         )
     present = {label for _, label in design.grid[0][0]}
     if absent := [name for index, name in enumerate(labels) if index not in present]:

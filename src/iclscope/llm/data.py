@@ -123,7 +123,7 @@ def set_aside(data: Dataset, most: int, least: int, limit: int | None, seed: int
     if data.examples and (shared := sum(row.key in scored for row in offered)):
         notes.append(f"Examples left out because their text is also an item's: {shared:,}.")
     if len(items) < len(rows):
-        rest = "" if data.examples else " The examples come from the rest."
+        rest = " The examples come from the rest." if reserved else ""
         notes.append(f"{len(items):,} of the {len(rows):,} rows were drawn to be scored.{rest}")
     return replace(data, items=items, examples=examples, notes=notes)
 

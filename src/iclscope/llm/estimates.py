@@ -50,9 +50,12 @@ def crossed_mean(values: ArrayLike) -> Estimate:
 
 
 def share(values: ArrayLike) -> Estimate:
-    """`crossed_mean` of values from 0 to 1, never narrower than Wilson's interval for the items."""
-    mean, low, high = crossed_mean(values)
-    bounds = wilson(mean, np.shape(values)[-1])
+    """Wilson's interval for the items, widened to `crossed_mean`'s if there are several sets."""
+    table = np.atleast_2d(np.asarray(values, float))
+    mean, low, high = crossed_mean(table)
+    bounds = wilson(mean, table.shape[1])
+    if len(table) == 1:
+        low = high = mean
     return Estimate(mean, min(low, float(bounds[0])), max(high, float(bounds[1]))).within(0, 1)
 
 

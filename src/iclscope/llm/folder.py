@@ -24,7 +24,10 @@ class AuditFolder:
             )
         written = (self.path / "items.csv").resolve()
         for source in inputs:
-            if isinstance(source, str | os.PathLike) and Path(source).resolve() == written:
+            if (
+                isinstance(source, str | os.PathLike)
+                and Path(source).expanduser().resolve() == written
+            ):
                 raise UserError(f"This audit would write over {source}. Pass another --out.")
 
     @contextmanager

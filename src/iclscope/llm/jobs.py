@@ -71,6 +71,8 @@ class Job:
             with suppress(FileNotFoundError, SafetensorError):  # A damaged file is made again.
                 stored = safetensors.torch.load(path.read_bytes())
                 self.reused += len(chunk)
+                if not self.computed:  # Catching up says nothing of how fast the model is.
+                    self._began = time.monotonic()
                 return Scores(stored["log_probs"], stored["greedy"], stored["features"])
         scores = self._scorer.score(chunk, self._advance)
         if not features:

@@ -45,7 +45,7 @@ def parse_names(text: str) -> Names:
 def resolve(typed: Sequence[tuple[str, str]], names: Names | None) -> Labels:
     """`typed` holds each label cell that is not empty, and where it is, for messages.
 
-    Labels that differ only in letter case, spacing or a trailing `.0` are one label.
+    Labels that differ only in letter case, spacing, or a final `.` or `.0` are one label.
     """
     counts = Counter(label for label, _ in typed)
     place = {_key(label): f"{where} has the label {label[:60]!r}" for label, where in typed[::-1]}
@@ -81,6 +81,7 @@ def resolve(typed: Sequence[tuple[str, str]], names: Names | None) -> Labels:
 
 def _key(label: str) -> str:
     label = folded(unicodedata.normalize("NFKC", label)).replace("\u200b", "").replace("−", "-")
+    label = label.rstrip(".") or label
     return str(int(whole[1])) if (whole := _WHOLE.fullmatch(label)) else label
 
 
@@ -96,7 +97,9 @@ def _usual_spellings(counts: Counter[str]) -> tuple[dict[str, str], list[str]]:
 
     cases = Counter(case(label) for label in counts.elements())
     spellings: dict[str, list[str]] = {}
-    for label in sorted(counts, key=lambda s: (cases[case(s)], counts[s], s), reverse=True):
+    for label in sorted(
+        counts, key=lambda s: (cases[case(s)], counts[s], -len(s), s), reverse=True
+    ):
         spellings.setdefault(_key(label), []).append(label)
     naming = {
         key: key if _WHOLE.fullmatch(key) else " ".join(found[0].split())

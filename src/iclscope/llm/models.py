@@ -1,13 +1,15 @@
 """Loading a causal language model, and saying plainly why one cannot be."""
 
 import errno
+import json
 import logging
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -51,11 +53,16 @@ def load(
     transformers = require("transformers", "llm")
     source = _source(name)
     trust = {"trust_remote_code": trust_remote_code}
-    with _explained(name), _quiet(transformers):
+    with _explained(name), _quiet(transformers), _no_conversion():
         config = transformers.AutoConfig.from_pretrained(source, **trust)
         _check_causal(config, name)
-        if getattr(config, "activation_function", None) == "gelu_new":
-            config.activation_function = "gelu_pytorch_tanh"  # The same function, in one kernel.
+        if not all(file.endswith(".safetensors") for file in _named_weights(source, config)):
+            raise UserError(_no_safetensors(name))
+        if not trust_remote_code:
+            # A config can name kernels on the hub, which are code too.
+            config._attn_implementation = config._experts_implementation = None
+            if getattr(config, "activation_function", None) == "gelu_new":
+                config.activation_function = "gelu_pytorch_tanh"  # The same, in one operation.
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, **trust)
         if not tokenizer.encode("a b", add_special_tokens=False):
             raise UserError(f"{name} has no tokenizer. Save one there with save_pretrained.")
@@ -119,6 +126,32 @@ def _source(name: str) -> str:
     return name
 
 
+def _named_weights(source: str, config: Any) -> list[str]:
+    """A config or an index can point at a pickle, which `use_safetensors` does not prevent."""
+    named = getattr(config, "transformers_weights", None)
+    if named and not named.endswith(".index.json"):
+        return [named]
+    index = require("transformers.utils", "llm").cached_file(
+        source,
+        named or "model.safetensors.index.json",
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return list(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else []
+
+
+def _no_safetensors(name: str) -> str:
+    return (
+        f"{name} has no weights in safetensors, and a pickle such as pytorch_model.bin is "
+        "never opened. Use a copy that has a model.safetensors."
+    )
+
+
+def _no_conversion() -> AbstractContextManager[object]:
+    """Given only a pickle, `transformers` would have a bot open a pull request on the model."""
+    return patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1")
+
+
 @contextmanager
 def _quiet(transformers: Any) -> Iterator[None]:
     """Warnings, retries and a bar for reading the weights would bury our one message."""
@@ -163,11 +196,8 @@ def _explain(name: str, error: BaseException) -> str:
         )
     if "GatedRepoError" in kinds:
         return f"{name} is gated. Accept its terms on the Hugging Face hub, and run: hf auth login"
-    if "model.safetensors" in text:
-        return (
-            f"{name} has no weights in safetensors, and a pickle such as pytorch_model.bin is "
-            "never opened. Use a copy that has a model.safetensors."
-        )
+    if "file named model.safetensors" in text:
+        return _no_safetensors(name)
     if "HFValidationError" in kinds or statuses & {401, 403, 404}:
         return (
             f"The model {name} was not found, as a folder or on the Hugging Face hub. Check its "

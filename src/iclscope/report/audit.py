@@ -20,7 +20,8 @@ def write_audit(summary: Record, rows: Sequence[Record], folder: Path) -> dict[s
     write_record(folder / "summary.json", summary)
     write_atomically(folder / "prompt.txt", summary["prompt"])
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    write_atomically(table, to_csv([columns, *([row.get(c) for c in columns] for row in rows)]))
+    cells = ([_rounded(row.get(name)) for name in columns] for row in rows)
+    write_atomically(table, to_csv([columns, *cells]))
     with styled(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The table gives labels that the font lacks.
         drawn = audit_figures.draw(summary)
@@ -40,3 +41,8 @@ def write_audit(summary: Record, rows: Sequence[Record], folder: Path) -> dict[s
     )
     write_atomically(page, html)
     return {"dir": str(folder), "report": str(page), "csv": str(table)}
+
+
+def _rounded(cell: object) -> object:
+    """The model's arithmetic has no more than six figures."""
+    return float(f"{cell:.6g}") if isinstance(cell, float) else cell

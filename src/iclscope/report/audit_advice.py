@@ -19,6 +19,7 @@ RISKS = {
 _NOTABLE = 0.05  # The share of answers whose change is worth acting on.
 _BIASED = 0.15  # How far above an even share a label's probability for no input may be.
 _LOW_MASS = 0.1
+_BEST_OF_EIGHT = 2.73 / 1.96  # Bonferroni's widening of an interval that was picked as the best.
 
 
 def written(estimate: Record | None, form: str = ".0%", scale: float = 1) -> str:
@@ -189,10 +190,11 @@ def _risk(summary: Record) -> tuple[str, str]:
         f"Its order ranks the errors with an AUROC of {written(ranking['risk']['auroc'], '.2f')}, "
         f"where chance is 0.5 and plain entropy has {written(ranking['entropy']['auroc'], '.2f')}."
     )
+    top = ranking[best]["auroc"]
     if best not in ("risk", "entropy"):
-        evidence += f" The column {best} has {written(ranking[best]['auroc'], '.2f')}."
+        evidence += f" The best of {len(ranking)} scores is {best}, with {written(top, '.2f')}."
     if ranking["risk"]["auroc"]["low"] > 0.5:
         return "Check the answers at the top of items.csv first.", evidence
-    if ranking[best]["auroc"]["low"] > 0.5:
+    if top["value"] - _BEST_OF_EIGHT * (top["value"] - top["low"]) > 0.5:
         return f"Sort items.csv by {best}, and check the highest first.", evidence
     return "No score clearly finds the errors: trust no answer more than another.", evidence

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from iclscope.report.audit_advice import RISKS, Record
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
@@ -48,7 +47,7 @@ def _response(
         if measure == "loss":
             _reference(axes, np.log(len(summary["labels"])), "even guess")
             continue
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.yaxis.set_major_formatter(_percent)
         if measure == "accuracy":
             _reference(axes, summary["majority"], "commonest label")
     return figure
@@ -64,7 +63,7 @@ def _order(accuracies: np.ndarray) -> Figure:
     axes.plot(places[0, 0], accuracies[0, 0], "D", color=RED, label="the reported prompt")
     axes.set(title="Accuracy", xlabel="Set of examples", xticks=numbers[:: 1 + sets // 20])
     axes.set_xlim(0.5, sets + 0.5)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(_percent)
     figure.legend(loc="outside upper right", ncols=2)
     return figure
 
@@ -86,7 +85,7 @@ def _bias(summary: Record) -> Figure:
     axes.set(xlim=(0, 1), axisbelow=True)
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(_percent)
     figure.legend(loc="outside upper right", ncols=3)
     return figure
 
@@ -120,6 +119,10 @@ def _bars(estimates: Sequence[Record]) -> tuple[Any, Any]:
 def _reference(axes: Axes, level: float, name: str) -> None:
     axes.axhline(level, color=GREY, linestyle="--", linewidth=1, label=name)
     axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), borderaxespad=0)
+
+
+def _percent(share: float, _: object) -> str:
+    return f"{round(100 * share, 2):zg}%"
 
 
 def _short(label: str) -> str:

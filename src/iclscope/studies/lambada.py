@@ -34,10 +34,10 @@ ZERO, FIVE, LONGER, TWICE, TEN = (
 
 _GPT3 = {FIVE: 0.698, LONGER: 0.707, TWICE: 0.696, TEN: 0.714}
 _CLAIMS = {
-    "Long examples beat short ones": (LONGER, FIVE),
-    "Repeating short examples does not match long ones": (LONGER, TWICE),
-    "Ten independent examples beat five": (TEN, FIVE),
-    "Ten independent examples beat five repeated": (TEN, TWICE),
+    "length": ("Five long examples beat five short ones", LONGER, FIVE),
+    "length, not repeats": ("Five long examples beat five short ones shown twice", LONGER, TWICE),
+    "number": ("Ten short examples beat five", TEN, FIVE),
+    "number, not repeats": ("Ten short examples beat five shown twice", TEN, TWICE),
 }
 _POOL = 200  # The most short passages that are set aside as examples.
 _BLOCK = 25  # Test passages that share one draw of examples.
@@ -88,7 +88,11 @@ def run(request: Request) -> Outcome:
         shown = [passages[index] for index in examples]
         asked = (last_word_query(encoder, shown, passages[i], scorer.window) for i in indices)
         queries, dropped = zip(*asked, strict=True)
-        return job.score(queries).greedy[:, 0].numpy(), np.array(dropped)
+        right, lost = np.zeros(len(indices), bool), np.array(dropped)
+        for count in np.unique(lost):  # Prompts that lost as many examples still share a prefix.
+            group = np.flatnonzero(lost == count)
+            right[group] = job.score(queries[index] for index in group).greedy[:, 0].numpy()
+        return right, lost
 
     request.say(f"Scoring {name} on {len(tests):,} passages, with examples and without.")
     zero_shot, _ = ask([], alone)
@@ -185,7 +189,7 @@ def _outcome(results: Results, whole: np.ndarray | None, model: str, window: int
         "examples set aside from the test file",
         *([fit] if shortened else []),
     ]
-    claims = [_claim(name, *pair, results) for name, pair in _CLAIMS.items()]
+    claims = [_claim(name, *claim, results) for name, claim in _CLAIMS.items()]
     return Outcome(claims, figure, caption, rows, departures)
 
 
@@ -200,7 +204,7 @@ def _accuracy(condition: str, right: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _claim(name: str, better: str, worse: str, results: Results) -> Claim:
+def _claim(name: str, words: str, better: str, worse: str, results: Results) -> Claim:
     gap = results.gap(better, worse)
     evidence = (
         f"{results.right[better].mean():.1%} against {results.right[worse].mean():.1%}: "
@@ -212,7 +216,7 @@ def _claim(name: str, better: str, worse: str, results: Results) -> Claim:
         evidence += " It is smaller than GPT-3's."
     return Claim(
         name,
-        f"GPT-3 scores {_GPT3[better]:.1%} with {better} and {_GPT3[worse]:.1%} with {worse}.",
+        f"{words} (GPT-3: {_GPT3[better]:.1%} against {_GPT3[worse]:.1%}).",
         "The paired 95% interval of the gap, clustered by draw of examples, is above zero.",
         judge((gap.low, gap.high)),
         evidence,
