@@ -6,6 +6,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -107,6 +108,22 @@ def test_with_no_network_it_says_so(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="not on this machine, and the Hugging Face hub cannot be"):
         load("nobody/nothing")
+
+
+def test_a_downloaded_model_loads_when_the_network_drops(saved, tmp_path, monkeypatch):
+    repository, commit, tries = tmp_path / "models--some--model", "0" * 40, []
+    shutil.copytree(saved, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+
+    def drop(*_, **__):
+        tries.append(1)
+        raise ConnectionResetError
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(type(huggingface_hub.get_session()), "send", drop)
+    assert load("some/model")[0].config.vocab_size == 400
+    assert len(tries) == 1
 
 
 class NoSuchModel(BaseHTTPRequestHandler):

@@ -52,18 +52,19 @@ def load(
     device = choose_hardware(device, "float32").device
     transformers = require("transformers", "llm")
     source = _source(name)
-    trust = {"trust_remote_code": trust_remote_code}
+    local = Path(source).is_dir() or _hub_is_out_of_reach(source)
+    access = {"trust_remote_code": trust_remote_code, "local_files_only": local}
     with _explained(name), _quiet(transformers), _no_conversion():
-        config = transformers.AutoConfig.from_pretrained(source, **trust)
+        config = transformers.AutoConfig.from_pretrained(source, **access)
         _check_causal(config, name)
-        if not all(file.endswith(".safetensors") for file in _named_weights(source, config)):
+        if not all(file.endswith(".safetensors") for file in _named_weights(source, config, local)):
             raise UserError(_no_safetensors(name))
         if not trust_remote_code:
             # A config can name kernels on the hub, which are code too.
             config._attn_implementation = config._experts_implementation = None
             if getattr(config, "activation_function", None) == "gelu_new":
                 config.activation_function = "gelu_pytorch_tanh"  # The same, in one operation.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **trust)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **access)
         if not tokenizer.encode("a b", add_special_tokens=False):
             raise UserError(f"{name} has no tokenizer. Save one there with save_pretrained.")
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -72,7 +73,7 @@ def load(
             dtype="float32" if (dtype, device) == ("auto", "cpu") else dtype,
             use_safetensors=True,
             output_loading_info=True,
-            **trust,
+            **access,
         )
     if missing := sorted(loading["missing_keys"]):
         raise UserError(
@@ -126,7 +127,19 @@ def _source(name: str) -> str:
     return name
 
 
-def _named_weights(source: str, config: Any) -> list[str]:
+def _hub_is_out_of_reach(name: str) -> bool:
+    """Asked once. Otherwise each file is retried for half a minute, even if it is in the cache."""
+    hub = require("huggingface_hub", "llm")
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=15)
+    except (hub.errors.HfHubHTTPError, ValueError):  # It answered, or the name is malformed.
+        return False
+    except Exception:  # The kinds are those of whichever HTTP client the hub's package uses.
+        return True
+    return False
+
+
+def _named_weights(source: str, config: Any, local: bool) -> list[str]:
     """A config or an index can point at a pickle, which `use_safetensors` does not prevent."""
     named = getattr(config, "transformers_weights", None)
     if named and not named.endswith(".index.json"):
@@ -134,6 +147,7 @@ def _named_weights(source: str, config: Any) -> list[str]:
     index = require("transformers.utils", "llm").cached_file(
         source,
         named or "model.safetensors.index.json",
+        local_files_only=local,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
