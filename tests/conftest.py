@@ -8,7 +8,15 @@ from hypothesis import settings
 from jaxtyping import install_import_hook
 
 # The shapes in these modules' annotations are checked on every call that a test makes.
-SHAPED = ["tasks", "models", "monitor", "prompts", "posteriors.kronecker", "training.muon"]
+SHAPED = [
+    "tasks",
+    "models",
+    "monitor",
+    "prompts",
+    "theory",
+    "posteriors.kronecker",
+    "training.muon",
+]
 with install_import_hook(
     [f"iclscope.{name}" for name in SHAPED],
     "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
@@ -26,6 +34,13 @@ TINY = (
     "device=cpu task.p=5 task.tasks=12 task.examples=6 model.width=16 model.heads=2 train.steps=12 "
     "train.batch_size=8 train.warmup=3 train.precision=float32 readings.every=4 "
     "readings.prompts=48 laplace.prompts=16 laplace.samples=8 ivon.samples=3"
+)
+TINY_GINC = (
+    "device=cpu task.vocabulary=12 task.entities=3 task.properties=4 task.concepts=2 "
+    "task.documents=6 task.document_length=80 task.window=54 task.examples=2 model.layers=2 "
+    "model.width=16 model.heads=2 train.steps=12 train.batch_size=4 train.warmup=3 "
+    "train.precision=float32 readings.every=6 readings.prompts=16 laplace.prompts=4 "
+    "laplace.samples=4 ivon.samples=2"
 )
 
 
@@ -54,6 +69,12 @@ def device(request):
 def tiny():
     """Overrides that shrink the `grok` recipe to a fraction of a second."""
     return TINY.split()
+
+
+@pytest.fixture(scope="session")
+def tiny_ginc():
+    """The same for the `ginc` recipe."""
+    return TINY_GINC.split()
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from iclscope.errors import UserError, suggestion
@@ -23,6 +24,11 @@ _BOUNDS = {
 def bounded(default: T, **bounds: float) -> T:
     """A numeric field with any of the bounds `at_least`, `above`, `at_most` and `below`."""
     return dataclasses.field(default=default, metadata=bounds)
+
+
+def file_path() -> Any:
+    """An optional field that names a file. It keeps its letter case, and is made absolute."""
+    return dataclasses.field(default=None, metadata={"path": True})
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -121,7 +127,7 @@ def _convert(key: str, value: Any, kind: Any, bounds: Mapping[str, float]) -> An
             raise UserError(f"{given} is neither true nor false. Write one of the two.")
         return _TRUTH[word]
     if kind is str:
-        return word
+        return str(Path(text).expanduser().absolute()) if "path" in bounds else word
     number = _number(given, text, whole=kind is int)
     if not all(_BOUNDS[name](number, bound) for name, bound in bounds.items()):
         limits = " and ".join(f"{name.replace('_', ' ')} {b}" for name, b in bounds.items())

@@ -85,6 +85,12 @@ def decompose_blocks(blocks: Iterable[Float[Tensor, "_samples *batch classes"]])
     )
 
 
+def concatenate(parts: Iterable[Uncertainty]) -> Uncertainty:
+    """The pieces of one batch, joined on the CPU."""
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    return Uncertainty(*(torch.cat(column).cpu() for column in columns))
+
+
 def entropy(log_probs: Float[Tensor, "*batch classes"]) -> Float[Tensor, "*batch"]:
     """-Σ p log p in nats, with 0·log 0 = 0."""
     return (log_probs.exp() * -log_probs.clamp(min=torch.finfo(log_probs.dtype).min)).sum(-1)

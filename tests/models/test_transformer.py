@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from iclscope.models.transformer import ModelConfig, Transformer
+from iclscope.models.config import ModelConfig
+from iclscope.models.transformer import Transformer
 from iclscope.prompts import Layout
 
 LAYOUTS = [Layout(5, 5, 8, first_answer=1, answer_stride=3), Layout(6, 5, 8, fields=3)]

@@ -132,4 +132,5 @@ def test_the_defaults_are_the_grok_recipe(tmp_path):
 
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
-    assert [key for key in KEYS if f"`{key}`" not in page] == []
+    keys = {*KEYS, *flatten(asdict(load_config("ginc")))}
+    assert [key for key in keys if f"`{key}`" not in page] == []

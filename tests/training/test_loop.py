@@ -59,6 +59,22 @@ def test_an_interrupted_run_resumes_bit_for_bit(
     assert outcome(run(config, "broken")) == outcome(run(config, "whole"))
 
 
+@pytest.mark.parametrize("kind", ["transformer", "lstm"])
+@pytest.mark.parametrize("posterior", ["laplace", "ivon"])
+def test_both_models_learn_documents_under_both_posteriors_and_resume(
+    tiny_ginc, run, outcome, kind, posterior
+):
+    keys = f"model.kind={kind}", f"posterior={posterior}", "train.steps=60", "readings.every=30"
+    config = load_config("ginc", [*tiny_ginc, *keys])
+    with pytest.raises(KeyboardInterrupt):
+        run(config, "broken", InterruptAt(5))
+    whole = run(config, "whole")
+    assert outcome(run(config, "broken")) == outcome(whole)
+    first, _, last = whole.read().rows_of("train")
+    assert last["sequence_loss"] < first["sequence_loss"] - 0.3
+    assert 0 < last["epistemic"] < last["total"]
+
+
 def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome, monkeypatch):
     config = tiny_config("train.steps=8")
     expected, fsync = outcome(run(config, "whole")), os.fsync

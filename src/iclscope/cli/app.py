@@ -9,10 +9,10 @@ import typer
 
 import iclscope
 from iclscope.cli import display, oracle, theory
-from iclscope.cli.export import export
-from iclscope.cli.reproduce import reproduce
 from iclscope.cli.audit import audit
+from iclscope.cli.export import export
 from iclscope.cli.output import AsJson, Overrides, emit
+from iclscope.cli.reproduce import reproduce
 from iclscope.errors import UserError
 
 app = typer.Typer(
@@ -43,7 +43,8 @@ def _options(
 @app.command()
 def run(
     source: Annotated[
-        str, typer.Argument(metavar="RECIPE|FILE.yaml", help="Such as grok or ginc, or your own file.")
+        str,
+        typer.Argument(metavar="RECIPE|FILE.yaml", help="Such as grok or ginc, or your own file."),
     ],
     overrides: Overrides = None,
     out: Annotated[

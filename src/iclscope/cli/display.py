@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from iclscope.report.words import duration, metric
 
@@ -30,7 +30,7 @@ def run_record(run: "Run", folder: "RunFolder") -> dict[str, Any]:
 
 
 def print_run(record: dict[str, Any]) -> None:
-    _print_table("split", record["final"].items())
+    _print_metrics("split", record["final"].items())
     paragraph(record["finding"], style="bold")
     for caveat in record["caveats"]:
         paragraph(caveat)
@@ -43,28 +43,45 @@ def print_run(record: dict[str, Any]) -> None:
 
 def print_probe(sweep: dict[str, Any]) -> None:
     paragraph(f"{sweep['label']}, on {sweep['split']} at step {sweep['step']:,}")
+
+    def label(row: dict[str, Any]) -> str:
+        return f"n={row['value']} k={row['length']}" if "length" in row else f"{row['value']:g}"
+
     exact = list(sweep["rows"][0]["references"])
-    _print_table("value", ((f"{row['value']:g}", row) for row in sweep["rows"]), exact)
+    _print_metrics("value", ((label(row), row) for row in sweep["rows"]), exact)
 
 
-def _print_table(
-    key: str, rows: Iterable[tuple[str, dict[str, Any]]], exact: Sequence[str] = ()
+def print_table(
+    titles: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    justify: Literal["left", "right"] = "right",
 ) -> None:
+    """`justify` is for the columns after the first."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(key, box=box.SIMPLE_HEAD)
-    for title in (*_METRICS.values(), *(f"{name}\naccuracy" for name in exact)):
-        table.add_column(title, justify="right")
-    for label, row in rows:
+    table = Table(titles[0], box=box.SIMPLE_HEAD)
+    for title in titles[1:]:
+        table.add_column(title, justify=justify)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def _print_metrics(
+    key: str, rows: Iterable[tuple[str, dict[str, Any]]], exact: Sequence[str] = ()
+) -> None:
+    def cells(label: str, row: dict[str, Any]) -> list[str]:
         references = (row["references"][name] for name in exact)
-        table.add_row(
-            printable(label),
+        return [
+            label,
             *(metric(row[name]) for name in _METRICS),
             *("undefined" if r["undefined"] == 1 else metric(r["accuracy"]) for r in references),
-        )
-    Console(markup=False, emoji=False, highlight=False).print(table)
+        ]
+
+    titles = (key, *_METRICS.values(), *(f"{name}\naccuracy" for name in exact))
+    print_table(titles, (cells(*row) for row in rows))
 
 
 def paragraph(text: str, style: str | None = None) -> None:

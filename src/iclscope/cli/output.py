@@ -7,6 +7,10 @@ from typing import Annotated, Any
 import typer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 or posterior=ivon."),
+]
 
 
 def emit(as_json: bool, record: dict[str, Any], printer: Callable[[dict[str, Any]], None]) -> None:

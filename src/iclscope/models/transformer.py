@@ -1,83 +1,33 @@
 """A decoder-only transformer: pre-LayerNorm, a ReLU MLP, no biases and no dropout."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 import torch
 import torch.nn.functional as F
 from jaxtyping import Complex, Float
 from torch import Tensor, nn
 
-from iclscope.errors import UserError
+from iclscope.models.base import SequenceModel
+from iclscope.models.config import ModelConfig
+from iclscope.models.embedding import Embedding, Stream
 from iclscope.prompts import Layout, Tokens
-from iclscope.settings import bounded
 
-Stream = Float[Tensor, "batch length width"]
 Turns = Complex[Tensor, "length 1 pairs"]
 
 _ALL, _LAST = slice(0, None, 1), slice(-1, None, 1)
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    layers: int = bounded(2, at_least=1, at_most=256)
-    width: int = bounded(64, at_least=2, at_most=16384)
-    heads: int = bounded(8, at_least=1)
-    mlp_ratio: int = bounded(4, at_least=1, at_most=64)
-    positions: Literal["rotary", "learned"] = "learned"
-    tied: bool = False
-    init_std: float | None = bounded(None, above=0, at_most=100)
+class Transformer(SequenceModel):
+    """Nothing reads the last block's output away from the answers, so that block skips the rest."""
 
-    def __post_init__(self) -> None:
-        multiple = self.heads * (2 if self.positions == "rotary" else 1)
-        if self.width % multiple:
-            raise UserError(
-                f"model.width={self.width} does not divide into model.heads={self.heads} heads "
-                f"with {self.positions} positions. Make model.width a multiple of {multiple}."
-            )
-
-    @property
-    def block_weights(self) -> int:
-        return self.layers * (4 + 2 * self.mlp_ratio) * self.width**2
-
-
-class Transformer(nn.Module):
-    """Maps tokens to logits at the layout's answer positions.
-
-    Nothing reads the last block's output at other positions, so that block skips them.
-    """
+    blocks: nn.ModuleList
 
     def __init__(self, config: ModelConfig, layout: Layout, generator: torch.Generator) -> None:
-        super().__init__()
-        self.config, self.layout = config, layout
+        super().__init__(config, layout)
         with torch.device("meta"):  # Skips the default initialisation, and its global randomness.
-            self.embedding = Embedding(config, layout)
+            self.embedding = Embedding(config.width, layout, config.positions == "learned")
             self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
             self.norm = nn.LayerNorm(config.width, bias=False)
             self.head = nn.Linear(config.width, layout.classes, bias=False)
-        self.to_empty(device="cpu")
-        if config.tied:
-            self.head.weight = self.embedding.answers
         self._initialise(generator)
-
-    def _initialise(self, generator: torch.Generator) -> None:
-        """A separate read-out starts small, so that the untrained model predicts near uniformly."""
-        for name, weight in self.named_parameters():
-            if weight.ndim == 1:
-                nn.init.ones_(weight)
-            elif weight is self.embedding.positions:
-                nn.init.zeros_(weight)
-            else:
-                n = weight.shape[1]
-                variance = {"embedding": 1 / n, "blocks": 1 / (3 * n), "head": 1 / n**2}
-                std = self.config.init_std or variance[name.partition(".")[0]] ** 0.5
-                nn.init.normal_(weight, std=std, generator=generator)
-
-    def forward(
-        self, tokens: Tokens, query_only: bool = False
-    ) -> Float[Tensor, "batch answers classes"]:
-        """With `query_only`, the one answer is the last."""
-        return self.head(self.features(tokens, query_only))
 
     def features(
         self, tokens: Tokens, query_only: bool = False
@@ -90,37 +40,6 @@ class Transformer(nn.Module):
         for block in early:
             x = block(x, turns, _ALL)
         return self.norm(last(x, turns, _LAST if query_only else self.layout.answers))
-
-
-class Embedding(nn.Module):
-    """The sum of one table row for each field of a token, and of a learned position if any.
-
-    The rows that spell answers are a parameter of their own, which a tied read-out shares.
-    """
-
-    def __init__(self, config: ModelConfig, layout: Layout) -> None:
-        super().__init__()
-        self.layout = layout
-
-        def table(rows: int) -> nn.Parameter | None:
-            return nn.Parameter(torch.empty(rows, config.width)) if rows else None
-
-        self.answers = nn.Parameter(torch.empty(layout.classes, config.width))
-        self.others = table(layout.fields * layout.vocabulary - layout.classes)
-        self.positions = table(layout.length if config.positions == "learned" else 0)
-
-    def forward(self, tokens: Tokens) -> Stream:
-        table = self.answers if self.others is None else torch.cat([self.answers, self.others])
-        if self.layout.fields == 1:
-            x = F.embedding(tokens[..., 0], table)
-        else:
-            # The last field's rows come first. One small product is quicker than a look-up per
-            # field, above all in the backward pass.
-            starts = torch.arange(self.layout.fields - 1, -1, -1, device=tokens.device)
-            rows = tokens + starts * self.layout.vocabulary
-            hot = table.new_zeros(*tokens.shape[:2], len(table)).scatter_(-1, rows, 1.0)
-            x = (hot @ table).to(table.dtype)
-        return x if self.positions is None else x + self.positions[: x.shape[1]]
 
 
 class Block(nn.Module):

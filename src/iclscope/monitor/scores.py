@@ -3,13 +3,16 @@
 import math
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
+from scipy.stats import spearmanr
 from torch import Tensor
 
 from iclscope.prompts import Prompts
 from iclscope.uncertainty import Uncertainty, entropy
 
 Metrics = dict[str, float | None]
+# An exact predictor's log-probabilities, with the split of their entropy if it knows one.
+Exact = Float[Tensor, "batch classes"] | Uncertainty
 
 
 def score_model(
@@ -28,15 +31,48 @@ def score_model(
     }
 
 
-def score_exact(log_probs: Float[Tensor, "batch classes"], prompts: Prompts) -> Metrics:
+def score_exact(exact: Exact, prompts: Prompts) -> Metrics:
     """`undefined` is the share of queries with no prediction. They count as wrong, and have no
     part in the entropy. The loss is None where it is infinite."""
-    defined = log_probs.isfinite().any(-1)
-    return {
+    log_probs, defined = _prediction(exact)
+    metrics = {
         **_labelled(log_probs, prompts),
         "total": _mean(entropy(log_probs[defined])),
         "undefined": _mean(~defined),
     }
+    if isinstance(exact, Uncertainty):
+        metrics["aleatoric"] = _mean(exact.aleatoric[defined])
+        metrics["epistemic"] = _mean(exact.epistemic[defined])
+    return metrics
+
+
+def compare(
+    logits: Float[Tensor, "batch classes"], split: Uncertainty, exact: Exact, name: str
+) -> Metrics:
+    """KL(exact ‖ model), and how alike the two rank the queries by epistemic uncertainty.
+
+    Both are over the queries where the exact predictor is defined.
+    """
+    log_probs, defined = _prediction(exact)
+    cross = -(log_probs.exp() * logits.double().log_softmax(-1)).sum(-1)
+    metrics = {f"kl_{name}": _mean((cross - entropy(log_probs))[defined].clamp(min=0))}
+    if isinstance(exact, Uncertainty):
+        # Below this the exact value is rounding error, and its order means nothing.
+        theirs = exact.epistemic[defined].round(decimals=9)
+        metrics[f"epistemic_correlation_{name}"] = _spearman(split.epistemic[defined], theirs)
+    return metrics
+
+
+def _prediction(exact: Exact) -> tuple[Float[Tensor, "batch classes"], Bool[Tensor, " batch"]]:
+    log_probs = exact.log_probs if isinstance(exact, Uncertainty) else exact
+    return log_probs, log_probs.isfinite().any(-1)
+
+
+def _spearman(a: Float[Tensor, " n"], b: Float[Tensor, " n"]) -> float | None:
+    """None where either side has one value only."""
+    if min(len(a.unique()), len(b.unique())) < 2:
+        return None
+    return float(spearmanr(a, b).statistic)
 
 
 def _labelled(log_probs: Float[Tensor, "batch classes"], prompts: Prompts) -> Metrics:

@@ -1,6 +1,7 @@
 """The figures of a run, sized for the text width of a paper."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,20 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from iclscope.intervals import Z, wilson
 from iclscope.report.finding import ENOUGH
-from iclscope.report.style import BLUE, GREEN, GREY, RED, SKY, WIDTH, footnote
+from iclscope.report.grid import by_length, examples_axis, key
+from iclscope.report.style import (
+    BLUE,
+    DASHED,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALETTE,
+    PINK,
+    RED,
+    SKY,
+    WIDTH,
+    footnote,
+)
 from iclscope.runs.folder import Run
 from iclscope.runs.formats import Row
 
@@ -37,7 +51,7 @@ def trajectory(run: Run) -> Figure:
     _step_axis(panels[-1], run)
     panels[-1].set_xlabel("Training step")
     figure.align_ylabels()
-    return _finish(figure, panels[0], run)
+    return _finish(figure, run)
 
 
 def splits(run: Run) -> Figure:
@@ -69,7 +83,7 @@ def splits(run: Run) -> Figure:
         _step_axis(panel, run)
         panel.set(xlabel="Training step", ylabel="Accuracy")
         panel.label_outer()
-    return _finish(figure, panels[0], run)
+    return _finish(figure, run)
 
 
 def probe(run: Run, kind: str) -> Figure:
@@ -92,7 +106,55 @@ def probe(run: Run, kind: str) -> Figure:
         panels[2].plot(values, entropy, **_reference_style(name))
     for panel in panels[1:]:
         panel.set_ylim(bottom=0)
-    return _finish(figure, panels[0], run)
+    return _finish(figure, run)
+
+
+def grid(run: Run) -> Figure:
+    """The model beside the exact predictor, against the number and length of the examples."""
+    figure, rows = Figure(figsize=(WIDTH, 5.2)), run.probes["grid"]["rows"]
+    accuracy, distance, ours, theirs = panels = figure.subplots(2, 2, sharex=True).flatten()
+    keys = []
+    for (length, line), colour in zip(by_length(rows).items(), PALETTE, strict=False):
+        n, exact = [row["value"] for row in line], [row["references"]["memorising"] for row in line]
+        _accuracy(accuracy, n, line, colour, "")
+        distance.plot(n, _column(line, "kl_memorising"), color=colour)
+        _uncertainty(ours, n, line, "epistemic", colour)
+        for panel, metric in ((accuracy, "accuracy"), (theirs, "epistemic")):
+            panel.plot(n, _column(exact, metric), color=colour, **DASHED)
+        keys.append(key(f"k = {length}", color=colour))
+    accuracy.set(title="Accuracy", ylabel="Accuracy")
+    distance.set(title="Distance from the exact predictor", ylabel="KL(exact ‖ model) (nats)")
+    ours.set_title("The model's uncertainty about its weights")
+    theirs.set(title="Exact uncertainty about the concept", ylabel="Mutual information (nats)")
+    for panel in panels:
+        examples_axis(panel, [row["value"] for row in rows])
+    for panel in panels[1:]:
+        panel.set_ylim(bottom=0)
+    for panel in panels[:2]:
+        panel.set_xlabel("")
+    keys += [key("model"), key("exact predictor", **DASHED)]
+    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
+    return _note_departures(figure, run)
+
+
+def distance(run: Run) -> Figure:
+    """How near the model comes to the exact predictor over training, on documents and prompts."""
+    figure, task = Figure(figsize=(WIDTH, 2.9)), run.setup["task"]
+    loss, kl = figure.subplots(1, 2, sharex=True)
+    steps, exact = run.series(task["seen"], "step"), run.setup["references"][task["seen"]]
+    loss.plot(steps, run.series(task["seen"], "sequence_loss"), color=_SEEN)
+    loss.axhline(exact["memorising"]["sequence_loss"], **_reference_style("memorising"))
+    for (split, phrase), colour in zip(
+        task["splits"].items(), (_SEEN, BLUE, PINK, ORANGE), strict=False
+    ):
+        values = _column(run.rows_of(split), "kl_memorising")
+        kl.plot(steps, values, color=colour, label=f"{split}: {phrase}")
+    loss.set_ylabel("Loss on documents (nats a token)")
+    kl.set(ylabel="KL(exact ‖ model) (nats)", ylim=(0, None))
+    for panel in (loss, kl):
+        _step_axis(panel, run)
+        panel.set_xlabel("Training step")
+    return _finish(figure, run)
 
 
 def _column(rows: Sequence[Row], metric: str) -> np.ndarray:
@@ -153,11 +215,18 @@ def _step_axis(panel: Axes, run: Run) -> None:
     panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
-def _finish(figure: Figure, keyed: Axes, run: Run) -> Figure:
-    """The legend, and a line that travels with the figure to say that it is not the paper's run."""
-    handles, labels = keyed.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=3 if len(labels) == 3 else 2)
-    departures = [f"{entry['key']}={entry['here']}" for entry in run.setup["departures"]]
+def _finish(figure: Figure, run: Run) -> Figure:
+    keys: dict[str, Any] = {}
+    for panel in figure.axes:
+        handles, labels = panel.get_legend_handles_labels()
+        keys |= dict(zip(labels, handles, strict=True))
+    figure.legend(keys.values(), keys, loc="outside upper center", ncols=3 if len(keys) == 3 else 2)
+    return _note_departures(figure, run)
+
+
+def _note_departures(figure: Figure, run: Run) -> Figure:
+    # A setting that names a file is shown without its folder.
+    departures = [f"{e['key']}={PurePath(str(e['here'])).name}" for e in run.setup["departures"]]
     if departures:
         more = f" and {len(departures) - 4} more" if len(departures) > 4 else ""
         note = f"Departs from the paper: {', '.join(departures[:4])}{more}."

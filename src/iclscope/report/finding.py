@@ -1,6 +1,7 @@
 """What happened in a run, in plain words."""
 
 from iclscope.monitor import phases
+from iclscope.report import grid
 from iclscope.runs.folder import Run
 
 _HEADLINES = {
@@ -16,15 +17,21 @@ _DELAY = 3  # Held-out accuracy that comes this many times as late as training a
 
 
 def headline(run: Run) -> str:
-    return _HEADLINES[run.summary["phase"]]
+    """Where the run has a grid of few-shot prompts, that leads. Otherwise the phase does."""
+    if "grid" not in run.probes or run.summary["phase"] == "untrained":
+        return _HEADLINES[run.summary["phase"]]
+    if grid.rise_with_examples(run.probes["grid"]["rows"]).clear:
+        return "The model learns in context"
+    return "The model shows no clear learning in context"
 
 
 def finding(run: Run) -> str:
-    """The uncertainty's account first, then what the labels say."""
     return f"{headline(run)}. {evidence(run)}"
 
 
 def evidence(run: Run) -> str:
+    if "grid" in run.probes:
+        return f"{_few_shot(run)} {_beside_exact(run)}"
     return f"{_uncertainty(run)} {_accuracy(run)}"
 
 
@@ -38,7 +45,9 @@ def caveats(run: Run) -> list[str]:
             f"The run is unfinished, at step {summary['steps']:,} of {summary['planned_steps']:,}."
         )
     phase, accuracy = summary["phase"], final["accuracy"]
-    if accuracy < _POOR if phase == "generalising" else accuracy >= _ACCURATE:
+    if "sequence_loss" in summary["final"][task["seen"]]:
+        notes += _document_caveats(run)
+    elif accuracy < _POOR if phase == "generalising" else accuracy >= _ACCURATE:
         notes.append(
             f"The labels disagree with the phase `{phase}`, which is read from uncertainty alone: "
             f"accuracy is {accuracy:.2f}. Trust the labels."
@@ -73,6 +82,57 @@ def caveats(run: Run) -> list[str]:
         notes.append(
             f"The run departs from the paper's set-up in {departures} "
             f"setting{'s' * (departures > 1)}, which the report lists."
+        )
+    return notes
+
+
+def _few_shot(run: Run) -> str:
+    rows = run.probes["grid"]["rows"]
+    lengths = list(grid.by_length(rows))
+
+    def change(rise: grid.Rise) -> str:
+        verdict = "a rise past the 95% intervals" if rise.clear else "no clear rise"
+        return f"from {rise.first:.2f} to {rise.last:.2f}, {verdict}"
+
+    words = (
+        "From no example to the most that fit, accuracy on prompts from seen concepts goes "
+        f"{change(grid.rise_with_examples(rows))}."
+    )
+    if len(lengths) > 1:
+        words += (
+            f" From examples of {lengths[0]} tokens to {lengths[-1]}, at n = "
+            f"{grid.shared_examples(rows)}, it goes {change(grid.rise_with_length(rows))}."
+        )
+    return words
+
+
+def _beside_exact(run: Run) -> str:
+    task, references = run.setup["task"], run.setup["references"]
+    seen, held_out = (run.summary["final"][task[role]] for role in ("seen", "held_out"))
+    documents, prompts = (references[task[role]]["memorising"] for role in ("seen", "held_out"))
+    words = (
+        f"Its loss on new documents is {seen['sequence_loss']:.2f} nats a token, and the exact "
+        f"predictor's is {documents['sequence_loss']:.2f}."
+    )
+    if held_out["kl_memorising"] is None:
+        return words
+    return (
+        f"{words} On the readings' prompts the two score {held_out['accuracy']:.2f} and "
+        f"{prompts['accuracy']:.2f}, at a KL of {held_out['kl_memorising']:.2f} nats."
+    )
+
+
+def _document_caveats(run: Run) -> list[str]:
+    notes = [
+        "The phase rules expect AU to fall near zero. A document's next token is always "
+        "uncertain, so here they tell little more than `untrained` from `learning`."
+    ]
+    exact = run.setup["references"][run.setup["task"]["held_out"]]["memorising"]
+    if exact["undefined"]:
+        notes.append(
+            f"{exact['undefined']:.0%} of the prompts have probability zero under every concept, "
+            "so the exact predictor is undefined on them. Set task.smoothing=0.01 or "
+            "task.restart=true."
         )
     return notes
 

@@ -11,7 +11,12 @@ from iclscope.settings import flatten
 def write_report(run: Run, folder: RunFolder) -> None:
     with styled():
         drawn = {"trajectory": figures.trajectory(run), "splits": figures.splits(run)}
-        drawn |= {f"probe-{kind}": figures.probe(run, kind) for kind in run.probes}
+        if "sequence_loss" in run.rows[0]:
+            drawn["distance"] = figures.distance(run)
+        for kind in run.probes:
+            drawn[f"probe-{kind}"] = (
+                figures.grid(run) if kind == "grid" else figures.probe(run, kind)
+            )
         images = {name: save_figure(figure, folder.figures, name) for name, figure in drawn.items()}
     page = render(
         "report.html.jinja",

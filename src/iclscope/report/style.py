@@ -24,6 +24,10 @@ BLUE, RED, GREEN, PINK, ORANGE, SKY = PALETTE = (
     "#56b4e9",
 )
 GREY = "#8c8c8c"
+DASHED: dict[str, Any] = {
+    "linestyle": (0, (4, 2)),
+    "linewidth": 1.1,
+}  # An exact predictor or a bound.
 
 _STYLE: dict[Any, Any] = {
     "font.size": 8.5,

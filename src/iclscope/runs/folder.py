@@ -60,6 +60,7 @@ class RunFolder:
         self.rebuild = "Rebuild it with: " + shlex.join(
             ["iclscope", "run", str(self.config_file), "--out", str(path)]
         )
+        self._discard = f"Delete any copy that is there. {self.rebuild}"
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -97,6 +98,9 @@ class RunFolder:
     def has_setup(self) -> bool:
         return self._setup.exists()
 
+    def read_setup(self) -> dict[str, Any]:
+        return formats.read_record(self._setup, _SETUP, self._discard)
+
     def write_setup(self, setup: Mapping[str, Any]) -> None:
         formats.write_record(self._setup, setup)
 
@@ -124,13 +128,11 @@ class RunFolder:
         rows = [row for row in rows if row["step"] <= summary["steps"]]
         if any(row not in rows[-len(summary["final"]) :] for row in _final_rows(summary)):
             raise formats.damaged(self._metrics, self.rebuild)
-        discard = f"Delete any copy that is there. {self.rebuild}"
         probes = {
-            path.stem: formats.read_record(path, ("label", "split", "rows"), discard)
+            path.stem: formats.read_record(path, ("label", "split", "rows"), self._discard)
             for path in sorted(self._probes.glob("[!.]*.json"))
         }
-        setup = formats.read_record(self._setup, _SETUP, discard)
-        return Run(self.path.resolve().name, config, setup, summary, rows, probes)
+        return Run(self.path.resolve().name, config, self.read_setup(), summary, rows, probes)
 
 
 def _final_rows(summary: Mapping[str, Any]) -> list[Row]:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from iclscope.tasks.base import Task
+from iclscope.tasks.hmm.config import HMMConfig
+from iclscope.tasks.hmm.task import HMMTask
 from iclscope.tasks.modular.config import ModularConfig
 from iclscope.tasks.modular.task import ModularTask
 
@@ -15,4 +17,4 @@ class Family(NamedTuple):
     build: Callable[[Any, int], Task]
 
 
-FAMILIES = {"modular": Family(ModularConfig, ModularTask)}
+FAMILIES = {"modular": Family(ModularConfig, ModularTask), "hmm": Family(HMMConfig, HMMTask)}

@@ -1,30 +1,46 @@
 """What the training loop asks of a task family."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 
-from iclscope.prompts import Layout, Predictor, Prompts
+from iclscope.prompts import Layout, Predictor, Prompts, Tokens
+from iclscope.uncertainty import Uncertainty
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A property of the prompt that can be swept at fixed weights, from 0 to `largest`."""
+    """A property of the prompt that can be swept at fixed weights, from 0 to `largest`.
+
+    A probe with `cells` sets several properties at once, and takes no other values.
+    """
 
     label: str
-    values: Sequence[float]
-    largest: float
+    values: Sequence[float] = ()
+    largest: float = 0
     whole: bool = False
+    cells: Sequence[Mapping[str, int]] = ()
+
+    def settings(self, kind: str, values: Sequence[float] | None = None) -> list[Mapping[str, Any]]:
+        """The keywords of `Task.condition` for each row of the sweep."""
+        number = int if self.whole else float
+        return [*self.cells] or [{kind: number(value)} for value in values or self.values]
 
 
 @dataclass(frozen=True)
 class Condition:
-    """Prompts to score, with the exact predictors that are right for how they were drawn."""
+    """Prompts to score, with the exact predictors that are right for how they were drawn.
+
+    A reference that knows how its entropy splits gives an `Uncertainty` for the queries alone.
+    Where every answer counts, as in a document, `sequence_loss` is the exact predictor's mean loss
+    over all the answers of the first so many prompts.
+    """
 
     prompts: Prompts
-    references: Mapping[str, Predictor]
+    references: Mapping[str, Predictor | Callable[[Tokens], Uncertainty]]
+    sequence_loss: Callable[[int], float] | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,8 @@ class Description:
     """A task in words, stored with each run so that its report needs nothing else.
 
     `seen` is the split that training draws from, and `held_out` the one that tests generalisation.
-    `splits` and `subsets` map names to phrases, and `paper` maps config keys to the paper's values.
+    `splits`, `subsets` and `references` map names to phrases, `paper` maps config keys to the
+    paper's values, and `files` maps the user's files that the task read to their SHA-256.
     """
 
     summary: str
@@ -42,6 +59,8 @@ class Description:
     subsets: Mapping[str, str]
     citation: str
     paper: Mapping[str, object]
+    references: Mapping[str, str]
+    files: Mapping[str, str] = field(default_factory=dict)
 
 
 class Task(Protocol):

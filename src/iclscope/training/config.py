@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from iclscope import settings
 from iclscope.errors import UserError, suggestion
-from iclscope.models.transformer import ModelConfig
+from iclscope.models.config import ModelConfig
 from iclscope.settings import bounded
 from iclscope.tasks import FAMILIES
 

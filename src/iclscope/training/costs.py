@@ -14,6 +14,8 @@ from iclscope.training.hardware import Hardware, typical_seconds
 from iclscope.training.learner import Learner
 from iclscope.training.posteriors import POSTERIORS
 
+_FEW = 8  # Prompts drawn to see what shape a condition has.
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -49,17 +51,19 @@ def measure_costs(config: RunConfig, task: Task, hardware: Hardware) -> Costs:
             lambda: learner.backward(task.batch(size, generator)), device
         )
     posterior = POSTERIORS[config.posterior](learner)
-    split = query * config.readings.prompts * posterior.passes
-    fit = query * posterior.fitted_prompts
-    # A prompt's cost is close to linear in its length, which a probe may shorten.
-    held_out, small = task.description.held_out, stream(config.seed, "timing")
-    lengths = [
-        task.condition(held_out, 1, small, **{kind: value}).prompts.tokens.shape[1]
+    fit, small = query * posterior.fitted_prompts, stream(config.seed, "timing")
+
+    def scoring(split: str, **probed: float) -> float:
+        """The cost of a prompt is close to linear in its length."""
+        count, length, _ = task.condition(split, _FEW, small, **probed).prompts.tokens.shape
+        prompts = config.readings.prompts * count / _FEW
+        return query * posterior.passes * prompts * length / task.layout.length
+
+    probes = sum(
+        fit + sum(scoring(task.description.held_out, **cell) for cell in probe.settings(kind))
         for kind, probe in task.probes.items()
-        for value in probe.values
-    ]
-    probes = split * sum(lengths) / task.layout.length + fit * len(task.probes)
-    return Costs(whole, split * len(task.description.splits) + fit, probes)
+    )
+    return Costs(whole, fit + sum(map(scoring, task.description.splits)), probes)
 
 
 def check_memory(config: RunConfig, layout: Layout, hardware: Hardware) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from iclscope.models.transformer import Transformer
+from iclscope.models import MODELS
 from iclscope.posteriors.ivon import IVON
 from iclscope.prompts import Prompts
 from iclscope.seeds import stream
@@ -21,7 +21,8 @@ from iclscope.training.optimizers import build_optimizers, rate_factor
 class Learner:
     def __init__(self, config: RunConfig, task: Task, hardware: Hardware) -> None:
         self.config, self.task, self.hardware = config, task, hardware
-        self.model = Transformer(config.model, task.layout, stream(config.seed, "weights"))
+        build = MODELS[config.model.kind]
+        self.model = build(config.model, task.layout, stream(config.seed, "weights"))
         self.model.to(hardware.device)
         self.optimizers = build_optimizers(config, self.model, hardware.dtype)
         self._weights = list(self.model.parameters())

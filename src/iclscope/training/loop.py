@@ -14,7 +14,7 @@ from iclscope.training.costs import Costs, measure_costs
 from iclscope.training.examiner import Examiner
 from iclscope.training.interrupts import deferred_interrupts
 from iclscope.training.learner import Learner
-from iclscope.training.opening import check_same_run, restore
+from iclscope.training.opening import check_same_files, check_same_run, restore
 from iclscope.training.records import describe_setup, summarise
 
 _SAVE_SECONDS = 60  # A checkpoint follows every reading, and at most this much other work.
@@ -36,6 +36,7 @@ def train(config: RunConfig, folder: RunFolder, observer: Observer | None = None
     checkpoint = load_checkpoint(folder.checkpoints) if begun else None
     done = checkpoint.step if checkpoint else 0
     learner = restore(config, checkpoint)
+    check_same_files(learner.task, folder)
     with learner.hardware.threaded():
         examiner = Examiner(learner)
         if observer and done < config.train.steps:

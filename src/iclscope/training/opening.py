@@ -34,6 +34,19 @@ def check_same_run(config: RunConfig, folder: RunFolder) -> None:
         )
 
 
+def check_same_files(task: Task, folder: RunFolder) -> None:
+    """Refuse to go on if a file that the task reads has changed since the run began."""
+    if not (task.description.files and folder.has_setup()):
+        return
+    before = folder.read_setup()["task"]["files"]
+    for name, digest in task.description.files.items():
+        if before.get(name, digest) != digest:
+            raise UserError(
+                f"{name} has changed since the run in {folder.path} read it. Put the earlier "
+                "file back, or run into another --out."
+            )
+
+
 def build_task(config: RunConfig) -> Task:
     return FAMILIES[config.task.family].build(config.task, config.seed)
 

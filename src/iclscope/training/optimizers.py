@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from iclscope.models.transformer import Transformer
+from iclscope.models.base import SequenceModel
 from iclscope.posteriors.ivon import IVON
 from iclscope.training.config import RunConfig, TrainConfig
 from iclscope.training.muon import Muon
 
 
 def build_optimizers(
-    config: RunConfig, model: Transformer, dtype: torch.dtype
+    config: RunConfig, model: SequenceModel, dtype: torch.dtype
 ) -> dict[str, Optimizer]:
     """Muon takes only the blocks' matrices, and leaves the rest to AdamW. Norms are not decayed,
     except by IVON, where the decay is the prior."""

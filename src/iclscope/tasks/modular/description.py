@@ -53,4 +53,8 @@ def describe(config: ModularConfig) -> Description:
         subsets={"no_ratio": "queries that are not a multiple of a context input"},
         citation="Qchohi and Rossi 2026, with training settings from He et al. 2024",
         paper=_PAPER,
+        references={
+            "memorising": "Bayesian over the seen tasks",
+            "generalising": "Bayesian over all tasks",
+        },
     )

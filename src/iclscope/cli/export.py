@@ -1,0 +1,43 @@
+"""`export`: a run's data, as files that other tools read."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from iclscope.cli.display import printable, say
+from iclscope.cli.output import AsJson, Overrides, emit
+from iclscope.errors import UserError
+
+
+def export(
+    source: Annotated[
+        str, typer.Argument(metavar="RECIPE|FILE.yaml", help="ginc, ginc-paper, or your own file.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write an HMM task's concepts, documents and prompts as the GINC release has them."""
+    from iclscope.files.atomic import write_atomically
+    from iclscope.tasks.hmm.export import export_files
+    from iclscope.tasks.hmm.task import HMMTask
+    from iclscope.training.recipes import load_config
+
+    config, out = load_config(source, overrides or ()), out.expanduser()
+    if config.task.family != "hmm":
+        raise UserError(f"{source} is not an HMM task, and only those are exported. Try ginc.")
+    if out.is_file() or any(out.glob("[!.]*")):
+        raise UserError(f"{out} is not empty. Pass a new or empty folder as --out.")
+    files = []
+    for name, text in export_files(
+        HMMTask(config.task, config.seed), config.readings.prompts, config.seed
+    ):
+        write_atomically(out / name, text)
+        files.append(str(out / name))
+        say(f"Wrote {name}.")
+    emit(as_json, {"dir": str(out), "files": files}, _print)
+
+
+def _print(record: dict[str, Any]) -> None:
+    print(printable(f"{len(record['files'])} files in {record['dir']}"))

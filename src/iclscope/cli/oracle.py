@@ -1,0 +1,87 @@
+"""`oracle`: the exact predictors, on data of the user's choosing."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from iclscope.cli.display import paragraph, print_table, printable
+from iclscope.cli.output import AsJson, emit
+from iclscope.errors import UserError
+from iclscope.report.words import metric
+
+app = typer.Typer(help="Score data with an exact Bayesian predictor.", no_args_is_help=True)
+
+Concepts = Annotated[Path, typer.Argument(metavar="CONCEPTS", help="A mixture's JSON file.")]
+Smoothing = Annotated[
+    float, typer.Option(metavar="S", help="Replace each transition T by (1 - S)·T + S/states.")
+]
+
+
+@app.command()
+def hmm(
+    concepts: Concepts,
+    documents: Annotated[
+        Path, typer.Argument(metavar="DOCUMENTS", help="Documents or prompts, as JSON Lines.")
+    ],
+    smoothing: Smoothing = 0.0,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Begin afresh after each delimiter.")
+    ] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A new file for each document's results, as JSON Lines."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score documents or prompts under a mixture of HMMs."""
+    from iclscope.files.atomic import write_atomically
+    from iclscope.tasks.hmm import Filter, read_mixture
+    from iclscope.tasks.hmm.document_file import read_documents
+    from iclscope.tasks.hmm.oracle import score_documents, summarise
+
+    if out and out.expanduser().exists():
+        raise UserError(f"{out} exists, and would be lost. Remove it, or pass another --out.")
+    exact = Filter(read_mixture(concepts.expanduser()), smoothing, restart)
+    records = score_documents(
+        exact, read_documents(documents.expanduser(), exact.mixture.vocabulary)
+    )
+    if out:
+        lines = (json.dumps(record, allow_nan=False) + "\n" for record in records)
+        write_atomically(out.expanduser(), "".join(lines))
+    settings = {"smoothing": smoothing, "restart": restart, "out": out and str(out)}
+    emit(as_json, summarise(records) | settings, _print)
+
+
+def _print(record: dict[str, Any]) -> None:
+    paragraph(
+        f"Loss: {record['loss']:.5f} nats a token. Documents: {record['documents']:,}. "
+        f"Tokens: {record['tokens']:,}.",
+        style="bold",
+    )
+    if record["concept_accuracy"] is not None:
+        paragraph(f"The likeliest concept is the true one in {record['concept_accuracy']:.1%}.")
+    if record["accuracy"] is not None:
+        paragraph(f"The likeliest next token is the label in {record['accuracy']:.1%}.")
+    paragraph(
+        f"The next token's entropy is {metric(record['total'])} nats, of which "
+        f"{metric(record['epistemic'])} is uncertainty about the concept."
+    )
+    if record["by_examples"]:
+        print_table(
+            ("examples", "prompts", "accuracy", "95% interval", "concept\nuncertainty", "the rest"),
+            (
+                (
+                    str(row["n_examples"]),
+                    f"{row['prompts']:,}",
+                    metric(row["accuracy"]),
+                    "{:.3f} to {:.3f}".format(*row["accuracy_interval"]),
+                    metric(row["epistemic"]),
+                    metric(row["aleatoric"]),
+                )
+                for row in record["by_examples"]
+            ),
+        )
+    if record["out"]:
+        print(printable(f"Each document: {record['out']}"))

@@ -1,0 +1,51 @@
+"""What the models share: their parts' names, their initial weights and their read-out."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from iclscope.models.config import ModelConfig
+from iclscope.models.embedding import Embedding
+from iclscope.prompts import Layout, Tokens
+
+
+class SequenceModel(nn.Module):
+    """Maps tokens to logits at the layout's answer positions.
+
+    A subclass makes its parts on the meta device, and then calls `_initialise`.
+    """
+
+    embedding: Embedding
+    blocks: nn.Module
+    head: nn.Linear
+
+    def __init__(self, config: ModelConfig, layout: Layout) -> None:
+        super().__init__()
+        self.config, self.layout = config, layout
+
+    def forward(
+        self, tokens: Tokens, query_only: bool = False
+    ) -> Float[Tensor, "batch answers classes"]:
+        """With `query_only`, the one answer is the last."""
+        return self.head(self.features(tokens, query_only))
+
+    def features(
+        self, tokens: Tokens, query_only: bool = False
+    ) -> Float[Tensor, "batch answers width"]:
+        raise NotImplementedError
+
+    def _initialise(self, generator: torch.Generator) -> None:
+        """A separate read-out starts small, so that the untrained model predicts near uniformly."""
+        self.to_empty(device="cpu")
+        if self.config.tied:
+            self.head.weight = self.embedding.answers
+        for name, weight in self.named_parameters():
+            if weight is self.embedding.positions or ".bias" in name:
+                nn.init.zeros_(weight)
+            elif weight.ndim == 1:
+                nn.init.ones_(weight)
+            else:
+                n = weight.shape[1]
+                variance = {"embedding": 1 / n, "blocks": 1 / (3 * n), "head": 1 / n**2}
+                std = self.config.init_std or variance[name.partition(".")[0]] ** 0.5
+                nn.init.normal_(weight, std=std, generator=generator)

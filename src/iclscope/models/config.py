@@ -1,0 +1,32 @@
+"""The `model.*` keys."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from iclscope.errors import UserError
+from iclscope.settings import bounded
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    kind: Literal["transformer", "lstm"] = "transformer"
+    layers: int = bounded(2, at_least=1, at_most=256)
+    width: int = bounded(64, at_least=2, at_most=16384)
+    heads: int = bounded(8, at_least=1)
+    mlp_ratio: int = bounded(4, at_least=1, at_most=64)
+    positions: Literal["rotary", "learned"] = "learned"
+    tied: bool = False
+    init_std: float | None = bounded(None, above=0, at_most=100)
+
+    def __post_init__(self) -> None:
+        multiple = self.heads * (2 if self.positions == "rotary" else 1)
+        if self.kind == "transformer" and self.width % multiple:
+            raise UserError(
+                f"model.width={self.width} does not divide into model.heads={self.heads} heads "
+                f"with {self.positions} positions. Make model.width a multiple of {multiple}."
+            )
+
+    @property
+    def block_weights(self) -> int:
+        matrices = 8 if self.kind == "lstm" else 4 + 2 * self.mlp_ratio
+        return self.layers * matrices * self.width**2

@@ -1,0 +1,41 @@
+"""From tokens to vectors."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from iclscope.prompts import Layout, Tokens
+
+Stream = Float[Tensor, "batch length width"]
+
+
+class Embedding(nn.Module):
+    """The sum of one table row for each field of a token, and of a learned position if any.
+
+    The rows that spell answers are a parameter of their own, which a tied read-out shares.
+    """
+
+    def __init__(self, width: int, layout: Layout, positions: bool) -> None:
+        super().__init__()
+        self.layout = layout
+
+        def table(rows: int) -> nn.Parameter | None:
+            return nn.Parameter(torch.empty(rows, width)) if rows else None
+
+        self.answers = nn.Parameter(torch.empty(layout.classes, width))
+        self.others = table(layout.fields * layout.vocabulary - layout.classes)
+        self.positions = table(layout.length if positions else 0)
+
+    def forward(self, tokens: Tokens) -> Stream:
+        table = self.answers if self.others is None else torch.cat([self.answers, self.others])
+        if self.layout.fields == 1:
+            x = F.embedding(tokens[..., 0], table)
+        else:
+            # The last field's rows come first. One small product is quicker than a look-up per
+            # field, above all in the backward pass.
+            starts = torch.arange(self.layout.fields - 1, -1, -1, device=tokens.device)
+            rows = tokens + starts * self.layout.vocabulary
+            hot = table.new_zeros(*tokens.shape[:2], len(table)).scatter_(-1, rows, 1.0)
+            x = (hot @ table).to(table.dtype)
+        return x if self.positions is None else x + self.positions[: x.shape[1]]

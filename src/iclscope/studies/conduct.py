@@ -1,0 +1,72 @@
+"""Running a study by name, and writing what it found."""
+
+import json
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import iclscope
+from iclscope.errors import UserError, suggestion
+from iclscope.files.atomic import write_atomically
+from iclscope.report.style import footnote, render, save_figure, styled
+from iclscope.studies.base import Outcome, Request
+from iclscope.studies.catalogue import STUDIES
+
+FORMAT_VERSION = 1
+
+
+def conduct(
+    name: str,
+    scale: str,
+    out: Path,
+    options: Mapping[str, Any],
+    overrides: Sequence[str],
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    """Results go to `out/NAME`, or `out/NAME-paper`, and training runs to `out/runs`."""
+    name, scale = name.lower(), scale.lower()
+    _check(name, scale, options, overrides)
+    folder = out / (name if scale == "laptop" else f"{name}-{scale}")
+    if out.is_file() or (folder / "config.yaml").exists():
+        raise UserError(f"{folder} cannot hold a study: it is in use. Pass another --out.")
+    request = Request(
+        "paper" if scale == "paper" else "laptop", folder, out / "runs", options, overrides, say
+    )
+    with styled():
+        outcome: Outcome = import_module(f"iclscope.studies.{STUDIES[name].module}").run(request)
+        if outcome.departures:
+            note = f"Departs from the paper: {'; '.join(outcome.departures)}."
+            footnote(outcome.figure, textwrap.fill(note, 135))
+        image = save_figure(outcome.figure, folder, "figure")
+    record = {
+        "format_version": FORMAT_VERSION,
+        "iclscope": iclscope.__version__,
+        "study": name,
+        "scale": scale,
+        "claims": [asdict(claim) for claim in outcome.claims],
+        "departures": list(outcome.departures),
+        "rows": [dict(row) for row in outcome.rows],
+    }
+    write_atomically(folder / "result.json", json.dumps(record, indent=1, allow_nan=False) + "\n")
+    words = {"question": STUDIES[name].question, "caption": outcome.caption}
+    write_atomically(
+        folder / "report.html", render("study.html.jinja", image=image, **record, **words)
+    )
+    return record | {"dir": str(folder), "report": str(folder / "report.html")}
+
+
+def _check(name: str, scale: str, options: Mapping[str, Any], overrides: Sequence[str]) -> None:
+    if name not in STUDIES:
+        raise UserError(f"{name} is not a study. {suggestion(name, STUDIES)}")
+    if scale not in ("laptop", "paper"):
+        raise UserError(f"--scale {scale} is not an option. Choose laptop or paper.")
+    for flag in options:
+        if flag not in STUDIES[name].flags:
+            raise UserError(f"{name} has no use for --{flag}. Leave it out.")
+    if overrides and not STUDIES[name].trains:
+        raise UserError(
+            f"{name} trains no model, so it has no use for {overrides[0]}. Leave it out."
+        )

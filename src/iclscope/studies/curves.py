@@ -1,0 +1,27 @@
+"""Curves over seeds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+BANDS = "Lines are means over seeds, and bands run from the lowest seed to the highest."
+
+
+def curve(
+    panel: Axes,
+    x: Sequence[float],
+    by_seed: ArrayLike,
+    colour: str,
+    band: bool = True,
+    **style: Any,
+) -> list[float]:
+    """Draw the mean of seeds × points, and return it."""
+    values = np.asarray(by_seed, float)
+    marks: dict[str, Any] = {"marker": "o", "markersize": 2.5} if band else {}
+    panel.plot(x, values.mean(0), color=colour, **marks | style)
+    if band:
+        panel.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
+    return values.mean(0).tolist()

@@ -1,0 +1,24 @@
+"""Pretraining on uniformly random tokens, in which every transition occurs but no concept does."""
+
+from iclscope.report.grid import rise_with_examples
+from iclscope.studies.base import Outcome, Request
+from iclscope.studies.ginc.design import FLAT, Variants, departures, grid_of, results
+from iclscope.studies.ginc.panels import CAPTION, grid_panels
+from iclscope.studies.seeds import flat_claim
+
+_BOTH = {"pretrained on concepts": (), "pretrained on random tokens": ("task.pretraining=random",)}
+VARIANTS: dict[str, Variants] = {"laptop": _BOTH, "paper": _BOTH}
+
+
+def run(request: Request) -> Outcome:
+    variants = results(request, VARIANTS[request.scale])
+    usual, random = variants.values()
+    claim = flat_claim(
+        "random transitions",
+        "Pretraining on random transitions gives flat curves.",
+        "From no example to the most that fit, averaged over k",
+        [rise_with_examples(grid_of(run)).gain for run in random],
+        FLAT,
+    )
+    figure, rows = grid_panels(variants)
+    return Outcome([claim], figure, CAPTION, rows, departures(usual))

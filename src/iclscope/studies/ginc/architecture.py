@@ -1,0 +1,29 @@
+"""An LSTM against a transformer, on the same documents and prompts."""
+
+import numpy as np
+
+from iclscope.studies.base import Outcome, Request
+from iclscope.studies.ginc.design import Variants, departures, results
+from iclscope.studies.ginc.panels import CAPTION, grid_panels, last_cell
+from iclscope.studies.seeds import gain_claim
+
+VARIANTS: dict[str, Variants] = {
+    "laptop": {"transformer": (), "LSTM": ("model.kind=lstm",)},
+    "paper": {"transformer": ("model.layers=12",), "LSTM": ("model.kind=lstm",)},
+}
+
+
+def run(request: Request) -> Outcome:
+    variants = results(request, VARIANTS[request.scale])
+    (cell, transformer), (_, lstm) = map(last_cell, variants.values())
+    claim = gain_claim(
+        "lstm",
+        "An LSTM does better than a transformer with more weights.",
+        f"At {cell}, {np.mean(lstm):.1%} against {np.mean(transformer):.1%}",
+        np.subtract(lstm, transformer),
+    )
+    sized = {
+        f"{name}, {runs[0].setup['weights']:,} weights": runs for name, runs in variants.items()
+    }
+    figure, rows = grid_panels(sized)
+    return Outcome([claim], figure, CAPTION, rows, departures(variants["transformer"]))

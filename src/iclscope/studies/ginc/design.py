@@ -1,0 +1,42 @@
+"""Which runs the GINC studies compare, at each scale, and how they depart from the paper."""
+
+from collections.abc import Mapping, Sequence
+
+from iclscope.errors import UserError
+from iclscope.runs.folder import Run, RunFolder
+from iclscope.runs.formats import Row
+from iclscope.studies.base import Request
+from iclscope.studies.seeds import chosen_seeds
+from iclscope.studies.training import plan, train_all
+
+Variants = Mapping[str, Sequence[str]]
+
+RECIPES = {"laptop": "ginc", "paper": "ginc-paper"}
+SEEDS = {"laptop": (4, 5, 6, 7), "paper": (0, 1, 2, 3, 4)}  # The recipe was tuned on seed 0.
+FLAT = 0.02  # A gain in accuracy under this is no learning.
+BASE: Variants = {"transformer": ()}
+
+
+def finished(request: Request, variants: Variants = BASE) -> dict[str, list[RunFolder]]:
+    seeds = chosen_seeds(request, SEEDS[request.scale])
+    planned = plan(request, RECIPES[request.scale], variants, seeds)
+    if any(config.task.mixture for entries in planned.values() for config, _ in entries):
+        raise UserError(
+            "These studies draw new GINC concepts for each seed. Leave task.mixture out, or pass "
+            "it to `iclscope run ginc`."
+        )
+    return train_all(request, planned)
+
+
+def results(request: Request, variants: Variants = BASE) -> dict[str, list[Run]]:
+    return {name: [f.read() for f in own] for name, own in finished(request, variants).items()}
+
+
+def grid_of(run: Run) -> list[Row]:
+    return run.probes["grid"]["rows"]
+
+
+def departures(runs: Sequence[Run], varied: Sequence[str] = ()) -> list[str]:
+    """Those of the first run, less the keys that the study varies."""
+    entries = [entry for entry in runs[0].setup["departures"] if entry["key"] not in varied]
+    return [f"{entry['key']}={entry['here']}" for entry in entries]

@@ -1,0 +1,116 @@
+"""The same four examples in each of their 24 orders, before the same test inputs."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from iclscope.errors import UserError
+from iclscope.intervals import student
+from iclscope.report.grid import key
+from iclscope.report.style import BLUE, RED, WIDTH
+from iclscope.runs.folder import RunFolder
+from iclscope.seeds import stream
+from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.ginc.design import departures, finished
+from iclscope.tasks.hmm.config import prompt_length
+from iclscope.tasks.hmm.prompting import FewShot, draw_prompts
+from iclscope.tasks.hmm.task import HMMTask
+from iclscope.training.probing import latest_learner
+
+Answerer = Callable[[Int[Tensor, "batch length"]], Float[Tensor, "batch classes"]]
+
+_SETS, _EXAMPLES, _LENGTH = 10, 4, 10
+_QUERIES = 4  # A set has `readings.prompts` over this many test inputs.
+_LEAST = 0.10  # The low end of the paper's range.
+
+
+def accuracy_by_order(answer: Answerer, prompts: FewShot, delimiter: int) -> list[float]:
+    """Every prompt is given the first prompt's examples, in one order after another."""
+    accuracies = []
+    for order in itertools.permutations(range(prompts.examples.shape[1])):
+        examples = prompts.examples[:1, order].expand_as(prompts.examples)
+        answers = answer(replace(prompts, examples=examples).text(delimiter)).argmax(-1)
+        accuracies.append((answers == prompts.labels).double().mean().item())
+    return accuracies
+
+
+def run(request: Request) -> Outcome:
+    (folders,) = finished(request).values()
+    runs = [folder.read() for folder in folders]
+    figure, rows = Figure(figsize=(WIDTH, 3.0)), []
+    panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
+    for panel, folder, run in zip(panels, folders, runs, strict=True):
+        request.say(f"Reordering the examples for {run.name}.")
+        model, exact = _measure(folder)
+        for values, shift, colour in ((model, -0.17, BLUE), (exact, 0.17, RED)):
+            sets = np.arange(1, _SETS + 1) + shift
+            panel.vlines(sets, values.min(1), values.max(1), color=colour, linewidth=0.8)
+            panel.plot(sets, values, "_", color=colour, markersize=3.5)
+        panel.set(title=f"Seed {run.config['seed']}", xlabel="Set of examples", xticks=[1, 5, 10])
+        spreads = np.ptp(model, axis=1), np.ptp(exact, axis=1)
+        rows.append(
+            {
+                "seed": int(run.config["seed"]),
+                "median_spread": float(np.median(spreads[0])),
+                "largest_spread": float(spreads[0].max()),
+                "exact_largest_spread": float(spreads[1].max()),
+            }
+        )
+    panels[0].set(ylabel="Accuracy", ylim=(-0.03, 1.04))
+    keys = [key("model", color=BLUE), key("exact predictor", color=RED)]
+    figure.legend(handles=keys, loc="outside upper center", ncols=2)
+
+    medians = [row["median_spread"] for row in rows]
+    low, high = student(medians)
+    interval = f" ({100 * low:.1f} to {100 * high:.1f}, {len(rows)} seeds)" * (len(rows) > 1)
+    claim = Claim(
+        "order",
+        "Reordering the same examples moves accuracy by 10 to 40 points.",
+        "A set's spread is its best order's accuracy less its worst's. The claim holds if the 95% "
+        "interval over seeds of the median spread lies above 10 points, and does not hold if it "
+        "lies below.",
+        judge((low - _LEAST, high - _LEAST)),
+        f"The median spread is {100 * np.mean(medians):.1f} points{interval}. The largest is "
+        f"{100 * max(row['largest_spread'] for row in rows):.1f}, and the exact predictor's "
+        f"largest {100 * max(row['exact_largest_spread'] for row in rows):.1f}.",
+    )
+    caption = (
+        f"Each mark is the accuracy of one order of {_EXAMPLES} examples of {_LENGTH} tokens. A "
+        "set has one concept and one start property, and all its orders meet the same test inputs."
+    )
+    return Outcome([claim], figure, caption, rows, departures(runs))
+
+
+@torch.no_grad()
+def _measure(folder: RunFolder) -> tuple[np.ndarray, np.ndarray]:
+    """Sets × orders, for the model and for the exact predictor."""
+    learner, _ = latest_learner(folder)
+    task, config = learner.task, learner.config
+    assert isinstance(task, HMMTask)
+    if (needed := prompt_length(_EXAMPLES, _LENGTH)) > task.config.window:
+        raise UserError(f"This study's prompts have {needed} tokens. Raise task.window to that.")
+
+    def model(text: Tensor) -> Tensor:
+        parts = text[..., None].to(learner.hardware.device).split(8 * config.train.at_once)
+        return torch.cat([learner.model(part, query_only=True)[:, 0] for part in parts]).cpu()
+
+    def exact(text: Tensor) -> Tensor:
+        return task.exact(text).predict().log_probs
+
+    size, sets = max(1, config.readings.prompts // _QUERIES), []
+    for generator in (stream(config.seed, "order", index) for index in range(_SETS)):
+        concept = task.mixture.draw_concepts(1, generator).expand(size)
+        start = torch.randint(len(task.mixture.prompt_starts), (1,), generator=generator)
+        sets.append(
+            draw_prompts(
+                task.mixture, size, _EXAMPLES, _LENGTH, generator, concept, start.expand(size)
+            )
+        )
+    ours, theirs = ([accuracy_by_order(f, s, task.delimiter) for s in sets] for f in (model, exact))
+    return np.array(ours), np.array(theirs)

@@ -1,0 +1,57 @@
+"""Prompts from concepts that pretraining never saw, and from no concept at all."""
+
+from matplotlib.figure import Figure
+
+from iclscope.report.grid import examples_axis
+from iclscope.report.style import BLUE, DASHED, GREEN, RED, WIDTH
+from iclscope.studies.base import Outcome, Request
+from iclscope.studies.curves import BANDS, curve
+from iclscope.studies.ginc.design import FLAT, departures, finished
+from iclscope.studies.seeds import flat_claim
+from iclscope.training.probing import probe_run
+
+_TITLES = {
+    "id_val": "Seen concepts",
+    "ood_val": "Unseen concepts",
+    "patternless": "Random properties",
+}
+_CLAIMS = {
+    "patternless": ("random properties", "Prompts of uniformly random properties are not learned."),
+    "ood_val": ("unseen concepts", "Prompts from new concepts of the same family are not learned."),
+}
+_EXACT = {"memorising": ("seen concepts", RED), "generalising": ("256 other concepts", GREEN)}
+
+
+def run(request: Request) -> Outcome:
+    (folders,) = finished(request).values()
+    first = folders[0].read()
+    length = first.config["task"]["example_length"]
+    figure, rows, claims = Figure(figsize=(WIDTH, 3.2)), [], []
+    panels = figure.subplots(1, len(_TITLES), sharey=True)
+    for panel, (split, title) in zip(panels, _TITLES.items(), strict=True):
+        request.say(f"Probing {split}.")
+        sweeps = [probe_run(folder, "context", None, split)["rows"] for folder in folders]
+        n = [row["value"] for row in sweeps[0]]
+        accuracies = [[row["accuracy"] for row in sweep] for sweep in sweeps]
+        lines = {"accuracy": curve(panel, n, accuracies, BLUE, label="model")}
+        for name in sweeps[0][0]["references"]:
+            exact = [[row["references"][name]["accuracy"] for row in sweep] for sweep in sweeps]
+            label, colour = f"exact, over {_EXACT[name][0]}", _EXACT[name][1]
+            lines[name] = curve(panel, n, exact, colour, band=False, label=label, **DASHED)
+        rows += [
+            {"split": split, "examples": x, **{name: line[i] for name, line in lines.items()}}
+            for i, x in enumerate(n)
+        ]
+        if split in _CLAIMS:
+            gains = [accuracy[-1] - accuracy[0] for accuracy in accuracies]
+            measure = f"From no example to {n[-1]}, at k = {length}"
+            claims.append(flat_claim(*_CLAIMS[split], measure, gains, FLAT))
+        examples_axis(panel, n)
+        panel.set(title=title, ylim=(-0.03, 1.04))
+    panels[0].set_ylabel("Accuracy")
+    figure.legend(*panels[1].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    caption = (
+        f"Accuracy on prompts with examples of {length} tokens. The release tests random "
+        f"properties only; the middle panel is ours. {BANDS}"
+    )
+    return Outcome(claims, figure, caption, rows, departures([first]))

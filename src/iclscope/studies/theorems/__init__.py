@@ -1,0 +1,1 @@
+"""The theorems of Xie et al. 2022, checked with the exact predictor. No model is trained."""

@@ -1,0 +1,166 @@
+"""Exact Bayesian inference over a mixture's concepts and hidden states.
+
+This is the forward algorithm, rescaled at each token, with the evidence summed in logs. It applies
+a transition one factor at a time, and where few states can emit each token it hands the recursion
+to `Lattice`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from iclscope.errors import UserError
+from iclscope.tasks.hmm.lattice import TINY, Lattice
+from iclscope.tasks.hmm.mixture import Mixture, check_smoothing
+from iclscope.uncertainty import Uncertainty, entropy
+
+Text = Int[Tensor, "batch length"]
+States = Float[Tensor, "batch concepts states"]
+Likelihoods = Float[Tensor, "batch length concepts"]
+
+_WORKING = 2**20  # Numbers in one tensor of `pieces`.
+_SPARSE = (
+    1 / 16
+)  # The lattice pays where a token leaves at most this share of the states, on average.
+
+
+@dataclass(frozen=True)
+class Belief:
+    """What each sequence says so far: log p(tokens | θ), and p(next state | tokens, θ)."""
+
+    mixture: Mixture
+    log_evidence: Float[Tensor, "batch concepts"]
+    states: States
+
+    def __getitem__(self, rows: Tensor | slice) -> "Belief":
+        return replace(self, log_evidence=self.log_evidence[rows], states=self.states[rows])
+
+    @property
+    def log_probability(self) -> Float[Tensor, " batch"]:
+        """Of the tokens under the whole mixture: -inf where no concept can produce them."""
+        return (self.log_evidence + self.mixture.prior.log()).logsumexp(-1)
+
+    @property
+    def defined(self) -> Bool[Tensor, " batch"]:
+        return self.log_probability.isfinite()
+
+    @property
+    def posterior(self) -> Float[Tensor, "batch concepts"]:
+        """p(θ | tokens), or zeros where that is not defined."""
+        return (self.log_evidence + self.mixture.prior.log()).softmax(-1).nan_to_num(0)
+
+    @property
+    def conditionals(self) -> Float[Tensor, "batch concepts tokens"]:
+        """p(next token | tokens, θ), or zeros where θ cannot produce the tokens."""
+        return (self.states.transpose(0, 1) @ self.mixture.emission).transpose(0, 1)
+
+    def predict(self) -> Uncertainty:
+        """The next token's distribution, with its entropy split exactly.
+
+        `epistemic` is the mutual information between the token and the concept, and `aleatoric`
+        what remains once the concept is known. Where undefined, every log-probability is -inf.
+        """
+        weights, conditionals = self.posterior, self.conditionals
+        log_probs = (weights[..., None] * conditionals).sum(1).log()
+        total, aleatoric = entropy(log_probs), (weights * entropy(conditionals.log())).sum(1)
+        return Uncertainty(total, aleatoric, (total - aleatoric).clamp(min=0), log_probs)
+
+    def log_ratio(
+        self, true: Int[Tensor, " batch"], examples: int
+    ) -> Float[Tensor, "batch concepts"]:
+        """r_n(θ) = log(p(tokens | θ) / p(tokens | θ*)) / n, and 0 where both are zero."""
+        own = self.log_evidence.gather(1, true[:, None])
+        return torch.where(self.log_evidence == own, 0, self.log_evidence - own) / examples
+
+
+class Filter:
+    """The Bayesian predictor of a mixture, with two remedies for tokens of probability zero.
+
+    `smoothing` replaces T by (1 − s)·T + s/states. With `restart`, a delimiter is no evidence, and
+    the chain begins again after it from the concept's start distribution.
+    """
+
+    def __init__(self, mixture: Mixture, smoothing: float = 0.0, restart: bool = False) -> None:
+        check_smoothing(smoothing)
+        if restart and mixture.delimiter is None:
+            raise UserError(
+                "The mixture has no delimiter to restart at. Name one in its file, as `delimiter`."
+            )
+        self.mixture, self.smoothing, self.restart = mixture, smoothing, restart
+        self._emission = mixture.emission.permute(2, 0, 1).contiguous()
+        self.sparse = (mixture.emission > 0).any(0).double().mean().item() <= _SPARSE
+
+    def begin(self, batch: int, start: Float[Tensor, "*rows states"] | None = None) -> Belief:
+        """The belief before any token. `start`, for all sequences or for each, replaces the
+        concepts' own start distributions."""
+        mixture = self.mixture
+        states = mixture.start if start is None else start[..., None, :]
+        evidence = states.new_zeros(batch, mixture.concepts)
+        return Belief(mixture, evidence, states.expand(*evidence.shape, -1))
+
+    def __call__(self, tokens: Text, belief: Belief | None = None) -> Belief:
+        return self.read(tokens, belief)[0]
+
+    def read(self, tokens: Text, belief: Belief | None = None) -> tuple[Belief, Likelihoods]:
+        """The belief after `tokens`, and log p(token | those before it, θ) for each of them."""
+        tokens, belief = tokens.cpu().long(), belief or self.begin(len(tokens))
+        if tokens.numel() == 0:
+            return belief, belief.states.new_empty(*tokens.shape, self.mixture.concepts)
+        if tokens.min() < 0 or tokens.max() >= len(self.mixture.vocabulary):
+            raise UserError(
+                f"Tokens run from {tokens.min()} to {tokens.max()}. Give positions in the "
+                f"vocabulary, from 0 to {len(self.mixture.vocabulary) - 1}."
+            )
+        likelihoods = belief.states.new_empty(*tokens.shape, self.mixture.concepts)
+        states, likelihoods[:, 0] = self._observe(belief.states, tokens[:, 0])
+        if self.sparse and tokens.shape[1] > 1:
+            states = self._lattice.advance(states, tokens, likelihoods)
+        else:
+            for t in range(1, tokens.shape[1]):
+                moved = self._move(states, tokens[:, t - 1])
+                states, likelihoods[:, t] = self._observe(moved, tokens[:, t])
+        logs, states = likelihoods.log_(), self._move(states, tokens[:, -1])
+        return Belief(self.mixture, belief.log_evidence + logs.sum(1), states), logs
+
+    def pieces(self, tokens: Text) -> Iterator[Belief]:
+        """The beliefs after any number of long sequences, a few at a time, in bounded memory."""
+        mixture = self.mixture
+        rows = max(1, _WORKING // (mixture.concepts * max(mixture.states, len(mixture.vocabulary))))
+        for batch in tokens.split(rows):
+            belief = self.begin(len(batch))
+            for span in batch.split(max(1, 4 * _WORKING // (len(batch) * mixture.concepts)), 1):
+                belief = self(span, belief)
+            yield belief
+
+    @cached_property
+    def _lattice(self) -> Lattice:
+        return Lattice(self.mixture, self.smoothing, self.restart)
+
+    def _observe(
+        self, states: States, token: Int[Tensor, " batch"]
+    ) -> tuple[States, Float[Tensor, "batch concepts"]]:
+        """Bayes' rule for the state that emitted `token`, and the token's likelihood."""
+        joint = states * self._emission[token]
+        if self.restart:
+            alike = self.mixture.delimiter_states.double()
+            joint[token == self.mixture.delimiter] = alike / alike.sum()
+        total = joint.sum(-1)
+        return joint / total.clamp(min=TINY)[..., None], total
+
+    def _move(self, states: States, last: Int[Tensor, " batch"]) -> States:
+        """One transition, a factor at a time: each step turns the last index to the front."""
+        moved = states.transpose(0, 1)
+        concepts, batch, size = moved.shape
+        for factor in reversed(self.mixture.factors):
+            n = factor.shape[1]
+            moved = (moved.reshape(concepts, -1, n) @ factor).view(concepts, batch, -1, n).mT
+        moved = moved.reshape(concepts, batch, size).transpose(0, 1)
+        if self.smoothing:
+            moved = torch.lerp(moved, states.mean(-1, keepdim=True), self.smoothing)
+        if self.restart:
+            moved[last == self.mixture.delimiter] = self.mixture.start
+        return moved

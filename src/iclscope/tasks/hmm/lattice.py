@@ -1,0 +1,106 @@
+"""The forward recursion over only the states that can emit each token.
+
+Those states are the nodes of a lattice, and the pairs of them at neighbouring tokens its edges. A
+GINC document has about 12 edges a token, where the full recursion has 10,000.
+"""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from iclscope.tasks.hmm.mixture import Mixture
+
+TINY = torch.finfo(torch.float64).tiny  # Divides a likelihood of zero without making NaN.
+_WORKING = 2**20  # Edge weights prepared at once: they stay in the cache.
+
+
+class _Layers(NamedTuple):
+    """For each position: its nodes' sequence and state, and the edges that arrive at them."""
+
+    rows: tuple[Tensor, ...]
+    states: tuple[Tensor, ...]
+    sources: tuple[Tensor, ...]
+    targets: tuple[Tensor, ...]
+    weights: tuple[Tensor, ...]
+
+
+class Lattice:
+    def __init__(self, mixture: Mixture, smoothing: float, restart: bool) -> None:
+        self._mixture, self._restart = mixture, restart
+        emits = (mixture.emission > 0).any(0).T
+        self._counts, self._emitters = emits.sum(1), emits.nonzero()[:, 1]
+        self._firsts = self._counts.cumsum(0) - self._counts
+        # With concepts last, an edge reads one contiguous row of each table.
+        self._transitions = mixture.smoothed(smoothing).transition.flatten(1).T.contiguous()
+        self._emitted = mixture.emission.permute(2, 1, 0)[emits]
+        self._deterministic = bool((self._emitted == 1).all())
+
+    def advance(
+        self,
+        states: Float[Tensor, "batch concepts states"],
+        tokens: Int[Tensor, "batch length"],
+        likelihoods: Float[Tensor, "batch length concepts"],
+    ) -> Float[Tensor, "batch concepts states"]:
+        """From the posterior at the first token to that at a later one, the last.
+
+        The likelihood of each token after the first is written into `likelihoods`.
+        """
+        batch, length, concepts = likelihoods.shape
+        edges = self._counts[tokens].double().square().mean().item()
+        span = max(1, int(_WORKING / (batch * max(edges, 1) * max(concepts, 8))))
+        for begin in range(1, length, span):
+            layers = self._build(tokens[:, begin - 1 : begin + span])
+            if begin == 1:
+                alpha = states[layers.rows[0], :, layers.states[0]]
+            totals = states.new_zeros(len(layers.rows) - 1, batch, concepts)
+            for total, row, source, target, weight in zip(
+                totals, layers.rows[1:], layers.sources, layers.targets, layers.weights, strict=True
+            ):
+                flow = alpha.index_select(0, source).mul_(weight)
+                alpha = flow.new_zeros(len(row), concepts).index_add_(0, target, flow)
+                alpha /= total.index_add_(0, row, alpha).index_select(0, row).clamp_(min=TINY)
+            likelihoods[:, begin : begin + span] = totals.transpose(0, 1)
+        states = torch.zeros_like(states)
+        states[layers.rows[-1], :, layers.states[-1]] = alpha
+        return states
+
+    def _build(self, tokens: Int[Tensor, "batch length"]) -> _Layers:
+        """A cell is one token of one sequence. Cells, nodes and edges are in order of position."""
+        batch, length = tokens.shape
+        cells = tokens.T.flatten()
+        sizes = self._counts[cells]
+        cell, slot = _enumerate(sizes)
+        entry = self._firsts[cells][cell] + slot
+        state = self._emitters[entry]
+
+        pairs = sizes[:-batch] * sizes[batch:]
+        origin, pair = _enumerate(pairs)
+        first, fan = sizes.cumsum(0) - sizes, sizes[batch:][origin]
+        source, target = first[origin] + pair // fan, first[batch:][origin] + pair % fan
+        moves = state[source] * self._mixture.states + state[target]
+        weight = self._transitions.index_select(0, moves)
+        if self._restart:
+            after = cells[origin] == self._mixture.delimiter
+            weight[after] = self._mixture.start.T[state[target[after]]]
+        if not self._deterministic:
+            weight *= self._emitted[entry[target]]
+        if self._restart:
+            at = cells[batch:][origin] == self._mixture.delimiter
+            weight[at] = 1 / fan[at, None].double()
+
+        nodes, edges = sizes.view(length, batch).sum(1), pairs.view(-1, batch).sum(1).tolist()
+        place = torch.arange(len(cell)) - (nodes.cumsum(0) - nodes)[cell // batch]
+        return _Layers(
+            *(part.split(nodes.tolist()) for part in (cell % batch, state)),
+            *(part.split(edges) for part in (place[source], place[target], weight)),
+        )
+
+
+def _enumerate(
+    sizes: Int[Tensor, " groups"],
+) -> tuple[Int[Tensor, " items"], Int[Tensor, " items"]]:
+    """For groups of these sizes laid end to end, each item's group and its place in it."""
+    group = torch.repeat_interleave(sizes)
+    return group, torch.arange(len(group)) - (sizes.cumsum(0) - sizes)[group]

@@ -1,0 +1,159 @@
+"""The HMM family: pretraining on documents, and few-shot prompts from the same concepts."""
+
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from iclscope.errors import UserError
+from iclscope.prompts import Layout, Prompts, Tokens
+from iclscope.seeds import stream
+from iclscope.tasks.base import Condition, Probe
+from iclscope.tasks.hmm import ginc
+from iclscope.tasks.hmm.concept_file import read_mixture
+from iclscope.tasks.hmm.config import MAX_TRANSITIONS, HMMConfig, prompt_length
+from iclscope.tasks.hmm.description import describe
+from iclscope.tasks.hmm.document_file import read_documents
+from iclscope.tasks.hmm.filter import Filter
+from iclscope.tasks.hmm.mixture import Mixture
+from iclscope.tasks.hmm.prompting import FewShot, draw_patternless, draw_prompts, mislabel
+from iclscope.uncertainty import Uncertainty, concatenate
+
+EXAMPLES, LENGTHS = (0, 1, 2, 4, 8, 16, 32, 64), (3, 5, 8, 10)  # The paper's grid.
+_DOCUMENT_COST = 4  # A document is longer than a prompt, so it counts as this many.
+_UNSEEN = 32  # Concepts behind `ood_val`.
+_FAMILY = 256  # Concepts in the generalising predictor's prior. None is seen or held out.
+
+
+class HMMTask:
+    def __init__(self, config: HMMConfig, seed: int) -> None:
+        self.config, self._seed = config, seed
+        self.mixture = mixture = (
+            read_mixture(config.mixture) if config.mixture else ginc.generate(config, seed)
+        )
+        if mixture.delimiter is None:
+            raise UserError(
+                f"{config.mixture} names no `delimiter`, and prompts need one between their "
+                "examples. Add that key."
+            )
+        self.delimiter = mixture.delimiter
+        random = config.pretraining == "random"
+        self.pretraining = ginc.noise(mixture.vocabulary, self.delimiter) if random else mixture
+        self.layout = Layout(len(mixture.vocabulary), len(mixture.vocabulary), config.window)
+        self.description = describe(config, mixture, _FAMILY)
+        self.probes = _probes(config)
+
+    @cached_property
+    def corpus(self) -> tuple[Int[Tensor, " tokens"], Int[Tensor, " documents"]]:
+        """The training documents end to end, and the length of each."""
+        config = self.config
+        if config.corpus:
+            documents = read_documents(Path(config.corpus), self.mixture.vocabulary)
+            lengths = torch.tensor([len(document.tokens) for document in documents])
+            if lengths.max() <= config.window:
+                raise UserError(
+                    f"The longest document in {config.corpus} has {lengths.max():,} tokens, too "
+                    f"few for task.window={config.window}. Lower task.window."
+                )
+            return torch.cat([document.tokens for document in documents]), lengths
+        _, tokens, _ = self.draw_corpus()
+        return tokens.flatten(), torch.full((config.documents,), config.document_length)
+
+    def draw_corpus(self) -> tuple[Int[Tensor, " n"], Int[Tensor, "n t"], Int[Tensor, "n t"]]:
+        """The concept, the tokens and the hidden states of each generated training document."""
+        generator = stream(self._seed, "corpus")
+        concepts = self.pretraining.draw_concepts(self.config.documents, generator)
+        return concepts, *self.pretraining.sample(concepts, self.config.document_length, generator)
+
+    def batch(self, size: int, generator: torch.Generator) -> Prompts:
+        """Windows of the training documents, each place as likely as any other."""
+        (tokens, lengths), window, device = self.corpus, self.config.window, generator.device
+        places = (lengths - window).clamp(min=0).cumsum(0)
+        chosen = torch.randint(int(places[-1]), (size,), generator=generator, device=device).cpu()
+        document = torch.searchsorted(places, chosen, right=True)
+        ends = lengths.cumsum(0)[document] - (places[document] - chosen) + 1
+        text = tokens[ends[:, None] + torch.arange(-window - 1, 0)].to(device, torch.long)
+        return Prompts(text[:, :-1, None], text[:, 1:])
+
+    def condition(
+        self, split: str, size: int, generator: torch.Generator, **probed: float
+    ) -> Condition:
+        """New documents for `train`, and few-shot prompts for the other splits."""
+        if split == "train":
+            if probed:
+                raise UserError(
+                    "The train split holds documents, which have no examples to probe. "
+                    "Pass --split id_val."
+                )
+            return self._documents(max(2, size // _DOCUMENT_COST), generator)
+        examples = int(probed.get("context", self.config.examples))
+        length = int(probed.get("length", self.config.example_length))
+        drawn = self.prompts(split, size, examples, length, generator)
+        if noise := probed.get("noise"):
+            drawn = mislabel(drawn, noise, self.layout.classes, generator)
+        references = {"memorising": partial(_predict, self.exact)}
+        if split == "ood_val":
+            references["generalising"] = partial(_predict, self._family)
+        tokens = drawn.text(self.delimiter)[..., None]
+        return Condition(Prompts(tokens, drawn.labels[:, None]), references)
+
+    def prompts(
+        self, split: str, size: int, examples: int, length: int, generator: torch.Generator
+    ) -> FewShot:
+        if split == "patternless":
+            return draw_patternless(self.mixture, size, examples, length, generator)
+        source = self.mixture if split == "id_val" else self._relatives(_UNSEEN, "unseen")
+        return draw_prompts(source, size, examples, length, generator)
+
+    @cached_property
+    def exact(self) -> Filter:
+        """The pretraining mixture's predictor, with the configured remedies."""
+        return Filter(self.pretraining, self.config.smoothing, self.config.restart)
+
+    @cached_property
+    def _family(self) -> Filter:
+        sample = self._relatives(_FAMILY, "family")
+        return Filter(sample, self.config.smoothing, self.config.restart)
+
+    def _relatives(self, count: int, name: str) -> Mixture:
+        count = min(count, MAX_TRANSITIONS // self.mixture.states**2)
+        return ginc.relatives(self.mixture, self.config, count, self._seed, name)
+
+    def _documents(self, size: int, generator: torch.Generator) -> Condition:
+        """No remedy here: the mixture itself wrote them."""
+        concepts, exact = self.pretraining.draw_concepts(size, generator), Filter(self.pretraining)
+        text = self.pretraining.sample(concepts, self.config.window + 1, generator)[0].long()
+
+        def sequence_loss(count: int) -> float:
+            first, whole = (
+                exact(part).log_probability for part in (text[:count, :1], text[:count])
+            )
+            return (first - whole).mean().item() / self.config.window
+
+        prompts = Prompts(text[:, :-1, None], text[:, 1:])
+        return Condition(prompts, {"memorising": partial(_predict, exact)}, sequence_loss)
+
+
+def _predict(exact: Filter, tokens: Tokens) -> Uncertainty:
+    return concatenate(belief.predict() for belief in exact.pieces(tokens[..., 0]))
+
+
+def _probes(config: HMMConfig) -> dict[str, Probe]:
+    def fits(n: int, k: int) -> bool:
+        return prompt_length(n, k) <= config.window
+
+    k = config.example_length
+    most = (config.window + 1 - k) // (k + 1)
+    lengths = [k for k in LENGTHS if fits(1, k)] or [k]
+    return {
+        "context": Probe(
+            "Examples before the query", [n for n in EXAMPLES if fits(n, k)], most, True
+        ),
+        "noise": Probe("Label noise in the context", [0, 0.2, 0.4, 0.6, 0.8, 1], 1),
+        "grid": Probe(
+            "Examples (n) and their length (k)",
+            cells=[{"context": n, "length": k} for k in lengths for n in EXAMPLES if fits(n, k)],
+        ),
+    }

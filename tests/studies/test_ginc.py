@@ -1,0 +1,134 @@
+import json
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from iclscope.intervals import student
+from iclscope.studies import training
+from iclscope.studies.base import Request, judge
+from iclscope.studies.catalogue import STUDIES
+from iclscope.studies.ginc import depth, order
+from iclscope.studies.seeds import flat_claim, gain_claim
+from iclscope.tasks.hmm.prompting import FewShot
+from iclscope.training.opening import restore
+
+GINC = [name for name in STUDIES if name.startswith("ginc-")]
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("studies")
+
+
+@pytest.mark.parametrize("name", GINC)
+def test_each_study_judges_its_claims_and_reuses_its_runs(cli, tiny_ginc, out, monkeypatch, name):
+    monkeypatch.setattr(training, "write_report", lambda *_: None)  # Tested with `run`.
+    monkeypatch.setattr(order, "_SETS", 2)
+    varied = {"ginc-vocabulary": "task.vocabulary", "ginc-depth": "model.layers"}.get(name, "?")
+    keys = [key for key in tiny_ginc if not key.startswith(varied)]
+    result = cli("reproduce", name, *keys, "--seeds", "0,1", "--out", out, "--json")
+    record = json.loads(result.out)
+    assert all("2 seeds" in claim["evidence"] for claim in record["claims"])
+    assert record["claims"][0]["rule"].replace("'", "&#39;") in Path(record["report"]).read_text()
+    assert json.loads((out / name / "result.json").read_text())["rows"] == record["rows"]
+    assert "model.width=16" in record["departures"]
+    if name == GINC[0]:
+        again = cli("reproduce", name, *keys, "--seeds", "0,1", "--out", out, "--json")
+        assert ("Run 1 of 2" in again.err, again.out) == (False, result.out)
+
+
+def test_equal_runs_of_two_studies_are_one_folder():
+    request = Request("laptop", Path("study"), Path("runs"))
+    variants = {"plain": (), "spelt out": ("task.vocabulary=50",), "other": ("task.vocabulary=60",)}
+    (a,), (b,), (c,) = training.plan(request, "ginc", variants, [1]).values()
+    assert a[1] == b[1] == Path("runs/ginc_seed=1") != c[1]
+
+
+def paper_configs():
+    request, found = Request("paper", Path("study"), Path("runs")), {}
+    for name in GINC:
+        module = import_module(f"iclscope.studies.{STUDIES[name].module}")
+        variants = getattr(module, "VARIANTS", {"paper": {"": ()}})["paper"]
+        for ((config, path),) in training.plan(request, "ginc-paper", variants, [0]).values():
+            found[path.name] = config
+    return [pytest.param(config, id=name) for name, config in found.items()]
+
+
+@pytest.mark.parametrize("config", paper_configs())
+def test_each_model_of_the_paper_takes_steps_at_its_full_size(config):
+    """On one short window, since a whole batch takes minutes on a CPU."""
+    task = replace(
+        config.task, window=8, examples=0, example_length=3, document_length=9, documents=1
+    )
+    train = replace(config.train, batch_size=1, precision="float32")
+    learner = restore(replace(config, task=task, train=train), None)
+    first, second = (learner.step(step).item() for step in (1, 2))
+    assert config.model.width == 768
+    assert second < first
+
+
+@pytest.mark.parametrize(
+    ("gains", "gain", "flat"),
+    [
+        ([0.10, 0.11, 0.12], "holds", "does not hold"),
+        ([0.010, 0.011, 0.012], "holds", "holds"),
+        ([-0.10, -0.11, -0.12], "does not hold", "holds"),
+        ([-0.10, 0.0, 0.12], "inconclusive", "inconclusive"),
+        ([0.5], "inconclusive", "inconclusive"),
+    ],
+)
+def test_verdicts_follow_the_interval(gains, gain, flat):
+    assert gain_claim("", "", "", gains).verdict == gain
+    assert flat_claim("", "", "", gains, 0.02).verdict == flat
+
+
+def test_a_claim_on_several_intervals_needs_them_all():
+    assert judge((1, 2), (-1, 2)) == "inconclusive"
+    assert judge((1, 2), (-2, -1)) == "does not hold"
+
+
+def test_the_interval_over_seeds_is_students():
+    values = np.array([0.3, 0.1, 0.25, 0.4])
+    assert student(values) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+
+
+def test_accuracy_is_read_where_the_loss_first_reaches_the_level():
+    losses, accuracies = [4.0, 2.0, 1.0, 1.6, 0.5], [0.0, 0.2, 0.6, 0.0, 0.9]
+    assert depth.accuracy_at(losses, accuracies, 1.5) == pytest.approx(0.4)
+    assert depth.accuracy_at(losses, accuracies, 0.5) == 0.9
+    assert depth.accuracy_at(losses, accuracies, 4.0) == 0.0
+
+
+def test_a_model_that_copies_its_first_example_is_right_in_a_third_of_the_orders():
+    examples = torch.tensor([[[1], [2], [3]], [[3], [3], [3]]])
+    prompts = FewShot(torch.zeros(2).long(), examples, examples[:, 0], torch.eye(4)[[2, 2]])
+    found = order.accuracy_by_order(lambda text: torch.eye(4)[text[:, 0]], prompts, 0)
+    assert found == [0, 0, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("ginc-dept", "Did you mean ginc-depth?"),
+        ("ginc-depth --scale huge", "Choose laptop or paper"),
+        ("ginc-depth model.layers=3", "The study itself sets model.layers"),
+        ("ginc-depth seed=3", "Use --seeds"),
+        ("ginc-depth --seeds 1,1", "repeats a seed"),
+        ("ginc-depth --seeds a", "whole numbers"),
+        ("ginc-depth --model gpt2", "no use for --model"),
+        ("ginc-depth task.mixture=m.json", "Leave task.mixture out"),
+        ("theorem-1 train.steps=3", "trains no model"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_is_written(cli, arguments, message):
+    result = cli("reproduce", *arguments.split())
+    assert (result.status, message in result.err, Path("studies").exists()) == (2, True, False)
+
+
+def test_with_no_name_the_studies_are_listed(cli):
+    assert all(name in cli("reproduce").out for name in STUDIES)
