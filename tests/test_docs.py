@@ -22,6 +22,14 @@ def test_the_python_on_the_posteriors_page_runs_and_learns(tmp_path, monkeypatch
     assert (names["u"].log_probs.argmax(-1) == names["y"]).float().mean() > 0.9
 
 
+def test_the_mixture_and_the_python_on_the_concepts_page_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.json").write_text(blocks("docs/concepts.md", "json"), encoding="utf-8")
+    names = {}
+    exec(blocks("docs/concepts.md", "python"), names)
+    assert names["belief"].posterior[0, 0] > 0.9
+
+
 @pytest.mark.parametrize(("overrides", "steps"), [([], 2000), (["posterior=ivon"], 9000)])
 def test_the_example_file_means_what_it_says(tmp_path, overrides, steps):
     path = tmp_path / "example.yaml"

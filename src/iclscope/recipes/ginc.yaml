@@ -1,10 +1,10 @@
 # The GINC data, with a model small enough to train in minutes on a laptop.
-# The window matters: with 200 tokens or fewer, examples help a transformer much less.
+# The window holds the paper's longest prompt. With a shorter one, examples help a transformer less.
 task:
   family: hmm
   vocabulary: 50
   concepts: 5
-  window: 400
+  window: 720
   examples: 16
   example_length: 5
   smoothing: 0.01
@@ -15,17 +15,17 @@ model:
   positions: rotary
 train:
   optimizer: muon
-  steps: 2100
-  batch_size: 4
+  steps: 2400
+  batch_size: 2
   warmup: 50
   final_rate: 0.03
 muon:
   lr: 0.01
   weight_decay: 0.2
 laplace:
-  prompts: 16
+  prompts: 8
 readings:
-  every: 300
+  every: 400
   prompts: 1024
 
 when:

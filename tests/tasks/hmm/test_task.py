@@ -134,7 +134,7 @@ def test_random_pretraining_is_uniform_and_so_is_its_predictor():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"examples": 70}, "424 tokens, past task.window"),
+        ({"examples": 120}, "724 tokens, past task.window"),
         ({"document_length": 100}, "no token to predict"),
         ({"entities": 200}, "past the limits"),
         ({"documents": 10**6}, "more than the limit"),

@@ -15,11 +15,13 @@ RECIPES = {"laptop": "ginc", "paper": "ginc-paper"}
 SEEDS = {"laptop": (4, 5, 6, 7), "paper": (0, 1, 2, 3, 4)}  # The recipe was tuned on seed 0.
 FLAT = 0.02  # A gain in accuracy under this is no learning.
 BASE: Variants = {"transformer": ()}
+_SIZE = {"laptop": ("readings.prompts=320",), "paper": ()}  # The seeds make up for fewer prompts.
 
 
 def finished(request: Request, variants: Variants = BASE) -> dict[str, list[RunFolder]]:
     seeds = chosen_seeds(request, SEEDS[request.scale])
-    planned = plan(request, RECIPES[request.scale], variants, seeds)
+    sized = {name: (*_SIZE[request.scale], *settings) for name, settings in variants.items()}
+    planned = plan(request, RECIPES[request.scale], sized, seeds)
     if any(config.task.mixture for entries in planned.values() for config, _ in entries):
         raise UserError(
             "These studies draw new GINC concepts for each seed. Leave task.mixture out, or pass "

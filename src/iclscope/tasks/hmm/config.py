@@ -27,7 +27,7 @@ class HMMConfig:
     corpus: str | None = file_path()
     documents: int = bounded(1000, at_least=1)
     document_length: int = bounded(10_240, at_least=3, at_most=2**20)
-    window: int = bounded(400, at_least=2, at_most=16_384)
+    window: int = bounded(720, at_least=2, at_most=16_384)
     examples: int = bounded(16, at_least=0)
     example_length: int = bounded(5, at_least=2)
     smoothing: float = bounded(0.01, at_least=0, at_most=1)
