@@ -212,8 +212,10 @@ def _claim(name: str, words: str, better: str, worse: str, results: Results) -> 
     )
     if gap.low <= 0 <= gap.high:
         evidence += " The gap is noise."
-    if gap.high < _GPT3[better] - _GPT3[worse]:
-        evidence += " It is smaller than GPT-3's."
+    elif gap.high < 0:
+        evidence += " The gap runs the other way."
+    if all(results.gap(condition, ZERO).high < 0 for condition in (better, worse)):
+        evidence += f" Both are worse than no examples, at {results.right[ZERO].mean():.1%}."
     return Claim(
         name,
         f"{words} (GPT-3: {_GPT3[better]:.1%} against {_GPT3[worse]:.1%}).",
