@@ -53,7 +53,11 @@ def summary_of(predictor, truth=TRUTH):
         torch.rand(len(X)),
         0,
     )
-    summary = Questions(measured, truth, 8).summary() | {"labels": ["no", "yes"], "orders": 3}
+    summary = Questions(measured, truth, 8).summary() | {
+        "labels": ["no", "yes"],
+        "orders": 3,
+        "items": len(X),
+    }
     json.dumps(summary, allow_nan=False)
     return summary, [part["verdict"] for part in advice(summary)]
 
@@ -91,6 +95,13 @@ def test_calibration_takes_a_constant_bias_out_exactly():
     for measure in ("accuracy", "loss"):
         assert summary["bias"]["calibrated"][measure] == pytest.approx(unbiased[measure])
     assert verdicts[3] == "It leans to “yes”; calibration helps, so use it."
+
+
+@pytest.mark.parametrize("truth", [TRUTH, [None] * len(X)])
+def test_a_lean_that_an_empty_input_does_not_show_is_still_reported(truth):
+    summary, verdicts = summary_of(lambda _, x: np.where(x == 0, 0, x - 5), truth)
+    assert summary["bias"]["empty"] == pytest.approx([0.5, 0.5])
+    assert verdicts[3].startswith("It leans to “no”")
 
 
 def test_items_with_no_label_count_in_no_accuracy():

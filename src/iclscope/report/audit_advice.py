@@ -17,7 +17,9 @@ RISKS = {
 }
 
 _NOTABLE = 0.05  # The share of answers whose change is worth acting on.
-_BIASED = 0.15  # How far above an even share a label's probability for no input may be.
+_BIASED = 0.15  # How far above its due share a label may be, for no input or among the answers.
+_NEARLY_ALL = 0.9  # The share of answers that is a lean even where the due share is unknown.
+_FEWEST_ANSWERS = 30
 _LOW_MASS = 0.1
 _BEST_OF_EIGHT = 2.73 / 1.96  # Bonferroni's widening of an interval that was picked as the best.
 
@@ -164,11 +166,21 @@ def _bias(summary: Record) -> tuple[str, str]:
         f"For an empty input the reported prompt gives “{label}” {top:.0%}, where even would be "
         f"{1 / len(labels):.0%}. "
     )
-    leans = top > 1 / len(labels) + _BIASED
-    verdict = f"It leans to “{label}”" if leans else "It has no strong lean"
+    verdict = (
+        f"It leans to “{label}”" if top > 1 / len(labels) + _BIASED else "It has no strong lean"
+    )
+    # A lean on real inputs need not show on an empty one.
+    expected = bias["true"] or [_NEARLY_ALL - _BIASED] * len(labels)
+    excess, index = max((bias["predicted"][k] - expected[k], k) for k in range(len(labels)))
+    if excess > _BIASED and summary["items"] >= _FEWEST_ANSWERS:
+        verdict = f"It leans to “{labels[index]}”"
+        truth = f", where {expected[index]:.0%} have that label" if bias["true"] else ""
+        evidence = (
+            f"That is its answer to {bias['predicted'][index]:.0%} of the items{truth}. {evidence}"
+        )
     if not (change := bias["over_raw"]):
         return f"{verdict}.", (
-            f"{evidence}Dividing that out changes {written(bias['changed'])} of the answers."
+            f"{evidence}Dividing that prediction out changes {written(bias['changed'])} of the answers."
         )
     action = {
         1: "calibration helps, so use it",
@@ -176,7 +188,7 @@ def _bias(summary: Record) -> tuple[str, str]:
         -1: "calibration does harm",
     }[_gain(change)]
     return f"{verdict}; {action}.", (
-        f"{evidence}When each prompt's own bias is divided out, {_effect(change)}."
+        f"{evidence}When each prompt's prediction for it is divided out, {_effect(change)}."
     )
 
 
