@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from dataclasses import dataclass
@@ -42,6 +43,11 @@ TINY_GINC = (
     "train.precision=float32 readings.every=6 readings.prompts=16 laplace.prompts=4 "
     "laplace.samples=4 ivon.samples=2"
 )
+TINY_REGRESSION = (
+    "device=cpu task.dim=2 task.examples=4 task.tasks=3 model.layers=2 model.width=16 "
+    "model.heads=2 train.steps=12 train.batch_size=16 train.warmup=3 train.precision=float32 "
+    "readings.every=6 readings.prompts=64 laplace.prompts=16 ivon.samples=3"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +84,11 @@ def tiny_ginc():
 
 
 @pytest.fixture(scope="session")
+def tiny_regression():
+    return TINY_REGRESSION.split()
+
+
+@pytest.fixture(scope="session")
 def tiny_config(tiny):
     return lambda *overrides: load_config("grok", [*tiny, *overrides])
 
@@ -94,6 +105,12 @@ def _finished(tiny_config, tmp_path_factory):
 def finished(_finished, tmp_path):
     """A finished tiny run, which the test may change."""
     return RunFolder(shutil.copytree(_finished, tmp_path / "finished"))
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Saving the figures takes most of a tiny run's time."""
+    monkeypatch.setattr("iclscope.report.page.save_figure", lambda *_: "")
 
 
 @pytest.fixture(scope="session")
@@ -124,5 +141,29 @@ def cli(monkeypatch, capsys, tmp_path):
         with pytest.raises(SystemExit) as stopped:
             main()
         return Result(stopped.value.code or 0, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def ask(cli):
+    """The strict JSON that a command prints."""
+
+    def call(*arguments):
+        result = cli(*arguments, "--json")
+        assert result.status == 0, result.err
+        return json.loads(result.out, parse_constant=pytest.fail)
+
+    return call
+
+
+@pytest.fixture
+def refusal(cli):
+    """The message with which a command is refused."""
+
+    def call(*arguments):
+        result = cli(*arguments)
+        assert (result.status, result.out) == (2, "")
+        return result.err.splitlines()[-1]
 
     return call

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Real
 from torch import Tensor
 
-Tokens = Int[Tensor, "batch length fields"]
+Tokens = Real[Tensor, "batch length fields"]
 
 # A trained model and an exact Bayesian predictor both have this shape: logits at each answer.
 # A predictor that is undefined at an answer gives -inf for every class there.
@@ -19,7 +19,8 @@ class Layout:
 
     A token has `fields` integers below `vocabulary`, each with an embedding table of its own.
     Answers are predicted at positions `first_answer`, `first_answer + answer_stride`, …, and
-    class c is written as the value c of the last field.
+    class c is written as the value c of the last field. With no classes, the fields and the
+    answers are real numbers.
     """
 
     vocabulary: int
@@ -28,6 +29,14 @@ class Layout:
     fields: int = 1
     first_answer: int = 0
     answer_stride: int = 1
+
+    @staticmethod
+    def of_numbers(length: int, fields: int, answer_stride: int = 1) -> "Layout":
+        return Layout(0, 0, length, fields, answer_stride=answer_stride)
+
+    @property
+    def real(self) -> bool:
+        return self.classes == 0
 
     @property
     def answers(self) -> slice:
@@ -38,9 +47,12 @@ class Layout:
 class Prompts:
     """A batch of prompts. The last answer of each is its query, the one that is scored.
 
-    `subsets` names groups of prompts whose accuracy is reported apart.
+    `subsets` names groups of prompts whose accuracy is reported apart. Of real-valued answers the
+    last `scored` count, and their squared errors and variances are divided by `unit`.
     """
 
     tokens: Tokens
-    targets: Int[Tensor, "batch answers"]
+    targets: Real[Tensor, "batch answers"]
     subsets: Mapping[str, Bool[Tensor, " batch"]] = field(default_factory=dict)
+    scored: int = 1
+    unit: float = 1

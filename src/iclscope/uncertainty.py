@@ -1,8 +1,9 @@
-"""Predictive entropy, split into its aleatoric and epistemic parts."""
+"""Predictive entropy or variance, split into its aleatoric and epistemic parts."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from jaxtyping import Float
@@ -26,6 +27,23 @@ class Uncertainty:
     aleatoric: Float[Tensor, "*batch"]
     epistemic: Float[Tensor, "*batch"]
     log_probs: Float[Tensor, "*batch classes"]
+
+
+@dataclass(frozen=True)
+class Variance:
+    """A real-valued prediction averaged over weight samples, and its variance.
+
+    `aleatoric` is the mean of the samples' variances, `epistemic` the variance of their means, and
+    `total` the sum of the two.
+    """
+
+    total: Float[Tensor, "*batch"]
+    aleatoric: Float[Tensor, "*batch"]
+    epistemic: Float[Tensor, "*batch"]
+    mean: Float[Tensor, "*batch"]
+
+
+Split = TypeVar("Split", Uncertainty, Variance)
 
 
 def decompose(
@@ -85,10 +103,37 @@ def decompose_blocks(blocks: Iterable[Float[Tensor, "_samples *batch classes"]])
     )
 
 
-def concatenate(parts: Iterable[Uncertainty]) -> Uncertainty:
+@torch.no_grad()
+def decompose_variance(samples: Iterable[tuple[Tensor, Tensor | float]]) -> Variance:
+    """Split the variance of the equal mixture of the samples, each a mean and a variance.
+
+    Welford's update keeps a small spread exact beside a large mean, in constant memory.
+    """
+    count = 0
+    for count, (sample, variance) in enumerate(samples, 1):
+        if count == 1:
+            home, dtype = sample.device, torch.promote_types(sample.dtype, torch.float32)
+            place = "cpu" if home.type == "mps" else home
+            mean, squares, noise = torch.zeros(3, *sample.shape, dtype=torch.float64, device=place)
+        gap = sample.to(place).double() - mean
+        mean += gap / count
+        squares += gap**2 * (1 - 1 / count)
+        noise += torch.as_tensor(variance, dtype=torch.float64, device=place)
+    if count == 0:
+        raise ValueError("There are no samples to average. Ask for at least one.")
+    if not (squares + noise).isfinite().all():
+        raise NonFiniteError(
+            "The predictions hold NaN or inf. Check that the model has not diverged."
+        )
+    parts = (noise + squares) / count, noise / count, squares / count, mean
+    return Variance(*(part.to(dtype).to(home) for part in parts))
+
+
+def concatenate(parts: Iterable[Split]) -> Split:
     """The pieces of one batch, joined on the CPU."""
-    columns = zip(*(vars(part).values() for part in parts), strict=True)
-    return Uncertainty(*(torch.cat(column).cpu() for column in columns))
+    pieces = list(parts)
+    columns = zip(*(vars(piece).values() for piece in pieces), strict=True)
+    return type(pieces[0])(*(torch.cat(column).cpu() for column in columns))
 
 
 def entropy(log_probs: Float[Tensor, "*batch classes"]) -> Float[Tensor, "*batch"]:

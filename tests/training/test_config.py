@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from iclscope.errors import UserError
 from iclscope.settings import flatten
-from iclscope.training.recipes import default_folder, load_config
+from iclscope.training.recipes import RECIPES, default_folder, load_config
 
 KEYS = list(flatten(asdict(load_config("grok"))))
 FILE = "recipe: grok\n# café\nseed: 3\nadamw:\n  lr: 1e-3\nmodel:\n  tied: true\n"
@@ -132,5 +132,5 @@ def test_the_defaults_are_the_grok_recipe(tmp_path):
 
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
-    keys = {*KEYS, *flatten(asdict(load_config("ginc")))}
+    keys = {key for recipe in RECIPES for key in flatten(asdict(load_config(recipe)))}
     assert [key for key in keys if f"`{key}`" not in page] == []

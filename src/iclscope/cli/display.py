@@ -72,16 +72,20 @@ def print_table(
 def _print_metrics(
     key: str, rows: Iterable[tuple[str, dict[str, Any]]], exact: Sequence[str] = ()
 ) -> None:
+    """Real-valued answers have no accuracy, so their exact predictors are shown by loss."""
+    labelled = list(rows)
+    names = [name for name in _METRICS if name != "accuracy" or labelled[0][1][name] is not None]
+
     def cells(label: str, row: dict[str, Any]) -> list[str]:
         references = (row["references"][name] for name in exact)
         return [
             label,
-            *(metric(row[name]) for name in _METRICS),
-            *("undefined" if r["undefined"] == 1 else metric(r["accuracy"]) for r in references),
+            *(metric(row[name]) for name in names),
+            *("undefined" if r.get("undefined") == 1 else metric(r[names[0]]) for r in references),
         ]
 
-    titles = (key, *_METRICS.values(), *(f"{name}\naccuracy" for name in exact))
-    print_table(titles, (cells(*row) for row in rows))
+    titles = (key, *(_METRICS[name] for name in names), *(f"{name}\n{names[0]}" for name in exact))
+    print_table(titles, (cells(*row) for row in labelled))
 
 
 def paragraph(text: str, style: str | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from iclscope.cli.display import paragraph, print_table, printable
+from iclscope.cli.display import paragraph, print_table, printable, say
 from iclscope.cli.output import AsJson, emit
 from iclscope.errors import UserError
 from iclscope.report.words import metric
@@ -51,10 +51,55 @@ def hmm(
         lines = (json.dumps(record, allow_nan=False) + "\n" for record in records)
         write_atomically(out.expanduser(), "".join(lines))
     settings = {"smoothing": smoothing, "restart": restart, "out": out and str(out)}
-    emit(as_json, summarise(records) | settings, _print)
+    emit(as_json, summarise(records) | settings, _print_documents)
 
 
-def _print(record: dict[str, Any]) -> None:
+@app.command()
+def regression(
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="The task.* keys, seed and readings.prompts."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score the Bayes estimators of in-context regression on new tasks."""
+    from iclscope.tasks.regression.oracle import score_estimators
+    from iclscope.tasks.regression.task import RegressionTask
+    from iclscope.training.config import parse
+    from iclscope.training.hardware import keep_freed_memory
+    from iclscope.training.recipes import parse_overrides
+
+    typed = parse_overrides(overrides or ())
+    config = parse({"readings.prompts": 2000} | typed | {"task.family": "regression"})
+    for key in typed.keys() - {"seed", "readings.prompts"}:
+        if not key.startswith("task.") or key in ("task.family", "task.layout"):
+            raise UserError(f"{key} has no effect on the estimators. Leave it out.")
+    keep_freed_memory()
+    task = RegressionTask(config.task, config.seed)
+    emit(as_json, score_estimators(task, config.readings.prompts, config.seed, say), _print_losses)
+
+
+def _print_losses(record: dict[str, Any]) -> None:
+    print_table(
+        ("estimator", "loss", "standard error", "predicted variance"),
+        (
+            (name, metric(record[name]), metric(error), metric(record["variances"][name]))
+            for name, error in record["errors"].items()
+        ),
+    )
+    paragraph(
+        f"Squared error over D, on {record['prompts']:,} prompts of new tasks, against noisy "
+        f"targets. Against noiseless ones it is lower by {record['noise_floor']:.3g}."
+    )
+    if record["width"] is not None:
+        paragraph(f"The smoothing width, tuned on other prompts, is {record['width']:.2g}.")
+    if record["sampling_error"] is not None:
+        paragraph(f"Sampling adds about {record['sampling_error']:.1g} to the laplace loss.")
+
+
+def _print_documents(record: dict[str, Any]) -> None:
     paragraph(
         f"Loss: {record['loss']:.5f} nats a token. Documents: {record['documents']:,}. "
         f"Tokens: {record['tokens']:,}.",

@@ -62,8 +62,9 @@ class LiveProgress:
     def advanced(self, step: int, rows: Sequence[Row]) -> None:
         for row in rows:
             if row["split"] == self._split:
+                name = "loss" if row["accuracy"] is None else "accuracy"
                 self._reading = (
-                    f"{self._split} accuracy {row['accuracy']:.2f}  EU {metric(row['epistemic'])}  "
+                    f"{self._split} {name} {row[name]:.2f}  EU {metric(row['epistemic'])}  "
                 )
         left = duration(self._seconds_left(step))
         line = f"{step:,}/{self._config.train.steps:,}  {self._reading}{left} left"

@@ -5,19 +5,18 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from iclscope.models.config import ModelConfig
-from iclscope.models.embedding import Embedding
+from iclscope.models.embedding import Embedding, Projection
 from iclscope.prompts import Layout, Tokens
 
 
 class SequenceModel(nn.Module):
-    """Maps tokens to logits at the layout's answer positions.
+    """Maps tokens to logits at the layout's answer positions, or to a mean and a log-variance.
 
-    A subclass makes its parts on the meta device, and then calls `_initialise`.
+    A subclass makes all but the read-out on the meta device, and then calls `_initialise`.
     """
 
-    embedding: Embedding
+    embedding: Embedding | Projection
     blocks: nn.Module
-    head: nn.Linear
 
     def __init__(self, config: ModelConfig, layout: Layout) -> None:
         super().__init__()
@@ -27,7 +26,11 @@ class SequenceModel(nn.Module):
         self, tokens: Tokens, query_only: bool = False
     ) -> Float[Tensor, "batch answers classes"]:
         """With `query_only`, the one answer is the last."""
-        return self.head(self.features(tokens, query_only))
+        features = self.features(tokens, query_only)
+        if not self.layout.real:
+            return self.head(features)
+        # The variance only watches the features, so the mean learns as under squared error alone.
+        return torch.cat([self.head(features), self.spread(features.detach())], -1)
 
     def features(
         self, tokens: Tokens, query_only: bool = False
@@ -36,8 +39,13 @@ class SequenceModel(nn.Module):
 
     def _initialise(self, generator: torch.Generator) -> None:
         """A separate read-out starts small, so that the untrained model predicts near uniformly."""
+        with torch.device("meta"):
+            self.head = nn.Linear(self.config.width, self.layout.classes or 1, bias=False)
+            if self.layout.real:
+                self.spread = nn.Linear(self.config.width, 1)
         self.to_empty(device="cpu")
         if self.config.tied:
+            assert isinstance(self.embedding, Embedding)
             self.head.weight = self.embedding.answers
         for name, weight in self.named_parameters():
             if weight is self.embedding.positions or ".bias" in name:
@@ -46,6 +54,10 @@ class SequenceModel(nn.Module):
                 nn.init.ones_(weight)
             else:
                 n = weight.shape[1]
-                variance = {"embedding": 1 / n, "blocks": 1 / (3 * n), "head": 1 / n**2}
-                std = self.config.init_std or variance[name.partition(".")[0]] ** 0.5
+                variance = {
+                    "embedding": 1 / n,
+                    "blocks": 1 / (3 * n),
+                }
+                part = name.partition(".")[0]
+                std = self.config.init_std or variance.get(part, 1 / n**2) ** 0.5
                 nn.init.normal_(weight, std=std, generator=generator)

@@ -10,6 +10,23 @@ from iclscope.prompts import Layout, Tokens
 Stream = Float[Tensor, "batch length width"]
 
 
+def make_embedding(width: int, layout: Layout, positions: bool) -> "Embedding | Projection":
+    return (Projection if layout.real else Embedding)(width, layout, positions)
+
+
+class Projection(nn.Module):
+    """A linear map of a token's real fields, plus a learned position if any."""
+
+    def __init__(self, width: int, layout: Layout, positions: bool) -> None:
+        super().__init__()
+        self.fields = nn.Parameter(torch.empty(layout.fields, width))
+        self.positions = nn.Parameter(torch.empty(layout.length, width)) if positions else None
+
+    def forward(self, tokens: Tokens) -> Stream:
+        x = (tokens @ self.fields).to(self.fields.dtype)
+        return x if self.positions is None else x + self.positions[: x.shape[1]]
+
+
 class Embedding(nn.Module):
     """The sum of one table row for each field of a token, and of a learned position if any.
 

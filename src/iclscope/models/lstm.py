@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
-from iclscope.models.embedding import Embedding
+from iclscope.models.embedding import make_embedding
 from iclscope.prompts import Layout, Tokens
 
 
@@ -14,10 +14,9 @@ class LSTM(SequenceModel):
     def __init__(self, config: ModelConfig, layout: Layout, generator: torch.Generator) -> None:
         super().__init__(config, layout)
         with torch.device("meta"):  # Skips the default initialisation, and its global randomness.
-            self.embedding = Embedding(config.width, layout, positions=False)
+            self.embedding = make_embedding(config.width, layout, positions=False)
             self.blocks = nn.LSTM(config.width, config.width, config.layers, batch_first=True)
             self.norm = nn.LayerNorm(config.width, bias=False)
-            self.head = nn.Linear(config.width, layout.classes, bias=False)
         self._initialise(generator)
 
     def features(

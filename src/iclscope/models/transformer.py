@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
-from iclscope.models.embedding import Embedding, Stream
+from iclscope.models.embedding import Stream, make_embedding
 from iclscope.prompts import Layout, Tokens
 
 Turns = Complex[Tensor, "length 1 pairs"]
@@ -23,10 +23,9 @@ class Transformer(SequenceModel):
     def __init__(self, config: ModelConfig, layout: Layout, generator: torch.Generator) -> None:
         super().__init__(config, layout)
         with torch.device("meta"):  # Skips the default initialisation, and its global randomness.
-            self.embedding = Embedding(config.width, layout, config.positions == "learned")
+            self.embedding = make_embedding(config.width, layout, config.positions == "learned")
             self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
             self.norm = nn.LayerNorm(config.width, bias=False)
-            self.head = nn.Linear(config.width, layout.classes, bias=False)
         self._initialise(generator)
 
     def features(

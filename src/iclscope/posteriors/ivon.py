@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from iclscope.posteriors.calls import Forward, call, evaluating, logits_of
 from iclscope.seeds import stream
-from iclscope.uncertainty import Uncertainty, decompose
+from iclscope.uncertainty import Uncertainty, Variance, decompose, decompose_variance
 
 FORMAT_VERSION = 1
 
@@ -187,6 +187,42 @@ class IVON(torch.optim.Optimizer):
 
         with evaluating(model):
             return decompose(predictions())
+
+    def predict_variance(
+        self,
+        model: nn.Module,
+        x: Any,
+        samples: int = 64,
+        *,
+        noise_variance: float | None = None,
+        seed: int = 0,
+        forward: Forward | None = None,
+    ) -> Variance:
+        """`predict` for real-valued outputs.
+
+        With `noise_variance` the model gives the mean. Without it, the model gives a pair: the
+        mean and its own variance.
+        """
+        if noise_variance is not None and not 0 <= noise_variance < math.inf:
+            raise ValueError(f"noise_variance={noise_variance} is not a finite number from 0 up.")
+        self._warn_if_unlearned()
+
+        def predictions() -> Iterator[tuple[Tensor, Tensor | float]]:
+            for draw in range(samples):
+                with self._perturbed(seed, "predict", draw):
+                    output = (forward or call)(model, x)
+                if noise_variance is not None:
+                    yield logits_of(output), noise_variance
+                elif isinstance(output, tuple) and len(output) == 2:
+                    yield output
+                else:
+                    raise TypeError(
+                        "The model gives no (mean, variance) pair. Pass noise_variance, or return "
+                        "such a pair from forward=lambda model, batch: ..."
+                    )
+
+        with evaluating(model):
+            return decompose_variance(predictions())
 
     def initial_share(self) -> float:
         """The share of the curvature that is still `hess_init`: the median of β₂ᵗh₀/h."""

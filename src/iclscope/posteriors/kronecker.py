@@ -41,6 +41,12 @@ class Curvature:
         else:
             self.classes += (probs.sum(0).diag() - probs.T @ probs).cpu()
 
+    def add_gaussian(self, features: Float[Tensor, "n d"], noise_variance: float) -> None:
+        """Under Gaussian noise G is I/σ², which is diagonal."""
+        self.positions += len(features)
+        self.features += (features.T @ features).cpu()
+        self.classes += len(features) / noise_variance
+
     def factors(self) -> Factors:
         """Both matrices are singular in ordinary use, so rounding below zero is clamped."""
         g = self.classes / self.positions

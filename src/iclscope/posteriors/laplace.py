@@ -1,4 +1,4 @@
-"""A Kronecker-factored Laplace posterior on the output layer of a trained classifier."""
+"""A Kronecker-factored Laplace posterior on the output layer of a trained model."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from iclscope.files.atomic import write_atomically
 from iclscope.posteriors import kronecker
 from iclscope.posteriors.calls import Forward, call, evaluating, supervised
 from iclscope.seeds import stream
-from iclscope.uncertainty import Uncertainty, decompose_blocks
+from iclscope.uncertainty import Uncertainty, Variance, decompose_blocks
 
 FORMAT_VERSION = 1
 
@@ -38,6 +38,8 @@ class LastLayerLaplace:
         model: Any module that calls `head` once in a forward pass.
         head: The `nn.Linear` whose output is the logits.
         prior_precision: δ. With None, each `fit` chooses it by the marginal likelihood.
+        noise_variance: σ², for a head that gives real numbers in place of logits. Then G = I/σ²,
+            and `predict_variance` takes the place of `predict`.
         diagonal: Keep only the diagonal of G. With None, that is done above 4,096 classes.
         forward: `forward(model, batch)` runs the model, for batches that need more than passing
             on a tensor, the first item of a tuple, or the entries of a dict.
@@ -53,6 +55,7 @@ class LastLayerLaplace:
         head: nn.Module,
         prior_precision: float | None = None,
         *,
+        noise_variance: float | None = None,
         diagonal: bool | None = None,
         forward: Forward | None = None,
     ) -> None:
@@ -63,16 +66,22 @@ class LastLayerLaplace:
                 "head is not an nn.Linear of this model. "
                 f"Pass the one that gives the logits{example}."
             )
-        if head.out_features < 2:
+        if head.out_features < 2 and noise_variance is None:
             raise ValueError(
                 "head has one output, and a softmax over one class has no uncertainty. "
-                "Use a head with a logit for each class."
+                "Use a head with a logit for each class, or pass noise_variance for regression."
             )
         if prior_precision is not None and not 0 < prior_precision < math.inf:
             raise ValueError(
                 f"prior_precision={prior_precision} is not positive and finite. "
                 "Pass such a number, or None to choose it by the marginal likelihood."
             )
+        if noise_variance is not None and not 0 < noise_variance < math.inf:
+            raise ValueError(
+                f"noise_variance={noise_variance} is not positive and finite. Pass the variance of "
+                "the targets around the model's predictions."
+            )
+        self._noise = None if noise_variance is None else float(noise_variance)
         self.prior_precision = None if prior_precision is None else float(prior_precision)
         self.positions = 0
         self._model, self._head, self._forward = model, head, forward or call
@@ -89,7 +98,8 @@ class LastLayerLaplace:
         does not exclude by a `loss_mask`, `mask` or `attention_mask` entry, or by a label of -100.
         """
         weight = self._weight()
-        curvature = kronecker.Curvature(weight.shape[0], weight.shape[1], self._diagonal)
+        diagonal = self._diagonal or self._noise is not None
+        curvature = kronecker.Curvature(weight.shape[0], weight.shape[1], diagonal)
         for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
             features = self._features(batch)
             shape = features.shape[:-1]
@@ -101,13 +111,18 @@ class LastLayerLaplace:
                 )
             rows = features if keep is None else features[keep.to(features.device, torch.bool)]
             for block in rows.reshape(-1, weight.shape[1]).split(max(64, _BLOCK // len(weight))):
-                curvature.add(block, (block @ weight.T).softmax(-1))
+                if self._noise:
+                    curvature.add_gaussian(block, self._noise)
+                else:
+                    curvature.add(block, (block @ weight.T).softmax(-1))
         if curvature.positions == 0:
             raise ValueError(
                 "fit found no supervised position. Pass at least one batch that is not wholly "
                 "masked, and note that a generator is empty after one use."
             )
-        if not curvature.classes.isfinite().all():
+        if not all(
+            part.isfinite().all() for part in (curvature.classes, curvature.features, weight)
+        ):
             raise NonFiniteError(
                 "The logits hold NaN or inf. Check that the model has not diverged."
             )
@@ -123,6 +138,8 @@ class LastLayerLaplace:
         The logits are Gaussian, so one forward pass serves all draws. Each position gets noise of
         its own, and the Monte Carlo error of a mean over positions averages out.
         """
+        if self._noise:
+            raise ValueError("This posterior has a noise_variance. Call predict_variance instead.")
         factors, features, variances = self._spread(x)
         dtype = self._result_dtype
         mean, std = (features @ self._weight().T).to(dtype), variances.sqrt().to(dtype)
@@ -142,6 +159,16 @@ class LastLayerLaplace:
 
         return decompose_blocks(draws())
 
+    def predict_variance(self, x: Any) -> Variance:
+        """For each real-valued output. It is linear in the weights, so no sampling is needed."""
+        if not self._noise:
+            raise ValueError(
+                "This posterior is for classes. Call predict, or make it with a noise_variance."
+            )
+        _, features, spread = self._spread(x)
+        noise, mean = torch.full_like(spread, self._noise), features @ self._weight().T
+        return Variance(*(t.to(self._result_dtype) for t in (noise + spread, noise, spread, mean)))
+
     def logit_covariance(self, x: Any) -> Float[Tensor, "*batch classes classes"]:
         """U·diag(Σ_j (u_jᵀφ)²/(g_i·f_j + δ))·Uᵀ, with U and u_j the eigenvectors of G and F."""
         factors, _, variances = self._spread(x)
@@ -155,6 +182,8 @@ class LastLayerLaplace:
         factors, prior = self._fitted()
         tensors = {k: v.contiguous() for k, v in vars(factors).items() if v is not None}
         tensors["prior_precision"] = torch.tensor(prior, dtype=torch.float64)
+        if self._noise:
+            tensors["noise_variance"] = torch.tensor(self._noise, dtype=torch.float64)
         tensors["positions"] = torch.tensor(self.positions)
         tensors["format_version"] = torch.tensor(FORMAT_VERSION)
         write_atomically(Path(path), safetensors.torch.save(tensors))
@@ -186,6 +215,7 @@ class LastLayerLaplace:
                 f"{expected}. Load it with the model that it was fitted to."
             )
         self._factors, self.prior_precision, self.positions = factors, prior, positions
+        self._noise = float(stored["noise_variance"]) if "noise_variance" in stored else None
         return self
 
     @property

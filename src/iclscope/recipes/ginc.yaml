@@ -33,3 +33,18 @@ when:
     model:
       layers: 2
       width: 96
+  # Each weight sample costs a forward pass, so there are fewer prompts and readings.
+  posterior=ivon:
+    train:
+      optimizer: ivon
+    ivon:
+      lr: 0.05
+      ess: 2e7
+      hess_init: 0.003
+      beta2: 0.999
+      weight_decay: 2e-5
+      clip_radius: 0.04
+      samples: 4
+    readings:
+      every: 600
+      prompts: 256

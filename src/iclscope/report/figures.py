@@ -48,10 +48,10 @@ def trajectory(run: Run) -> Figure:
     for panel in panels[1:]:
         panel.set_ylim(bottom=0)
     _mark_events(panels, run)
-    _step_axis(panels[-1], run)
+    step_axis(panels[-1], run)
     panels[-1].set_xlabel("Training step")
     figure.align_ylabels()
-    return _finish(figure, run)
+    return finish(figure, run)
 
 
 def splits(run: Run) -> Figure:
@@ -64,10 +64,10 @@ def splits(run: Run) -> Figure:
         _accuracy(panel, steps, rows, _HELD_OUT, "model")
         for name, subset in task["subsets"].items():
             if rows[0][f"prompts_{name}"] >= ENOUGH:
-                values = _column(rows, f"accuracy_{name}")
+                values = column(rows, f"accuracy_{name}")
                 panel.plot(steps, values, color=_SUBSET, linewidth=1, label=f"model, on {subset}")
         for name, metrics in run.setup["references"][split].items():
-            panel.axhline(metrics["accuracy"], **_reference_style(name))
+            panel.axhline(metrics["accuracy"], **reference_style(name))
             if metrics["undefined"] > 0.5:
                 panel.annotate(
                     f"undefined on {metrics['undefined']:.0%} of prompts",
@@ -77,13 +77,13 @@ def splits(run: Run) -> Figure:
                     textcoords="offset points",
                     ha="right",
                     fontsize=7,
-                    color=_reference_style(name)["color"],
+                    color=reference_style(name)["color"],
                 )
         panel.set_title(f"{split}: {phrase}")
-        _step_axis(panel, run)
+        step_axis(panel, run)
         panel.set(xlabel="Training step", ylabel="Accuracy")
         panel.label_outer()
-    return _finish(figure, run)
+    return finish(figure, run)
 
 
 def probe(run: Run, kind: str) -> Figure:
@@ -101,12 +101,12 @@ def probe(run: Run, kind: str) -> Figure:
         panel.set_xlabel(sweep["label"])
     for name in rows[0]["references"]:
         exact = [row["references"][name] for row in rows]
-        panels[0].plot(values, _column(exact, "accuracy"), **_reference_style(name))
-        entropy = np.where(_column(exact, "undefined") > 0.5, np.nan, _column(exact, "total"))
-        panels[2].plot(values, entropy, **_reference_style(name))
+        panels[0].plot(values, column(exact, "accuracy"), **reference_style(name))
+        entropy = np.where(column(exact, "undefined") > 0.5, np.nan, column(exact, "total"))
+        panels[2].plot(values, entropy, **reference_style(name))
     for panel in panels[1:]:
         panel.set_ylim(bottom=0)
-    return _finish(figure, run)
+    return finish(figure, run)
 
 
 def grid(run: Run) -> Figure:
@@ -117,10 +117,10 @@ def grid(run: Run) -> Figure:
     for (length, line), colour in zip(by_length(rows).items(), PALETTE, strict=False):
         n, exact = [row["value"] for row in line], [row["references"]["memorising"] for row in line]
         _accuracy(accuracy, n, line, colour, "")
-        distance.plot(n, _column(line, "kl_memorising"), color=colour)
+        distance.plot(n, column(line, "kl_memorising"), color=colour)
         _uncertainty(ours, n, line, "epistemic", colour)
         for panel, metric in ((accuracy, "accuracy"), (theirs, "epistemic")):
-            panel.plot(n, _column(exact, metric), color=colour, **DASHED)
+            panel.plot(n, column(exact, metric), color=colour, **DASHED)
         keys.append(key(f"k = {length}", color=colour))
     accuracy.set(title="Accuracy", ylabel="Accuracy")
     distance.set(title="Distance from the exact predictor", ylabel="KL(exact ‖ model) (nats)")
@@ -143,28 +143,47 @@ def distance(run: Run) -> Figure:
     loss, kl = figure.subplots(1, 2, sharex=True)
     steps, exact = run.series(task["seen"], "step"), run.setup["references"][task["seen"]]
     loss.plot(steps, run.series(task["seen"], "sequence_loss"), color=_SEEN)
-    loss.axhline(exact["memorising"]["sequence_loss"], **_reference_style("memorising"))
-    for (split, phrase), colour in zip(
-        task["splits"].items(), (_SEEN, BLUE, PINK, ORANGE), strict=False
-    ):
-        values = _column(run.rows_of(split), "kl_memorising")
-        kl.plot(steps, values, color=colour, label=f"{split}: {phrase}")
+    loss.axhline(exact["memorising"]["sequence_loss"], **reference_style("memorising"))
+    for split, colour in split_colours(run).items():
+        values = column(run.rows_of(split), "kl_memorising")
+        kl.plot(steps, values, color=colour, label=f"{split}: {task['splits'][split]}")
     loss.set_ylabel("Loss on documents (nats a token)")
     kl.set(ylabel="KL(exact ‖ model) (nats)", ylim=(0, None))
     for panel in (loss, kl):
-        _step_axis(panel, run)
+        step_axis(panel, run)
         panel.set_xlabel("Training step")
-    return _finish(figure, run)
+    return finish(figure, run)
 
 
-def _column(rows: Sequence[Row], metric: str) -> np.ndarray:
+def position(run: Run) -> Figure:
+    """Where the model stands between the two exact predictors, over training."""
+    figure, task = Figure(figsize=(WIDTH, 2.8)), run.setup["task"]
+    panel = figure.subplots()
+    for split, colour in split_colours(run).items():
+        values = np.array([row.get("memorisation") for row in run.rows_of(split)], dtype=float)
+        if np.isfinite(values).any():
+            label = f"{split}: {task['splits'][split]}"
+            panel.plot(run.series(split, "step"), values, color=colour, label=label)
+    panel.set_yticks([0, 0.5, 1], ["generalising: 0", "0.5", "memorising: 1"])
+    panel.set(xlabel="Training step", ylim=(-0.04, 1.04))
+    step_axis(panel, run)
+    return finish(figure, run)
+
+
+def split_colours(run: Run) -> dict[str, str]:
+    task, spare = run.setup["task"], iter((PINK, ORANGE))
+    fixed = {task["seen"]: _SEEN, task["held_out"]: _HELD_OUT}
+    return {split: fixed.get(split) or next(spare) for split in task["splits"]}
+
+
+def column(rows: Sequence[Row], metric: str) -> np.ndarray:
     return np.array([row[metric] for row in rows], dtype=float)  # None becomes a gap in the line.
 
 
 def _accuracy(panel: Axes, x: list[float], rows: Sequence[Row], colour: str, label: str) -> None:
-    accuracy = _column(rows, "accuracy")
+    accuracy = column(rows, "accuracy")
     panel.plot(x, accuracy, color=colour, label=label, marker="o" if len(x) == 1 else None)
-    low, high = wilson(accuracy, _column(rows, "prompts"))
+    low, high = wilson(accuracy, column(rows, "prompts"))
     panel.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
     panel.set_ylim(-0.03, 1.04)
 
@@ -172,15 +191,15 @@ def _accuracy(panel: Axes, x: list[float], rows: Sequence[Row], colour: str, lab
 def _uncertainty(
     panel: Axes, x: list[float], rows: Sequence[Row], metric: str, colour: str
 ) -> None:
-    values = _column(rows, metric)
+    values = column(rows, metric)
     panel.plot(x, values, color=colour, marker="o" if len(x) == 1 else None)
     if metric == "epistemic":
-        half = Z * _column(rows, "epistemic_se")
+        half = Z * column(rows, "epistemic_se")
         panel.fill_between(x, values - half, values + half, color=colour, alpha=0.2, linewidth=0)
     panel.set_ylabel(_UNCERTAINTIES[metric])
 
 
-def _reference_style(name: str) -> dict[str, Any]:
+def reference_style(name: str) -> dict[str, Any]:
     colour, dashes = _REFERENCES.get(name, ("#000000", "-."))
     label = f"exact {name} predictor"
     return {"color": colour, "linestyle": dashes, "linewidth": 1.2, "label": label}
@@ -209,13 +228,13 @@ def _mark_events(panels: Sequence[Axes], run: Run) -> None:
         )
 
 
-def _step_axis(panel: Axes, run: Run) -> None:
+def step_axis(panel: Axes, run: Run) -> None:
     panel.set_xlim(0, max(1, run.summary["steps"]))
     panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
-def _finish(figure: Figure, run: Run) -> Figure:
+def finish(figure: Figure, run: Run) -> Figure:
     keys: dict[str, Any] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()

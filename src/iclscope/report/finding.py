@@ -1,7 +1,7 @@
 """What happened in a run, in plain words."""
 
 from iclscope.monitor import phases
-from iclscope.report import grid
+from iclscope.report import grid, regression_finding
 from iclscope.runs.folder import Run
 
 _HEADLINES = {
@@ -17,7 +17,9 @@ _DELAY = 3  # Held-out accuracy that comes this many times as late as training a
 
 
 def headline(run: Run) -> str:
-    """Where the run has a grid of few-shot prompts, that leads. Otherwise the phase does."""
+    """The phase leads only where the run has no surer measure of what the model has become."""
+    if run.real:
+        return regression_finding.headline(run)
     if "grid" not in run.probes or run.summary["phase"] == "untrained":
         return _HEADLINES[run.summary["phase"]]
     if grid.rise_with_examples(run.probes["grid"]["rows"]).clear:
@@ -30,6 +32,8 @@ def finding(run: Run) -> str:
 
 
 def evidence(run: Run) -> str:
+    if run.real:
+        return regression_finding.evidence(run)
     if "grid" in run.probes:
         return f"{_few_shot(run)} {_beside_exact(run)}"
     return f"{_uncertainty(run)} {_accuracy(run)}"
@@ -44,35 +48,14 @@ def caveats(run: Run) -> list[str]:
         notes.append(
             f"The run is unfinished, at step {summary['steps']:,} of {summary['planned_steps']:,}."
         )
-    phase, accuracy = summary["phase"], final["accuracy"]
-    if "sequence_loss" in summary["final"][task["seen"]]:
-        notes += _document_caveats(run)
-    elif accuracy < _POOR if phase == "generalising" else accuracy >= _ACCURATE:
+    if run.real or "sequence_loss" in summary["final"][task["seen"]]:
         notes.append(
-            f"The labels disagree with the phase `{phase}`, which is read from uncertainty alone: "
-            f"accuracy is {accuracy:.2f}. Trust the labels."
+            "The phase rules expect AU to fall near zero. Here some of it is irreducible, so they "
+            "tell little more than `untrained` from `learning`."
         )
-    fitted = next(
-        (r["step"] for r in run.rows_of(task["seen"]) if r["accuracy"] >= _ACCURATE), None
-    )
-    if fitted and (reached := summary["events"]["accuracy_90"]):
-        verdict = (
-            "generalisation was delayed"
-            if reached >= _DELAY * fitted
-            else "there was no long delay"
-        )
-        notes.append(f"Accuracy on training prompts reached 0.90 at step {fitted:,}, so {verdict}.")
-    for name, phrase in task["subsets"].items():
-        if accuracy >= _POOR and final[f"prompts_{name}"] < ENOUGH:
-            notes.append(
-                f"This says little about {phrase}: only {final[f'prompts_{name}']} of the "
-                f"{final['prompts']:,} scored are such."
-            )
-        elif accuracy >= _POOR:
-            notes.append(
-                f"On {phrase} ({final[f'prompts_{name}']:,} of {final['prompts']:,}), "
-                f"accuracy is {final[f'accuracy_{name}']:.2f}."
-            )
+        notes += _undefined(run)
+    else:
+        notes += _label_caveats(run)
     if (share := final.get("initial_curvature_share", 0)) > 0.5:
         notes.append(
             f"{share:.0%} of IVON's curvature is still its initial value, so EU reflects the "
@@ -122,19 +105,47 @@ def _beside_exact(run: Run) -> str:
     )
 
 
-def _document_caveats(run: Run) -> list[str]:
-    notes = [
-        "The phase rules expect AU to fall near zero. A document's next token is always "
-        "uncertain, so here they tell little more than `untrained` from `learning`."
-    ]
-    exact = run.setup["references"][run.setup["task"]["held_out"]]["memorising"]
-    if exact["undefined"]:
+def _label_caveats(run: Run) -> list[str]:
+    summary, task = run.summary, run.setup["task"]
+    final, notes = summary["final"][task["held_out"]], []
+    phase, accuracy = summary["phase"], final["accuracy"]
+    if accuracy < _POOR if phase == "generalising" else accuracy >= _ACCURATE:
         notes.append(
-            f"{exact['undefined']:.0%} of the prompts have probability zero under every concept, "
-            "so the exact predictor is undefined on them. Set task.smoothing=0.01 or "
-            "task.restart=true."
+            f"The labels disagree with the phase `{phase}`, which is read from uncertainty alone: "
+            f"accuracy is {accuracy:.2f}. Trust the labels."
         )
+    fitted = next(
+        (r["step"] for r in run.rows_of(task["seen"]) if r["accuracy"] >= _ACCURATE), None
+    )
+    if fitted and (reached := summary["events"]["accuracy_90"]):
+        verdict = (
+            "generalisation was delayed"
+            if reached >= _DELAY * fitted
+            else "there was no long delay"
+        )
+        notes.append(f"Accuracy on training prompts reached 0.90 at step {fitted:,}, so {verdict}.")
+    for name, phrase in task["subsets"].items():
+        if accuracy >= _POOR and final[f"prompts_{name}"] < ENOUGH:
+            notes.append(
+                f"This says little about {phrase}: only {final[f'prompts_{name}']} of the "
+                f"{final['prompts']:,} scored are such."
+            )
+        elif accuracy >= _POOR:
+            notes.append(
+                f"On {phrase} ({final[f'prompts_{name}']:,} of {final['prompts']:,}), "
+                f"accuracy is {final[f'accuracy_{name}']:.2f}."
+            )
     return notes
+
+
+def _undefined(run: Run) -> list[str]:
+    exact = run.setup["references"][run.setup["task"]["held_out"]].get("memorising", {})
+    if not exact.get("undefined"):
+        return []
+    return [
+        f"{exact['undefined']:.0%} of the prompts have probability zero under every concept, so "
+        "the exact predictor is undefined on them. Set task.smoothing=0.01 or task.restart=true."
+    ]
 
 
 def _uncertainty(run: Run) -> str:

@@ -1,8 +1,10 @@
 """`report.html`, one file that needs no network, and its figures as files for a paper."""
 
+from matplotlib.figure import Figure
+
 from iclscope.files.atomic import write_atomically
 from iclscope.monitor import phases
-from iclscope.report import figures, finding
+from iclscope.report import figures, finding, regression_figures
 from iclscope.report.style import render, save_figure, styled
 from iclscope.runs.folder import Run, RunFolder
 from iclscope.settings import flatten
@@ -10,16 +12,12 @@ from iclscope.settings import flatten
 
 def write_report(run: Run, folder: RunFolder) -> None:
     with styled():
-        drawn = {"trajectory": figures.trajectory(run), "splits": figures.splits(run)}
-        if "sequence_loss" in run.rows[0]:
-            drawn["distance"] = figures.distance(run)
-        for kind in run.probes:
-            drawn[f"probe-{kind}"] = (
-                figures.grid(run) if kind == "grid" else figures.probe(run, kind)
-            )
+        drawn = _real_figures(run) if run.real else _class_figures(run)
+        if any(row.get("memorisation") is not None for row in run.rows):
+            drawn["position"] = figures.position(run)
         images = {name: save_figure(figure, folder.figures, name) for name, figure in drawn.items()}
     page = render(
-        "report.html.jinja",
+        "regression.html.jinja" if run.real else "classes.html.jinja",
         run=run,
         task=run.setup["task"],
         images=images,
@@ -30,3 +28,20 @@ def write_report(run: Run, folder: RunFolder) -> None:
         config=flatten(run.config),
     )
     write_atomically(folder.report, page)
+
+
+def _class_figures(run: Run) -> dict[str, Figure]:
+    drawn = {"trajectory": figures.trajectory(run), "splits": figures.splits(run)}
+    if "sequence_loss" in run.rows[0]:
+        drawn["distance"] = figures.distance(run)
+    for kind in run.probes:
+        drawn[f"probe-{kind}"] = figures.grid(run) if kind == "grid" else figures.probe(run, kind)
+    return drawn
+
+
+def _real_figures(run: Run) -> dict[str, Figure]:
+    drawn = {
+        "trajectory": regression_figures.trajectory(run),
+        "uncertainty": regression_figures.uncertainty(run),
+    }
+    return drawn | {f"probe-{kind}": regression_figures.probe(run, kind) for kind in run.probes}

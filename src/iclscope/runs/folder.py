@@ -39,6 +39,11 @@ class Run:
     rows: list[Row]
     probes: dict[str, dict[str, Any]]
 
+    @property
+    def real(self) -> bool:
+        """Whether the answers are real numbers, which have no accuracy."""
+        return self.rows[0]["accuracy"] is None
+
     def rows_of(self, split: str) -> list[Row]:
         return [row for row in self.rows if row["split"] == split]
 

@@ -8,6 +8,8 @@ from iclscope.tasks.hmm.config import HMMConfig
 from iclscope.tasks.hmm.task import HMMTask
 from iclscope.tasks.modular.config import ModularConfig
 from iclscope.tasks.modular.task import ModularTask
+from iclscope.tasks.regression.config import RegressionConfig
+from iclscope.tasks.regression.task import RegressionTask
 
 
 class Family(NamedTuple):
@@ -17,4 +19,8 @@ class Family(NamedTuple):
     build: Callable[[Any, int], Task]
 
 
-FAMILIES = {"modular": Family(ModularConfig, ModularTask), "hmm": Family(HMMConfig, HMMTask)}
+FAMILIES = {
+    "modular": Family(ModularConfig, ModularTask),
+    "hmm": Family(HMMConfig, HMMTask),
+    "regression": Family(RegressionConfig, RegressionTask),
+}

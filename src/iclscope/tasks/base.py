@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from iclscope.prompts import Layout, Predictor, Prompts, Tokens
-from iclscope.uncertainty import Uncertainty
+from iclscope.uncertainty import Uncertainty, Variance
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,14 @@ class Probe:
 class Condition:
     """Prompts to score, with the exact predictors that are right for how they were drawn.
 
-    A reference that knows how its entropy splits gives an `Uncertainty` for the queries alone.
+    A reference that knows how its entropy splits gives an `Uncertainty` for the queries alone,
+    and one for real numbers gives a `Variance` at every answer.
     Where every answer counts, as in a document, `sequence_loss` is the exact predictor's mean loss
     over all the answers of the first so many prompts.
     """
 
     prompts: Prompts
-    references: Mapping[str, Predictor | Callable[[Tokens], Uncertainty]]
+    references: Mapping[str, Predictor | Callable[[Tokens], Uncertainty | Variance]]
     sequence_loss: Callable[[int], float] | None = None
 
 

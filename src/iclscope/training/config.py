@@ -19,6 +19,7 @@ class TrainConfig:
     batch_size: int = bounded(40, at_least=1, at_most=65_536)
     micro_batch: int | None = bounded(None, at_least=1)
     optimizer: Literal["muon", "adamw", "ivon"] = "muon"
+    schedule: Literal["cosine", "linear"] = "cosine"
     warmup: int = bounded(100, at_least=0)
     final_rate: float = bounded(0.1, at_least=0, at_most=1)
     clip: float | None = bounded(1.0, above=0)
@@ -89,6 +90,11 @@ class RunConfig:
             raise UserError(
                 f"posterior=ivon is learned by the IVON optimiser, but train.optimizer="
                 f"{self.train.optimizer}. Leave train.optimizer out, or use posterior=laplace."
+            )
+        if self.model.tied and self.task.family == "regression":
+            raise UserError(
+                "model.tied=true shares a table of answers, and real numbers have none. "
+                "Leave model.tied out."
             )
         if self.train.steps > _MAX_READINGS * self.readings.every:
             raise UserError(

@@ -12,7 +12,7 @@ from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
 from iclscope.training.hardware import Hardware, typical_seconds
 from iclscope.training.learner import Learner
-from iclscope.training.posteriors import POSTERIORS
+from iclscope.training.posteriors import make_posterior
 
 _FEW = 8  # Prompts drawn to see what shape a condition has.
 
@@ -50,7 +50,7 @@ def measure_costs(config: RunConfig, task: Task, hardware: Hardware) -> Costs:
         whole += extra * typical_seconds(
             lambda: learner.backward(task.batch(size, generator)), device
         )
-    posterior = POSTERIORS[config.posterior](learner)
+    posterior = make_posterior(learner)
     fit, small = query * posterior.fitted_prompts, stream(config.seed, "timing")
 
     def scoring(split: str, **probed: float) -> float:

@@ -5,18 +5,19 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
 from iclscope.errors import UserError, suggestion
-from iclscope.monitor.scores import Exact, Metrics, compare, score_exact, score_model
+from iclscope.monitor.scores import Metrics
+from iclscope.prompts import Tokens
 from iclscope.runs.formats import Row
 from iclscope.seeds import stream
-from iclscope.tasks.base import Condition
+from iclscope.training.exams import ClassExam, RealExam
 from iclscope.training.learner import Learner
-from iclscope.training.posteriors import POSTERIORS
-from iclscope.uncertainty import Uncertainty, concatenate
+from iclscope.training.posteriors import make_posterior
+from iclscope.uncertainty import concatenate
 
-_SEQUENCES = 128  # Prompts behind a loss over every answer.
+Exam = ClassExam | RealExam
 
 
 class Examiner:
@@ -25,7 +26,7 @@ class Examiner:
     def __init__(self, learner: Learner) -> None:
         self._config, self._task, self._model = learner.config, learner.task, learner.model
         self._device = torch.device(learner.hardware.device)
-        self.posterior = POSTERIORS[learner.config.posterior](learner)
+        self.posterior = make_posterior(learner)
         # With no gradients to keep, a pass has room for more prompts than in training.
         self.at_once = 4 * learner.config.train.at_once
 
@@ -40,7 +41,7 @@ class Examiner:
 
     def references(self) -> dict[str, dict[str, Metrics]]:
         """The exact predictors' metrics on the prompts of the readings, by split and name."""
-        return {split: exam.scores() for split, exam in self._exams.items()}
+        return {split: exam.references() for split, exam in self._exams.items()}
 
     @torch.no_grad()
     def probe(
@@ -68,51 +69,33 @@ class Examiner:
             exam = self._draw(split, **setting)
             (_, value), *others = setting.items()
             rows.append(
-                {"value": value, **dict(others), **self._score(exam), "references": exam.scores()}
+                {
+                    "value": value,
+                    **dict(others),
+                    **self._score(exam),
+                    "references": exam.references(),
+                }
             )
         return {"probe": kind, "label": probe.label, "split": split, "rows": rows}
 
     @cached_property
-    def _exams(self) -> dict[str, "_Exam"]:
+    def _exams(self) -> dict[str, Exam]:
         return {split: self._draw(split) for split in self._task.description.splits}
 
-    def _draw(self, split: str, **probed: float) -> "_Exam":
+    def _draw(self, split: str, **probed: float) -> Exam:
         """On the CPU, so that every device scores the same prompts."""
-        generator, size = (
-            stream(self._config.seed, "readings", split),
-            self._config.readings.prompts,
+        generator = stream(self._config.seed, "readings", split)
+        condition = self._task.condition(split, self._config.readings.prompts, generator, **probed)
+        return RealExam(condition) if self._task.layout.real else ClassExam(condition)
+
+    def _score(self, exam: Exam) -> Metrics:
+        parts = exam.prompts.tokens.to(self._device).split(self.at_once)
+        predictions, splits = zip(
+            *(self.posterior.predict(tokens, part) for part, tokens in enumerate(parts)),
+            strict=True,
         )
-        return _Exam(self._task.condition(split, size, generator, **probed))
+        return exam.grade(torch.cat(predictions).cpu(), concatenate(splits), self._every_answer)
 
-    def _score(self, exam: "_Exam") -> Metrics:
-        prompts = exam.condition.prompts
-        parts = prompts.tokens.to(self._device).split(self.at_once)
-        answers = [self.posterior.predict(tokens, part) for part, tokens in enumerate(parts)]
-        logits = torch.cat([logits for logits, _ in answers]).cpu()
-        split = concatenate(split for _, split in answers)
-        metrics = score_model(logits, split, prompts)
-        for name, exact in exam.answers.items():
-            metrics |= compare(logits, split, exact, name)
-        if exam.condition.sequence_loss:
-            tokens, targets = prompts.tokens[:_SEQUENCES], prompts.targets[:_SEQUENCES]
-            every = torch.cat([self._model(t.to(self._device)) for t in tokens.split(self.at_once)])
-            metrics["sequence_loss"] = F.cross_entropy(every.cpu().mT, targets).item()
-        return metrics
-
-
-class _Exam:
-    """A condition, with its exact predictors' answers to the queries."""
-
-    def __init__(self, condition: Condition) -> None:
-        self.condition = condition
-        self.answers: dict[str, Exact] = {}
-        for name, predictor in condition.references.items():
-            answer = predictor(condition.prompts.tokens)
-            self.answers[name] = (
-                answer if isinstance(answer, Uncertainty) else answer[:, -1].clone()
-            )
-
-    def scores(self) -> dict[str, Metrics]:
-        prompts, sequence_loss = self.condition.prompts, self.condition.sequence_loss
-        whole = {"sequence_loss": sequence_loss(_SEQUENCES)} if sequence_loss else {}
-        return {name: score_exact(exact, prompts) | whole for name, exact in self.answers.items()}
+    def _every_answer(self, tokens: Tokens) -> Tensor:
+        parts = tokens.to(self._device).split(self.at_once)
+        return torch.cat([self._model(part) for part in parts]).cpu()

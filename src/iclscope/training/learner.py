@@ -4,7 +4,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from iclscope.seeds import stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
 from iclscope.training.hardware import Hardware
+from iclscope.training.losses import cross_entropy, squared_error
 from iclscope.training.optimizers import build_optimizers, rate_factor
 
 
@@ -25,6 +25,7 @@ class Learner:
         self.model = build(config.model, task.layout, stream(config.seed, "weights"))
         self.model.to(hardware.device)
         self.optimizers = build_optimizers(config, self.model, hardware.dtype)
+        self._loss = squared_error if task.layout.real else cross_entropy
         self._weights = list(self.model.parameters())
         self._names = {weight: name for name, weight in self.model.named_parameters()}
 
@@ -44,9 +45,8 @@ class Learner:
                 batch.tokens.split(size), batch.targets.split(size), strict=True
             ):
                 with self.hardware.autocast():
-                    logits = self.model(tokens)
-                loss = F.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
-                loss = loss * (len(tokens) / len(batch.tokens))
+                    outputs = self.model(tokens)
+                loss = self._loss(outputs.float(), targets) * (len(tokens) / len(batch.tokens))
                 loss.backward()
                 losses.append(loss.detach())
         return torch.stack(losses).sum()

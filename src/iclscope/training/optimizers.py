@@ -53,8 +53,10 @@ def build_optimizers(
 
 
 def rate_factor(config: TrainConfig, step: int) -> float:
-    """The share of the peak rate at step 1, 2, …: a linear warm-up, then a cosine."""
+    """The share of the peak rate at step 1, 2, …: a linear warm-up, then a decay."""
     if step <= config.warmup:
         return step / config.warmup
     progress = (step - config.warmup) / (config.steps - config.warmup)
+    if config.schedule == "linear":
+        return config.final_rate + (1 - config.final_rate) * (1 - progress)
     return config.final_rate + (1 - config.final_rate) * (1 + math.cos(math.pi * progress)) / 2

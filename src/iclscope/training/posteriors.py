@@ -1,20 +1,24 @@
 """Each posterior as the loop uses it. A new one is a class and a line in `POSTERIORS`."""
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Protocol
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from iclscope.errors import NonFiniteError
+from iclscope.posteriors.calls import Forward
 from iclscope.posteriors.ivon import IVON, UnlearnedCurvatureWarning
 from iclscope.posteriors.laplace import LastLayerLaplace
 from iclscope.prompts import Tokens
 from iclscope.seeds import derive, stream
 from iclscope.training.learner import Learner
-from iclscope.uncertainty import Uncertainty
+from iclscope.uncertainty import Split, Uncertainty, Variance
 
-Answer = tuple[Float[Tensor, "batch classes"], Uncertainty]
+Answer = tuple[Float[Tensor, "batch outputs"], Uncertainty | Variance]
 
 
 class Posterior(Protocol):
@@ -27,6 +31,7 @@ class Posterior(Protocol):
 
     def predict(self, tokens: Tokens, part: int) -> Answer:
         """For each query, the logits at the mean weights and the split of the uncertainty.
+        For real numbers, the prediction and the split at every answer.
 
         `part` numbers the pieces of a large batch. A piece has the same noise at every reading.
         """
@@ -37,15 +42,24 @@ class LaplacePosterior:
     """Refitted at each reading on the same training prompts, which holds N fixed."""
 
     def __init__(self, learner: Learner) -> None:
-        self._config, self._model = config, model = learner.config, learner.model
+        self._draw_prompts(learner)
+        # Given features in place of prompts, it shares one forward pass with the plain logits.
+        head = learner.model.head
+        self._laplace = LastLayerLaplace(head, head, learner.config.laplace.prior_precision)
+
+    def _draw_prompts(self, learner: Learner) -> None:
+        config = self._config = learner.config
+        self._model = learner.model
         self.passes, self.fitted_prompts = 1, config.laplace.prompts
         prompts = learner.task.batch(self.fitted_prompts, stream(config.seed, "laplace fit"))
         self._batches = prompts.tokens.to(learner.hardware.device).split(config.train.at_once)
-        # Given features in place of prompts, it shares one forward pass with the plain logits.
-        self._laplace = LastLayerLaplace(model.head, model.head, config.laplace.prior_precision)
 
     def refresh(self) -> dict[str, float]:
-        laplace = self._laplace.fit(self._model.features(tokens) for tokens in self._batches)
+        self._laplace.fit(self._model.features(tokens) for tokens in self._batches)
+        return self._figures()
+
+    def _figures(self) -> dict[str, float]:
+        laplace = self._laplace
         return {"prior_precision": laplace.prior_precision or 0, "positions": laplace.positions}
 
     def predict(self, tokens: Tokens, part: int) -> Answer:
@@ -68,15 +82,59 @@ class IVONPosterior:
         def query(model: Callable[..., Tensor], tokens: Tokens) -> Tensor:
             return model(tokens, query_only=True)[:, 0]
 
+        split = self._sample(self._optimizer.predict, tokens, part, query)
+        return query(self._model, tokens), split
+
+    def _sample(
+        self, method: Callable[..., Split], tokens: Tokens, part: int, forward: Forward
+    ) -> Split:
         samples, seed = self._config.ivon.samples, derive(self._config.seed, "reading", part)
         with warnings.catch_warnings():
             # Early readings are bound to draw this warning. The report gives it if it lasts.
             warnings.simplefilter("ignore", UnlearnedCurvatureWarning)
-            split = self._optimizer.predict(self._model, tokens, samples, seed=seed, forward=query)
-        return query(self._model, tokens), split
+            return method(self._model, tokens, samples, seed=seed, forward=forward)
 
 
-POSTERIORS: dict[str, Callable[[Learner], Posterior]] = {
-    "laplace": LaplacePosterior,
-    "ivon": IVONPosterior,
+class RealLaplacePosterior(LaplacePosterior):
+    """Exact for the mean's read-out. AU is the variance that the model itself predicts."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._draw_prompts(learner)
+
+    def refresh(self) -> dict[str, float]:
+        features = [self._model.features(tokens) for tokens in self._batches]
+        # Squared error assumes one noise level. The model's own mean variance needs no label.
+        noise = self._model.spread(torch.cat(features)).exp().mean().item()
+        if not 0 < noise < math.inf:
+            raise NonFiniteError(f"The model predicts a variance of {noise}.")
+        head, prior = self._model.head, self._config.laplace.prior_precision
+        self._laplace = LastLayerLaplace(head, head, prior, noise_variance=noise).fit(features)
+        return self._figures()
+
+    def predict(self, tokens: Tokens, part: int) -> Answer:
+        features = self._model.features(tokens)
+        split, noise = self._laplace.predict_variance(features), self._model.spread(features).exp()
+        parts = noise + split.epistemic, noise, split.epistemic, split.mean
+        return split.mean[..., 0], Variance(*(part[..., 0] for part in parts))
+
+
+class RealIVONPosterior(IVONPosterior):
+    def predict(self, tokens: Tokens, part: int) -> Answer:
+        def moments(model: Callable[..., Tensor], tokens: Tokens) -> tuple[Tensor, Tensor]:
+            mean, log_variance = model(tokens).unbind(-1)
+            return mean, log_variance.exp()
+
+        split = self._sample(self._optimizer.predict_variance, tokens, part, moments)
+        return moments(self._model, tokens)[0], split
+
+
+# For classes, and for real numbers.
+POSTERIORS: dict[str, tuple[Callable[[Learner], Posterior], Callable[[Learner], Posterior]]] = {
+    "laplace": (LaplacePosterior, RealLaplacePosterior),
+    "ivon": (IVONPosterior, RealIVONPosterior),
 }
+
+
+def make_posterior(learner: Learner) -> Posterior:
+    for_classes, for_numbers = POSTERIORS[learner.config.posterior]
+    return (for_numbers if learner.task.layout.real else for_classes)(learner)

@@ -49,7 +49,7 @@ def summarise(
         Signal(a["step"], a["epistemic"], a["aleatoric"], b["epistemic"], b["aleatoric"])
         for a, b in zip(seen, held_out, strict=True)
     ]
-    accurate = next((row["step"] for row in held_out if row["accuracy"] >= 0.9), None)
+    accurate = next((row["step"] for row in held_out if (row["accuracy"] or 0) >= 0.9), None)
     return {
         "steps": steps,
         "planned_steps": planned_steps,

@@ -1,0 +1,1 @@
+"""In-context linear regression (Raventós et al. 2023), and its Bayes estimators."""

@@ -1,0 +1,27 @@
+"""The `task.*` keys of the regression family. The defaults are the paper's."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from iclscope.errors import UserError
+from iclscope.settings import bounded
+
+_MAX_ENTRIES = 2**26
+
+
+@dataclass(frozen=True)
+class RegressionConfig:
+    family: Literal["regression"] = "regression"
+    dim: int = bounded(8, at_least=1, at_most=256)
+    examples: int = bounded(16, at_least=2, at_most=512)
+    noise_variance: float = bounded(0.25, at_least=1e-8, at_most=1e6)
+    tasks: int | None = bounded(64, at_least=1)
+    prior: Literal["gaussian", "laplace"] = "gaussian"
+    layout: Literal["packed", "tokens"] = "packed"
+
+    def __post_init__(self) -> None:
+        if self.tasks and self.tasks * self.dim > _MAX_ENTRIES:
+            raise UserError(
+                f"task.tasks={self.tasks} of task.dim={self.dim} is more than the limit of "
+                f"{_MAX_ENTRIES:,} weights. Lower it, or set task.tasks=null for unlimited tasks."
+            )

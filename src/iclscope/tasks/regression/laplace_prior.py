@@ -1,0 +1,62 @@
+"""The Bayes estimator for tasks with independent Laplace entries of unit variance.
+
+It has no closed form. But such an entry is N(0, τ) with τ ~ Exp(1), so a Gibbs sampler can take
+w and τ in turn (Park and Casella 2008). Given τ the prediction is exact, and only τ is averaged.
+"""
+
+import math
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from iclscope.tasks.regression.estimators import with_noise
+from iclscope.tasks.regression.layouts import Inputs, Labels
+from iclscope.uncertainty import Variance
+
+_CHAINS, _BURN_IN = 8, 8
+_WORKING = 2**19  # Entries of precision matrices held at once.
+
+
+def laplace_prior(
+    x: Inputs, y: Labels, noise_variance: float, seed: int, draws: int = 24
+) -> tuple[Variance, Labels]:
+    """The prediction at every prefix, and the standard error of its mean.
+
+    The error comes from the spread of 8 independent chains, each of `draws` kept draws.
+    """
+    rng, (_, length, dim) = np.random.default_rng(seed), x.shape
+    rows = max(1, _WORKING // (_CHAINS * length * dim**2))
+    pieces = zip(x.double().cpu().split(rows), y.double().cpu().split(rows), strict=True)
+    moments = [_chains(*piece, noise_variance, rng, draws) for piece in pieces]
+    first, second = torch.cat(moments, 2)
+    mean = first.mean(0)
+    error = first.std(0) / math.sqrt(_CHAINS)
+    return with_noise(mean, second.mean(0) - mean**2, noise_variance), error
+
+
+def _chains(
+    x: Inputs, y: Labels, noise_variance: float, rng: np.random.Generator, draws: int
+) -> Float[Tensor, "2 chains batch k"]:
+    """Each chain's estimate of the first two moments of xᵀw."""
+
+    def before(terms: Tensor) -> Tensor:
+        return torch.cat([torch.zeros_like(terms[:, :1]), terms[:, :-1].cumsum(1)], 1)
+
+    gram = before(x[..., :, None] * x[..., None, :]) / noise_variance
+    sides = torch.stack([before(x * y[..., None]) / noise_variance, x], -1)
+    shape = (_CHAINS, *x.shape)
+    precisions, sums = x.new_ones(shape), x.new_zeros(2, *shape[:-1])
+    for draw in range(-_BURN_IN, draws):
+        factor = torch.linalg.cholesky(gram + precisions.diag_embed())
+        pull, query = torch.linalg.solve_triangular(factor, sides, upper=False).unbind(-1)
+        if draw >= 0:
+            mean = (pull * query).sum(-1)
+            sums += torch.stack([mean, mean**2 + query.square().sum(-1)])
+        noisy = pull + torch.from_numpy(rng.standard_normal(shape))
+        w = torch.linalg.solve_triangular(factor.mT, noisy[..., None], upper=True)[..., 0]
+        # 1/τ given w is inverse Gaussian. The bounds keep the draw and the next factor finite.
+        centre = math.sqrt(2) / w.abs().clamp(min=1e-6)
+        precisions = torch.from_numpy(rng.wald(centre.numpy(), 2)).clamp(min=1e-6)
+    return sums / draws

@@ -1,0 +1,50 @@
+"""How the examples (x, y) of a prompt become tokens, and back. The last y is never written."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from iclscope.prompts import Layout
+
+Inputs = Float[Tensor, "batch k d"]
+Labels = Float[Tensor, "batch k"]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """One token an example: its x, with the x and y of the example before."""
+
+    dim: int
+
+    def layout(self, examples: int) -> Layout:
+        return Layout.of_numbers(examples, fields=2 * self.dim + 1)
+
+    def encode(self, x: Inputs, y: Labels) -> Float[Tensor, "batch k fields"]:
+        solved = torch.cat([x, y[..., None]], -1)
+        return torch.cat([x, F.pad(solved, (0, 0, 1, -1))], -1)
+
+    def decode(self, tokens: Float[Tensor, "batch k fields"]) -> tuple[Inputs, Labels]:
+        return tokens[..., : self.dim], F.pad(tokens[:, 1:, -1], (0, 1))
+
+
+@dataclass(frozen=True)
+class Separate:
+    """The paper's: a token for each x and one for each y, with y predicted at its x."""
+
+    dim: int
+
+    def layout(self, examples: int) -> Layout:
+        return Layout.of_numbers(2 * examples - 1, fields=self.dim + 1, answer_stride=2)
+
+    def encode(self, x: Inputs, y: Labels) -> Float[Tensor, "batch length fields"]:
+        pairs = torch.stack([F.pad(x, (0, 1)), F.pad(y[..., None], (self.dim, 0))], 2)
+        return pairs.flatten(1, 2)[:, :-1]
+
+    def decode(self, tokens: Float[Tensor, "batch length fields"]) -> tuple[Inputs, Labels]:
+        return tokens[:, ::2, :-1], F.pad(tokens[:, 1::2, -1], (0, 1))
+
+
+CODECS: dict[str, type[Packed | Separate]] = {"packed": Packed, "tokens": Separate}

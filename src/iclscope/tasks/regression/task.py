@@ -1,0 +1,94 @@
+"""Prompts of the regression family: y = wᵀx + noise, for a seen or a new task w."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from iclscope.prompts import Prompts, Tokens
+from iclscope.seeds import derive, stream
+from iclscope.tasks.base import Condition, Probe
+from iclscope.tasks.regression.config import RegressionConfig
+from iclscope.tasks.regression.description import describe
+from iclscope.tasks.regression.estimators import Tasks, dmmse, ridge
+from iclscope.tasks.regression.laplace_prior import laplace_prior
+from iclscope.tasks.regression.layouts import CODECS, Inputs, Labels
+from iclscope.uncertainty import Variance
+
+
+class RegressionTask:
+    def __init__(self, config: RegressionConfig, seed: int) -> None:
+        self.config, self._seed = config, seed
+        self.codec = CODECS[config.layout](config.dim)
+        self.layout = self.codec.layout(config.examples)
+        self.description = describe(config)
+        longest = config.examples - 1
+        lengths = [n for n in (0, 1, 2, 4, 8, 16, 32, 64, 128, 256) if n < longest]
+        self.probes = {
+            "context": Probe("Examples before the query", [*lengths, longest], longest, whole=True),
+            "noise": Probe("Noise variance added to the context", [0, 0.25, 1, 4], 1e6),
+        }
+        self._seen_on: dict[torch.device, Tensor] = {}
+
+    @cached_property
+    def seen(self) -> Tasks | None:
+        """The pretraining tasks, or None if they are unlimited. A seed's first M are the same for
+        any larger M."""
+        count = self.config.tasks
+        return None if count is None else self._new_tasks(count, stream(self._seed, "tasks"))
+
+    def batch(self, size: int, generator: torch.Generator) -> Prompts:
+        x, y = self.draw("train", size, generator)
+        return Prompts(self.codec.encode(x, y), y)
+
+    def draw(self, split: str, size: int, generator: torch.Generator) -> tuple[Inputs, Labels]:
+        config, device = self.config, generator.device
+        shape = (size, config.examples, config.dim + 1)
+        x, noise = torch.randn(shape, generator=generator, device=device).split(config.dim, -1)
+        if split == "train" and self.seen is not None:
+            if device not in self._seen_on:
+                self._seen_on[device] = self.seen.to(device)
+            chosen = torch.randint(len(self.seen), (size,), generator=generator, device=device)
+            w = self._seen_on[device][chosen]
+        else:
+            w = self._new_tasks(size, generator)
+        return x, (x @ w[..., None] + math.sqrt(config.noise_variance) * noise)[..., 0]
+
+    def condition(
+        self, split: str, size: int, generator: torch.Generator, **probed: float
+    ) -> Condition:
+        """Every answer is scored, but under the `context` probe only the one after so many
+        examples. `noise` reaches the context alone, and the exact predictors are told of it."""
+        x, y = self.draw(split, size, generator)
+        added = probed.get("noise", 0.0)
+        shown = y + math.sqrt(added) * torch.randn(y.shape, generator=generator)
+        length = int(probed.get("context", self.config.examples - 1)) + 1
+        tokens = self.codec.encode(x[:, :length], shown[:, :length])
+        scored = 1 if "context" in probed else length
+        prompts = Prompts(tokens, y[:, :length], scored=scored, unit=self.config.dim)
+        estimators = self._estimators(self.config.noise_variance + added)
+        return Condition(prompts, {name: partial(self._apply, f) for name, f in estimators.items()})
+
+    def _estimators(self, noise: float) -> dict[str, Callable[[Tensor, Tensor], Variance]]:
+        found: dict[str, Callable[[Tensor, Tensor], Variance]] = {}
+        if self.seen is not None:
+            found["memorising"] = partial(dmmse, tasks=self.seen, noise_variance=noise)
+        if self.config.prior == "gaussian":
+            return found | {"generalising": partial(ridge, noise_variance=noise)}
+        seed = derive(self._seed, "sampler")
+        found["generalising"] = lambda x, y: laplace_prior(x, y, noise, seed)[0]
+        return found | {"ridge": partial(ridge, noise_variance=noise)}
+
+    def _apply(self, estimator: Callable[[Tensor, Tensor], Variance], tokens: Tokens) -> Variance:
+        return estimator(*self.codec.decode(tokens))
+
+    def _new_tasks(self, count: int, generator: torch.Generator) -> Float[Tensor, "count d"]:
+        """By the inverse distribution function. Either prior has entries of unit variance."""
+        shape, device = (count, self.config.dim), generator.device
+        u = torch.rand(shape, generator=generator, device=device) - 0.5 + 2**-25  # Never ±½.
+        if self.config.prior == "gaussian":
+            return math.sqrt(2) * (2 * u).erfinv()
+        return -u.sign() * (-2 * u.abs()).log1p() / math.sqrt(2)
