@@ -16,6 +16,7 @@ SHAPED = [
     "prompts",
     "theory",
     "posteriors.kronecker",
+    "training.losses",
     "training.muon",
 ]
 with install_import_hook(

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from iclscope.cli.display import paragraph, print_table
+from iclscope.cli.linear import linear
 from iclscope.cli.oracle import Concepts, Smoothing
 from iclscope.cli.output import AsJson, emit
 
@@ -55,6 +56,9 @@ def start_state(as_json: AsJson = False) -> None:
     from iclscope.theory.start_state import demonstrate
 
     emit(as_json, demonstrate(), _print_counterexample)
+
+
+app.command()(linear)
 
 
 def _print_analysis(record: dict[str, Any]) -> None:

@@ -36,11 +36,13 @@ def _parse(text: str, path: Path, lines_before: int) -> Any:
     try:
         return json.loads(text, object_pairs_hook=lower)
     except json.JSONDecodeError as error:
-        fix = (
-            "Check that it is the right file: one JSON value was expected there."
-            if error.msg == "Extra data"
-            else "Check the commas, quotes and brackets there."
-        )
+        if not text.strip():
+            raise UserError(f"{path} is empty. Check that it was saved.") from None
+        fix = "Check the commas, quotes and brackets there."
+        if text.startswith(("#", "//", "/*", "```"), error.pos):
+            fix = "JSON has no comments or code fences, so remove that."
+        elif error.msg == "Extra data":
+            fix = "One JSON value was expected, so check that it is the right file."
         raise UserError(
             f"{path} is not valid JSON at line {lines_before + error.lineno}, column "
             f"{error.colno}: {error.msg}. {fix}"

@@ -134,7 +134,7 @@ def grid(run: Run) -> Figure:
         panel.set_xlabel("")
     keys += [key("model"), key("exact predictor", **DASHED)]
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
-    return _note_departures(figure, run)
+    return note_departures(figure, run)
 
 
 def distance(run: Run) -> Figure:
@@ -240,10 +240,10 @@ def finish(figure: Figure, run: Run) -> Figure:
         handles, labels = panel.get_legend_handles_labels()
         keys |= dict(zip(labels, handles, strict=True))
     figure.legend(keys.values(), keys, loc="outside upper center", ncols=3 if len(keys) == 3 else 2)
-    return _note_departures(figure, run)
+    return note_departures(figure, run)
 
 
-def _note_departures(figure: Figure, run: Run) -> Figure:
+def note_departures(figure: Figure, run: Run) -> Figure:
     # A setting that names a file is shown without its folder.
     departures = [f"{e['key']}={PurePath(str(e['here'])).name}" for e in run.setup["departures"]]
     if departures:

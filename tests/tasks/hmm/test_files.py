@@ -149,6 +149,7 @@ def test_plain_text_has_a_document_on_each_line(tmp_path):
         (LINES + '{"text": "a"', "not valid JSON at line 3"),
         ('{"text": "a", "TEXT": "b"}', "sets `text` twice"),
         ("[" * 100_000, "nested too deep"),
+        ("// my prompts\n" + LINES, "no comments"),
         ("\n", "holds no documents"),
     ],
     ids=lambda text: text[:30],

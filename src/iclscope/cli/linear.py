@@ -1,0 +1,81 @@
+"""`theory linear`: delayed generalisation in a Bayesian linear model."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from iclscope.cli.display import paragraph, print_table, printable
+from iclscope.cli.output import AsJson, emit
+from iclscope.errors import UserError
+
+_EVENTS = {
+    "training_peak": "training EU peaks",
+    "population_peak": "population EU peaks",
+    "training_95": "training accuracy 0.95",
+    "population_95": "population accuracy 0.95",
+}
+
+
+def linear(
+    ratio: Annotated[
+        float | None, typer.Option(metavar="λ", help="d/n, below 1. By default, 0.5.")
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="ε", help="A squared residual under this is right.")
+    ] = 1e-3,
+    design: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Your own n × d matrix, as CSV or .npy.")
+    ] = None,
+    dim: Annotated[
+        int | None, typer.Option(metavar="D", help="d of the Gaussian design. By default, 400.")
+    ] = None,
+    data_precision: Annotated[float, typer.Option(help="n/σ².")] = 1.0,
+    prior_precision: Annotated[float, typer.Option(help="1/τ².")] = 1e-4,
+    seed: Annotated[int, typer.Option(help="For the Gaussian designs.")] = 0,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw the figures here.")] = None,
+    beside: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Also draw this run beside the model.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compute the delay between fitting and generalising in a Bayesian linear model."""
+    from iclscope.files.matrix import read_matrix
+    from iclscope.theory import delay
+    from iclscope.theory.linear import Precisions
+
+    if beside and not out:
+        raise UserError("--beside draws a figure. Pass --out as well, to say where.")
+    if design is None:
+        ratio = 0.5 if ratio is None else ratio
+        matrix = delay.gaussian_design(ratio, dim, seed)
+    elif ratio is None and dim is None:
+        matrix = read_matrix(design.expanduser())
+    else:
+        raise UserError("--design has a size of its own. Leave --ratio and --dim out.")
+    found = delay.study_delay(matrix, tolerance, Precisions(data_precision, prior_precision), ratio)
+    files = []
+    if out:
+        from iclscope.report.linear import write_figures
+        from iclscope.runs.folder import RunFolder
+
+        run = RunFolder(beside.expanduser()).read() if beside else None
+        files = write_figures(found, seed, run, out.expanduser())
+    emit(as_json, found.record() | {"figures": list(map(str, files))}, _print)
+
+
+def _print(record: dict[str, Any]) -> None:
+    rows = [
+        (label, *(f"{times[event]:.4g}" for times in record["times"].values()), "")
+        for event, label in _EVENTS.items()
+    ]
+    rows.append(("delay between the peaks", *(f"{gap:.4g}" for gap in record["delay"].values())))
+    print_table(
+        ("time", "{:,} × {:,} design".format(*record["design"]), "quadrature", "formula"), rows
+    )
+    paragraph(
+        f"The quadrature is for a large Gaussian design at λ = {record['ratio']:.4g}. The formula "
+        "is its limit as the tolerance goes to zero, which it nears slowly."
+    )
+    for name in record["figures"]:
+        print(printable(f"Figure: {name}"))
