@@ -30,6 +30,12 @@ def test_the_mixture_and_the_python_on_the_concepts_page_work(tmp_path, monkeypa
     assert names["belief"].posterior[0, 0] > 0.9
 
 
+def test_the_python_on_the_linear_page_runs():
+    names = {}
+    exec(blocks("docs/linear.md", "python"), names)
+    assert names["accuracy"][0] < 0.5 < names["accuracy"][-1]
+
+
 @pytest.mark.parametrize(("overrides", "steps"), [([], 2000), (["posterior=ivon"], 9000)])
 def test_the_example_file_means_what_it_says(tmp_path, overrides, steps):
     path = tmp_path / "example.yaml"

@@ -10,7 +10,17 @@ from matplotlib.figure import Figure
 from iclscope.errors import UserError
 from iclscope.report.figures import note_departures, step_axis
 from iclscope.report.grid import key
-from iclscope.report.style import BLUE, DASHED, GREY, RED, WIDTH, footnote, save_figure, styled
+from iclscope.report.style import (
+    BLUE,
+    DASHED,
+    GREY,
+    RED,
+    WIDTH,
+    footnote,
+    logarithmic,
+    save_figure,
+    styled,
+)
 from iclscope.runs.folder import Run
 from iclscope.theory import linear
 from iclscope.theory.delay import Delay, gaussian_design, peak_delay, transitions
@@ -55,7 +65,8 @@ def four_panels(delay: Delay, seed: int) -> Figure:
     times.set(title="Time to an accuracy of 0.95", ylabel="Time")
     gaps.set(title="Delay between the EU peaks", ylabel="Time")
     for panel in (times, gaps):
-        panel.set(xlabel="λ = d/n", yscale="log", xlim=(0, 1))
+        panel.set(xlabel="λ = d/n", xlim=(0, 1))
+        logarithmic(panel, "y")
     keys = [key(side, color=colour) for side, colour in _SIDES.items()]
     keys += [key("quadrature"), key("finite design", **_DOTS), key("formula", color=RED, **DASHED)]
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
@@ -99,5 +110,7 @@ def _curves(accuracy: Axes, uncertainty: Axes, delay: Delay) -> None:
             right = getattr(modes, side).accuracy(at, delay.tolerance)
             accuracy.plot(at, right, color=colour, **style)
             uncertainty.plot(at, linear.epistemic(right), color=colour, **style)
-    accuracy.set(xscale="log", ylabel="Accuracy", ylim=(-0.03, 1.04))
-    uncertainty.set(xscale="log", xlabel="Time", ylabel="EU (nats)")
+    accuracy.set(ylabel="Accuracy", ylim=(-0.03, 1.04))
+    uncertainty.set(xlabel="Time", ylabel="EU (nats)")
+    for panel in (accuracy, uncertainty):
+        logarithmic(panel, "x")

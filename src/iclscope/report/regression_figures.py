@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from iclscope.intervals import Z
 from iclscope.report.figures import column, finish, reference_style, split_colours, step_axis
-from iclscope.report.style import BLUE, WIDTH
+from iclscope.report.style import BLUE, WIDTH, logarithmic
 from iclscope.runs.folder import Run
 
 _PARTS = {"loss": "Squared error / D", "epistemic": "EU / D", "aleatoric": "AU / D"}
@@ -26,7 +26,8 @@ def trajectory(run: Run) -> Figure:
             distance.plot(steps, column(rows, f"distance_{name}"), color=style["color"])
         loss.set_title(f"{split}: {phrase}")
         step_axis(distance, run)
-        distance.set(xlabel="Training step", yscale="log")
+        distance.set_xlabel("Training step")
+        logarithmic(distance, "y")
     columns[0][0].set(ylabel=_PARTS["loss"], ylim=(0, None))
     columns[0][1].set_ylabel("Δ from the model to each")
     figure.align_ylabels()

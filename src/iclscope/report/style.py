@@ -4,11 +4,13 @@ import base64
 import io
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib.style
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
 from iclscope.files.atomic import write_atomically
 from iclscope.report.words import duration, metric
@@ -56,6 +58,14 @@ _METADATA: dict[str, dict[str, Any]] = {
 def styled() -> AbstractContextManager[None]:
     """Draw and save figures inside this, whatever the user's own Matplotlib settings."""
     return matplotlib.style.context(["default", _STYLE])
+
+
+def logarithmic(panel: Axes, axis: Literal["x", "y"]) -> None:
+    """A log scale with plain labels. Matplotlib's own are maths text, which the style turns off."""
+    panel.set(**{f"{axis}scale": "log"})
+    ticks = panel.xaxis if axis == "x" else panel.yaxis
+    ticks.set_major_formatter("{x:g}")
+    ticks.set_minor_formatter(NullFormatter())
 
 
 def footnote(figure: Figure, text: str) -> None:

@@ -12,7 +12,8 @@ def distinct_concepts() -> Mixture:
     """Four concepts that meet every assumption. Concept c favours a step of c around a ring of
     four states, and all of them enter and leave the delimiter alike."""
     ring = torch.eye(4, dtype=torch.float64)
-    moves = torch.stack([0.15 + 0.4 * ring.roll(step, 1) for step in range(4)])
+    favours = enumerate((0.4, 0.4, 0.55, 0.7))
+    moves = torch.stack([(1 - share) / 4 + share * ring.roll(step, 1) for step, share in favours])
     return _chains(moves, ring.new_tensor([0.4, 0.2, 0.2, 0.2]), ring.new_full((4,), 0.02))
 
 

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from iclscope.report.style import BLUE, DASHED, GREY, WIDTH
+from iclscope.report.style import BLUE, DASHED, GREY, WIDTH, logarithmic
 from iclscope.seeds import stream
 from iclscope.studies.base import Claim, Outcome, Request, judge
 from iclscope.studies.curves import BANDS, curve
@@ -25,7 +25,7 @@ _EXAMPLES = {"laptop": 512, "paper": 4096}  # Enough to stand for the limit in n
 _TESTS = 512
 _CLAIMS = {
     "fixed": ("theorem 2", "With a test input of k − 1 tokens"),
-    "random": ("theorem 3", "With a test input of uniformly random length"),
+    "random": ("theorem 3", "With a test input of random length"),
 }
 
 
@@ -49,7 +49,8 @@ def run(request: Request) -> Outcome:
     ):
         means[kind] = mean = curve(panel, x, risks[kind], BLUE, label="exact predictor")
         panel.plot(x, mean[0] * x[0] / np.array(x), color=GREY, label="a slope of −1", **DASHED)
-        panel.set(xscale="log", yscale="log", title=setting, xlabel="k − 1")
+        panel.set(xscale="log", title=setting, xlabel="k − 1")
+        logarithmic(panel, "y")
         panel.set_xticks(x, map(str, x))
         panel.minorticks_off()
         slope, low, high = _slope(np.array(risks[kind]))
