@@ -1,4 +1,5 @@
-# The GINC data, with a model small enough to train in minutes on a laptop.
+# The GINC data, with a model small enough to train in minutes on a laptop. At this size the LSTM
+# gains more from examples than the transformer does, in half the time.
 # The window holds the paper's longest prompt. With a shorter one, examples help a transformer less.
 task:
   family: hmm
@@ -9,8 +10,9 @@ task:
   example_length: 5
   smoothing: 0.01
 model:
-  layers: 4
-  width: 64
+  kind: lstm
+  layers: 2
+  width: 96
   heads: 2
   positions: rotary
 train:
@@ -29,10 +31,10 @@ readings:
   prompts: 1024
 
 when:
-  model.kind=lstm:
+  model.kind=transformer:
     model:
-      layers: 2
-      width: 96
+      layers: 4
+      width: 64
   # Each weight sample costs a forward pass, so there are fewer prompts and readings.
   posterior=ivon:
     train:

@@ -20,7 +20,7 @@ from iclscope.training.opening import check_runnable
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
 
 _QUIET_SECONDS = 60
-_BUDGETS = {"train.steps", "readings.prompts"}  # The user's values for these outrank a study's.
+_ADJUSTABLE = {"readings.prompts"}  # The user's value outranks a study's.
 
 
 def plan(
@@ -31,7 +31,7 @@ def plan(
     A folder is named for what differs from the recipe, so equal runs of two studies are one run.
     """
     varied = {"seed", *(key for settings in variants.values() for key in parse_overrides(settings))}
-    if clash := (varied - _BUDGETS) & parse_overrides(request.overrides).keys():
+    if clash := (varied - _ADJUSTABLE) & parse_overrides(request.overrides).keys():
         fix = "Use --seeds." if "seed" in clash else "Leave it out."
         raise UserError(f"The study itself sets {min(clash)}. {fix}")
     device = [f"device={request.options['device']}"] if "device" in request.options else []

@@ -6,14 +6,8 @@ from iclscope.studies.ginc.design import FLAT, Variants, departures, grid_of, re
 from iclscope.studies.ginc.panels import CAPTION, grid_panels
 from iclscope.studies.seeds import flat_claim
 
-VARIANTS: dict[str, Variants] = {
-    scale: {
-        "pretrained on concepts": (),
-        "pretrained on random tokens": ("task.pretraining=random", *budget),
-    }
-    # Random tokens have nothing to teach after the first steps.
-    for scale, budget in {"laptop": ("train.steps=400",), "paper": ()}.items()
-}
+_BOTH = {"pretrained on concepts": (), "pretrained on random tokens": ("task.pretraining=random",)}
+VARIANTS: dict[str, Variants] = {"laptop": _BOTH, "paper": _BOTH}
 
 
 def run(request: Request) -> Outcome:
@@ -27,7 +21,4 @@ def run(request: Request) -> Outcome:
         FLAT,
     )
     figure, rows = grid_panels(variants)
-    notes, steps = departures(usual), random[0].summary["steps"]
-    if steps != usual[0].summary["steps"]:
-        notes.append(f"{steps:,} steps on random tokens")
-    return Outcome([claim], figure, CAPTION, rows, notes)
+    return Outcome([claim], figure, CAPTION, rows, departures(usual))

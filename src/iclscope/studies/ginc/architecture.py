@@ -3,13 +3,13 @@
 import numpy as np
 
 from iclscope.studies.base import Outcome, Request
-from iclscope.studies.ginc.design import Variants, departures, results
+from iclscope.studies.ginc.design import TRANSFORMER, Variants, departures, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels, last_cell
 from iclscope.studies.seeds import gain_claim
 
 VARIANTS: dict[str, Variants] = {
-    "laptop": {"transformer": (), "LSTM": ("model.kind=lstm",)},
-    "paper": {"transformer": ("model.layers=12",), "LSTM": ("model.kind=lstm",)},
+    "laptop": {"transformer": (TRANSFORMER,), "LSTM": ("model.kind=lstm",)},
+    "paper": {"transformer": (TRANSFORMER, "model.layers=12"), "LSTM": ("model.kind=lstm",)},
 }
 
 

@@ -13,11 +13,11 @@ from iclscope.report.grid import key
 from iclscope.report.style import PALETTE, WIDTH
 from iclscope.runs.folder import Run
 from iclscope.studies.base import Outcome, Request
-from iclscope.studies.ginc.design import Variants, departures, results
+from iclscope.studies.ginc.design import TRANSFORMER, Variants, departures, results
 from iclscope.studies.seeds import gain_claim
 
 VARIANTS: dict[str, Variants] = {
-    scale: {f"{depth} layers": (f"model.layers={depth}",) for depth in depths}
+    scale: {f"{depth} layers": (TRANSFORMER, f"model.layers={depth}") for depth in depths}
     for scale, depths in {"laptop": (2, 4), "paper": (4, 12, 16)}.items()
 }
 _CAPTION = (

@@ -14,7 +14,8 @@ Variants = Mapping[str, Sequence[str]]
 RECIPES = {"laptop": "ginc", "paper": "ginc-paper"}
 SEEDS = {"laptop": (4, 5, 6, 7), "paper": (0, 1, 2, 3, 4)}  # The recipe was tuned on seed 0.
 FLAT = 0.02  # A gain in accuracy under this is no learning.
-BASE: Variants = {"transformer": ()}
+TRANSFORMER = "model.kind=transformer"
+BASE: Variants = {"transformer": (TRANSFORMER,)}
 _SIZE = {"laptop": ("readings.prompts=320",), "paper": ()}  # The seeds make up for fewer prompts.
 
 
