@@ -29,6 +29,7 @@ def out(tmp_path_factory):
 def test_each_study_judges_its_claims_and_reuses_its_runs(cli, tiny_ginc, out, monkeypatch, name):
     monkeypatch.setattr(training, "write_report", lambda *_: None)  # Tested with `run`.
     monkeypatch.setattr(order, "_SETS", 2)
+    monkeypatch.setattr("iclscope.tasks.hmm.task.EXAMPLES", (0, 4))
     varied = {"ginc-vocabulary": "task.vocabulary", "ginc-depth": "model.layers"}.get(name, "?")
     keys = [key for key in tiny_ginc if not key.startswith(varied)]
     result = cli("reproduce", name, *keys, "--seeds", "0,1", "--out", out, "--json")

@@ -70,11 +70,11 @@ def four_panels(delay: Delay, seed: int) -> Figure:
     keys = [key(side, color=colour) for side, colour in _SIDES.items()]
     keys += [key("quadrature"), key("finite design", **_DOTS), key("formula", color=RED, **DASHED)]
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
+    rows, columns = delay.shape
     footnote(
         figure,
-        f"ε = {delay.tolerance:g}, n/σ² = {precisions.data:g}, 1/τ² = {precisions.prior:g}. The finite "
-        f"design is {delay.shape[0]:,} × {delay.shape[1]:,} above, and Gaussian with "
-        f"d = {_COLUMNS} below.",
+        f"ε = {delay.tolerance:g}, n/σ² = {precisions.data:g}, 1/τ² = {precisions.prior:g}. The "
+        f"finite design is {rows:,} × {columns:,} above, and Gaussian with d = {_COLUMNS} below.",
     )
     return figure
 

@@ -10,7 +10,6 @@ import matplotlib.style
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
 
 from iclscope.files.atomic import write_atomically
 from iclscope.report.words import duration, metric
@@ -65,7 +64,13 @@ def logarithmic(panel: Axes, axis: Literal["x", "y"]) -> None:
     panel.set(**{f"{axis}scale": "log"})
     ticks = panel.xaxis if axis == "x" else panel.yaxis
     ticks.set_major_formatter("{x:g}")
-    ticks.set_minor_formatter(NullFormatter())
+
+    def between(value: float, _: object) -> str:
+        """The 2s and 5s too, where there are few powers of ten to read from."""
+        low, high = ticks.get_view_interval()
+        return f"{value:g}" if high < 100 * low and f"{value:.0e}"[0] in "25" else ""
+
+    ticks.set_minor_formatter(between)
 
 
 def footnote(figure: Figure, text: str) -> None:

@@ -105,7 +105,7 @@ def test_the_exact_loss_on_documents_leaves_out_the_first_token_as_the_model_doe
     assert condition.sequence_loss(3) == pytest.approx(-torch.stack(each).mean().item())
 
 
-def test_unseen_concepts_are_learned_by_the_family_and_not_by_the_seen_ones():
+def test_a_sample_of_the_family_predicts_unseen_concepts_better_than_the_seen_ones_do():
     condition = HMMTask(HMMConfig(), 0).condition("ood_val", 128, stream(0))
     loss = {
         name: -exact(condition.prompts.tokens).log_probs.gather(1, condition.prompts.targets).mean()
@@ -121,6 +121,7 @@ def test_noise_replaces_only_the_examples_last_tokens():
     assert changed.nonzero()[:, 0].tolist() == [4, 10]
     assert changed[4] == pytest.approx(0.5, abs=0.1)
     assert clean.targets.equal(noisy.targets)
+    assert task.exact(noisy.tokens[..., 0]).defined.all()
 
 
 def test_random_pretraining_is_uniform_and_so_is_its_predictor():

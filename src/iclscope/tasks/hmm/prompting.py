@@ -74,11 +74,13 @@ def draw_patternless(
     return FewShot(concepts, draw(examples, length), test, optimal)
 
 
-def mislabel(prompts: FewShot, share: float, tokens: int, generator: torch.Generator) -> FewShot:
-    """Replace about this share of the examples' last tokens by uniform ones."""
-    examples = prompts.examples.clone()
+def mislabel(
+    prompts: FewShot, share: float, mixture: Mixture, generator: torch.Generator
+) -> FewShot:
+    """Replace about this share of the examples' last tokens by any that the mixture can emit."""
+    examples, tokens = prompts.examples.clone(), mixture.emission.sum((0, 1)).nonzero()[:, 0]
     hit = torch.rand(examples.shape[:2], generator=generator) < share
-    uniform = torch.randint(tokens, hit.shape, generator=generator)
+    uniform = tokens[torch.randint(len(tokens), hit.shape, generator=generator)]
     examples[..., -1] = torch.where(hit, uniform, examples[..., -1])
     return replace(prompts, examples=examples)
 

@@ -92,7 +92,7 @@ class HMMTask:
         length = int(probed.get("length", self.config.example_length))
         drawn = self.prompts(split, size, examples, length, generator)
         if noise := probed.get("noise"):
-            drawn = mislabel(drawn, noise, self.layout.classes, generator)
+            drawn = mislabel(drawn, noise, self.mixture, generator)
         references = {"memorising": partial(_predict, self.exact)}
         if split == "ood_val":
             references["generalising"] = partial(_predict, self._family)
