@@ -25,6 +25,7 @@ def test_unlimited_laplace_tasks_have_no_dmmse_and_beat_ridge(ask, cli):
     assert "Sampling adds" in cli("oracle", "regression", *keys, "readings.prompts=8").out
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_run_with_few_tasks_is_found_to_have_memorised_them(ask, cli, tiny_regression):
     keys = "task.tasks=2", "task.dim=4", "train.steps=300", "readings.every=150"
     record = ask("run", "regression", *tiny_regression, *keys, "--out", "run")
@@ -40,7 +41,6 @@ def test_a_run_with_few_tasks_is_found_to_have_memorised_them(ask, cli, tiny_reg
     assert ("loss" in printed, "accuracy" in printed) == (True, False)
 
 
-@pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize(
     "keys",
     ["task.tasks=null task.layout=tokens posterior=ivon", "task.prior=laplace model.kind=lstm"],

@@ -81,7 +81,7 @@ def test_the_page_is_whole_offline_and_keeps_text_as_text(finished):
     page = finished.report.read_text(encoding="utf-8")
     assert "<script" not in page
     assert "&lt;script&gt;" in page
-    assert page.count("<img") == 4
+    assert page.count("<img") == 5
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "<td><code>task.p</code></td><td>5</td><td>29</td>" in page
     assert (finished.figures / "trajectory.pdf").read_bytes().startswith(b"%PDF")

@@ -14,7 +14,7 @@ def claims(cli, *arguments):
 
 
 def test_theorem_1_holds_until_the_true_concept_loses_its_prior_mass(cli, monkeypatch):
-    monkeypatch.setattr(consistency, "_EXAMPLES", (0, 1, 16))
+    monkeypatch.setattr(consistency, "_EXAMPLES", (0, 1, 48))
     met = claims(cli, "theorem-1", "--seeds", "0,1")
     assert [claim["verdict"] for claim in met] == ["holds", "holds"]
     assert "broken: none" in met[0]["evidence"]

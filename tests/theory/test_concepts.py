@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.special import rel_entr
 
 from iclscope.errors import UserError
 from iclscope.seeds import stream
@@ -36,7 +37,7 @@ def joint(start, moves, emission, length):
 
 
 def kl(p, q):
-    return (p * np.log(p / q)).sum()
+    return rel_entr(p, q).sum()
 
 
 def broken(record):

@@ -16,7 +16,8 @@ def headline(run: Run) -> str:
     position = final.get("memorisation")
     if position is None or position < _NEAR:
         return f"The model generalises, like {names['generalising']}"
-    if position > 1 - _NEAR:
+    # Such a model was never trained on new tasks, so there it need only lean the same way.
+    if position > 0.5 and (seen[-1]["memorisation"] or 0) > 1 - _NEAR:
         return f"The model has memorised its tasks, like {names['memorising']}"
     return f"The model is between {names['memorising']} and {names['generalising']}"
 
@@ -31,9 +32,11 @@ def evidence(run: Run) -> str:
     if final.get("memorisation") is None:
         return words
     apart = exact["memorising"]["distance_generalising"]
+    seen = run.summary["final"][run.setup["task"]["seen"]]["memorisation"]
+    also = "" if seen is None else f", and on seen tasks at {seen:.2f}"
     return (
         f"{words} Those two are {apart:.2g} apart. On the line from {names['generalising']} (0) "
-        f"to {names['memorising']} (1), the model stands at {final['memorisation']:.2f}."
+        f"to {names['memorising']} (1), the model stands at {final['memorisation']:.2f}{also}."
     )
 
 
