@@ -27,7 +27,13 @@ def test_unlimited_laplace_tasks_have_no_dmmse_and_beat_ridge(ask, cli):
 
 @pytest.mark.usefixtures("undrawn")
 def test_a_run_with_few_tasks_is_found_to_have_memorised_them(ask, cli, tiny_regression):
-    keys = "task.tasks=2", "task.dim=4", "train.steps=300", "readings.every=150"
+    keys = (
+        "task.tasks=2",
+        "task.dim=4",
+        "train.steps=600",
+        "train.batch_size=64",
+        "readings.every=300",
+    )
     record = ask("run", "regression", *tiny_regression, *keys, "--out", "run")
     new = record["final"]["ood_val"]
     assert new["distance_memorising"] < new["distance_generalising"]
