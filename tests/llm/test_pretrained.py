@@ -25,7 +25,9 @@ def test_a_pretrained_model_agrees_with_plain_passes(name, plain):
     model, tokenizer = load(folder, "cpu")
     prompter = Prompter(Encoder(tokenizer), Template(DEFAULT), LABELS, instruction="")
     queries = list(prompter.queries(SHOTS, ITEMS))
-    found = Scorer(model).score(queries).log_probs
+    scorer = Scorer(model)
+    assert (scorer.shares, scorer.packs) == (True, True)
+    found = scorer.score(queries).log_probs
 
     untouched = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     prompt, start = prompter.text(SHOTS, ITEMS[1]), len(queries[1].context)

@@ -94,7 +94,7 @@ def test_calibration_takes_a_constant_bias_out_exactly():
     unbiased = summary_of(deaf)[0]["bias"]["raw"]
     for measure in ("accuracy", "loss"):
         assert summary["bias"]["calibrated"][measure] == pytest.approx(unbiased[measure])
-    assert verdicts[3] == "It leans to “yes”; calibration helps, so use it."
+    assert verdicts[3] == "It leans to “yes”; calibration helps on average."
 
 
 @pytest.mark.parametrize("truth", [TRUTH, [None] * len(X)])

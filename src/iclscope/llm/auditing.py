@@ -133,6 +133,9 @@ def audit(
         f"({model.device}, {str(model.dtype).removeprefix('torch.')})."
     )
 
+    if not scorer.shares:
+        say("This model cannot reuse the examples' cache, so every prompt is read in full.")
+
     with folder.lock() if folder else nullcontext():
         scores = folder.scores if folder else None
         measured = measure(

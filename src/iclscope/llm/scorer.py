@@ -61,7 +61,7 @@ class Scorer:
         arguments = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"
         self._prefix: tuple[Tokens, Any] = ((), None)
-        self._choose_shortcuts(can_pack="position_ids" in arguments)
+        self._choose_shortcuts(config.vocab_size, can_pack="position_ids" in arguments)
 
     def score(
         self, queries: Sequence[Query], advance: Callable[[int], None] = lambda _: None
@@ -150,13 +150,15 @@ class Scorer:
                 "bfloat16, fewer examples or a smaller model."
             ) from error
 
-    def _choose_shortcuts(self, can_pack: bool) -> None:
+    def _choose_shortcuts(self, vocabulary: int, can_pack: bool) -> None:
         """Set `shares` and `packs` to the fastest pair that gives a plain pass's answers."""
-        answers = ((11,), (12, 13), (14, 15))
-        trial = [Query((3, 4, 5, *rest), answers) for rest in ((6, 7, 8, 9), (10, 6), (7,))]
+        # From the middle of the vocabulary. Untrained tokens, at its ends, magnify rounding.
+        t = tuple((vocabulary // 4 + index) % vocabulary for index in range(14))
+        answers = (t[9:10], t[10:12], t[12:14])
+        trial = [Query(t[:3] + rest, answers) for rest in (t[3:7], t[7:9], t[4:5])]
         self.shares = self.packs = False
         expected = self.score(trial).log_probs
-        tolerance = 1e-3 if self.model.dtype.itemsize >= 4 else 0.02 * expected.abs().max().item()
+        tolerance = (2e-4 if self.model.dtype.itemsize >= 4 else 2e-2) * expected.abs().max()
         for self.shares, self.packs in [(True, True)] * can_pack + [(True, False)]:
             try:
                 error = (self.score(trial).log_probs - expected).abs().max()

@@ -180,15 +180,15 @@ def _bias(summary: Record) -> tuple[str, str]:
         )
     if not (change := bias["over_raw"]):
         return f"{verdict}.", (
-            f"{evidence}Dividing that prediction out changes {written(bias['changed'])} of the answers."
+            f"{evidence}Dividing that out changes {written(bias['changed'])} of the answers."
         )
     action = {
-        1: "calibration helps, so use it",
+        1: "calibration helps on average",
         0: "calibration brings no clear gain",
         -1: "calibration does harm",
     }[_gain(change)]
     return f"{verdict}; {action}.", (
-        f"{evidence}When each prompt's prediction for it is divided out, {_effect(change)}."
+        f"{evidence}With that divided out of each prompt, {_effect(change)}."
     )
 
 
