@@ -109,6 +109,13 @@ def test_texts_alone_can_be_scored_against_a_list_of_labels(audit, rows):
     assert (result.summary["shots"], result.accuracy, len(result.rows)) == (0, None, len(rows))
 
 
+def test_the_users_other_columns_come_back_even_if_we_use_their_names(audit, rows):
+    data = [row | {"review": row["text"], "text": "t", "risk": "r", "id": "i"} for row in rows]
+    row = audit(data, text_column="review", limit=2).rows[0]
+    assert row["text"] == rows[row["row"] - 1]["text"]
+    assert (row["input_text"], row["input_risk"], row["id"]) == ("t", "r", "i")
+
+
 def test_a_data_frame_is_read_like_its_rows(audit, rows):
     pandas = pytest.importorskip("pandas")
     rows = [row | {"label": int(row["label"] == "positive")} for row in rows] + [{"text": "a"}]

@@ -1,7 +1,7 @@
 """The audit of a few-shot prompt, from the user's rows to the page."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -132,7 +132,6 @@ def audit(
         f"{sum(1 for _ in design.prompts())} prompts of up to {design.shots} examples "
         f"({model.device}, {str(model.dtype).removeprefix('torch.')})."
     )
-
     if not scorer.shares:
         say("This model cannot reuse the examples' cache, so every prompt is read in full.")
 
@@ -191,7 +190,6 @@ def _design_notes(design: Design, labels: Sequence[str]) -> list[str]:
 
 
 def _rows(dataset: Dataset, questions: Questions) -> list[dict[str, Any]]:
-    """The user's own columns keep their names, unless one of ours has it."""
     names, rows = dataset.labels, []
     for index, item in enumerate(dataset.items):
         answers = {kind: names[chosen[index]] for kind, chosen in questions.answers.items()}
@@ -207,9 +205,11 @@ def _rows(dataset: Dataset, questions: Questions) -> list[dict[str, Any]]:
                 for name, p in zip(names, questions.probs[index], strict=True)
             },
         }
-        texts, others = (
-            {f"input_{name}" if name in (*ours, "row") else name: v for name, v in cells.items()}
-            for cells in (item.fields, item.others)
-        )
-        rows.append({"row": item.row, **texts, **ours} | others | texts)
+        row = {"row": item.row} | _renamed(item.fields, ["row", *ours]) | ours
+        rows.append(row | _renamed(item.others, row))
     return sorted(rows, key=lambda row: -row["risk"])
+
+
+def _renamed(cells: Mapping[str, str], taken: Container[str]) -> dict[str, Any]:
+    """The user's own columns keep their names, unless one of ours has it."""
+    return {f"input_{name}" if name in taken else name: cell for name, cell in cells.items()}
