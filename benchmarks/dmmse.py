@@ -3,7 +3,7 @@
 python benchmarks/dmmse.py
 
 The baseline solves each prefix afresh, in float64 like ours, on as many prompts at once as keep a
-tensor under 128 MB. It gives no variance. The two must agree before a time is printed.
+tensor near 4 MB. It gives no variance. The two must agree before a time is printed.
 """
 
 import resource
@@ -19,7 +19,7 @@ from iclscope.training.hardware import keep_freed_memory
 
 
 def afresh(x, y, tasks, noise_variance):
-    tasks, rows = tasks.double(), max(1, 2**24 // (len(tasks) * x.shape[1]))
+    tasks, rows = tasks.double(), max(1, 2**19 // (len(tasks) * x.shape[1]))
     means = []
     for a, b in zip(x.double().split(rows), y.double().split(rows), strict=True):
         for k in range(x.shape[1]):
@@ -45,7 +45,7 @@ def main():
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         each = seconds / 2**power * 1e6
         print(f"M = 2^{power}: {seconds:.2f} s, {each:.0f} µs a task, {peak:.0f} MB at the peak")
-    for power, noise, prompts in ((14, 0.25, 1024), (20, 0.25, 16), (20, 1e-4, 16)):
+    for power, noise, prompts in ((14, 0.25, 1024), (14, 1e-4, 1024)):
         (ours, fast), (theirs, slow) = (timed(f, power, noise, prompts) for f in (dmmse, afresh))
         torch.testing.assert_close(ours.mean, theirs)
         print(

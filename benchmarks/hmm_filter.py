@@ -2,8 +2,8 @@
 
 python benchmarks/hmm_filter.py CONCEPTS DOCUMENTS
 
-The peer runs its scaled recursion, the quicker of its two, on each concept in turn. The documents
-must be of one length. Both must give the same log-likelihoods before a time is printed.
+The peer scores each concept in turn, by its default recursion in logs and its quicker scaled one.
+The documents must be of one length. All must agree on the log-likelihoods before a time is printed.
 """
 
 import statistics
@@ -17,6 +17,7 @@ from hmmlearn.hmm import CategoricalHMM
 
 from iclscope.tasks.hmm import Filter, read_mixture
 from iclscope.tasks.hmm.document_file import read_documents
+from iclscope.training.hardware import keep_freed_memory
 
 ROUNDS = 3
 
@@ -27,11 +28,15 @@ def ours(mixture, tokens, sparse=True):
     return exact(tokens).log_evidence.numpy()
 
 
-def peer(mixture, tokens):
-    """A document that a concept cannot produce makes the scaled recursion stop with an error."""
+def peer(mixture, tokens, implementation):
+    """A document that a concept cannot produce makes the scaled recursion stop with an error,
+    which spares it the rest of that document."""
     scores = np.full((len(tokens), mixture.concepts), -np.inf)
     for concept in range(mixture.concepts):
-        own, model = mixture.only(concept), CategoricalHMM(mixture.states, implementation="scaling")
+        own, model = (
+            mixture.only(concept),
+            CategoricalHMM(mixture.states, implementation=implementation),
+        )
         model.startprob_, model.transmat_ = own.start[0].numpy(), own.transition[0].numpy()
         model.emissionprob_ = own.emission[0].numpy()
         for index, document in enumerate(tokens.numpy()):
@@ -43,11 +48,11 @@ def peer(mixture, tokens):
     return scores
 
 
-def race(name, mixture, tokens):
+def race(name, mixture, tokens, default=False):
     entrants = {
         "ours": lambda: ours(mixture, tokens),
         "ours, general path": lambda: ours(mixture, tokens, sparse=False),
-        "hmmlearn": lambda: peer(mixture, tokens),
+        "hmmlearn, scaled": lambda: peer(mixture, tokens, "scaling"),
     }
     seconds, expected = {entrant: [] for entrant in entrants}, ours(mixture, tokens)
     for _ in range(ROUNDS):
@@ -57,15 +62,22 @@ def race(name, mixture, tokens):
             seconds[entrant].append(time.perf_counter() - start)
             np.testing.assert_allclose(found, expected, rtol=1e-9)
     medians = {entrant: statistics.median(times) for entrant, times in seconds.items()}
+    if default:  # Once, since it takes so long.
+        start = time.perf_counter()
+        np.testing.assert_allclose(peer(mixture, tokens, "log"), expected, rtol=1e-9)
+        medians["hmmlearn, default"] = time.perf_counter() - start
     for entrant, median in medians.items():
-        print(f"{name}, {entrant}: {median:.3f} s, {medians['hmmlearn'] / median:.1f}x")
+        print(
+            f"{name}, {entrant}: {median:.3f} s, {median / medians['ours']:.1f}x ours", flush=True
+        )
 
 
 def main(concepts, documents):
+    keep_freed_memory()
     mixture = read_mixture(Path(concepts))
     tokens = torch.stack([d.tokens for d in read_documents(Path(documents), mixture.vocabulary)])
     print(f"{tokens.numel():,} tokens, {torch.get_num_threads()} threads")
-    race("as given", mixture, tokens)
+    race("as given", mixture, tokens, default=True)
     smooth = mixture.smoothed(0.01)
     race("smoothed", smooth, tokens)
 
@@ -73,7 +85,7 @@ def main(concepts, documents):
     start = time.perf_counter()
     (belief,) = Filter(mixture, smoothing=0.01).pieces(long)
     loss, seconds = -belief.log_probability.item() / 10**6, time.perf_counter() - start
-    print(f"one document of a million tokens: {loss:.4f} nats a token, in {seconds:.0f} s")
+    print(f"one document of a million tokens: a loss of {loss:.2f}, in {seconds:.0f} s")
 
 
 if __name__ == "__main__":

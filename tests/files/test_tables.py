@@ -115,7 +115,7 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
         ("a.csv", "text,label,Label\na,b,c", "two columns named 'label'"),
         ("a.csv", "text,label\na,b\nslow, but good,c", "row 3 has 3 cells"),
         ("a.csv", 'text,label\na,b\n"open,c\nd,e', "line 3 has a quotation mark"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": ', "line 3 is not valid JSON"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": ', "not valid JSON at line 3"),
         ("a.json", '["a", "b"]', "row 1 is a str"),
         ("a.xlsx", "text,label", "not an xlsx workbook"),
         ("a.parquet", "PAR1", "Save it as CSV"),

@@ -40,7 +40,9 @@ def hmm(
     from iclscope.tasks.hmm import Filter, read_mixture
     from iclscope.tasks.hmm.document_file import read_documents
     from iclscope.tasks.hmm.oracle import score_documents, summarise
+    from iclscope.training.hardware import keep_freed_memory
 
+    keep_freed_memory()
     if out and out.expanduser().exists():
         raise UserError(f"{out} exists, and would be lost. Remove it, or pass another --out.")
     exact = Filter(read_mixture(concepts.expanduser()), smoothing, restart)

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, with keys in any letter case."""
+"""JSON and JSON Lines."""
 
 import json
 from collections.abc import Iterator
@@ -11,20 +11,24 @@ from iclscope.files.text import read_text
 
 def read_json(path: Path, limit: int) -> Any:
     """The one value in a file of at most `limit` bytes, with its keys in lower case."""
-    return _parse(read_text(path, limit), path, 0)
+    return _parse(read_text(path, limit), path, 0, lower_keys=True)
 
 
-def json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """Each value of a JSON list or of JSON Lines, with its place in the file."""
-    if text.lstrip().startswith("["):
-        yield from ((f"item {n}", item) for n, item in enumerate(_parse(text, path, 0), 1))
+def is_json_list(text: str) -> bool:
+    return text.lstrip().startswith("[")
+
+
+def json_records(text: str, path: Path, lower_keys: bool) -> Iterator[tuple[int, Any]]:
+    """Each value of a JSON list or of JSON Lines, with its place in the list or its line."""
+    if is_json_list(text):
+        yield from enumerate(_parse(text, path, 0, lower_keys), 1)
         return
     for before, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n")):
         if line.strip():
-            yield f"line {before + 1}", _parse(line, path, before)
+            yield before + 1, _parse(line, path, before, lower_keys)
 
 
-def _parse(text: str, path: Path, lines_before: int) -> Any:
+def _parse(text: str, path: Path, lines_before: int, lower_keys: bool) -> Any:
     def lower(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         tree: dict[str, Any] = {}
         for key, value in pairs:
@@ -34,7 +38,7 @@ def _parse(text: str, path: Path, lines_before: int) -> Any:
         return tree
 
     try:
-        return json.loads(text, object_pairs_hook=lower)
+        return json.loads(text, object_pairs_hook=lower if lower_keys else None)
     except json.JSONDecodeError as error:
         if not text.strip():
             raise UserError(f"{path} is empty. Check that it was saved.") from None

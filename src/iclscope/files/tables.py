@@ -1,6 +1,5 @@
 """Tables as people keep them: CSV, TSV, JSON Lines, xlsx, or a label and a text on each line."""
 
-import json
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from iclscope.errors import UserError
 from iclscope.files import delimited, workbook
 from iclscope.files.grid import Table, Wanted, from_grid, from_mappings
+from iclscope.files.json_file import json_records
 from iclscope.files.text import read_text
 
 MAX_BYTES = 50_000_000
@@ -39,7 +39,7 @@ def read_table(path: Path, wanted: Wanted, sheet: str | None = None) -> Table:
     if not lines:
         raise UserError(f"{path} is empty. Check that it was saved.")
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\[?\s*\{\s*"', text):
-        return _from_records(_json_records(path, text, lines), wanted)
+        return _from_records(list(json_records(text, path, lower_keys=False)), wanted)
     for form in _LABELLED_LINES if suffix != ".csv" else ():
         if all(form.fullmatch(line) for _, line in lines):
             matches = ((number, form.fullmatch(line)) for number, line in lines)
@@ -53,22 +53,6 @@ def table_of(records: Iterable[Mapping[str, Any]], wanted: Wanted) -> Table:
     if "pandas" in sys.modules and isinstance(frame, sys.modules["pandas"].DataFrame):
         records = frame.astype(object).where(frame.notna(), None).to_dict("records")
     return _from_records(list(enumerate(records, 1)), wanted)
-
-
-def _json_records(path: Path, text: str, lines: list[tuple[int, str]]) -> list[tuple[int, Any]]:
-    def parse(number: int, source: str) -> Any:
-        try:
-            return json.loads(source)
-        except (ValueError, RecursionError) as error:
-            raise UserError(
-                f"{path}, line {number + getattr(error, 'lineno', 1) - 1} is not valid JSON: "
-                f"{getattr(error, 'msg', 'it is too deep or too long')}. "
-                'Write one object on each line, such as {"text": "Fine.", "label": "good"}.'
-            ) from error
-
-    if text.lstrip().startswith("["):
-        return list(enumerate(parse(1, text), 1))
-    return [(number, parse(number, line)) for number, line in lines]
 
 
 def _from_records(records: Sequence[tuple[int, Any]], wanted: Wanted) -> Table:

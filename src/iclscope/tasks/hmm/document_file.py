@@ -10,7 +10,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.files.json_file import json_records
+from iclscope.files.json_file import is_json_list, json_records
 from iclscope.files.text import read_text
 
 _MAX_BYTES = 2**28
@@ -35,11 +35,12 @@ def read_documents(path: Path, vocabulary: Sequence[str]) -> list[Document]:
     if (first[:1] in ("{", "[") and first not in positions) or path.suffix.lower().startswith(
         ".json"
     ):
-        records = json_records(text, path)
+        unit = "item" if is_json_list(text) else "line"
+        records = json_records(text, path, lower_keys=True)
     else:
-        lines = enumerate(text.splitlines(), 1)
-        records = ((f"line {n}", {"text": line}) for n, line in lines if line.strip())
-    documents = [_document(f"{path}, {place}", record, positions) for place, record in records]
+        unit, lines = "line", enumerate(text.splitlines(), 1)
+        records = ((n, {"text": line}) for n, line in lines if line.strip())
+    documents = [_document(f"{path}, {unit} {n}", record, positions) for n, record in records]
     if not documents:
         raise UserError(f'{path} holds no documents. Write one on each line, as {{"text": "a b"}}.')
     return documents

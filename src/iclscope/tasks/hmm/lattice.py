@@ -7,6 +7,7 @@ GINC document has about 12 edges a token, where the full recursion has 10,000.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -31,7 +32,7 @@ class Lattice:
         self._mixture, self._restart = mixture, restart
         emits = (mixture.emission > 0).any(0).T
         self._counts, self._emitters = emits.sum(1), emits.nonzero()[:, 1]
-        self._firsts = self._counts.cumsum(0) - self._counts
+        self._firsts = _starts(self._counts)
         # With concepts last, an edge reads one contiguous row of each table.
         self._transitions = mixture.smoothed(smoothing).transition.flatten(1).T.contiguous()
         self._emitted = mixture.emission.permute(2, 1, 0)[emits]
@@ -72,30 +73,36 @@ class Lattice:
         cells = tokens.T.flatten()
         sizes = self._counts[cells]
         cell, slot = _enumerate(sizes)
-        entry = self._firsts[cells][cell] + slot
-        state = self._emitters[entry]
+        token = cells.take(cell)
+        entry = self._firsts.take(token) + slot
+        state, position = self._emitters.take(entry), cell // batch
+        nodes = sizes.view(length, batch).sum(1)
+        place = torch.arange(len(cell)) - _starts(nodes).take(position)
 
-        pairs = sizes[:-batch] * sizes[batch:]
-        origin, pair = _enumerate(pairs)
-        first, fan = sizes.cumsum(0) - sizes, sizes[batch:][origin]
-        source, target = first[origin] + pair // fan, first[batch:][origin] + pair % fan
-        moves = state[source] * self._mixture.states + state[target]
-        weight = self._transitions.index_select(0, moves)
+        # A node has an edge from each node of the cell before it in its sequence.
+        target, slot = _enumerate(F.pad(sizes, (batch, 0)).take(cell))
+        source = F.pad(_starts(sizes), (batch, 0)).take(cell).index_select(0, target) + slot
+        moves = (state * self._mixture.states).index_select(0, source)
+        weight = self._transitions.index_select(0, moves.add_(state.index_select(0, target)))
         if self._restart:
-            after = cells[origin] == self._mixture.delimiter
+            after = token[source] == self._mixture.delimiter
             weight[after] = self._mixture.start.T[state[target[after]]]
         if not self._deterministic:
             weight *= self._emitted[entry[target]]
         if self._restart:
-            at = cells[batch:][origin] == self._mixture.delimiter
-            weight[at] = 1 / fan[at, None].double()
+            at = token[target] == self._mixture.delimiter
+            weight[at] = 1 / self._counts[self._mixture.delimiter].double()
 
-        nodes, edges = sizes.view(length, batch).sum(1), pairs.view(-1, batch).sum(1).tolist()
-        place = torch.arange(len(cell)) - (nodes.cumsum(0) - nodes)[cell // batch]
+        edges = (sizes[:-batch] * sizes[batch:]).view(-1, batch).sum(1).tolist()
+        ends = (place.index_select(0, end) for end in (source, target))
         return _Layers(
-            *(part.split(nodes.tolist()) for part in (cell % batch, state)),
-            *(part.split(edges) for part in (place[source], place[target], weight)),
+            *(part.split(nodes.tolist()) for part in (cell - position * batch, state)),
+            *(part.split(edges) for part in (*ends, weight)),
         )
+
+
+def _starts(sizes: Int[Tensor, " groups"]) -> Int[Tensor, " groups"]:
+    return sizes.cumsum(0) - sizes
 
 
 def _enumerate(
@@ -103,4 +110,4 @@ def _enumerate(
 ) -> tuple[Int[Tensor, " items"], Int[Tensor, " items"]]:
     """For groups of these sizes laid end to end, each item's group and its place in it."""
     group = torch.repeat_interleave(sizes)
-    return group, torch.arange(len(group)) - (sizes.cumsum(0) - sizes)[group]
+    return group, torch.arange(len(group)).sub_(_starts(sizes).index_select(0, group))
