@@ -18,7 +18,7 @@ from iclscope.uncertainty import Variance
 
 Tasks = Float[Tensor, "tasks d"]
 
-_TILE = 2**15  # Prompts × tasks worked on at once: a few such tensors stay in the cache.
+_TILE = 2**17  # Prompts × tasks worked on at once: a few such tensors stay in the cache.
 _TASKS = 2**10  # The most tasks in a tile.
 _FACTORS = 2**22  # Entries of Cholesky factors held at once.
 _NEGLIGIBLE = -60.0  # Lower log-weights are raised to this. Underflow is slow, and changes nothing.
