@@ -18,6 +18,7 @@ def test_a_run_reports_the_exact_predictor_and_its_distance(cli, ask, refusal, t
     record = ask("run", "ginc", *tiny_ginc, "--out", "run")
     assert list(record["final"]) == ["train", "id_val", "ood_val", "patternless"]
     assert record["final"]["ood_val"]["kl_generalising"] > 0
+    assert record["finding"].startswith("The model shows no clear learning in context")
     assert f"{record['final']['id_val']['kl_memorising']:.2f} nats" in record["finding"]
     assert {"probe-grid.png", "distance.pdf"} <= {p.name for p in Path("run/figures").iterdir()}
     stored = RunFolder(Path("run")).read().probes["grid"]["rows"]

@@ -20,7 +20,7 @@ def headline(run: Run) -> str:
     """The phase leads only where the run has no surer measure of what the model has become."""
     if run.real:
         return regression_finding.headline(run)
-    if "grid" not in run.probes or run.summary["phase"] == "untrained":
+    if "grid" not in run.probes:
         return _HEADLINES[run.summary["phase"]]
     if grid.rise_with_examples(run.probes["grid"]["rows"]).clear:
         return "The model learns in context"
@@ -50,8 +50,8 @@ def caveats(run: Run) -> list[str]:
         )
     if run.real or "sequence_loss" in summary["final"][task["seen"]]:
         notes.append(
-            "The phase rules expect AU to fall near zero. Here some of it is irreducible, so they "
-            "tell little more than `untrained` from `learning`."
+            "The phase rules expect AU to fall near zero. Here some of it is irreducible, so do "
+            "not rely on the phase."
         )
         notes += _undefined(run)
     else:
