@@ -77,8 +77,9 @@ def run(
 @app.command()
 def show(directory: Folder, as_json: AsJson = False) -> None:
     """Print a run's result, and redraw its report."""
+    from iclscope.files.locking import BusyError
     from iclscope.report.page import write_report
-    from iclscope.runs.folder import BusyError, RunFolder
+    from iclscope.runs.folder import RunFolder
 
     folder = RunFolder(directory.expanduser())
     result = folder.read()

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from iclscope.errors import UserError
+from iclscope.files.locking import sole_writer
 
 
 class AuditFolder:
@@ -32,14 +31,8 @@ class AuditFolder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Hold the folder against other writers. The system lets go if this process dies."""
+        """Hold the folder against other writers."""
         self.scores.mkdir(parents=True, exist_ok=True)
         (self.scores / ".audit").touch()
-        try:
-            held = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout as error:
-            raise UserError(
-                f"Another audit is writing {self.path}. Wait for it, or pass another --out."
-            ) from error
-        with held:
+        with sole_writer(self.path, "audit"):
             yield

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from iclscope.intervals import Z, wilson
 from iclscope.report.finding import ENOUGH
-from iclscope.report.grid import by_length, examples_axis, key
+from iclscope.report.grid import by_length, examples_axis, grid_legend
 from iclscope.report.style import (
     BLUE,
     DASHED,
@@ -113,15 +113,14 @@ def grid(run: Run) -> Figure:
     """The model beside the exact predictor, against the number and length of the examples."""
     figure, rows = Figure(figsize=(WIDTH, 5.2)), run.probes["grid"]["rows"]
     accuracy, distance, ours, theirs = panels = figure.subplots(2, 2, sharex=True).flatten()
-    keys = []
-    for (length, line), colour in zip(by_length(rows).items(), PALETTE, strict=False):
+    lines = by_length(rows)
+    for line, colour in zip(lines.values(), PALETTE, strict=False):
         n, exact = [row["value"] for row in line], [row["references"]["memorising"] for row in line]
         _accuracy(accuracy, n, line, colour, "")
         distance.plot(n, column(line, "kl_memorising"), color=colour)
         _uncertainty(ours, n, line, "epistemic", colour)
         for panel, metric in ((accuracy, "accuracy"), (theirs, "epistemic")):
             panel.plot(n, column(exact, metric), color=colour, **DASHED)
-        keys.append(key(f"k = {length}", color=colour))
     accuracy.set(title="Accuracy", ylabel="Accuracy")
     distance.set(title="Distance from the exact predictor", ylabel="KL(exact ‖ model) (nats)")
     ours.set_title("The model's uncertainty about its weights")
@@ -132,8 +131,7 @@ def grid(run: Run) -> Figure:
         panel.set_ylim(bottom=0)
     for panel in panels[:2]:
         panel.set_xlabel("")
-    keys += [key("model"), key("exact predictor", **DASHED)]
-    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
+    grid_legend(figure, lines)
     return note_departures(figure, run)
 
 

@@ -1,13 +1,15 @@
 """The grid of few-shot prompts: n examples of k tokens each, at the final weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from iclscope.intervals import wilson
+from iclscope.report.style import DASHED, PALETTE
 from iclscope.runs.formats import Row
 
 
@@ -58,6 +60,13 @@ def examples_axis(panel: Axes, values: Sequence[float]) -> None:
     panel.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
     panel.set_xticks(sorted(set(values)), [f"{value:g}" for value in sorted(set(values))])
     panel.set(xlabel="Examples n", xlim=(-0.25, 1.2 * max(1, *values)))
+
+
+def grid_legend(figure: Figure, lengths: Iterable[int]) -> None:
+    """For lines that take the palette's colours in order of k."""
+    keys = [key(f"k = {k}", color=colour) for k, colour in zip(lengths, PALETTE, strict=False)]
+    keys += [key("model"), key("exact predictor", **DASHED)]
+    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
 
 
 def key(label: str, **style: Any) -> Line2D:

@@ -9,23 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from iclscope.errors import UserError
 from iclscope.files.atomic import PARTIAL, write_atomically
+from iclscope.files.locking import LOCK, sole_writer
 from iclscope.files.yaml_file import read_settings
 from iclscope.runs import formats
 from iclscope.runs.formats import Row
 
-_LOCK = ".lock"
-_LITTER = {_LOCK, f".config.yaml{PARTIAL}", ".DS_Store"}
+_LITTER = {LOCK, f".config.yaml{PARTIAL}", ".DS_Store"}
 _SETUP = ("task", "references", "departures", "hardware", "versions", "weights", "posterior")
 _SUMMARY = ("steps", "planned_steps", "seconds", "phase", "final", "events")
 _ROW = ("step", "split", "prompts", "accuracy", "aleatoric", "epistemic", "epistemic_se")
-
-
-class BusyError(UserError):
-    """Another process holds the folder."""
 
 
 @dataclass(frozen=True)
@@ -69,20 +64,14 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Hold the folder against other writers. The system lets go if this process dies."""
+        """Hold the folder against other writers."""
         foreign = {entry.name for entry in self.path.glob("*")} - _LITTER
         if self.path.is_file() or (foreign and not self.config_file.exists()):
             raise UserError(
                 f"{self.path} exists and is not a run folder. Pass a new or empty one as --out."
             )
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / _LOCK).acquire(timeout=0)
-        except Timeout as error:
-            raise BusyError(
-                f"Another process is writing {self.path}. Wait for it, or pass another --out."
-            ) from error
-        with held:
+        with sole_writer(self.path, "process"):
             yield
 
     def write_config(self, config: Mapping[str, Any]) -> None:

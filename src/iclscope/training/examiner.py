@@ -14,7 +14,7 @@ from iclscope.runs.formats import Row
 from iclscope.seeds import stream
 from iclscope.training.exams import ClassExam, RealExam
 from iclscope.training.learner import Learner
-from iclscope.training.posteriors import make_posterior
+from iclscope.training.posteriors import Posterior, make_posterior
 from iclscope.uncertainty import concatenate
 
 Exam = ClassExam | RealExam
@@ -24,9 +24,9 @@ class Examiner:
     """Measures in float32 whatever the precision of training, and changes nothing that it uses."""
 
     def __init__(self, learner: Learner) -> None:
-        self._config, self._task, self._model = learner.config, learner.task, learner.model
+        self._config, self._task = learner.config, learner.task
         self._device = torch.device(learner.hardware.device)
-        self.posterior = make_posterior(learner)
+        self._learner = learner
         # With no gradients to keep, a pass has room for more prompts than in training.
         self.at_once = 4 * learner.config.train.at_once
 
@@ -79,6 +79,11 @@ class Examiner:
         return {"probe": kind, "label": probe.label, "split": split, "rows": rows}
 
     @cached_property
+    def posterior(self) -> Posterior:
+        """Made on use: it can draw on the training data, which a finished run has no need of."""
+        return make_posterior(self._learner)
+
+    @cached_property
     def _exams(self) -> dict[str, Exam]:
         return {split: self._draw(split) for split in self._task.description.splits}
 
@@ -98,4 +103,4 @@ class Examiner:
 
     def _every_answer(self, tokens: Tokens) -> Tensor:
         parts = tokens.to(self._device).split(self.at_once)
-        return torch.cat([self._model(part) for part in parts]).cpu()
+        return torch.cat([self._learner.model(part) for part in parts]).cpu()

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from iclscope.report.grid import by_length, examples_axis, key
+from iclscope.report.grid import by_length, examples_axis, grid_legend
 from iclscope.report.style import DASHED, PALETTE, WIDTH
 from iclscope.runs.folder import Run
 from iclscope.studies.curves import BANDS, curve
@@ -35,9 +35,7 @@ def grid_panels(variants: Mapping[str, Sequence[Run]]) -> tuple[Figure, list[dic
         examples_axis(panel, [row["value"] for row in grid_of(runs[0])])
         panel.set(title=name, ylim=(-0.03, 1.04))
     panels[0].set_ylabel("Accuracy")
-    keys = [key(f"k = {k}", color=colour) for k, colour in zip(lines[0], PALETTE, strict=False)]
-    keys += [key("model"), key("exact predictor", **DASHED)]
-    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
+    grid_legend(figure, lines[0])
     return figure, rows
 
 

@@ -24,13 +24,16 @@ _EXACT = {"memorising": ("seen concepts", RED), "generalising": ("256 other conc
 
 def run(request: Request) -> Outcome:
     (folders,) = finished(request).values()
-    first = folders[0].read()
-    length = first.config["task"]["example_length"]
+    runs = [folder.read() for folder in folders]
+    length = runs[0].config["task"]["example_length"]
     figure, rows, claims = Figure(figsize=(WIDTH, 3.2)), [], []
     panels = figure.subplots(1, len(_TITLES), sharey=True)
     for panel, (split, title) in zip(panels, _TITLES.items(), strict=True):
-        request.say(f"Probing {split}.")
-        sweeps = [probe_run(folder, "context", None, split)["rows"] for folder in folders]
+        if split == runs[0].probes["context"]["split"]:  # Each run has stored this sweep.
+            sweeps = [run.probes["context"]["rows"] for run in runs]
+        else:
+            request.say(f"Probing {split}.")
+            sweeps = [probe_run(folder, "context", None, split)["rows"] for folder in folders]
         n = [row["value"] for row in sweeps[0]]
         accuracies = [[row["accuracy"] for row in sweep] for sweep in sweeps]
         lines = {"accuracy": curve(panel, n, accuracies, BLUE, label="model")}
@@ -54,4 +57,4 @@ def run(request: Request) -> Outcome:
         f"Accuracy on prompts with examples of {length} tokens. The release tests random "
         f"properties only; the middle panel is ours. {BANDS}"
     )
-    return Outcome(claims, figure, caption, rows, departures([first]))
+    return Outcome(claims, figure, caption, rows, departures(runs))
