@@ -26,6 +26,7 @@ STUDIES = {
     "theorems-2-3": Study(
         "theorems.length", "If concepts are alike, do longer examples help?", ("seeds",), False
     ),
+    "monitors": Study("monitors.study", "Which label-free signal names a run's phase best?"),
     "lambada": Study(
         "lambada",
         "Do longer examples help a pretrained language model?",
