@@ -27,11 +27,12 @@ def out(tmp_path_factory):
 
 @pytest.mark.parametrize("name", GINC)
 def test_each_study_judges_its_claims_and_reuses_its_runs(cli, tiny_ginc, out, monkeypatch, name):
-    monkeypatch.setattr(training, "write_report", lambda *_: None)  # Tested with `run`.
+    # Reports are tested with `run`.
+    monkeypatch.setattr("iclscope.report.page.write_report", lambda _, f: f.report.touch())
     monkeypatch.setattr(order, "_SETS", 2)
     monkeypatch.setattr("iclscope.tasks.hmm.task.EXAMPLES", (0, 4))
     varied = {"ginc-vocabulary": "task.vocabulary", "ginc-depth": "model.layers"}.get(name, "?")
-    keys = [key for key in tiny_ginc if not key.startswith(varied)]
+    keys = [key for key in tiny_ginc if not key.startswith(varied)] + ["--workers=0"]
     result = cli("reproduce", name, *keys, "--seeds", "0,1", "--out", out, "--json")
     record = json.loads(result.out)
     assert all("2 seeds" in claim["evidence"] for claim in record["claims"])
@@ -40,7 +41,7 @@ def test_each_study_judges_its_claims_and_reuses_its_runs(cli, tiny_ginc, out, m
     assert "model.width=16" in record["departures"]
     if name == GINC[0]:
         again = cli("reproduce", name, *keys, "--seeds", "0,1", "--out", out, "--json")
-        assert ("Run 1 of 2" in again.err, again.out) == (False, result.out)
+        assert ("[1/2]" in again.err, again.out) == (False, result.out)
 
 
 def test_equal_runs_of_two_studies_are_one_folder():

@@ -13,6 +13,7 @@ from iclscope.cli.audit import audit
 from iclscope.cli.export import export
 from iclscope.cli.output import AsJson, Overrides, emit
 from iclscope.cli.reproduce import reproduce
+from iclscope.cli.sweep import sweep
 from iclscope.errors import UserError
 
 app = typer.Typer(
@@ -115,13 +116,12 @@ def probe(
         raise UserError(
             f"--values {values} is not a list of numbers. Write it like 1,2,4."
         ) from error
-    sweep = probe_run(RunFolder(directory.expanduser()), kind.lower(), numbers, split)
-    emit(as_json, sweep, display.print_probe)
+    record = probe_run(RunFolder(directory.expanduser()), kind.lower(), numbers, split)
+    emit(as_json, record, display.print_probe)
 
 
+app.command()(sweep)
 app.command()(audit)
-
-
 app.command()(reproduce)
 app.command()(export)
 app.add_typer(oracle.app, name="oracle")

@@ -1,10 +1,13 @@
 """What every command shares: the `--json` flag, and how a result is printed."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
+
+from iclscope.cli.display import say
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Overrides = Annotated[
@@ -18,3 +21,13 @@ def emit(as_json: bool, record: dict[str, Any], printer: Callable[[dict[str, Any
         print(json.dumps(record, allow_nan=False))
     else:
         printer(record)
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    """Around work that keeps its progress when it is interrupted."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("Interrupted. Repeat the command to resume.")
+        raise

@@ -6,7 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from iclscope.cli.display import paragraph, print_table, printable, say
-from iclscope.cli.output import AsJson, Overrides, emit
+from iclscope.cli.output import AsJson, Overrides, emit, resumable
+from iclscope.cli.sweep import Address, DryRun, Gpus, On, Slurm, Threads, Workers, print_plan
+from iclscope.sweeps.placement import Placement
 
 
 def reproduce(
@@ -29,6 +31,13 @@ def reproduce(
         int | None, typer.Option(metavar="N", help="lambada: passages to score.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    dry_run: DryRun = False,
+    on: On = "local",
+    workers: Workers = None,
+    threads: Threads = 1,
+    gpus: Gpus = 0,
+    address: Address = None,
+    slurm: Slurm = None,
     as_json: AsJson = False,
 ) -> None:
     """Run one of a paper's studies, and judge its claims. The same command again resumes."""
@@ -44,12 +53,12 @@ def reproduce(
     flags = {"seeds": seeds, "data": data, "model": model, "limit": limit, "device": device}
     options = {name: value for name, value in flags.items() if value is not None}
     keep_freed_memory()
-    try:
-        record = conduct(study, scale, out.expanduser(), options, overrides or (), say)
-    except KeyboardInterrupt:
-        say("Interrupted. Repeat the command to resume.")
-        raise
-    emit(as_json, record, _print_claims)
+    placement = Placement(on.lower(), workers, threads, gpus, address, slurm or ())
+    with resumable():
+        record = conduct(
+            study, scale, out.expanduser(), options, overrides or (), say, placement, dry_run
+        )
+    emit(as_json, record, print_plan if dry_run else _print_claims)
 
 
 def _print_list(record: dict[str, Any]) -> None:

@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 from matplotlib.figure import Figure
 
+from iclscope.sweeps.placement import Placement
+
+Scale = Literal["laptop", "paper"]
 Verdict = Literal["holds", "does not hold", "inconclusive"]
 
 
@@ -15,15 +18,25 @@ class Request:
     """`folder` is the study's own. `runs` is shared, so that studies reuse each other's runs.
 
     `options` holds those of the study's own flags that were given, and `overrides` the
-    `KEY=VALUE` arguments for its runs. `say` reports progress.
+    `KEY=VALUE` arguments for its runs. `say` reports progress, and `placement` is where the runs
+    go.
     """
 
-    scale: Literal["laptop", "paper"]
+    scale: Scale
     folder: Path
     runs: Path
     options: Mapping[str, Any] = field(default_factory=dict)
     overrides: Sequence[str] = ()
     say: Callable[[str], None] = lambda _: None
+    placement: Placement = field(default_factory=Placement)
+    dry_run: bool = False
+
+
+class Rehearsed(Exception):
+    """Ends a dry run at the point where the study would start to train."""
+
+    def __init__(self, plan: dict[str, Any]) -> None:
+        self.plan = plan
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ import iclscope
 from iclscope.errors import UserError, suggestion
 from iclscope.files.atomic import write_atomically
 from iclscope.report.style import footnote, render, save_figure, styled
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, Rehearsed, Request, Scale
 from iclscope.studies.catalogue import STUDIES
+from iclscope.sweeps.placement import Placement
 
 FORMAT_VERSION = 1
 
@@ -25,18 +26,26 @@ def conduct(
     options: Mapping[str, Any],
     overrides: Sequence[str],
     say: Callable[[str], None],
+    placement: Placement,
+    dry_run: bool,
 ) -> dict[str, Any]:
     """Results go to `out/NAME`, or `out/NAME-paper`, and training runs to `out/runs`."""
     name, scale = name.lower(), scale.lower()
     _check(name, scale, options, overrides)
+    if not STUDIES[name].trains and (dry_run or placement != Placement()):
+        raise UserError(f"{name} trains no model, so it has no runs to plan or place. Just run it.")
     folder = out / (name if scale == "laptop" else f"{name}-{scale}")
     if out.is_file() or (folder / "config.yaml").exists():
         raise UserError(f"{folder} cannot hold a study: it is in use. Pass another --out.")
-    request = Request(
-        "paper" if scale == "paper" else "laptop", folder, out / "runs", options, overrides, say
-    )
+    size: Scale = "paper" if scale == "paper" else "laptop"
+    request = Request(size, folder, out / "runs", options, overrides, say, placement, dry_run)
     with styled():
-        outcome: Outcome = import_module(f"iclscope.studies.{STUDIES[name].module}").run(request)
+        try:
+            outcome: Outcome = import_module(f"iclscope.studies.{STUDIES[name].module}").run(
+                request
+            )
+        except Rehearsed as stop:
+            return {"study": name, "scale": scale, "claims": [], **stop.plan}
         if outcome.departures:
             note = f"Departs from the paper: {'; '.join(outcome.departures)}."
             footnote(outcome.figure, textwrap.fill(note, 135))
@@ -52,8 +61,10 @@ def conduct(
     }
     write_atomically(folder / "result.json", json.dumps(record, indent=1, allow_nan=False) + "\n")
     words = {"question": STUDIES[name].question, "caption": outcome.caption}
+    listed = (folder / "runs.html").exists()
     write_atomically(
-        folder / "report.html", render("study.html.jinja", image=image, **record, **words)
+        folder / "report.html",
+        render("study.html.jinja", image=image, listed=listed, **record, **words),
     )
     return record | {"dir": str(folder), "report": str(folder / "report.html")}
 

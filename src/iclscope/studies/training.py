@@ -1,31 +1,28 @@
-"""The training runs behind a study. Each is an ordinary run folder, with a report of its own."""
+"""The training runs behind a study. Each is an ordinary run folder."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import TypeVar
 
 from iclscope.errors import UserError
-from iclscope.report.page import write_report
-from iclscope.report.words import duration
 from iclscope.runs.folder import RunFolder
-from iclscope.runs.formats import Row
 from iclscope.settings import flatten
-from iclscope.studies.base import Request
+from iclscope.studies.base import Rehearsed, Request
+from iclscope.sweeps.grid import cells_of
+from iclscope.sweeps.jobs import Job
+from iclscope.sweeps.sweep import rehearse, run_sweep
 from iclscope.training.config import RunConfig
-from iclscope.training.costs import Costs
-from iclscope.training.learner import Learner
-from iclscope.training.loop import train
-from iclscope.training.opening import check_runnable
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
 
-_QUIET_SECONDS = 60
+Name = TypeVar("Name")
+
 _ADJUSTABLE = {"readings.prompts"}  # The user's value outranks a study's.
 
 
 def plan(
-    request: Request, recipe: str, variants: Mapping[str, Sequence[str]], seeds: Sequence[int]
-) -> dict[str, list[tuple[RunConfig, Path]]]:
+    request: Request, recipe: str, variants: Mapping[Name, Sequence[str]], seeds: Sequence[int]
+) -> dict[Name, list[tuple[RunConfig, Path]]]:
     """Each variant's config and folder at each seed.
 
     A folder is named for what differs from the recipe, so equal runs of two studies are one run.
@@ -46,35 +43,20 @@ def plan(
 
 
 def train_all(
-    request: Request, planned: Mapping[str, Sequence[tuple[RunConfig, Path]]]
-) -> dict[str, list[RunFolder]]:
-    """Finish every run, in turn. Finished ones are left as they are."""
-    runs = [run for entries in planned.values() for run in entries]
-    for config, _ in runs:
-        check_runnable(config)
-    for number, (config, path) in enumerate(runs, 1):
-        folder = RunFolder(path)
-        with folder.lock():
-            progress = _Progress(request, f"Run {number} of {len(runs)}")
-            train(config, folder, progress)
-            if progress.trained or not folder.report.exists():
-                write_report(folder.read(), folder)
-    return {name: [RunFolder(path) for _, path in entries] for name, entries in planned.items()}
+    request: Request, planned: Mapping[Name, Sequence[tuple[RunConfig, Path]]], reports: bool = True
+) -> dict[Name, list[RunFolder]]:
+    """Finish every run, as one sweep. A study calls this once, so that a dry run sees it all.
 
-
-class _Progress:
-    def __init__(self, request: Request, name: str) -> None:
-        self._say, self._name, self.trained = request.say, name, False
-
-    def started(self, learner: Learner, step: int, costs: Costs) -> None:
-        self._steps, self._said_at, self.trained = (
-            learner.config.train.steps,
-            time.monotonic(),
-            True,
+    A report takes seconds to draw, which a study of many short runs does without.
+    """
+    jobs = {path: Job(config, path, reports) for own in planned.values() for config, path in own}
+    cells = cells_of(list(jobs.values()))
+    if request.dry_run:
+        raise Rehearsed(rehearse(cells, request.placement))
+    record = run_sweep(cells, request.placement, request.folder, request.say)
+    if failed := [run for run in record["runs"] if run["error"]]:
+        raise UserError(
+            f"The study needs all its runs, and {len(failed):,} failed. The others are kept. "
+            f"{failed[0]['dir']}: {failed[0]['error']}"
         )
-        self._say(f"{self._name}: about {duration(costs.remaining(learner.config, step))}.")
-
-    def advanced(self, step: int, rows: Sequence[Row]) -> None:
-        if time.monotonic() - self._said_at > _QUIET_SECONDS:
-            self._said_at = time.monotonic()
-            self._say(f"{self._name}: step {step:,} of {self._steps:,}.")
+    return {name: [RunFolder(path) for _, path in own] for name, own in planned.items()}

@@ -1,0 +1,1 @@
+"""Many runs at once: on local processes, on Ray, or on Slurm."""

@@ -1,0 +1,54 @@
+"""What a sweep will cost, from timings of a few of its runs on this machine."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from iclscope.sweeps.jobs import Job
+from iclscope.tasks.base import Task
+from iclscope.training.config import RunConfig
+from iclscope.training.costs import Costs, check_memory, measure_costs
+from iclscope.training.hardware import choose_hardware
+from iclscope.training.opening import build_task
+
+_MEASURED = 12  # Shapes that are timed. Each of the others is scaled from the nearest in size.
+
+
+def estimate(jobs: Sequence[Job], threads: int) -> list[float]:
+    """The seconds that each job has left, less its report. With no GPU here, all is timed on
+    the CPU."""
+    shapes: dict[Hashable, tuple[RunConfig, Task]] = {}
+    own = []
+    for job in jobs:
+        task = build_task(job.config)
+        own.append(shape := _shape(job.config, task))
+        shapes.setdefault(shape, (job.config, task))
+    sizes = {shape: _size(*entry) for shape, entry in shapes.items()}
+    ranked = sorted(shapes, key=sizes.__getitem__)
+    timed = {s: _measure(*shapes[s], threads) for s in ranked[:: -(-len(ranked) // _MEASURED) or 1]}
+
+    def seconds(job: Job, shape: Hashable) -> float:
+        like = min(timed, key=lambda s: (s != shape, abs(math.log(sizes[s] / sizes[shape]))))
+        return timed[like].remaining(job.config, job.saved_step()) * sizes[shape] / sizes[like]
+
+    return list(map(seconds, jobs, own))
+
+
+def _shape(config: RunConfig, task: Task) -> Hashable:
+    """All that the time of a step or a reading depends on."""
+    train, samples = config.train, (config.ivon.samples, config.laplace.samples)
+    step = (train.batch_size, train.at_once, train.optimizer, train.precision, config.device)
+    reading = (config.posterior, config.readings.prompts, config.laplace.prompts, samples)
+    return task.layout, replace(config.model, init_std=None), step, reading
+
+
+def _size(config: RunConfig, task: Task) -> int:
+    return config.model.block_weights * task.layout.length * config.train.batch_size
+
+
+def _measure(config: RunConfig, task: Task, threads: int) -> Costs:
+    hardware = choose_hardware("cpu" if config.device == "cpu" else "auto", config.train.precision)
+    hardware = replace(hardware, threads=threads)
+    check_memory(config, task.layout, hardware)
+    with hardware.threaded():
+        return measure_costs(config, task, hardware)

@@ -1,0 +1,134 @@
+"""One run of a sweep: what a worker is sent, what it does, and what it answers.
+
+Both messages are JSON, so every backend carries them as plain text.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from iclscope.errors import UserError
+from iclscope.files.locking import BusyError
+from iclscope.report.words import duration
+from iclscope.runs.folder import RunFolder
+from iclscope.runs.formats import Row
+from iclscope.settings import flatten
+from iclscope.training.config import RunConfig, parse
+from iclscope.training.costs import Costs
+from iclscope.training.hardware import keep_freed_memory
+from iclscope.training.learner import Learner
+from iclscope.training.loop import train
+from iclscope.training.opening import build_task, check_runnable, check_same_files, check_same_run
+
+Say = Callable[[str], None]
+
+_QUIET_SECONDS = 60
+_PATIENCE_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RunConfig
+    path: Path
+    report: bool = True
+    name: str = "The run"  # For messages.
+
+    def ticket(self, threads: int) -> str:
+        plain = {"config": flatten(asdict(self.config)), "path": str(self.path.absolute())}
+        return json.dumps(vars(self) | plain | {"threads": threads})
+
+    def saved_step(self) -> int:
+        names = (path.stem[5:] for path in RunFolder(self.path).checkpoints.glob("step-*.json"))
+        return max(map(int, filter(str.isdecimal, names)), default=0)
+
+    def is_finished(self) -> bool:
+        """From the folder's records alone. Whatever is wrong with it is for a worker to name."""
+        folder = RunFolder(self.path)
+        if not folder.config_file.exists() or (self.report and not folder.report.exists()):
+            return False
+        try:
+            check_same_run(self.config, folder)
+            run, task = folder.read(), build_task(self.config)
+            check_same_files(task, folder)
+        except UserError:
+            return False
+        trained = run.summary["steps"] == self.config.train.steps
+        return trained and run.probes.keys() >= task.probes.keys()
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Literal["finished", "failed", "planned"]
+    error: str | None = None
+
+    @staticmethod
+    def parse(answer: str) -> "Result":
+        return Result(**json.loads(answer))
+
+
+Report = tuple[Job, Result | None]  # There is no result if the worker died.
+
+
+def serve(ticket: str, say: Say = lambda _: None) -> str:
+    """`work`, for a process that exists only to do it."""
+    keep_freed_memory()
+    torch.set_num_threads(json.loads(ticket)["threads"])
+    return work(ticket, say)
+
+
+def work(ticket: str, say: Say) -> str:
+    """Finish a run. Its failure is an answer, so that the sweep goes on."""
+    asked = json.loads(ticket)
+    try:
+        job = Job(parse(asked["config"]), Path(asked["path"]), asked["report"], asked["name"])
+        _finish(job, say)
+        result = Result("finished")
+    except Exception as error:
+        plain = isinstance(error, UserError | OSError)
+        result = Result("failed", str(error) if plain else f"{type(error).__name__}: {error}")
+    return json.dumps(asdict(result))
+
+
+def _finish(job: Job, say: Say) -> None:
+    """A worker of an earlier, killed sweep may still hold the folder, so this waits its turn."""
+    check_runnable(job.config)
+    folder, waited = RunFolder(job.path), False
+    while True:
+        try:
+            with folder.lock():
+                if not job.is_finished():
+                    folder.report.unlink(missing_ok=True)  # `show` may have drawn it mid-run.
+                    train(job.config, folder, _Progress(job, say))
+                    _draw(job, folder)
+            return
+        except BusyError:
+            if not waited:
+                say(f"Waiting for another process to let go of {job.path}.")
+            waited = True
+            time.sleep(_PATIENCE_SECONDS)
+
+
+def _draw(job: Job, folder: RunFolder) -> None:
+    if job.report:
+        from iclscope.report.page import write_report
+
+        write_report(folder.read(), folder)
+
+
+class _Progress:
+    def __init__(self, job: Job, say: Say) -> None:
+        self._job, self._say, self._said_at = job, say, time.monotonic()
+
+    def started(self, learner: Learner, step: int, costs: Costs) -> None:
+        if (seconds := costs.remaining(self._job.config, step)) > _QUIET_SECONDS:
+            self._say(f"{self._job.name}: about {duration(seconds)}.")
+
+    def advanced(self, step: int, rows: Sequence[Row]) -> None:
+        if time.monotonic() - self._said_at > _QUIET_SECONDS:
+            self._said_at = time.monotonic()
+            self._say(f"{self._job.name}: step {step:,} of {self._job.config.train.steps:,}.")

@@ -1,0 +1,116 @@
+"""A sweep from start to end: its plan, its runs, and the table and page that sum them up."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from iclscope.errors import UserError
+from iclscope.files.atomic import write_atomically
+from iclscope.files.locking import sole_writer
+from iclscope.report.style import render
+from iclscope.runs.folder import Run, RunFolder
+from iclscope.runs.formats import read_record, write_record
+from iclscope.sweeps import local
+from iclscope.sweeps.driver import execute
+from iclscope.sweeps.estimate import estimate
+from iclscope.sweeps.grid import Cell
+from iclscope.sweeps.jobs import Result, Say
+from iclscope.sweeps.placement import Placement
+from iclscope.sweeps.table import readings, write_table
+from iclscope.training.opening import check_runnable, check_same_run
+
+RECORD, TABLE, PAGE = "sweep.json", "results.parquet", "runs.html"
+_SHOWN = ("accuracy", "loss", "aleatoric", "epistemic")
+
+
+def rehearse(cells: Sequence[Cell], placement: Placement) -> dict[str, Any]:
+    """The grid and its cost. Nothing is written."""
+    jobs = [cell.job for cell in cells if cell.job and not cell.job.is_finished()]
+    seconds = {job.path: s for job, s in zip(jobs, estimate(jobs, placement.threads), strict=True)}
+    runs = []
+    for cell in cells:
+        left = Result("planned" if cell.path in seconds else "finished")
+        entry = _entry(cell, left if cell.job else Result("failed", cell.error))
+        runs.append(entry | {"seconds": seconds.get(cell.path, 0.0)})
+    workers = local.at_once(jobs, placement) if placement.on == "local" else placement.workers
+    total, workers = sum(seconds.values()), min(workers or len(jobs), len(jobs))
+    wall = max(total / workers, *seconds.values()) if jobs else 0.0
+    return {"runs": runs, "estimate": {"seconds": total, "workers": workers, "wall_seconds": wall}}
+
+
+def run_sweep(cells: Sequence[Cell], placement: Placement, out: Path, say: Say) -> dict[str, Any]:
+    """Finish what can be finished. The summaries are written even if this is interrupted."""
+    jobs = [replace(cell.job, name=cell.name) for cell in cells if cell.job]
+    if placement.on == "local":
+        for job in jobs:
+            check_runnable(job.config)
+    if (out / RECORD).exists():
+        read_record(out / RECORD, ("runs",), "Delete it, and repeat the command.")
+    out.mkdir(parents=True, exist_ok=True)
+    with sole_writer(out, "sweep"):
+        if not (out / RECORD).exists():
+            write_record(out / RECORD, {"runs": []})  # It marks the folder as a sweep's.
+        try:
+            results = execute(jobs, placement, out, say)
+        except KeyboardInterrupt:
+            done = {job.path: Result("finished") for job in jobs if job.is_finished()}
+            _summarise(cells, done, out)
+            raise
+        runs = _summarise(cells, results, out)
+    return {"runs": runs, "dir": str(out), "table": str(out / TABLE), "report": str(out / PAGE)}
+
+
+def check_folder(out: Path) -> None:
+    """Refuse a folder whose files a sweep would be mixed up with."""
+    visible = any(out.glob("[!.]*"))
+    if out.is_file() or (visible and not (out / RECORD).exists()):
+        raise UserError(f"{out} exists and is not a sweep. Pass a new or empty folder as --out.")
+
+
+def _summarise(
+    cells: Sequence[Cell], results: Mapping[Path, Result], out: Path
+) -> list[dict[str, Any]]:
+    entries, parts, listed = [], [], []
+    for cell in cells:
+        unplanned = Result("planned") if cell.job else Result("failed", cell.error)
+        result, run = results.get(cell.path, unplanned), _read(cell)
+        entry = _entry(cell, result) | _final(run)
+        entries.append(entry)
+        place = Path(os.path.relpath(cell.path, out)).as_posix()
+        report = RunFolder(cell.path).report
+        link = quote(f"{place}/{report.name}" if report.exists() else f"{place}/") if run else None
+        listed.append(entry | {"dir": place, "link": link})
+        if cell.job:
+            label = {"run": cell.path.name, "status": result.status, **cell.settings}
+            parts.append(readings(label, run))
+    write_table(out / TABLE, parts)
+    write_atomically(out / PAGE, render("sweep.html.jinja", name=out.resolve().name, runs=listed))
+    write_record(out / RECORD, {"runs": listed})
+    return entries
+
+
+def _entry(cell: Cell, result: Result) -> dict[str, Any]:
+    settings = dict(cell.settings)
+    return {"dir": str(cell.path), "settings": settings, **vars(result)}
+
+
+def _read(cell: Cell) -> Run | None:
+    """A failed run has what it measured before it failed, unless the folder is another run's."""
+    with suppress(UserError, OSError):
+        if cell.job:
+            check_same_run(cell.job.config, folder := RunFolder(cell.path))
+            return folder.read()
+    return None
+
+
+def _final(run: Run | None) -> dict[str, Any]:
+    """The last reading of the held-out split."""
+    if run is None:
+        return {"steps": 0, "phase": None, "held_out": dict.fromkeys(_SHOWN)}
+    last = run.summary["final"][run.setup["task"]["held_out"]]
+    shown = {name: last[name] for name in _SHOWN}
+    return {"steps": run.summary["steps"], "phase": run.summary["phase"], "held_out": shown}

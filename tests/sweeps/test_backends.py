@@ -1,0 +1,123 @@
+"""Every backend, with a process killed along the way, against the same sweep left in peace."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from iclscope.sweeps import on_ray, on_slurm
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and /proc")
+
+
+def test_local_processes_outlive_a_killed_worker_and_a_killed_driver(
+    driver, worker_in, results, unbroken, tmp_path
+):
+    first = driver("--workers", "2")
+    worker_in(first).kill()
+    lines = iter(first.stderr)
+    assert any("its worker died" in line for line in lines)
+    assert any("finished." in line for line in lines)
+    workers = first.children()
+    first.kill()
+    assert "Traceback" not in first.stderr.read()  # It ends when the last worker has.
+    assert workers
+
+    second = driver("--workers", "1")
+    worker_in(second)
+    second.send_signal(signal.SIGINT)
+    said = second.communicate()[1]
+    assert (second.returncode, "already finished" in said, "Traceback" in said) == (
+        130,
+        True,
+        False,
+    )
+    assert "planned" in (tmp_path / "out/runs.html").read_text()
+
+    assert driver("--workers", "0").wait() == 0
+    assert results(tmp_path / "out") == unbroken
+
+
+_TWO_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for head in ({"include_dashboard": False}, {}):
+    cluster.add_node(num_cpus=1, object_store_memory=80 * 2**20, **head)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+def test_two_ray_nodes_give_the_same_results_though_a_worker_is_killed(
+    driver, worker_in, results, unbroken, tmp_path
+):
+    pytest.importorskip("ray")
+    env = os.environ | on_ray.PRIVATE | {"RAY_worker_niceness": "0"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": env}
+    with psutil.Popen([sys.executable, "-c", _TWO_NODES], **pipes) as cluster:
+        address = cluster.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        sweep = driver("--on", "ray", "--address", address, env=env)
+        victim = worker_in(cluster)
+        nodes = {victim.ppid()}
+        victim.kill()
+        while len(nodes) < 2:
+            nodes.add(worker_in(cluster).ppid())
+        said = sweep.communicate()[1]
+    assert (sweep.returncode, "its worker died" in said) == (0, True)
+    assert results(tmp_path / "out") == unbroken
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Slurm's three commands, as a script that runs an array's jobs on this machine."""
+    home = tmp_path / "bin"
+    home.mkdir()
+    script = Path(__file__).with_name("slurm_stand_in.py").read_text()
+    for name in ("sbatch", "squeue", "srun"):
+        (home / name).write_text(f"#!{sys.executable}\n{script}")
+        (home / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(on_slurm, "_POLL_SECONDS", 0.3)
+    return home
+
+
+def test_slurm_jobs_are_picked_up_by_the_next_driver_and_resubmitted_if_they_die(
+    stand_in, cli, grid, results, unbroken, tmp_path, monkeypatch
+):
+    command = ("sweep", "grok", *grid, "--no-reports", "--out", "out")
+    cli(*command[:-4], "seed=0", *command[-3:], "--workers", 0)
+    on = ("--on", "slurm", "--slurm", "partition=short", "--slurm", "time=0:30:00")
+    (stand_in / "held").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(on_slurm, "_POLL_SECONDS", 0.2)
+        patch.setattr(on_slurm.time, "sleep", lambda s: s == 0.2 and signal.raise_signal(2))
+        assert cli(*command, *on).status == 130
+    (script,) = (tmp_path / "out/slurm").glob("*_submission.sh")
+    assert {"#SBATCH --partition=short", "#SBATCH --time=0:30:00", "#SBATCH --array=0-1%2"} < set(
+        script.read_text().splitlines()
+    )
+    (stand_in / "lose").write_text("1_0")
+    (stand_in / "release").touch()
+    again = cli(*command, *on)
+    assert "Submitted 0 jobs, and found 2" in again.err
+    assert (again.status, again.err.count("its worker died")) == (0, 1)
+    assert results(tmp_path / "out") == unbroken
+
+
+def test_slurms_refusal_is_passed_on(stand_in, refusal):
+    message = refusal("sweep", "grok", "--on", "slurm", "--slurm", "partition=absent")
+    assert "invalid partition" in message
+
+
+def test_slurm_is_named_where_it_is_missing(refusal, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    assert "needs sbatch" in refusal("sweep", "grok", "--on", "slurm")
