@@ -53,6 +53,9 @@ def extra_for(arguments):
     """The extra that a command needs, or "" for none. `dev` includes the others."""
     if arguments[0] in ("test", "dev"):
         return "dev"
+    for backend in ("ray", "slurm"):
+        if f"--on {backend}" in " ".join(arguments).lower().replace("=", " "):
+            return backend
     lambada = arguments[0] == "reproduce" and "lambada" in map(str.lower, arguments)
     return "llm" if arguments[0] == "audit" or lambada else ""
 
@@ -88,7 +91,9 @@ def main(arguments):
         return
     if arguments[0] == "test":
         os.chdir(ROOT)
-        command = [PYTHON, "-m", "pytest", *arguments[1:]]
+        os.environ["OMP_NUM_THREADS"] = "1"  # The cores go to separate test processes.
+        parallel = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
+        command = [PYTHON, "-m", "pytest", *parallel, *arguments[1:]]
     else:
         command = [PYTHON, "-m", "iclscope", *arguments]
     if os.name == "nt":

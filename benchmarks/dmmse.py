@@ -4,9 +4,11 @@ python benchmarks/dmmse.py
 
 The baseline solves each prefix afresh, in float64 like ours, on as many prompts at once as keep a
 tensor near 4 MB. It gives no variance. The two must agree before a time is printed.
+Their times are medians of three alternating rounds.
 """
 
 import resource
+import statistics
 import time
 
 import torch
@@ -46,8 +48,9 @@ def main():
         each = seconds / 2**power * 1e6
         print(f"M = 2^{power}: {seconds:.2f} s, {each:.0f} µs a task, {peak:.0f} MB at the peak")
     for power, noise, prompts in ((14, 0.25, 1024), (14, 1e-4, 1024)):
-        (ours, fast), (theirs, slow) = (timed(f, power, noise, prompts) for f in (dmmse, afresh))
-        torch.testing.assert_close(ours.mean, theirs)
+        rounds = [[timed(f, power, noise, prompts) for f in (dmmse, afresh)] for _ in range(3)]
+        torch.testing.assert_close(rounds[0][0][0].mean, rounds[0][1][0])
+        fast, slow = (statistics.median(s for _, s in side) for side in zip(*rounds, strict=True))
         print(
             f"M = 2^{power}, σ² = {noise:g}, {prompts} prompts: {fast:.2f} s, "
             f"against {slow:.2f} s afresh ({slow / fast:.1f}x)"

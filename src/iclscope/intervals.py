@@ -1,4 +1,4 @@
-"""95% confidence intervals."""
+"""95% intervals."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,3 +23,12 @@ def student(values: ArrayLike) -> tuple[float, float]:
         return -np.inf, np.inf
     half = t.ppf(0.975, len(x) - 1) * x.std(ddof=1) / np.sqrt(len(x))
     return float(x.mean() - half), float(x.mean() + half)
+
+
+def quantiles(values: ArrayLike) -> tuple[float, float]:
+    """The middle 95% of the values themselves: their spread, not the doubt about their centre."""
+    x = np.asarray(values, float)
+    if len(x) < 2:
+        return -np.inf, np.inf
+    low, high = np.quantile(x, [0.025, 0.975])
+    return float(low), float(high)

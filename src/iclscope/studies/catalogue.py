@@ -10,9 +10,20 @@ class Study(NamedTuple):
     question: str
     flags: tuple[str, ...] = ("seeds", "device")
     trains: bool = True
+    function: str = "run"
 
 
 STUDIES = {
+    "grok-trajectory": Study("grokking.trajectory", "Does EU peak and collapse as a model groks?"),
+    "grok-diversity": Study(
+        "grokking.diversity", "How many tasks and inputs does it take to grok?"
+    ),
+    "grok-context": Study(
+        "grokking.probes", "What do more examples do to uncertainty?", function="context"
+    ),
+    "grok-noise": Study(
+        "grokking.probes", "What do wrong examples do to uncertainty?", function="noise"
+    ),
     "ginc-accuracy": Study("ginc.accuracy", "Do more and longer examples raise accuracy?"),
     "ginc-random": Study("ginc.ablation", "Does pretraining on random transitions teach anything?"),
     "ginc-unseen": Study("ginc.unseen", "Are concepts that pretraining never saw learned?"),
@@ -26,6 +37,21 @@ STUDIES = {
     "theorems-2-3": Study(
         "theorems.length", "If concepts are alike, do longer examples help?", ("seeds",), False
     ),
+    "regression-diversity": Study("regression.diversity", "Is the model dMMSE, or ridge?"),
+    "regression-threshold": Study("regression.threshold", "Which way does more data pull it?"),
+    "regression-stopping": Study("regression.stopping", "When in training is it nearest ridge?"),
+    "regression-blur": Study("regression.blur", "Is it only a blurred memory of its tasks?"),
+    "regression-dimension": Study(
+        "regression.shifts", "Does the threshold rise with the dimension?", function="dimension"
+    ),
+    "regression-decay": Study(
+        "regression.shifts", "Does weight decay lower the threshold?", function="decay"
+    ),
+    "regression-capacity": Study(
+        "regression.shifts", "Does capacity raise the threshold?", function="capacity"
+    ),
+    "regression-prior": Study("regression.prior", "Does it learn a Laplace prior too?"),
+    "regression-uncertainty": Study("regression.uncertainty", "Does EU mark the threshold?"),
     "monitors": Study("monitors.study", "Which label-free signal names a run's phase best?"),
     "lambada": Study(
         "lambada",

@@ -40,10 +40,9 @@ def conduct(
     size: Scale = "paper" if scale == "paper" else "laptop"
     request = Request(size, folder, out / "runs", options, overrides, say, placement, dry_run)
     with styled():
+        module = import_module(f"iclscope.studies.{STUDIES[name].module}")
         try:
-            outcome: Outcome = import_module(f"iclscope.studies.{STUDIES[name].module}").run(
-                request
-            )
+            outcome: Outcome = getattr(module, STUDIES[name].function)(request)
         except Rehearsed as stop:
             return {"study": name, "scale": scale, "claims": [], **stop.plan}
         if outcome.departures:

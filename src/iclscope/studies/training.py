@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from iclscope.errors import UserError
-from iclscope.runs.folder import RunFolder
+from iclscope.runs.folder import Run, RunFolder
 from iclscope.settings import flatten
 from iclscope.studies.base import Rehearsed, Request
 from iclscope.sweeps.grid import cells_of
@@ -21,9 +21,13 @@ _ADJUSTABLE = {"readings.prompts"}  # The user's value outranks a study's.
 
 
 def plan(
-    request: Request, recipe: str, variants: Mapping[Name, Sequence[str]], seeds: Sequence[int]
+    request: Request,
+    recipe: str,
+    variants: Mapping[Name, Sequence[str]],
+    seeds: Sequence[int],
+    base: Sequence[str] = (),
 ) -> dict[Name, list[tuple[RunConfig, Path]]]:
-    """Each variant's config and folder at each seed.
+    """Each variant's config and folder at each seed. The user's settings outrank `base`.
 
     A folder is named for what differs from the recipe, so equal runs of two studies are one run.
     """
@@ -35,7 +39,9 @@ def plan(
     usual = flatten(asdict(load_config(recipe)))
 
     def entry(settings: Sequence[str], seed: int) -> tuple[RunConfig, Path]:
-        config = load_config(recipe, [*settings, *request.overrides, *device, f"seed={seed}"])
+        config = load_config(
+            recipe, [*base, *settings, *request.overrides, *device, f"seed={seed}"]
+        )
         changed = [f"{k}={v}" for k, v in flatten(asdict(config)).items() if usual.get(k) != v]
         return config, request.runs / default_folder(recipe, changed).name
 
@@ -60,3 +66,9 @@ def train_all(
             f"{failed[0]['dir']}: {failed[0]['error']}"
         )
     return {name: [RunFolder(path) for _, path in own] for name, own in planned.items()}
+
+
+def departures(runs: Sequence[Run], varied: Sequence[str] = ()) -> list[str]:
+    """How the first run departs from its paper, less the keys that the study varies."""
+    entries = [entry for entry in runs[0].setup["departures"] if entry["key"] not in varied]
+    return [f"{entry['key']}={entry['here']}" for entry in entries]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from iclscope.sweeps.jobs import Job
+from iclscope.sweeps.jobs import Job, step_size
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
 from iclscope.training.costs import Costs, check_memory, measure_costs
@@ -23,7 +23,7 @@ def estimate(jobs: Sequence[Job], threads: int) -> list[float]:
         task = build_task(job.config)
         own.append(shape := _shape(job.config, task))
         shapes.setdefault(shape, (job.config, task))
-    sizes = {shape: _size(*entry) for shape, entry in shapes.items()}
+    sizes = {shape: step_size(*entry) for shape, entry in shapes.items()}
     ranked = sorted(shapes, key=sizes.__getitem__)
     timed = {s: _measure(*shapes[s], threads) for s in ranked[:: -(-len(ranked) // _MEASURED) or 1]}
 
@@ -40,10 +40,6 @@ def _shape(config: RunConfig, task: Task) -> Hashable:
     step = (train.batch_size, train.at_once, train.optimizer, train.precision, config.device)
     reading = (config.posterior, config.readings.prompts, config.laplace.prompts, samples)
     return task.layout, replace(config.model, init_std=None), step, reading
-
-
-def _size(config: RunConfig, task: Task) -> int:
-    return config.model.block_weights * task.layout.length * config.train.batch_size
 
 
 def _measure(config: RunConfig, task: Task, threads: int) -> Costs:

@@ -18,6 +18,7 @@ from iclscope.report.words import duration
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.formats import Row
 from iclscope.settings import flatten
+from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig, parse
 from iclscope.training.costs import Costs
 from iclscope.training.hardware import keep_freed_memory
@@ -29,6 +30,7 @@ Say = Callable[[str], None]
 
 _QUIET_SECONDS = 60
 _PATIENCE_SECONDS = 1
+_LONG = 1e11  # Weights × tokens: about a minute on a core. Timing a shorter run would slow it.
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ class Result:
 Report = tuple[Job, Result | None]  # There is no result if the worker died.
 
 
+def step_size(config: RunConfig, task: Task) -> int:
+    """Weights × tokens, to which the time of a step is roughly proportional."""
+    return config.model.block_weights * task.layout.length * config.train.batch_size
+
+
 def serve(ticket: str, say: Say = lambda _: None) -> str:
     """`work`, for a process that exists only to do it."""
     keep_freed_memory()
@@ -97,13 +104,14 @@ def work(ticket: str, say: Say) -> str:
 def _finish(job: Job, say: Say) -> None:
     """A worker of an earlier, killed sweep may still hold the folder, so this waits its turn."""
     check_runnable(job.config)
+    long = job.config.train.steps * step_size(job.config, build_task(job.config)) > _LONG
     folder, waited = RunFolder(job.path), False
     while True:
         try:
             with folder.lock():
                 if not job.is_finished():
                     folder.report.unlink(missing_ok=True)  # `show` may have drawn it mid-run.
-                    train(job.config, folder, _Progress(job, say))
+                    train(job.config, folder, _Progress(job, say) if long else None)
                     _draw(job, folder)
             return
         except BusyError:

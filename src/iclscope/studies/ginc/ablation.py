@@ -2,9 +2,10 @@
 
 from iclscope.report.grid import rise_with_examples
 from iclscope.studies.base import Outcome, Request
-from iclscope.studies.ginc.design import FLAT, Variants, departures, grid_of, results
+from iclscope.studies.ginc.design import FLAT, Variants, grid_of, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels
 from iclscope.studies.seeds import flat_claim
+from iclscope.studies.training import departures
 
 _BOTH = {"pretrained on concepts": (), "pretrained on random tokens": ("task.pretraining=random",)}
 VARIANTS: dict[str, Variants] = {"laptop": _BOTH, "paper": _BOTH}

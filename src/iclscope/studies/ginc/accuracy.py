@@ -2,9 +2,10 @@
 
 from iclscope.report.grid import rise_with_examples, rise_with_length, shared_examples
 from iclscope.studies.base import Outcome, Request
-from iclscope.studies.ginc.design import departures, grid_of, results
+from iclscope.studies.ginc.design import grid_of, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels
 from iclscope.studies.seeds import gain_claim
+from iclscope.studies.training import departures
 
 
 def run(request: Request) -> Outcome:

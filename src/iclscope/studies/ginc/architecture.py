@@ -3,9 +3,10 @@
 import numpy as np
 
 from iclscope.studies.base import Outcome, Request
-from iclscope.studies.ginc.design import TRANSFORMER, Variants, departures, results
+from iclscope.studies.ginc.design import TRANSFORMER, Variants, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels, last_cell
 from iclscope.studies.seeds import gain_claim
+from iclscope.studies.training import departures
 
 VARIANTS: dict[str, Variants] = {
     "laptop": {"transformer": (TRANSFORMER,), "LSTM": ("model.kind=lstm",)},

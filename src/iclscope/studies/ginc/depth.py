@@ -13,8 +13,9 @@ from iclscope.report.grid import key
 from iclscope.report.style import PALETTE, WIDTH
 from iclscope.runs.folder import Run
 from iclscope.studies.base import Outcome, Request
-from iclscope.studies.ginc.design import TRANSFORMER, Variants, departures, results
+from iclscope.studies.ginc.design import TRANSFORMER, Variants, results
 from iclscope.studies.seeds import gain_claim
+from iclscope.studies.training import departures
 
 VARIANTS: dict[str, Variants] = {
     scale: {f"{depth} layers": (TRANSFORMER, f"model.layers={depth}") for depth in depths}

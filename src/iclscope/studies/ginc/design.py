@@ -37,9 +37,3 @@ def results(request: Request, variants: Variants = BASE) -> dict[str, list[Run]]
 
 def grid_of(run: Run) -> list[Row]:
     return run.probes["grid"]["rows"]
-
-
-def departures(runs: Sequence[Run], varied: Sequence[str] = ()) -> list[str]:
-    """Those of the first run, less the keys that the study varies."""
-    entries = [entry for entry in runs[0].setup["departures"] if entry["key"] not in varied]
-    return [f"{entry['key']}={entry['here']}" for entry in entries]

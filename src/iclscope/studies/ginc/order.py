@@ -17,7 +17,8 @@ from iclscope.report.style import BLUE, RED, WIDTH
 from iclscope.runs.folder import RunFolder
 from iclscope.seeds import stream
 from iclscope.studies.base import Claim, Outcome, Request, judge
-from iclscope.studies.ginc.design import departures, finished
+from iclscope.studies.ginc.design import finished
+from iclscope.studies.training import departures
 from iclscope.tasks.hmm.config import prompt_length
 from iclscope.tasks.hmm.prompting import FewShot, draw_prompts
 from iclscope.tasks.hmm.task import HMMTask

@@ -6,8 +6,9 @@ from iclscope.report.grid import examples_axis
 from iclscope.report.style import BLUE, DASHED, GREEN, RED, WIDTH
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
-from iclscope.studies.ginc.design import FLAT, departures, finished
+from iclscope.studies.ginc.design import FLAT, finished
 from iclscope.studies.seeds import flat_claim
+from iclscope.studies.training import departures
 from iclscope.training.probing import probe_run
 
 _TITLES = {

@@ -3,9 +3,10 @@
 import numpy as np
 
 from iclscope.studies.base import Outcome, Request
-from iclscope.studies.ginc.design import Variants, departures, results
+from iclscope.studies.ginc.design import Variants, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels, last_cell
 from iclscope.studies.seeds import gain_claim
+from iclscope.studies.training import departures
 
 _SIZES = {f"{size} tokens": (f"task.vocabulary={size}",) for size in (50, 100, 150)}
 VARIANTS: dict[str, Variants] = {"laptop": _SIZES, "paper": _SIZES}

@@ -21,7 +21,7 @@ Tasks = Float[Tensor, "tasks d"]
 _TILE = 2**17  # Prompts × tasks worked on at once: a few such tensors stay in the cache.
 _TASKS = 2**10  # The most tasks in a tile.
 _FACTORS = 2**22  # Entries of Cholesky factors held at once.
-_NEGLIGIBLE = -60.0  # Lower log-weights are raised to this. Underflow is slow, and changes nothing.
+_NEGLIGIBLE = -90.0  # Lower log-weights are raised to this. Underflow is slow, and changes nothing.
 _WIDTHS = (1e-3, 3.0)
 
 
@@ -80,24 +80,28 @@ def _error_moments(
     """The mean and variance of e_k over the centres, weighted by exp(−½ Σ_{j<k} e_j²).
 
     Tasks come a tile at a time, and the sums so far are rescaled whenever a better task turns up.
-    Each prefix adds one term to the last one's log-weights.
+    Each prefix adds one term to the last one's log-weights. They are in bits, as exp2 is quicker.
     """
     batch, length, _ = whitened.shape
     steps = whitened.transpose(0, 1).contiguous()
     best, sums = steps.new_full((length, batch), -math.inf), steps.new_zeros(3, length, batch)
-    peaks, parts = torch.empty_like(best), torch.empty_like(sums)
+    peaks, parts = torch.zeros_like(best), torch.empty_like(sums)
     for tile in tasks.split(_TASKS):
         centres = F.pad(tile.to(steps), (0, 1), value=1).T.contiguous()
         logits = steps.new_zeros(batch, len(tile))
-        for step, peak, mass, first, second in zip(steps, peaks, *parts, strict=True):
-            errors = step @ centres
-            torch.amax(logits, 1, out=peak)
-            weights = (logits - peak[:, None]).clamp_(min=_NEGLIGIBLE).exp_()
+        errors, weights = torch.zeros_like(logits), torch.ones_like(logits)
+        for k, (step, peak, mass, first, second) in enumerate(
+            zip(steps, peaks, *parts, strict=True)
+        ):
+            if k:
+                logits.addcmul_(errors, errors, value=-0.5 / math.log(2))
+                torch.amax(logits, 1, out=peak)
+                torch.sub(logits, peak[:, None], out=weights).clamp_(min=_NEGLIGIBLE).exp2_()
+            torch.mm(step, centres, out=errors)
             torch.sum(weights, 1, out=mass)
             torch.sum(weights.mul_(errors), 1, out=first)
             torch.sum(weights.mul_(errors), 1, out=second)
-            logits.addcmul_(errors, errors, value=-0.5)
         top = torch.maximum(best, peaks)
-        sums, best = sums * (best - top).exp() + parts * (peaks - top).exp(), top
+        sums, best = sums * (best - top).exp2() + parts * (peaks - top).exp2(), top
     mean, square = (sums[1:] / sums[0]).mT
     return mean, square - mean**2

@@ -1,0 +1,88 @@
+"""Claims that some quantities, each with a value a seed, lie within bounds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from iclscope.intervals import quantiles, student
+from iclscope.studies.base import Claim, Verdict, judge
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A quantity that a claim puts between `above` and `below`. NaN is a seed that has none."""
+
+    name: str
+    values: ArrayLike
+    above: float = -math.inf
+    below: float = math.inf
+    logarithms: bool = False
+
+    @staticmethod
+    def factor(name: str, logs: ArrayLike, above: float = 0, below: float = math.inf) -> "Effect":
+        """A ratio, which is averaged and bounded by its logarithms."""
+        return Effect(name, logs, math.log(above) if above else -math.inf, math.log(below), True)
+
+    def show(self, value: float) -> str:
+        return f"{np.exp(value):.3g}×" if self.logarithms else f"{value:.3g}"
+
+    def bounds_in_words(self) -> str:
+        ends = (("above", self.above), ("below", self.below))
+        return " and ".join(f"{word} {self.show(end)}" for word, end in ends if math.isfinite(end))
+
+
+def effects_claim(
+    name: str,
+    paper: str,
+    effects: Sequence[Effect],
+    method: str = "",
+    lead: str = "",
+    medians: bool = False,
+) -> Claim:
+    """Judged by means and Student's intervals, or else by medians and quantile intervals."""
+    margins, sentences = [], [lead] if lead else []
+    for effect in effects:
+        values = np.asarray(effect.values, float)
+        known = bool(np.isfinite(values).all())
+        low, high = (quantiles if medians else student)(values if known else [])
+        if math.isfinite(effect.above):
+            margins.append((low - effect.above, high - effect.above))
+        if math.isfinite(effect.below):
+            margins.append((effect.below - high, effect.below - low))
+        if known:
+            centre = effect.show(np.median(values) if medians else values.mean())
+            spread = f"{effect.show(low)} to {effect.show(high)}, {len(values)} seeds"
+            found = f"{centre} ({spread if len(values) > 1 else 'one seed, so no interval'})"
+        else:
+            found = f"undefined on {np.sum(~np.isfinite(values))} of {len(values)} seeds"
+        sentences.append(f"{effect.name}: {found}.")
+    kind = "95% quantile interval" if medians else "95% interval"
+    subject = f"the {kind} over seeds lies" if len(effects) == 1 else f"the {kind}s over seeds lie,"
+    bounds = "; ".join(effect.bounds_in_words() for effect in effects)
+    rule = (
+        f"{method} It holds if {subject} {'in turn, ' * (len(effects) > 1)}{bounds}. It does not "
+        "hold if an interval lies wholly outside that."
+    )
+    return Claim(name, paper, rule.strip(), judge(*margins), " ".join(sentences))
+
+
+def count_claim(name: str, paper: str, event: str, seen: Sequence[bool], detail: str) -> Claim:
+    """A claim that something happens in every run."""
+    verdict: Verdict = "inconclusive"
+    if len(seen) > 1 and len(set(seen)) == 1:
+        verdict = "holds" if seen[0] else "does not hold"
+    rule = f"It holds if {event} on every seed, and does not hold if on none."
+    return Claim(name, paper, rule, verdict, f"On {sum(seen)} of {len(seen)} seeds. {detail}")
+
+
+def rank_correlations(first: np.ndarray, second: np.ndarray) -> list[float]:
+    """Spearman's, for each seed's row. NaN where a row has one value only."""
+    from scipy.stats import spearmanr
+
+    return [
+        spearmanr(a, b).statistic if np.ptp(a) > 0 and np.ptp(b) > 0 else math.nan
+        for a, b in zip(first, second, strict=True)
+    ]

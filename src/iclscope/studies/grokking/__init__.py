@@ -1,0 +1,1 @@
+"""The studies of Qchohi and Rossi 2026."""

@@ -1,0 +1,1 @@
+"""The studies of Raventós et al. 2023."""

@@ -1,0 +1,107 @@
+"""Which runs the regression studies compare, at each scale."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from iclscope.runs.folder import Run
+from iclscope.studies.base import Request
+from iclscope.studies.seeds import chosen_seeds
+from iclscope.studies.training import departures, plan, train_all
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Design:
+    """`budgets` are amounts of data: a base, and more of it by batch size and by steps."""
+
+    recipe: str
+    seeds: Sequence[int]
+    size: Sequence[str]
+    budgets: Mapping[str, Sequence[str]]
+    tasks: Sequence[int]
+    near: Sequence[int]  # The task counts among which a threshold is looked for when it moves.
+
+
+DESIGNS = {
+    # Tuned on seeds 0 to 2. The noise keeps the paper's signal-to-noise ratio. Without weight
+    # decay, and on short prompts, so small a model can still memorise.
+    "laptop": Design(
+        recipe="regression",
+        seeds=(4, 5, 6, 7),
+        size=(
+            *("task.dim=4", "task.examples=4", "task.noise_variance=0.125", "model.layers=2"),
+            *("model.width=32", "muon.weight_decay=0", "adamw.lr=0.006", "train.warmup=50"),
+            *("laplace.prompts=128", "readings.every=250", "readings.prompts=2048"),
+        ),
+        budgets={
+            "base": ("train.batch_size=128", "train.steps=500"),
+            "batch": ("train.batch_size=1024", "train.steps=500"),
+            "steps": ("train.batch_size=128", "train.steps=4000", "readings.every=50"),
+        },
+        tasks=(2, 3, 4, 6, 8, 16, 32, 128, 1024),
+        near=(2, 4, 8, 16, 32),
+    ),
+    "paper": Design(
+        recipe="regression-paper",
+        seeds=(0, 1, 2, 3),
+        size=(),
+        budgets={
+            "base": ("train.batch_size=256", "train.steps=500000"),
+            "batch": ("train.batch_size=512", "train.steps=500000"),
+            "steps": ("train.batch_size=256", "train.steps=1000000", "train.warmup=500000"),
+        },
+        tasks=[2**power for power in range(21)],
+        near=[2**power for power in range(9, 19)],
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    """Runs that differ in their number of tasks M, as `runs[seed][M]`."""
+
+    tasks: Sequence[int]
+    runs: Sequence[Sequence[Run]]
+
+    def final(self, metric: str, split: str = "ood_val") -> np.ndarray:
+        """Seeds × task counts."""
+        values = [[run.summary["final"][split][metric] for run in own] for own in self.runs]
+        return np.array(values, float)
+
+    def exact(self, name: str, metric: str, split: str = "ood_val") -> np.ndarray:
+        """The same for an estimator, on the same prompts."""
+        values = [[r.setup["references"][split][name][metric] for r in own] for own in self.runs]
+        return np.array(values, float)
+
+    @property
+    def budget(self) -> str:
+        train = self.runs[0][0].config["train"]
+        return f"{int(train['steps']):,} steps of {int(train['batch_size']):,}"
+
+    def departures(self, *varied: str) -> list[str]:
+        return departures(self.runs[0], ("train.steps", "train.batch_size", *varied))
+
+
+def measure(
+    request: Request, variants: Mapping[Name, Sequence[str]], tasks: Sequence[int]
+) -> dict[Name, Series]:
+    """A seed keeps its tasks, initial weights and scored prompts across variants and counts."""
+    design = DESIGNS[request.scale]
+    cells = {(n, m): (*own, f"task.tasks={m}") for n, own in variants.items() for m in tasks}
+    planned = plan(request, design.recipe, cells, chosen_seeds(request, design.seeds), design.size)
+    folders = train_all(request, planned, reports=request.scale == "paper")
+    runs = {cell: [folder.read() for folder in own] for cell, own in folders.items()}
+    return {
+        name: Series(tasks, list(zip(*(runs[name, m] for m in tasks), strict=True)))
+        for name in variants
+    }
+
+
+def by_budget(request: Request, *names: str) -> list[Series]:
+    """The runs that most of the studies share."""
+    design = DESIGNS[request.scale]
+    return list(measure(request, {n: design.budgets[n] for n in names}, design.tasks).values())

@@ -1,0 +1,99 @@
+"""What moves the threshold: the dimension, weight decay and the model's capacity."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from iclscope.report.style import GREY, PALETTE, WIDTH, logarithmic
+from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.curves import BANDS, curve
+from iclscope.studies.regression.crossing import Threshold, pulls, ratio_in_words, shift
+from iclscope.studies.regression.design import DESIGNS, measure
+from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
+from iclscope.training.recipes import parse_overrides
+
+# By scale, in the order in which the paper has M* rising.
+Variants = Mapping[str, Mapping[str, Sequence[str]]]
+
+_CAPTION = (
+    "Left: the distance from ridge on new tasks, at the base budget (dotted) and with a larger "
+    f"batch. Right: the second over the first, which is 1 at M*. {BANDS} {MARKS}"
+)
+
+
+def _dimensions(dims: Sequence[int], examples_each: int) -> dict[str, Sequence[str]]:
+    """σ² = D/32 keeps the ratio of signal to noise."""
+    keys = "task.dim={} task.examples={} task.noise_variance={}"
+    return {f"D = {d}": keys.format(d, examples_each * d, d / 32).split() for d in dims}
+
+
+DIMENSION: Variants = {"laptop": _dimensions((2, 4, 8), 1), "paper": _dimensions((8, 16, 32), 2)}
+DECAY: Variants = {
+    scale: {f"weight decay {value}": (f"{key}={value}",) for value in (most, 0)}
+    for scale, key, most in (
+        ("laptop", "muon.weight_decay", 1),
+        ("paper", "adamw.weight_decay", 0.1),
+    )
+}
+CAPACITY: Variants = {
+    "laptop": {f"width {width}": (f"model.width={width}",) for width in (16, 32)},
+    "paper": {f"4 layers of {w}": ("model.layers=4", f"model.width={w}") for w in (64, 128)},
+}
+
+
+def dimension(request: Request) -> Outcome:
+    return _compare(request, DIMENSION, "dimension", "The threshold rises with the dimension.")
+
+
+def decay(request: Request) -> Outcome:
+    return _compare(request, DECAY, "weight decay", "Weight decay lowers the threshold.")
+
+
+def capacity(request: Request) -> Outcome:
+    return _compare(
+        request, CAPACITY, "capacity", "For a small model, capacity raises the threshold."
+    )
+
+
+def _compare(request: Request, by_scale: Variants, name: str, paper: str) -> Outcome:
+    design, variants = DESIGNS[request.scale], by_scale[request.scale]
+    cells = {
+        (label, budget): (*design.budgets[budget], *settings)
+        for label, settings in variants.items()
+        for budget in ("base", "batch")
+    }
+    series, tasks = measure(request, cells, design.near), design.near
+    figure, rows, found = Figure(figsize=(WIDTH, 3.2)), [], {}
+    distance, factor = panels = figure.subplots(1, 2)
+    for label, colour in zip(variants, PALETTE, strict=False):
+        less, more = series[label, "base"], series[label, "batch"]
+        threshold = found[label] = Threshold(tasks, pulls(less, more))
+        before, after = (own.final("distance_generalising") for own in (less, more))
+        curve(distance, tasks, before, colour, band=False, linestyle=":", linewidth=1.1)
+        curve(distance, tasks, after, colour, label=label)
+        curve(factor, tasks, np.exp(threshold.pull), colour)
+        mark(factor, threshold, colour)
+        columns = {"distance_base": before, "distance": after}
+        rows += table(tasks, columns, variant=label, **threshold.record())
+    logarithmic(distance, "y")
+    distance.set_ylabel("Δ(model, ridge)")
+    factor.set_ylabel(f"Δ at {more.budget}\nover Δ at {less.budget}")
+    factor.axhline(1, color=GREY, linewidth=0.8)
+    for panel in panels:
+        tasks_axis(panel, tasks)
+    figure.legend(loc="outside upper center", ncols=len(variants))
+
+    first, *_, last = variants
+    each = " ".join(f"With {label}, {threshold}." for label, threshold in found.items())
+    claim = Claim(
+        name,
+        paper,
+        f"M* is found by batch size. It holds if the 95% bootstrap interval of M* with {last} "
+        f"over M* with {first} lies above 1, and does not hold if it lies below.",
+        judge(shift(found[first], found[last])),
+        f"{each} {ratio_in_words(found[first], found[last])}",
+    )
+    return Outcome(
+        [claim], figure, _CAPTION, rows, less.departures(*parse_overrides(variants[last]))
+    )

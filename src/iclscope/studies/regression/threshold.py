@@ -1,0 +1,74 @@
+"""More data for each task, by batch size and by steps."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from iclscope.report.style import BLUE, GREY, ORANGE, WIDTH, logarithmic
+from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.curves import BANDS, curve
+from iclscope.studies.effects import Effect, effects_claim
+from iclscope.studies.regression.crossing import Threshold, pulls, ratio_in_words, shift
+from iclscope.studies.regression.design import by_budget
+from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
+
+_CAPTION = (
+    "On new tasks: the distance from ridge at three budgets, the factor by which more data changes "
+    f"it, and the change in the model's position from ridge (0) to dMMSE (1). {BANDS} {MARKS}"
+)
+_SIDES = (
+    "M* is where the two budgets' curves of Δ(model, ridge) on new tasks cross. Each seed's change "
+    "in Δ is averaged over the task counts on either side of the M* that the other seeds give."
+)
+
+
+def run(request: Request) -> Outcome:
+    base, *larger = by_budget(request, "base", "batch", "steps")
+    tasks, figure = base.tasks, Figure(figsize=(WIDTH, 3.2))
+    distance, factor, position = panels = figure.subplots(1, 3)
+    curve(distance, tasks, base.final("distance_generalising"), GREY, label=base.budget)
+    rows = table(tasks, {"distance": base.final("distance_generalising")}, budget=base.budget)
+    claims, found = [], []
+    for way, more, colour in zip(("batch size", "steps"), larger, (ORANGE, BLUE), strict=True):
+        found.append(threshold := Threshold(tasks, pulls(base, more)))
+        columns = {
+            "distance": more.final("distance_generalising"),
+            "factor": np.exp(threshold.pull),
+            "position_change": more.final("memorisation") - base.final("memorisation"),
+        }
+        for panel, values in zip(panels, columns.values(), strict=True):
+            curve(panel, tasks, values, colour, label=more.budget if panel is distance else None)
+        mark(factor, threshold, colour)
+        rows += table(tasks, columns, budget=more.budget, **threshold.record())
+        claims.append(_opposite(way, threshold))
+    low, high = shift(*found)
+    claims.append(
+        Claim(
+            "batch size and steps alike",
+            "Batch size and steps give the same threshold.",
+            "It holds if the 95% bootstrap interval of the ratio of the two M* lies between 0.5 "
+            "and 2, and does not hold if it lies outside.",
+            judge((low + 1, high + 1), (1 - high, 1 - low)),
+            f"By batch size, {found[0]}. By steps, {found[1]}. {ratio_in_words(*found)}",
+        )
+    )
+
+    logarithmic(distance, "y")
+    factor.axhline(1, color=GREY, linewidth=0.8)
+    position.axhline(0, color=GREY, linewidth=0.8)
+    titles = ("Δ(model, ridge)", "Δ with more data, over base", "Move toward dMMSE")
+    for panel, title in zip(panels, titles, strict=True):
+        tasks_axis(panel, tasks)
+        panel.set_title(title)
+    figure.legend(loc="outside upper center", ncols=3)
+    return Outcome(claims, figure, _CAPTION, rows, base.departures())
+
+
+def _opposite(way: str, threshold: Threshold) -> Claim:
+    below, above = threshold.sides(threshold.pull)
+    return effects_claim(
+        f"threshold by {way}",
+        f"More data, by {way}, pulls the model away from ridge below M*, and toward it above.",
+        [Effect.factor("Δ below M*", below, above=1), Effect.factor("Δ above M*", above, below=1)],
+        method=_SIDES,
+        lead=f"By {way}, {threshold}.",
+    )

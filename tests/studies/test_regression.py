@@ -1,0 +1,108 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from iclscope.runs.folder import RunFolder
+from iclscope.studies.catalogue import STUDIES
+from iclscope.studies.regression import blur, design, prior, shifts, stopping
+from iclscope.studies.regression.crossing import Threshold, crossing, shift
+from iclscope.training.loop import train
+from iclscope.training.opening import restore
+from iclscope.training.recipes import load_config
+
+NAMES = [name for name in STUDIES if name.startswith("regression-")]
+TASKS = (2, 4, 8, 16, 32)
+
+
+def planted(place, noise=0.0, seeds=4, seed=0):
+    """Pulls that fall through zero at log₂ M = `place`."""
+    errors = np.random.default_rng(seed).normal(0, noise, (seeds, len(TASKS)))
+    return Threshold(TASKS, place - np.log2(TASKS) + errors)
+
+
+def test_a_planted_threshold_is_found_between_the_task_counts():
+    assert planted(3.3).place == pytest.approx(3.3)
+    assert str(planted(3)) == "M* = 8.0 (8.0 to 8.0)"
+
+
+def test_a_stray_sign_does_not_move_the_crossing():
+    assert crossing(TASKS, np.array([-0.01, 1, 1, -1, 0.01])) == 3.5
+
+
+@pytest.mark.parametrize("place", [0.5, 7])
+def test_curves_that_do_not_cross_have_no_threshold(place):
+    threshold = planted(place)
+    assert str(threshold) == "no threshold was found from M = 2 to 32"
+    assert set(threshold.record().values()) == {None}
+    assert np.isnan(threshold.sides(threshold.pull)).any()
+    assert shift(threshold, threshold) == (-math.inf, math.inf)
+
+
+def test_the_bootstrap_interval_covers_a_planted_threshold():
+    records = [planted(3.3, 0.5, seeds=20, seed=seed).record() for seed in range(30)]
+    covered = [r["threshold_low"] < 2**3.3 < r["threshold_high"] for r in records]
+    assert sum(covered) >= 25
+    assert max(r["threshold_high"] / r["threshold_low"] for r in records) < 1.6
+
+
+def test_a_shift_is_paired_by_seed():
+    low, high = shift(planted(2.5, 0.3), planted(3.5, 0.3))
+    assert 0.5 < low < high < 1.5
+
+
+def test_no_seed_chooses_its_own_sides():
+    pull = np.array([[1, -1, -1, -1, -1], [1, -1, -1, -1, -1], [9, 9, 9, 9, -1]], float)
+    below, above = Threshold(TASKS, pull).sides(pull)
+    assert (below.tolist(), above.tolist()) == ([-0.5, -0.5, 9], [-1, -1, 6.5])
+
+
+def test_the_exponent_of_a_power_law():
+    assert stopping.exponent(np.array(TASKS), 30 * np.array(TASKS) ** 0.47) == pytest.approx(0.47)
+
+
+def test_a_narrow_blur_is_scored_on_the_runs_own_prompts(tiny_regression, tmp_path, monkeypatch):
+    monkeypatch.setattr("iclscope.tasks.regression.oracle.best_width", lambda *_: 0.0)
+    train(load_config("regression", tiny_regression), folder := RunFolder(tmp_path))
+    dmmse = folder.read().setup["references"]["ood_val"]["memorising"]["loss"]
+    assert blur._smoothed(folder.read())[0] == pytest.approx(dmmse)
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("studies")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_study_judges_its_claims(ask, out, monkeypatch, name):
+    sizes = {"base": (4, 2), "batch": (8, 2), "steps": (4, 4)}
+    budgets = {k: (f"train.batch_size={b}", f"train.steps={s}") for k, (b, s) in sizes.items()}
+    small = replace(design.DESIGNS["laptop"], budgets=budgets, tasks=(2, 8), near=(2, 8))
+    monkeypatch.setitem(design.DESIGNS, "laptop", small)
+    monkeypatch.setitem(prior._TASKS, "laptop", (2, 8))
+    monkeypatch.setitem(shifts.DIMENSION, "laptop", shifts._dimensions((2, 4), 1))
+    keys = [
+        "readings.prompts=8",
+        "readings.every=2",
+        "laplace.prompts=4",
+        "train.precision=float32",
+    ]
+    record = ask("reproduce", name, *keys, "--seeds", "0,1", "--workers", 0, "--out", out)
+    assert all(claim["evidence"].endswith(".") for claim in record["claims"])
+    assert {row["tasks"] for row in record["rows"]} == {2, 8}
+    assert "task.layout=packed" in record["departures"]
+    assert 'href="runs.html"' in (out / name / "report.html").read_text()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_papers_scale_is_planned_and_its_models_take_steps(paper_plan, name):
+    configs = paper_plan(name)
+    assert {(c.train.optimizer, c.task.layout) for c in configs} == {("adamw", "tokens")}
+    assert max(config.task.tasks for config in configs) >= 2**18
+    for config in {(c.model, c.task.dim, c.task.prior, c.adamw): c for c in configs}.values():
+        few = replace(config.train, batch_size=2, warmup=0, precision="float32")
+        learner = restore(replace(config, task=replace(config.task, tasks=8), train=few), None)
+        before = learner.model.head.weight.clone()
+        assert all(learner.step(step).isfinite() for step in (1, 2))
+        assert not learner.model.head.weight.equal(before)
