@@ -5,18 +5,33 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from iclscope.llm.auditing import Audit, audit
+    from iclscope.posteriors.ensemble import Ensemble
     from iclscope.posteriors.ivon import IVON
     from iclscope.posteriors.laplace import LastLayerLaplace
+    from iclscope.training.monitoring import Monitor, Reading
     from iclscope.uncertainty import Uncertainty, decompose
 
 __version__ = "0.1.0"
-__all__ = ["IVON", "Audit", "LastLayerLaplace", "Uncertainty", "audit", "decompose"]
+__all__ = [
+    "IVON",
+    "Audit",
+    "Ensemble",
+    "LastLayerLaplace",
+    "Monitor",
+    "Reading",
+    "Uncertainty",
+    "audit",
+    "decompose",
+]
 
 # Imported on first use, so that the command line starts without PyTorch.
 _HOMES = {
     "Audit": "llm.auditing",
+    "Ensemble": "posteriors.ensemble",
     "IVON": "posteriors.ivon",
     "LastLayerLaplace": "posteriors.laplace",
+    "Monitor": "training.monitoring",
+    "Reading": "training.monitoring",
     "Uncertainty": "uncertainty",
     "audit": "llm.auditing",
     "decompose": "uncertainty",

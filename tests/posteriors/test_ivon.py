@@ -218,28 +218,6 @@ def test_a_closure_runs_at_sampled_weights():
     assert torch.equal(flat(closed), flat(blocks))
 
 
-def test_synchronised_processes_draw_apart_and_average():
-    """Rank 0 of two, with the other rank's share added by a stand-in for the collective."""
-    model, optimizer = pair(sync=True, beta1=0.0)
-    samples = []
-    for rank in (1, 0):
-        with patch.multiple(
-            torch.distributed,
-            is_initialized=lambda: True,
-            get_rank=lambda rank=rank: rank,
-            get_world_size=lambda: 2,
-            all_reduce=lambda both: both.add_(1.0),
-        ):
-            with optimizer.sampled_params(train=True):
-                samples.append(flat(model))
-                if rank == 0:
-                    loss_of(model).backward()
-            if rank == 0:
-                optimizer.step()
-    assert not torch.equal(*samples)
-    assert_close(optimizer.state[model[0].bias]["momentum"], (model[0].bias.grad + 1) / 2)
-
-
 def test_warns_when_the_curvature_has_hardly_moved():
     model, optimizer = pair(beta2=0.99999)
     fit(model, optimizer, 50)

@@ -156,6 +156,25 @@ def test_a_large_vocabulary_takes_the_diagonal_form_by_itself():
     u = LastLayerLaplace(head, head, prior_precision=1.0).fit([x]).predict(x, samples=4)
     assert (u.epistemic > 0).all()
     assert u.log_probs.shape == (10, 50_000)
+    with pytest.raises(ValueError, match="Call predict"):
+        LastLayerLaplace(head, head, prior_precision=1.0).fit([x]).logit_covariance(x)
+
+
+def test_the_diagonal_form_nears_the_dense_one_where_many_classes_share_the_mass():
+    head, x = nn.Linear(8, 200), 3 * torch.randn(2000, 8)
+    dense, diagonal = (
+        LastLayerLaplace(head, head, 1.0, diagonal=form).fit(x).predict(x[:64], 128).epistemic
+        for form in (False, True)
+    )
+    assert diagonal.mean().item() == pytest.approx(dense.mean().item(), rel=0.05)
+    assert torch.stack([dense, diagonal]).corrcoef()[0, 1] > 0.95
+
+
+def test_a_prediction_in_pieces_is_the_whole_one(monkeypatch):
+    laplace = fitted(Sequences())
+    whole = laplace.predict(TOKENS, 20_000)
+    monkeypatch.setattr("iclscope.posteriors.laplace._PIECE", 7 * C)
+    assert_close(vars(laplace.predict(TOKENS, 20_000)), vars(whole), atol=0.03, rtol=0.03)
 
 
 def test_one_forward_pass_serves_all_samples_and_leaves_no_trace():

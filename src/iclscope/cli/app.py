@@ -59,19 +59,23 @@ def run(
     from iclscope.report.page import write_report
     from iclscope.runs.folder import RunFolder
     from iclscope.training.hardware import keep_freed_memory
-    from iclscope.training.loop import train
+    from iclscope.training.loop import follow, train
     from iclscope.training.opening import check_runnable
     from iclscope.training.recipes import default_folder, load_config
+    from iclscope.training.team import assembled
 
     config = load_config(source, overrides or ())
     check_runnable(config)
     folder = RunFolder((out or default_folder(source, overrides or ())).expanduser())
     keep_freed_memory()
-    with folder.lock():
-        with LiveProgress(folder.path) as progress:
-            train(config, folder, progress)
-        result = folder.read()
-        write_report(result, folder)
+    with assembled(config) as team:
+        if team.rank:
+            return follow(config, folder, team)
+        with folder.lock():
+            with LiveProgress(folder.path) as progress:
+                train(config, folder, progress, team)
+            result = folder.read()
+            write_report(result, folder)
     emit(as_json, display.run_record(result, folder), display.print_run)
 
 

@@ -74,7 +74,10 @@ def _print_metrics(
 ) -> None:
     """Real-valued answers have no accuracy, so their exact predictors are shown by loss."""
     labelled = list(rows)
-    names = [name for name in _METRICS if name != "accuracy" or labelled[0][1][name] is not None]
+    first = labelled[0][1]
+    names = [name for name in _METRICS if name != "accuracy" or first[name] is not None]
+    if "doubt" in first:  # A Monitor's run, which has no labels.
+        names = ["doubt", "aleatoric", "epistemic"]
 
     def cells(label: str, row: dict[str, Any]) -> list[str]:
         references = (row["references"][name] for name in exact)
@@ -84,7 +87,11 @@ def _print_metrics(
             *("undefined" if r.get("undefined") == 1 else metric(r[names[0]]) for r in references),
         ]
 
-    titles = (key, *(_METRICS[name] for name in names), *(f"{name}\n{names[0]}" for name in exact))
+    titles = (
+        key,
+        *(_METRICS.get(name, name) for name in names),
+        *(f"{name}\n{names[0]}" for name in exact),
+    )
     print_table(titles, (cells(*row) for row in labelled))
 
 

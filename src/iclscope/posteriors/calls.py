@@ -1,6 +1,7 @@
 """Calling somebody else's model on somebody else's batch, and leaving both as they were."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 Forward = Callable[[nn.Module, Any], Any]
 
-_LABELS = ("labels", "label", "targets", "target", "y")
+LABELS = ("labels", "label", "targets", "target", "y")
 _MASKS = ("loss_mask", "mask", "attention_mask")
 _IGNORED = -100  # The label that `cross_entropy` skips by default.
 
@@ -30,13 +31,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def call(model: nn.Module, batch: Any) -> Any:
-    """Run `model` on a tensor, on the first item of a tuple, or on the entries of a dict.
+    """Run `model` on a tensor, on the first items of a tuple, or on the entries of a dict.
 
-    A dict's entries go in by name. If `forward` names none of them, it is given the dict itself,
-    or failing that the dict's only input.
+    A tuple gives as many items as `forward` requires. A dict's entries go in by name. If `forward`
+    names none of them, it is given the dict itself, or failing that the dict's only input.
     """
     device = next(model.parameters()).device
     while isinstance(batch, tuple | list) and batch:
+        if isinstance(batch[0], Tensor) and 1 < (count := _required(model)) <= len(batch):
+            return model(*(x.to(device) if isinstance(x, Tensor) else x for x in batch[:count]))
         batch = batch[0]
     if isinstance(batch, Tensor):
         return model(batch.to(device))
@@ -48,10 +51,10 @@ def call(model: nn.Module, batch: Any) -> Any:
     moved = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
     parameters = inspect.signature(model.forward).parameters
     required = {name for name, p in parameters.items() if p.default is p.empty}
-    named = {k: v for k, v in moved.items() if k in required or k in parameters.keys() - _LABELS}
+    named = {k: v for k, v in moved.items() if k in required or k in parameters.keys() - LABELS}
     if named:
         return model(**named)
-    inputs = {k: v for k, v in moved.items() if isinstance(v, Tensor) and k not in _LABELS}
+    inputs = {k: v for k, v in moved.items() if isinstance(v, Tensor) and k not in LABELS}
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):  # A wrapper, such as DDP.
         return model(**{k: v for k, v in inputs.items() if k != "loss_mask"})
     try:
@@ -64,6 +67,28 @@ def call(model: nn.Module, batch: Any) -> Any:
             f"The model's forward({', '.join(parameters)}) takes none of the batch's keys "
             f"({', '.join(map(str, batch))}). Pass forward=lambda model, batch: ..."
         ) from error
+
+
+def _required(model: nn.Module) -> int:
+    """How many positional arguments `forward` cannot do without."""
+    return sum(
+        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        for p in inspect.signature(model.forward).parameters.values()
+    )
+
+
+def moments_of(output: Any, noise_variance: float | None) -> tuple[Tensor, Tensor | float]:
+    """A regressor's mean and variance. Without `noise_variance` the output must be that pair."""
+    if noise_variance is not None:
+        if not 0 <= noise_variance < math.inf:
+            raise ValueError(f"noise_variance={noise_variance} is not a finite number from 0 up.")
+        return logits_of(output), noise_variance
+    if isinstance(output, tuple) and len(output) == 2:
+        return output
+    raise TypeError(
+        "The model gives no (mean, variance) pair. Pass noise_variance, or return "
+        "such a pair from forward=lambda model, batch: ..."
+    )
 
 
 def logits_of(output: Any) -> Float[Tensor, "*batch classes"]:
@@ -88,7 +113,7 @@ def supervised(model: nn.Module, batch: Any, shape: torch.Size) -> Bool[Tensor, 
     A mask entry and labels of -100 both count, where they have one value a position.
     """
     if isinstance(batch, Mapping):
-        masks, labels = ([batch.get(key) for key in keys] for keys in (_MASKS, _LABELS))
+        masks, labels = ([batch.get(key) for key in keys] for keys in (_MASKS, LABELS))
     elif isinstance(batch, tuple | list):
         masks, labels = [], list(batch[1:2])
     else:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from iclscope.posteriors.calls import Forward, call, evaluating, logits_of
+from iclscope.posteriors.calls import Forward, call, evaluating, logits_of, moments_of
+from iclscope.posteriors.processes import in_group
 from iclscope.seeds import stream
 from iclscope.uncertainty import Uncertainty, Variance, decompose, decompose_variance
 
@@ -60,9 +61,11 @@ class IVON(torch.optim.Optimizer):
         hess_approx: "price" for ĥ as above, or "gradsq" for ĥ = λĝ².
         clip_radius: The bound on each weight's Newton step.
         sync: Give each distributed process its own draw, and average ĝ and ĥ over processes.
+            Without it they share one draw, and averaging the gradient is left to DDP.
         debias: Whether to divide g by 1 − β₁ᵗ.
         rescale_lr: Whether to multiply the learning rate by h₀ + δ.
         seed: Fixes the noise. The default follows `torch.manual_seed`, and draws nothing from it.
+            In a process group the default is rank 0's, which the first training block sends round.
     """
 
     def __init__(
@@ -100,6 +103,7 @@ class IVON(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self._mc_samples, self._sync = mc_samples, sync
         self._seed = torch.initial_seed() if seed is None else seed
+        self._seed_agreed = seed is not None
         self._steps = self._test_draws = 0
         self._sampling = False
         self._pending = _Pending()
@@ -125,6 +129,8 @@ class IVON(torch.optim.Optimizer):
             super().zero_grad()
             if self._pending.blocks == self._mc_samples:  # A loss scaler skipped that step.
                 self._pending = _Pending()
+        if not self._seed_agreed and in_group():
+            self._agree_on_seed()
         draw = self._pending.blocks if self._mc_samples > 1 else 0
         rank = torch.distributed.get_rank() if self._distributed else 0
         with self._perturbed(self._seed, "train", self._steps, draw, rank) as scores:
@@ -137,7 +143,10 @@ class IVON(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the mean and the curvature. A closure is run once for each draw."""
         loss = None
-        if closure is not None:
+        if closure is not None and self._sampling:
+            with torch.enable_grad():  # A trainer's callback holds the draw, and ends it in here.
+                loss = closure()
+        elif closure is not None:
             losses = []
             for _ in range(self._mc_samples):
                 with torch.enable_grad(), self.sampled_params(train=True):
@@ -203,23 +212,13 @@ class IVON(torch.optim.Optimizer):
         With `noise_variance` the model gives the mean. Without it, the model gives a pair: the
         mean and its own variance.
         """
-        if noise_variance is not None and not 0 <= noise_variance < math.inf:
-            raise ValueError(f"noise_variance={noise_variance} is not a finite number from 0 up.")
         self._warn_if_unlearned()
 
         def predictions() -> Iterator[tuple[Tensor, Tensor | float]]:
             for draw in range(samples):
                 with self._perturbed(seed, "predict", draw):
                     output = (forward or call)(model, x)
-                if noise_variance is not None:
-                    yield logits_of(output), noise_variance
-                elif isinstance(output, tuple) and len(output) == 2:
-                    yield output
-                else:
-                    raise TypeError(
-                        "The model gives no (mean, variance) pair. Pass noise_variance, or return "
-                        "such a pair from forward=lambda model, batch: ..."
-                    )
+                yield moments_of(output, noise_variance)
 
         with evaluating(model):
             return decompose_variance(predictions())
@@ -257,12 +256,20 @@ class IVON(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """The base class keeps only its own attributes in a deep copy."""
-        own = ("_mc_samples", "_sync", "_seed", "_steps", "_test_draws", "_sampling", "_pending")
+        own = ["_mc_samples", "_sync", "_seed", "_seed_agreed"]
+        own += ["_steps", "_test_draws", "_sampling", "_pending"]
         return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
 
     @property
     def _distributed(self) -> bool:
-        return self._sync and torch.distributed.is_initialized()
+        return self._sync and in_group()
+
+    def _agree_on_seed(self) -> None:
+        """DDP averages ĝ but not ĥ, so processes with different noise would drift apart."""
+        device = self.param_groups[0]["params"][0].device
+        digits = torch.tensor(list(self._seed.to_bytes(8, "little")), device=device)
+        torch.distributed.broadcast(digits, 0)
+        self._seed, self._seed_agreed = int.from_bytes(digits.tolist(), "little"), True
 
     def _trainable(self) -> list[tuple[Group, Tensor]]:
         return [(g, w) for g in self.param_groups for w in g["params"] if w.requires_grad]
@@ -335,7 +342,19 @@ class IVON(torch.optim.Optimizer):
         if self._distributed:
             both = torch.stack([grad, curvature])
             torch.distributed.all_reduce(both)
-            grad, curvature = both / torch.distributed.get_world_size()
+            own, (grad, curvature) = grad, both / torch.distributed.get_world_size()
+            if (
+                self._steps == 0
+                and own.numel() > 1
+                and own.all()
+                and torch.allclose(own, grad, atol=0)
+            ):
+                warnings.warn(
+                    "The processes' gradients were averaged before IVON(sync=True) saw them, so "
+                    "the curvature comes out too small. Under DDP leave sync out, or call "
+                    "backward() inside `with model.no_sync():`.",
+                    stacklevel=2,
+                )
         return grad, curvature
 
     def _update(self, group: Group, weight: Tensor, grad: Tensor, curvature: Tensor) -> None:

@@ -23,6 +23,8 @@ FORMAT_VERSION = 1
 
 _DENSE_CLASSES = 4096
 _BLOCK = 2**20  # Logits held at once.
+_PIECE = 2**23  # A prediction with more logits than this is made a few positions at a time.
+_MAX_COVARIANCE = 2**31
 
 
 class LastLayerLaplace:
@@ -140,24 +142,20 @@ class LastLayerLaplace:
         """
         if self._noise:
             raise ValueError("This posterior has a noise_variance. Call predict_variance instead.")
-        factors, features, variances = self._spread(x)
-        dtype = self._result_dtype
-        mean, std = (features @ self._weight().T).to(dtype), variances.sqrt().to(dtype)
-        basis = factors.class_basis
-        if basis is not None:
-            # Shifting all logits alike changes nothing, and G leaves that direction to the prior.
-            # Under a weak prior the shift would be large enough to round the logits away.
-            basis = (basis - basis.mean(0)).to(mean)
-        generator = stream(seed, "laplace", device=mean.device)
-        at_once = max(1, _BLOCK // max(1, mean.numel()))
-
-        def draws() -> Iterator[Tensor]:
-            for start in range(0, samples, at_once):
-                shape = (min(at_once, samples - start), *mean.shape)
-                noise = torch.randn(shape, generator=generator, device=mean.device, dtype=dtype)
-                yield mean + (noise * std if basis is None else (noise * std) @ basis.T)
-
-        return decompose_blocks(draws())
+        self._fitted()
+        features, weight = self._features(x), self._weight()
+        generator = stream(seed, "laplace", device=features.device)
+        shape, rows = features.shape[:-1], features.reshape(-1, features.shape[-1])
+        if len(rows) * len(weight) <= _PIECE:
+            return self._sample(features, weight, samples, generator)
+        sizes = (len(rows),), (len(rows),), (len(rows),), (len(rows), len(weight))
+        whole = [rows.new_empty(size, dtype=self._result_dtype) for size in sizes]
+        at_once = max(1, _PIECE // len(weight))
+        for start in range(0, len(rows), at_once):
+            piece = self._sample(rows[start : start + at_once], weight, samples, generator)
+            for target, part in zip(whole, vars(piece).values(), strict=True):
+                target[start : start + at_once] = part
+        return Uncertainty(*(part.view(*shape, *part.shape[1:]) for part in whole))
 
     def predict_variance(self, x: Any) -> Variance:
         """For each real-valued output. It is linear in the weights, so no sampling is needed."""
@@ -173,6 +171,11 @@ class LastLayerLaplace:
         """U·diag(Σ_j (u_jᵀφ)²/(g_i·f_j + δ))·Uᵀ, with U and u_j the eigenvectors of G and F."""
         factors, _, variances = self._spread(x)
         if factors.class_basis is None:
+            if (entries := variances.numel() * variances.shape[-1]) > _MAX_COVARIANCE:
+                raise ValueError(
+                    f"The covariance of {variances.shape[-1]:,} logits would have {entries:,} "
+                    "entries. Call predict, or make a head of the rows for your label tokens."
+                )
             return variances.to(self._result_dtype).diag_embed()
         basis = factors.class_basis.to(variances.device)
         return ((basis * variances[..., None, :]) @ basis.T).to(self._result_dtype)
@@ -231,6 +234,31 @@ class LastLayerLaplace:
         factors, prior = self._fitted()
         features = self._features(x)
         return factors, features, kronecker.logit_variances(factors, prior, features)
+
+    def _sample(
+        self,
+        features: Float[Tensor, "*batch d"],
+        weight: Float[Tensor, "classes d"],
+        samples: int,
+        generator: torch.Generator,
+    ) -> Uncertainty:
+        (factors, prior), dtype = self._fitted(), self._result_dtype
+        mean = (features @ weight.T).to(dtype)
+        std = kronecker.logit_variances(factors, prior, features).sqrt().to(dtype)
+        basis = factors.class_basis
+        if basis is not None:
+            # Shifting all logits alike changes nothing, and G leaves that direction to the prior.
+            # Under a weak prior the shift would be large enough to round the logits away.
+            basis = (basis - basis.mean(0)).to(mean)
+        at_once = max(1, _BLOCK // max(1, mean.numel()))
+
+        def draws() -> Iterator[Tensor]:
+            for start in range(0, samples, at_once):
+                shape = (min(at_once, samples - start), *mean.shape)
+                noise = torch.randn(shape, generator=generator, device=mean.device, dtype=dtype)
+                yield mean + (noise * std if basis is None else (noise * std) @ basis.T)
+
+        return decompose_blocks(draws())
 
     def _weight(self) -> Float[Tensor, "classes d"]:
         weight, bias = self._head.weight, self._head.bias

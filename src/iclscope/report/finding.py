@@ -1,7 +1,7 @@
 """What happened in a run, in plain words."""
 
 from iclscope.monitor import phases
-from iclscope.report import grid, regression_finding
+from iclscope.report import grid, monitored_finding, regression_finding
 from iclscope.runs.folder import Run
 
 _HEADLINES = {
@@ -18,6 +18,8 @@ _DELAY = 3  # Held-out accuracy that comes this many times as late as training a
 
 def headline(run: Run) -> str:
     """The phase leads only where the run has no surer measure of what the model has become."""
+    if run.monitored:
+        return monitored_finding.HEADLINES[run.summary["phase"]]
     if run.real:
         return regression_finding.headline(run)
     if "grid" not in run.probes:
@@ -32,6 +34,8 @@ def finding(run: Run) -> str:
 
 
 def evidence(run: Run) -> str:
+    if run.monitored:
+        return monitored_finding.evidence(run)
     if run.real:
         return regression_finding.evidence(run)
     if "grid" in run.probes:
@@ -48,7 +52,9 @@ def caveats(run: Run) -> list[str]:
         notes.append(
             f"The run is unfinished, at step {summary['steps']:,} of {summary['planned_steps']:,}."
         )
-    if run.real or "sequence_loss" in summary["final"][task["seen"]]:
+    if run.monitored:
+        notes += monitored_finding.caveats(run)
+    elif run.real or "sequence_loss" in summary["final"][task["seen"]]:
         notes.append(
             "The phase rules expect AU to fall near zero. Here some of it is irreducible, so do "
             "not rely on the phase."
@@ -59,7 +65,8 @@ def caveats(run: Run) -> list[str]:
     if (share := final.get("initial_curvature_share", 0)) > 0.5:
         notes.append(
             f"{share:.0%} of IVON's curvature is still its initial value, so EU reflects the "
-            "chosen noise more than the data. Train for longer, or lower ivon.beta2."
+            "chosen noise more than the data. Train for longer, or lower "
+            f"{'beta2' if run.monitored else 'ivon.beta2'}."
         )
     if departures := len(run.setup["departures"]):
         notes.append(

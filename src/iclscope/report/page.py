@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from iclscope.files.atomic import write_atomically
 from iclscope.monitor import phases
-from iclscope.report import figures, finding, regression_figures
+from iclscope.report import figures, finding, monitored_figures, regression_figures
 from iclscope.report.style import render, save_figure, styled
 from iclscope.runs.folder import Run, RunFolder
 from iclscope.settings import flatten
@@ -12,19 +12,24 @@ from iclscope.settings import flatten
 
 def write_report(run: Run, folder: RunFolder) -> None:
     with styled():
-        drawn = _real_figures(run) if run.real else _class_figures(run)
+        if run.monitored:
+            template, drawn = "monitored", {"trajectory": monitored_figures.trajectory(run)}
+        elif run.real:
+            template, drawn = "regression", _real_figures(run)
+        else:
+            template, drawn = "classes", _class_figures(run)
         if any(row.get("memorisation") is not None for row in run.rows):
             drawn["position"] = figures.position(run)
         images = {name: save_figure(figure, folder.figures, name) for name, figure in drawn.items()}
     page = render(
-        "regression.html.jinja" if run.real else "classes.html.jinja",
+        f"{template}.html.jinja",
         run=run,
         task=run.setup["task"],
         images=images,
         headline=finding.headline(run),
         evidence=finding.evidence(run),
         caveats=finding.caveats(run),
-        rule=phases,
+        rule=run.setup["thresholds"] if run.monitored else phases,
         config=flatten(run.config),
     )
     write_atomically(folder.report, page)

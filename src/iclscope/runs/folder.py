@@ -37,7 +37,14 @@ class Run:
     @property
     def real(self) -> bool:
         """Whether the answers are real numbers, which have no accuracy."""
+        if self.monitored:
+            return self.config["monitor"]["likelihood"] == "gaussian"
         return self.rows[0]["accuracy"] is None
+
+    @property
+    def monitored(self) -> bool:
+        """Whether a `Monitor` wrote it, of somebody's own model and with no labels."""
+        return "monitor" in self.config
 
     def rows_of(self, split: str) -> list[Row]:
         return [row for row in self.rows if row["split"] == split]
@@ -87,6 +94,8 @@ class RunFolder:
             )
         tree = read_settings(self.config_file)
         formats.check_version(tree.pop("format_version", None), self.config_file)
+        if "monitor" in tree:
+            self.rebuild = self._discard = "The Monitor writes it again at its next reading."
         return tree
 
     def has_setup(self) -> bool:

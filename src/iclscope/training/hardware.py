@@ -51,7 +51,7 @@ def choose_hardware(device: str, precision: str) -> Hardware:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
         raise UserError(f"device={device} is not an option. Choose from auto, cpu, cuda, cuda:N.")
     if device == "cpu":
-        name = _cpu_name()
+        name = cpu_name()
     elif (torch.device(device).index or 0) < torch.cuda.device_count():
         name = torch.cuda.get_device_name(device)
     else:
@@ -106,6 +106,6 @@ def _product_seconds(dtype: torch.dtype) -> float:
     return typical_seconds(lambda: torch.nn.functional.linear(x, w), "cpu", budget=0.1)
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return str(capabilities.get("cpu_name") or platform.processor() or platform.machine())

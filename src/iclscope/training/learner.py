@@ -16,6 +16,7 @@ from iclscope.training.config import RunConfig
 from iclscope.training.hardware import Hardware
 from iclscope.training.losses import cross_entropy, squared_error
 from iclscope.training.optimizers import build_optimizers, rate_factor
+from iclscope.training.team import ALONE, Team
 
 
 class Learner:
@@ -29,27 +30,25 @@ class Learner:
         self._weights = list(self.model.parameters())
         self._names = {weight: name for name, weight in self.model.named_parameters()}
 
-    def step(self, step: int) -> Float[Tensor, ""]:
+    def step(self, step: int, team: Team = ALONE) -> Float[Tensor, ""]:
         """Take step number `step`, counted from 1, and return its loss without waiting for it."""
         generator = stream(self.config.seed, "batch", step, device=self.hardware.device)
-        loss = self.backward(self.task.batch(self.config.train.batch_size, generator))
+        loss = self.backward(self.task.batch(self.config.train.batch_size, generator), team)
         self.update(step)
         return loss
 
-    def backward(self, batch: Prompts) -> Float[Tensor, ""]:
+    def backward(self, batch: Prompts, team: Team = ALONE) -> Float[Tensor, ""]:
         """Accumulate the gradient of the mean loss on the answers, a micro-batch at a time."""
         ivon, size = self.optimizers.get("ivon"), self.config.train.at_once
         losses = []
         with ivon.sampled_params(train=True) if isinstance(ivon, IVON) else nullcontext():
-            for tokens, targets in zip(
-                batch.tokens.split(size), batch.targets.split(size), strict=True
-            ):
+            for tokens, targets in zip(*(t.split(size) for t in team.share(batch)), strict=True):
                 with self.hardware.autocast():
                     outputs = self.model(tokens)
                 loss = self._loss(outputs.float(), targets) * (len(tokens) / len(batch.tokens))
                 loss.backward()
                 losses.append(loss.detach())
-        return torch.stack(losses).sum()
+        return team.total(torch.stack(losses).sum(), self._weights)
 
     def update(self, step: int) -> None:
         if self.config.train.clip is not None:

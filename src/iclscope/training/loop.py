@@ -16,6 +16,7 @@ from iclscope.training.interrupts import deferred_interrupts
 from iclscope.training.learner import Learner
 from iclscope.training.opening import check_same_files, check_same_run, restore
 from iclscope.training.records import describe_setup, summarise
+from iclscope.training.team import ALONE, Team
 
 _SAVE_SECONDS = 60  # A checkpoint follows every reading, and at most this much other work.
 _CUDA_CHECK_STEPS = 25  # Looking at the loss makes the host wait for the GPU.
@@ -28,7 +29,9 @@ class Observer(Protocol):
         """After each step, with the rows of its reading if it had one."""
 
 
-def train(config: RunConfig, folder: RunFolder, observer: Observer | None = None) -> None:
+def train(
+    config: RunConfig, folder: RunFolder, observer: Observer | None = None, team: Team = ALONE
+) -> None:
     """Train, measure and probe, from wherever the folder left off. The caller holds its lock."""
     begun = folder.config_file.exists()
     if begun:
@@ -47,10 +50,28 @@ def train(config: RunConfig, folder: RunFolder, observer: Observer | None = None
             folder.write_setup(describe_setup(learner, examiner))
         if checkpoint:
             _publish(learner, folder, checkpoint)  # In case the last process died just before this.
-        _run_steps(learner, examiner, folder, checkpoint, observer)
+        _run_steps(learner, examiner, folder, checkpoint, observer, team)
         for kind in learner.task.probes:
             if not folder.has_probe(kind):
                 folder.write_probe({**examiner.probe(kind), "step": config.train.steps})
+
+
+def follow(config: RunConfig, folder: RunFolder, team: Team) -> None:
+    """Take the steps that rank 0 calls out, from the checkpoint that it is at. Write nothing."""
+    with deferred_interrupts():  # Rank 0 gets the signal too, and says when to stop.
+        if not (step := team.next_step()):
+            return
+        checkpoint = load_checkpoint(folder.checkpoints)
+        if checkpoint is None or checkpoint.step != step - 1:
+            raise UserError(
+                f"Rank {team.rank} does not see rank 0's checkpoint in {folder.path}. Pass a "
+                "folder that all the machines share as --out."
+            )
+        learner = restore(config, checkpoint)
+        with learner.hardware.threaded():
+            while step:
+                learner.step(step, team)
+                step = team.next_step()
 
 
 def _run_steps(
@@ -59,6 +80,7 @@ def _run_steps(
     folder: RunFolder,
     checkpoint: Checkpoint | None,
     observer: Observer | None,
+    team: Team,
 ) -> None:
     config, hardware = learner.config, learner.hardware
     rows = list(checkpoint.rows) if checkpoint else []
@@ -67,7 +89,7 @@ def _run_steps(
     with deferred_interrupts() as interrupted:
         # Step 0 trains nothing: it is the reading of the initial weights.
         for step in range(checkpoint.step + 1 if checkpoint else 0, config.train.steps + 1):
-            loss = learner.step(step) if step else None
+            loss = learner.step(team.next_step(step), team) if step else None
             stop = interrupted.is_set()
             read = step % config.readings.every == 0 or step == config.train.steps
             save = read or stop or time.monotonic() - saved_at > _SAVE_SECONDS

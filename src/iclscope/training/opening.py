@@ -15,7 +15,13 @@ from iclscope.training.learner import Learner
 
 
 def stored_config(folder: RunFolder) -> RunConfig:
-    return parse(flatten(folder.read_config()))
+    tree = folder.read_config()
+    if "monitor" in tree:
+        raise UserError(
+            f"{folder.path} holds a Monitor's readings and no model, so it cannot be trained or "
+            "probed. Use `iclscope show` on it, or pass another folder."
+        )
+    return parse(flatten(tree))
 
 
 def check_same_run(config: RunConfig, folder: RunFolder) -> None:

@@ -1,0 +1,11 @@
+"""The reading that ends a trainer's run."""
+
+from iclscope.posteriors.processes import leads
+from iclscope.training.monitoring import Monitor, Reading
+
+
+def read_last(monitor: Monitor | None, step: int) -> Reading | None:
+    """Whatever the cadence, unless that step has been read."""
+    if monitor and leads() and all(reading.step != step for reading in monitor.history[-1:]):
+        return monitor.observe(step)
+    return None

@@ -1,0 +1,63 @@
+"""A `transformers.Trainer` callback that runs a `Monitor`, and lets IVON train."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+from iclscope.files.extras import require
+from iclscope.integrations.finishing import read_last
+from iclscope.integrations.held_draw import HeldDraw
+from iclscope.training.monitoring import Monitor
+
+if TYPE_CHECKING:
+    from transformers import TrainerCallback
+else:
+    TrainerCallback = require("transformers", "llm").TrainerCallback
+
+_KEY = "iclscope.Monitor"
+
+
+class MonitorCallback(TrainerCallback):
+    """Ticks `monitor` after each optimiser step, and stops when it asks.
+
+    Its history goes into each checkpoint's `trainer_state.json`. With IVON, all the batches of a
+    step run at one draw of the weights. For that alone, leave `monitor` out.
+
+    `Trainer` tells no callback of an exception, which can therefore leave a draw in the weights
+    until training starts again. `with callback: trainer.train()` takes it out at once.
+    """
+
+    def __init__(self, monitor: Monitor | None = None) -> None:
+        self.monitor, self._draw = monitor, HeldDraw()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draw.release()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._draw.recover()
+        if self.monitor and state.global_step and _KEY in state.stateful_callbacks:
+            self.monitor.load_state_dict(state.stateful_callbacks[_KEY])
+        self._tick(state)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._draw.hold(parts["optimizer"])
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._draw.release()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._tick(state)
+        control.should_training_stop |= bool(self.monitor and self.monitor.should_stop)
+        if control.should_training_stop:  # Now, since the best model may be loaded at the end.
+            self._keep(state, read_last(self.monitor, state.global_step))
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._draw.release()  # Another callback can stop training between two batches of a step.
+
+    def _tick(self, state: Any) -> None:
+        self._keep(state, self.monitor and self.monitor.tick(state.global_step))
+
+    def _keep(self, state: Any, reading: object) -> None:
+        if self.monitor and reading:
+            state.stateful_callbacks[_KEY] = self.monitor.state_dict()

@@ -1,0 +1,240 @@
+"""One reading of any model, on seen and on held-out prompts."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from iclscope.errors import NonFiniteError, UserError
+from iclscope.monitor import signals
+from iclscope.monitor.batches import collect, size, take
+from iclscope.monitor.heads import Mask, Tap, Tapped, find_tap
+from iclscope.monitor.isolation import undisturbed, unwrapped
+from iclscope.monitor.likelihoods import aligned_targets, choose_likelihood
+from iclscope.posteriors.calls import Forward, call, evaluating
+from iclscope.posteriors.ivon import IVON, UnlearnedCurvatureWarning
+from iclscope.posteriors.laplace import LastLayerLaplace
+from iclscope.seeds import stream
+from iclscope.uncertainty import Uncertainty, Variance, entropy
+
+FEWEST = 4  # Positions in each of the three sets.
+_POSITIONS = 4096  # The most in each,
+_LOGITS = 2**22  # and of those, as many are scored as have this many logits between them,
+_SCORED = 64  # or this many.
+
+
+@dataclass(frozen=True)
+class Positions:
+    """The head's features at some supervised positions, and the prompt that each belongs to."""
+
+    features: Float[Tensor, "n d"]
+    prompts: Int[Tensor, " n"]
+    noise: Float[Tensor, " n"]  # The model's variance, or its squared error, or else NaN.
+
+
+def _select(positions: Positions, rows: Any) -> Positions:
+    return Positions(*(column[rows] for column in vars(positions).values()))
+
+
+class Reader:
+    """Half of the seen prompts fit the posterior, and the other half are scored.
+
+    Scoring the fitted prompts themselves would give them less EU than held-out ones, even in an
+    untrained model. The positions and the noise are the same at every reading.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        head: Any,
+        seen: Any,
+        held_out: Any,
+        *,
+        likelihood: str | None = None,
+        noise_variance: float | None = None,
+        prior_precision: float | None = None,
+        posterior: IVON | None = None,
+        mask: Mask | None = None,
+        forward: Forward | None = None,
+        samples: int = 16,
+        limit: int | None = None,
+    ) -> None:
+        self.model = model = unwrapped(model)
+        self.posterior, self.samples = posterior, samples
+        self._noise, self._prior = noise_variance, prior_precision
+        if any(w.is_meta or nn.parameter.is_lazy(w) for w in model.parameters()):
+            raise UserError("The model's weights are not made yet. Run it once, and then pass it.")
+        with undisturbed(model):
+            sources = {"seen": seen, "held_out": held_out}
+            self.batches = {name: collect(source, name, limit) for name, source in sources.items()}
+            for name, (first, *_) in self.batches.items():
+                trial = take(first, torch.arange(min(2, size(first))))
+                self.tap: Tap = find_tap(model, head, forward or call, mask, trial, name)
+                head = self.tap.head
+            self.likelihood = choose_likelihood(
+                likelihood, self.tap, self.batches["seen"][0], noise_variance is not None
+            )
+        if self.likelihood != "gaussian" or noise_variance is not None:
+            self.tap = replace(self.tap, varies=False)
+
+    def read(self) -> dict[str, dict[str, float]]:
+        """The figures of each split, at the model's present weights."""
+        with undisturbed(self.model):
+            fitted, seen, held_out = self.positions()
+            head = self._head_copy()
+            noise = self._noise_of(fitted)
+            laplace = None
+            if self.posterior is None:
+                laplace = LastLayerLaplace(head, head, self._prior, noise_variance=noise)
+                laplace.fit(fitted.features)
+                fit = {
+                    "prior_precision": laplace.prior_precision or 0,
+                    "positions": laplace.positions,
+                }
+            else:
+                fit = {"initial_curvature_share": self.posterior.initial_share()}
+            shift = signals.feature_shift(fitted.features, seen.features, held_out.features)
+            return {
+                name: self._score(name, positions, head, laplace, noise) | fit | {"shift": shift}
+                for name, positions in (("seen", seen), ("held_out", held_out))
+            }
+
+    def positions(self) -> tuple[Positions, Positions, Positions]:
+        """Those to fit, and equally many seen and held-out ones to score, in a random order."""
+        with evaluating(self.model):
+            (fitted, seen), held_out = self._halves(), self._gather("held_out", _POSITIONS)
+        count = min(len(seen.prompts), len(held_out.prompts))
+        if min(count, len(fitted.prompts)) < FEWEST:
+            raise UserError(
+                f"There are {len(fitted.prompts) + len(seen.prompts)} unmasked positions in seen "
+                f"and {len(held_out.prompts)} in held_out, and a reading needs {2 * FEWEST} and "
+                f"{FEWEST}. Pass more prompts, or a mask that keeps more."
+            )
+        return fitted, _select(seen, slice(count)), _select(held_out, slice(count))
+
+    def _halves(self) -> tuple[Positions, Positions]:
+        """Whole prompts go to one side, by a draw that no order of the data can line up with."""
+        both = self._gather("seen", 2 * _POSITIONS)
+        distinct, index = both.prompts.unique(return_inverse=True)
+        first = (torch.randperm(len(distinct), generator=stream(0, "halves")) % 2 == 0)[index]
+        return _select(both, first), _select(both, ~first)
+
+    def _gather(self, name: str, most: int) -> Positions:
+        batches, generator = self.batches[name], stream(0, "positions")
+        total, parts, before = sum(map(size, batches)), [], 0
+        for batch in batches:
+            # A copy, in case the model writes to its input.
+            tapped = self.tap(take(batch, torch.arange(size(batch))))
+            marked = tapped.keep.nonzero().cpu()
+            order = torch.randperm(len(marked), generator=generator)
+            places = tuple(marked[order[: math.ceil(most * size(batch) / total)]].T)
+            noise = self._noise_at(batch if name == "seen" else None, tapped, places)
+            parts.append((_wide(tapped.features[places]), places[0] + before, noise.cpu().double()))
+            before += len(tapped.features)
+        whole = Positions(*(torch.cat(column) for column in zip(*parts, strict=True)))
+        if not whole.features.isfinite().all():
+            raise NonFiniteError(
+                f"The model's outputs on {name} hold NaN or inf. Check that it has not diverged, "
+                "and that no input is NaN."
+            )
+        return _select(whole, torch.randperm(len(whole.prompts), generator=generator))
+
+    def _noise_at(self, batch: Any, tapped: Tapped, places: tuple[Tensor, ...]) -> Tensor:
+        head = self.tap.head
+        if tapped.variance is not None:
+            return tapped.variance[places].mean(-1)
+        if self.likelihood == "gaussian" and batch is not None:
+            targets = aligned_targets(batch, tapped.keep, head.out_features)
+            if targets is not None:
+                mean = head(tapped.features[places].to(head.weight.dtype))
+                return (mean - targets.to(mean.device)[places]).square().mean(-1)
+        return torch.full((len(places[0]),), math.nan)
+
+    def _noise_of(self, fitted: Positions) -> float | None:
+        if self.likelihood != "gaussian":
+            return None
+        noise = self._noise or fitted.noise.mean().item()
+        if not 0 <= noise < math.inf:
+            raise NonFiniteError(
+                f"The model's variance or squared error is {noise}. Check that it has not "
+                "diverged, and that no target is NaN."
+            )
+        return max(noise, 1e-12)
+
+    def _head_copy(self) -> nn.Linear:
+        """The head as it is now, with none of its hooks. One logit z becomes (−z/2, z/2)."""
+        head = self.tap.head
+        copy = nn.Linear(head.in_features, head.out_features, head.bias is not None, "meta")
+        for name in ("weight", "bias"):
+            if (value := getattr(head, name)) is not None:
+                value = _wide(value.detach())
+                value = torch.cat([-value, value]) / 2 if self.likelihood == "bernoulli" else value
+                setattr(copy, name, nn.Parameter(value, requires_grad=False))
+        copy.out_features = len(copy.weight)
+        return copy
+
+    def _score(
+        self,
+        name: str,
+        positions: Positions,
+        head: nn.Linear,
+        laplace: LastLayerLaplace | None,
+        noise: float | None,
+    ) -> dict[str, float]:
+        scored = _select(positions, slice(max(_SCORED, _LOGITS // head.out_features)))
+        mean, count = head(scored.features), len(scored.prompts)
+        if laplace is None:
+            split = self._sample_weights(name, count, noise)
+        elif noise is None:
+            split = laplace.predict(scored.features, self.samples)
+        else:
+            split = laplace.predict_variance(scored.features)
+        epistemic = split.epistemic.reshape(count, -1).mean(1).double().cpu()
+        if noise is None:
+            aleatoric, doubt = split.aleatoric.mean().item(), signals.class_doubt(mean)
+            plain = entropy(mean.double().log_softmax(-1)).mean().item()
+        else:
+            plain = aleatoric = scored.noise.mean().item() if self.tap.varies else noise
+            doubt = signals.real_doubt(mean, plain)
+        return {
+            "prompts": len(scored.prompts.unique()),
+            "total": aleatoric + epistemic.mean().item(),
+            "aleatoric": aleatoric,
+            "epistemic": epistemic.mean().item(),
+            "epistemic_se": clustered_error(epistemic, scored.prompts),
+            "plain": plain,
+            "doubt": doubt,
+        }
+
+    def _sample_weights(self, name: str, count: int, noise: float | None) -> Uncertainty | Variance:
+        """Under IVON every draw has features of its own."""
+
+        def forward(*_: Any) -> Tensor:
+            positions = self._halves()[1] if name == "seen" else self._gather(name, _POSITIONS)
+            return self._head_copy()(positions.features[:count])
+
+        assert self.posterior is not None
+        with warnings.catch_warnings(action="ignore", category=UnlearnedCurvatureWarning):
+            if noise is None:
+                return self.posterior.predict(self.model, None, self.samples, forward=forward)
+            return self.posterior.predict_variance(
+                self.model, None, self.samples, noise_variance=noise, forward=forward
+            )
+
+
+def clustered_error(values: Float[Tensor, " n"], groups: Int[Tensor, " n"]) -> float:
+    """The standard error of a mean, where values of one group need not be independent."""
+    distinct, index = groups.unique(return_inverse=True)
+    sums = values.new_zeros(len(distinct)).index_add_(0, index, values - values.mean())
+    correction = len(distinct) / max(1, len(distinct) - 1)
+    return math.sqrt(correction * sums.square().sum().item()) / len(values)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    """In float32 at least, and off Apple's GPUs, which have no float64."""
+    tensor = tensor.cpu() if tensor.device.type == "mps" else tensor
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,81 @@
+"""The processes of one run under `torchrun`. Rank 0 runs the loop, and calls out each step."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, distributed
+
+from iclscope.errors import UserError
+from iclscope.prompts import Prompts
+from iclscope.training.config import RunConfig
+from iclscope.training.hardware import choose_hardware
+
+
+@dataclass(frozen=True)
+class Team:
+    """Every process draws the whole batch and takes its share, so the run is that of one process,
+    up to rounding. By default the team is one process, which talks to no other."""
+
+    rank: int = 0
+    size: int = 1
+    device: str = "cpu"
+
+    def share(self, batch: Prompts) -> tuple[Tensor, Tensor]:
+        tokens, targets = (t.tensor_split(self.size) for t in (batch.tokens, batch.targets))
+        return tokens[self.rank], targets[self.rank]
+
+    def total(self, loss: Float[Tensor, ""], weights: Sequence[Tensor]) -> Float[Tensor, ""]:
+        """Sum the loss and the gradients over the team.
+
+        It is one flat sum in place of DDP's buckets, whose layout changes after a process's first
+        step, and with it the rounding of a resumed run.
+        """
+        if self.size > 1:
+            parts = [loss, *(weight.grad for weight in weights if weight.grad is not None)]
+            flat = torch.cat([part.flatten() for part in parts])
+            distributed.all_reduce(flat)
+            for part, summed in zip(parts, flat.split([p.numel() for p in parts]), strict=True):
+                part.copy_(summed.view_as(part))
+        return loss
+
+    def next_step(self, step: int = 0) -> int:
+        """Rank 0's `step`, on every process. 0 ends the run."""
+        if self.size == 1:
+            return step
+        message = torch.tensor(step, device=self.device)
+        distributed.broadcast(message, 0)
+        return int(message)
+
+
+ALONE = Team()
+
+
+@contextmanager
+def assembled(config: RunConfig) -> Iterator[Team]:
+    """The team that `torchrun` started, if it did. However rank 0 leaves, the others are let go."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1 or not distributed.is_available() or not distributed.is_torchelastic_launched():
+        yield ALONE
+        return
+    device = choose_hardware(config.device, "float32").device
+    if size > config.train.batch_size:
+        raise UserError(
+            f"train.batch_size={config.train.batch_size} cannot be shared among {size} processes. "
+            "Raise it, or start fewer."
+        )
+    if device.startswith("cuda:"):
+        raise UserError(f"device={device} would put every process on one GPU. Use device=cuda.")
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    distributed.init_process_group("gloo" if device == "cpu" else "nccl")
+    team = Team(distributed.get_rank(), size, device)
+    try:
+        yield team
+    finally:
+        if team.rank == 0:
+            team.next_step(0)
+        distributed.destroy_process_group()
