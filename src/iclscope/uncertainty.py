@@ -77,15 +77,16 @@ def decompose_blocks(blocks: Iterable[Float[Tensor, "_samples *batch classes"]])
             continue
         home, dtype = block.device, torch.promote_types(block.dtype, torch.float32)
         log_p = (block.cpu() if home.type == "mps" else block).double().log_softmax(-1)
+        log_block = log_p[0] if len(log_p) == 1 else log_p.logsumexp(0)
         if count == 0:
-            log_sum, entropy_sum = log_p.logsumexp(0), entropy(log_p).sum(0)
+            log_sum, entropy_sum = log_block, entropy(log_p).sum(0)
         elif log_p.shape[1:] != log_sum.shape:
             raise ValueError(
                 f"Samples of shapes {tuple(log_sum.shape)} and {tuple(log_p.shape[1:])} cannot "
                 "be averaged. Predict on the same inputs with every weight sample."
             )
         else:
-            log_sum = torch.logaddexp(log_sum, log_p.logsumexp(0))
+            log_sum = torch.logaddexp(log_sum, log_block)
             entropy_sum += entropy(log_p).sum(0)
         count += len(block)
     if count == 0:

@@ -105,6 +105,12 @@ def test_eu_is_that_of_laplace_on_the_fitted_half(classifier, prompts):
     assert reader.read()["held_out"]["epistemic"] == pytest.approx(expected, rel=0.03)
 
 
+def test_more_training_data_means_less_eu(classifier, prompts):
+    few, many = (Monitor(classifier, **prompts, total=n).observe(0) for n in (None, 1e6))
+    assert many.epistemic < few.epistemic / 100
+    assert many.doubt == few.doubt
+
+
 def test_eu_can_come_from_ivon(classifier, prompts):
     optimizer = IVON(classifier.parameters(), lr=0.1, ess=100)
     reading = Monitor(classifier, **prompts, posterior=optimizer).observe(0)

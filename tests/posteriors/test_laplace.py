@@ -170,6 +170,20 @@ def test_the_diagonal_form_nears_the_dense_one_where_many_classes_share_the_mass
     assert torch.stack([dense, diagonal]).corrcoef()[0, 1] > 0.95
 
 
+def test_a_sample_stands_for_the_total():
+    model = Sequences().double()
+    scaled = LastLayerLaplace(model, model.head).fit(TOKENS, total=3 * TOKENS.numel())
+    repeated = fitted(model, [TOKENS] * 3, prior=None)
+    assert scaled.positions == repeated.positions
+    assert_close(scaled.logit_covariance(TOKENS), repeated.logit_covariance(TOKENS))
+
+
+def test_eu_at_its_ceiling_warns():
+    head, x = nn.Linear(3, 500), torch.randn(4, 3)
+    with pytest.warns(UserWarning, match="near its ceiling.*total="):
+        LastLayerLaplace(head, head, 1e-6).fit(x).predict(x, 8)
+
+
 def test_a_prediction_in_pieces_is_the_whole_one(monkeypatch):
     laplace = fitted(Sequences())
     whole = laplace.predict(TOKENS, 20_000)

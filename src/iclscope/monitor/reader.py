@@ -17,7 +17,7 @@ from iclscope.monitor.isolation import undisturbed, unwrapped
 from iclscope.monitor.likelihoods import aligned_targets, choose_likelihood
 from iclscope.posteriors.calls import Forward, call, evaluating
 from iclscope.posteriors.ivon import IVON, UnlearnedCurvatureWarning
-from iclscope.posteriors.laplace import LastLayerLaplace
+from iclscope.posteriors.laplace import LastLayerLaplace, SaturatedWarning
 from iclscope.seeds import stream
 from iclscope.uncertainty import Uncertainty, Variance, entropy
 
@@ -57,6 +57,7 @@ class Reader:
         likelihood: str | None = None,
         noise_variance: float | None = None,
         prior_precision: float | None = None,
+        total: float | None = None,
         posterior: IVON | None = None,
         mask: Mask | None = None,
         forward: Forward | None = None,
@@ -65,7 +66,7 @@ class Reader:
     ) -> None:
         self.model = model = unwrapped(model)
         self.posterior, self.samples = posterior, samples
-        self._noise, self._prior = noise_variance, prior_precision
+        self._noise, self._prior, self._total = noise_variance, prior_precision, total
         if any(w.is_meta or nn.parameter.is_lazy(w) for w in model.parameters()):
             raise UserError("The model's weights are not made yet. Run it once, and then pass it.")
         with undisturbed(model):
@@ -83,14 +84,16 @@ class Reader:
 
     def read(self) -> dict[str, dict[str, float]]:
         """The figures of each split, at the model's present weights."""
-        with undisturbed(self.model):
+        with undisturbed(self.model), warnings.catch_warnings():
+            for lasting in (SaturatedWarning, UnlearnedCurvatureWarning):  # The report gives them.
+                warnings.simplefilter("ignore", lasting)
             fitted, seen, held_out = self.positions()
             head = self._head_copy()
             noise = self._noise_of(fitted)
             laplace = None
             if self.posterior is None:
                 laplace = LastLayerLaplace(head, head, self._prior, noise_variance=noise)
-                laplace.fit(fitted.features)
+                laplace.fit(fitted.features, total=self._total)
                 fit = {
                     "prior_precision": laplace.prior_precision or 0,
                     "positions": laplace.positions,
@@ -218,12 +221,11 @@ class Reader:
             return self._head_copy()(positions.features[:count])
 
         assert self.posterior is not None
-        with warnings.catch_warnings(action="ignore", category=UnlearnedCurvatureWarning):
-            if noise is None:
-                return self.posterior.predict(self.model, None, self.samples, forward=forward)
-            return self.posterior.predict_variance(
-                self.model, None, self.samples, noise_variance=noise, forward=forward
-            )
+        if noise is None:
+            return self.posterior.predict(self.model, None, self.samples, forward=forward)
+        return self.posterior.predict_variance(
+            self.model, None, self.samples, noise_variance=noise, forward=forward
+        )
 
 
 def clustered_error(values: Float[Tensor, " n"], groups: Int[Tensor, " n"]) -> float:

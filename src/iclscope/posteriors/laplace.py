@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -23,8 +24,13 @@ FORMAT_VERSION = 1
 
 _DENSE_CLASSES = 4096
 _BLOCK = 2**20  # Logits held at once.
-_PIECE = 2**23  # A prediction with more logits than this is made a few positions at a time.
+_PIECE = 2**22  # A prediction with more logits than this is made a few positions at a time.
 _MAX_COVARIANCE = 2**31
+_SATURATED = 0.9
+
+
+class SaturatedWarning(UserWarning):
+    """The samples all but never agree, so EU says nothing."""
 
 
 class LastLayerLaplace:
@@ -92,13 +98,24 @@ class LastLayerLaplace:
         self._factors: kronecker.Factors | None = None
 
     def fit(
-        self, batches: Iterable[Any], mask: Callable[[Any], Bool[Tensor, "..."]] | None = None
+        self,
+        batches: Iterable[Any],
+        mask: Callable[[Any], Bool[Tensor, "..."]] | None = None,
+        *,
+        total: float | None = None,
     ) -> Self:
         """Fit to training inputs at the model's present weights. No label is needed.
 
         `mask(batch)` marks the supervised positions. Without it, they are those that the batch
         does not exclude by a `loss_mask`, `mask` or `attention_mask` entry, or by a label of -100.
+
+        If the batches are a sample of the training data, `total` is the number of positions in
+        all of it, and the curvature is scaled up to that many.
         """
+        if total is not None and not 1 <= total < math.inf:
+            raise ValueError(
+                f"total={total} is not a number of positions. Pass at least 1, or None."
+            )
         weight = self._weight()
         diagonal = self._diagonal or self._noise is not None
         curvature = kronecker.Curvature(weight.shape[0], weight.shape[1], diagonal)
@@ -128,7 +145,9 @@ class LastLayerLaplace:
             raise NonFiniteError(
                 "The logits hold NaN or inf. Check that the model has not diverged."
             )
-        self._factors, self.positions = curvature.factors(), curvature.positions
+        self.positions = int(total or curvature.positions)
+        curvature.features *= self.positions / curvature.positions
+        self._factors = curvature.factors()
         if self._tune_prior:
             squared_norm = weight.square().sum().item()
             self.prior_precision = kronecker.best_prior_precision(self._factors, squared_norm)
@@ -142,20 +161,16 @@ class LastLayerLaplace:
         """
         if self._noise:
             raise ValueError("This posterior has a noise_variance. Call predict_variance instead.")
-        self._fitted()
-        features, weight = self._features(x), self._weight()
-        generator = stream(seed, "laplace", device=features.device)
-        shape, rows = features.shape[:-1], features.reshape(-1, features.shape[-1])
-        if len(rows) * len(weight) <= _PIECE:
-            return self._sample(features, weight, samples, generator)
-        sizes = (len(rows),), (len(rows),), (len(rows),), (len(rows), len(weight))
-        whole = [rows.new_empty(size, dtype=self._result_dtype) for size in sizes]
-        at_once = max(1, _PIECE // len(weight))
-        for start in range(0, len(rows), at_once):
-            piece = self._sample(rows[start : start + at_once], weight, samples, generator)
-            for target, part in zip(whole, vars(piece).values(), strict=True):
-                target[start : start + at_once] = part
-        return Uncertainty(*(part.view(*shape, *part.shape[1:]) for part in whole))
+        split = self._predict(x, samples, seed)
+        if samples >= 8 and split.epistemic.mean() > _SATURATED * math.log(samples):
+            warnings.warn(
+                "EU is near its ceiling, the log of the number of samples, so it measures the "
+                "prior and not the data. If fit saw only a sample of the training data, pass it "
+                "total=, the number of training positions. Or else raise prior_precision.",
+                SaturatedWarning,
+                stacklevel=2,
+            )
+        return split
 
     def predict_variance(self, x: Any) -> Variance:
         """For each real-valued output. It is linear in the weights, so no sampling is needed."""
@@ -234,6 +249,22 @@ class LastLayerLaplace:
         factors, prior = self._fitted()
         features = self._features(x)
         return factors, features, kronecker.logit_variances(factors, prior, features)
+
+    def _predict(self, x: Any, samples: int, seed: int) -> Uncertainty:
+        self._fitted()
+        features, weight = self._features(x), self._weight()
+        generator = stream(seed, "laplace", device=features.device)
+        shape, rows = features.shape[:-1], features.reshape(-1, features.shape[-1])
+        if len(rows) * len(weight) <= _PIECE:
+            return self._sample(features, weight, samples, generator)
+        sizes = (len(rows),), (len(rows),), (len(rows),), (len(rows), len(weight))
+        whole = [rows.new_empty(size, dtype=self._result_dtype) for size in sizes]
+        at_once = max(1, _PIECE // len(weight))
+        for start in range(0, len(rows), at_once):
+            piece = self._sample(rows[start : start + at_once], weight, samples, generator)
+            for target, part in zip(whole, vars(piece).values(), strict=True):
+                target[start : start + at_once] = part
+        return Uncertainty(*(part.view(*shape, *part.shape[1:]) for part in whole))
 
     def _sample(
         self,

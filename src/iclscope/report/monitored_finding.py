@@ -1,5 +1,6 @@
 """What a `Monitor` saw, in plain words."""
 
+import math
 from itertools import takewhile
 
 from iclscope.monitor.rule import SURE_AT_FIRST
@@ -49,9 +50,10 @@ def caveats(run: Run) -> list[str]:
         )
     if (prompts := min(seen["prompts"], held_out["prompts"])) < _FEW_PROMPTS:
         notes.append(f"A split has only {prompts} prompts, so chance alone can open a gap.")
-    if not run.real and seen["epistemic"] > max(0.1, 10 * seen["plain"]):
+    if not run.real and seen["epistemic"] > math.log(run.config["monitor"]["samples"]) / 2:
         notes.append(
-            "EU is large although the model is sure of its training prompts. They then hardly "
-            "curve the loss, so EU measures the prior. The phase does not rest on it."
+            "EU is over half of its ceiling even on training prompts, so it measures the prior "
+            "more than the data. The phase does not rest on it. If seen is a small sample of "
+            "the training data, pass total."
         )
     return notes

@@ -102,6 +102,7 @@ class Monitor:
         noise_variance: A regressor's noise. By default, the variance that it returns beside its
             mean, or else its squared error on the targets in `seen`.
         prior_precision: Of the last-layer Laplace posterior. With None, by marginal likelihood.
+        total: The positions in all the training data, to which Laplace scales its curvature.
         posterior: The `IVON` that trains the model, to take EU from in place of Laplace.
         samples: Draws from the posterior.
         limit: The most prompts to keep of each kind. By default 1,024, or 65,536 tokens' worth.
@@ -124,6 +125,7 @@ class Monitor:
         likelihood: str | None = None,
         noise_variance: float | None = None,
         prior_precision: float | None = None,
+        total: float | None = None,
         posterior: IVON | None = None,
         samples: int = 16,
         limit: int | None = None,
@@ -131,7 +133,7 @@ class Monitor:
         self._stop_on = {stop_on} if isinstance(stop_on, str) else set(stop_on or ())
         for phase in self._stop_on - set(get_args(Phase)):
             raise UserError(f"stop_on={phase!r} is no phase. {suggestion(phase, get_args(Phase))}")
-        _check_above(0, every=every, patience=patience, limit=limit)
+        _check_above(0, every=every, patience=patience, limit=limit, total=total)
         _check_above(0, noise_variance=noise_variance, prior_precision=prior_precision)
         _check_above(1, samples=samples)
         if not isinstance(posterior, IVON | None):
@@ -146,6 +148,7 @@ class Monitor:
             likelihood=likelihood,
             noise_variance=noise_variance,
             prior_precision=prior_precision,
+            total=total,
             posterior=posterior,
             mask=mask,
             forward=forward,

@@ -1,0 +1,1 @@
+"""Which label-free signal names a run's phase best."""

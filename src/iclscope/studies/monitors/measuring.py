@@ -1,0 +1,110 @@
+"""Every signal at every checkpoint of a trial, with the CPU time that each took."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from iclscope.monitor import rivals
+from iclscope.monitor.reader import Reader
+from iclscope.monitor.stored_weights import list_checkpoints, load_weights
+from iclscope.posteriors.calls import call
+from iclscope.posteriors.ensemble import Ensemble
+from iclscope.runs import formats
+from iclscope.seeds import stream
+from iclscope.studies.monitors.design import Trial
+from iclscope.studies.monitors.trajectories import REMEDY, learners, trajectory
+from iclscope.studies.monitors.truth import Labelled
+from iclscope.training.learner import Learner
+from iclscope.training.losses import cross_entropy, squared_error
+
+LANGEVIN: dict[str, Any] = {
+    "steps": 100,
+    "rate": 1e-5,
+    "inverse_temperature": 150.0,
+    "localisation": 1000.0,
+}
+_LANGEVIN_BATCH = 8
+
+
+def measured(trial: Trial) -> dict[str, Any]:
+    """`rows` has a row a reading, and `seconds` the cost of each signal and of `training`."""
+    path = trial.folder / "signals.json"
+    if not path.exists():
+        model, twin = learners(trial)
+        training = trajectory(model, trial.folder / "model")
+        bench = _Bench(trial, model, twin)
+        bench.seconds |= {"training": training, "twin": trajectory(twin, trial.folder / "twin")}
+        rows = []
+        for step, stored in sorted(list_checkpoints(trial.folder / "model", False).items()):
+            load_weights(model.model, stored)
+            load_weights(twin.model, trial.folder / "twin" / stored.name)
+            rows.append({"step": step, **bench.read()})
+        formats.write_record(path, {"rows": rows, "seconds": bench.seconds})
+    return formats.read_record(path, ("rows", "seconds"), REMEDY)
+
+
+class _Bench:
+    """A signal is a pair, on seen and on held-out prompts, or else one number."""
+
+    def __init__(self, trial: Trial, learner: Learner, twin: Learner) -> None:
+        self.seconds: dict[str, float] = {}
+        self._learner, self._model, self._real = learner, learner.model, learner.task.layout.real
+        self._labelled = labelled = Labelled(learner.task, trial.family, trial.config.seed)
+        self._tokens = (
+            labelled.seen.tokens[: len(labelled.held_out.tokens)],
+            labelled.held_out.tokens,
+        )
+        forward = _moments if self._real else call
+        self._ensemble = Ensemble([learner.model, twin.model], forward=forward)
+        self._reader = Reader(
+            learner.model,
+            learner.model.head,
+            labelled.seen.tokens,
+            labelled.held_out.tokens,
+            mask=labelled.mask,
+            forward=forward,
+        )
+
+    def read(self) -> dict[str, Any]:
+        model, labelled = self._model, self._labelled
+        splits = self._timed("reading", self._reader.read).values()
+        _, *sets = self._timed("features", self._reader.positions)
+        return {
+            "skill": [labelled.skill(model, p) for p in (labelled.seen, labelled.held_out)],
+            **{k: [s[k] for s in splits] for k in ("epistemic", "aleatoric", "plain", "doubt")},
+            "shift": next(iter(splits))["shift"],
+            "norm": self._timed("norm", lambda: rivals.weight_norm(model)),
+            "spectrum": self._timed(
+                "spectrum", lambda: [rivals.spectral_entropy(s.features) for s in sets]
+            ),
+            "ensemble": self._timed("ensemble", lambda: [*map(self._disagreement, self._tokens)]),
+            "llc": self._timed("llc", self._learning_coefficient),
+        }
+
+    def _timed(self, name: str, work: Callable[[], Any]) -> Any:
+        began = time.process_time()
+        result = work()
+        self.seconds[name] = self.seconds.get(name, 0) + time.process_time() - began
+        return result
+
+    def _disagreement(self, tokens: Tensor) -> float:
+        predict = self._ensemble.predict_variance if self._real else self._ensemble.predict
+        return predict(tokens).epistemic[:, self._labelled.scored].mean().item()
+
+    def _learning_coefficient(self) -> float:
+        learner, seed = self._learner, self._learner.config.seed
+        criterion = squared_error if self._real else cross_entropy
+
+        def loss(step: int) -> Tensor:
+            generator = stream(seed, "langevin batch", step, device=learner.hardware.device)
+            batch = learner.task.batch(_LANGEVIN_BATCH, generator)
+            return criterion(self._model(batch.tokens), batch.targets)
+
+        return rivals.learning_coefficient(self._model, loss, stream(seed, "langevin"), **LANGEVIN)
+
+
+def _moments(model: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    mean, log_variance = call(model, tokens).unbind(-1)
+    return mean, log_variance.exp()
