@@ -15,15 +15,14 @@ from iclscope.monitor.rule import BARE_NUMBERS, CLASSES, NUMBERS, name_phase
 def test_doubt_is_conditional_over_marginal_entropy():
     logits = 2 * torch.randn(50, 4)
     p = logits.double().softmax(-1).numpy()
-    assert signals.class_doubt(logits) == pytest.approx(
-        entropy(p, axis=1).mean() / entropy(p.mean(0))
-    )
+    plain = entropy(p, axis=1).mean()
+    assert signals.class_doubt(logits) == pytest.approx((plain / entropy(p.mean(0)), plain))
 
 
 @pytest.mark.parametrize("margin", [0.0, 3.0, 12.0, 1e4])
 def test_a_model_that_always_gives_one_answer_is_wholly_in_doubt(margin):
     logits = torch.tensor([margin, 0, 0]) + 0.05 * torch.randn(200, 3)
-    assert signals.class_doubt(logits) > 0.99
+    assert signals.class_doubt(logits)[0] > 0.99
 
 
 def test_the_doubt_of_a_calibrated_regressor_is_one_less_r_squared():

@@ -19,12 +19,12 @@ from iclscope.posteriors.calls import Forward, call, evaluating
 from iclscope.posteriors.ivon import IVON, UnlearnedCurvatureWarning
 from iclscope.posteriors.laplace import LastLayerLaplace, SaturatedWarning
 from iclscope.seeds import stream
-from iclscope.uncertainty import Uncertainty, Variance, entropy
+from iclscope.uncertainty import Uncertainty, Variance
 
 FEWEST = 4  # Positions in each of the three sets.
-_POSITIONS = 4096  # The most in each,
-_LOGITS = 2**22  # and of those, as many are scored as have this many logits between them,
-_SCORED = 64  # or this many.
+_POSITIONS = 4096  # The most in each.
+# With many classes fewer are scored: as many as have so many logits, but no fewer than so many.
+_FOR_DOUBT, _FOR_SAMPLING = (2**22, 1024), (2**17, 64)
 
 
 @dataclass(frozen=True)
@@ -188,8 +188,11 @@ class Reader:
         laplace: LastLayerLaplace | None,
         noise: float | None,
     ) -> dict[str, float]:
-        scored = _select(positions, slice(max(_SCORED, _LOGITS // head.out_features)))
-        mean, count = head(scored.features), len(scored.prompts)
+        broad, scored = (
+            _select(positions, slice(max(fewest, logits // head.out_features)))
+            for logits, fewest in (_FOR_DOUBT, _FOR_SAMPLING)
+        )
+        mean, count = head(broad.features), len(scored.prompts)
         if laplace is None:
             split = self._sample_weights(name, count, noise)
         elif noise is None:
@@ -198,13 +201,12 @@ class Reader:
             split = laplace.predict_variance(scored.features)
         epistemic = split.epistemic.reshape(count, -1).mean(1).double().cpu()
         if noise is None:
-            aleatoric, doubt = split.aleatoric.mean().item(), signals.class_doubt(mean)
-            plain = entropy(mean.double().log_softmax(-1)).mean().item()
+            aleatoric, (doubt, plain) = split.aleatoric.mean().item(), signals.class_doubt(mean)
         else:
             plain = aleatoric = scored.noise.mean().item() if self.tap.varies else noise
             doubt = signals.real_doubt(mean, plain)
         return {
-            "prompts": len(scored.prompts.unique()),
+            "prompts": len(broad.prompts.unique()),
             "total": aleatoric + epistemic.mean().item(),
             "aleatoric": aleatoric,
             "epistemic": epistemic.mean().item(),

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclscope.uncertainty import entropy
+from iclscope.uncertainty import decompose
 
 _SMALLEST_ENTROPY = 0.05  # Nats. A model that always gives one answer has learned nothing.
 _DIRECTIONS = 64
@@ -13,15 +13,17 @@ _RIDGE = 0.01  # Of the mean eigenvalue.
 _CHANCE = 16  # Over n, about two standard deviations of the shift between like sets.
 
 
-def class_doubt(logits: Float[Tensor, "n classes"]) -> float:
-    """H(y | x)/H(y) by the model's own predictions: the share that the prompt leaves open.
+def class_doubt(logits: Float[Tensor, "n classes"]) -> tuple[float, float]:
+    """H(y | x)/H(y) by the model's own predictions, and H(y | x), which is its plain entropy.
 
-    It is 1 for a model that ignores its input, whatever the class balance, and 0 for a sure one.
+    The first is the share of the entropy that the prompt leaves open. It is 1 for a model that
+    ignores its input, whatever the class balance, and 0 for a sure one.
     """
-    log_probs = logits.double().log_softmax(-1)
-    marginal = entropy(log_probs.exp().mean(0).log()).item()
-    information = marginal - entropy(log_probs).mean().item()
-    return 1 - information / max(marginal, _SMALLEST_ENTROPY)
+    # Taken as samples of one prediction, their mutual information is that of prompt and answer.
+    split = decompose(logits)
+    return 1 - split.epistemic.item() / max(
+        split.total.item(), _SMALLEST_ENTROPY
+    ), split.aleatoric.item()
 
 
 def real_doubt(mean: Float[Tensor, "n outputs"], noise: float) -> float:

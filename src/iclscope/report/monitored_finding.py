@@ -50,7 +50,8 @@ def caveats(run: Run) -> list[str]:
         )
     if (prompts := min(seen["prompts"], held_out["prompts"])) < _FEW_PROMPTS:
         notes.append(f"A split has only {prompts} prompts, so chance alone can open a gap.")
-    if not run.real and seen["epistemic"] > math.log(run.config["monitor"]["samples"]) / 2:
+    ceiling = math.log(int(run.config["monitor"]["samples"]))
+    if not run.real and seen["epistemic"] > ceiling / 2:
         notes.append(
             "EU is over half of its ceiling even on training prompts, so it measures the prior "
             "more than the data. The phase does not rest on it. If seen is a small sample of "

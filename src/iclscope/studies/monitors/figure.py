@@ -21,6 +21,7 @@ from iclscope.studies.monitors.scoring import Case
 
 def draw(rows: Sequence[Row], cases: Sequence[Case], named: Sequence[np.ndarray]) -> Figure:
     figure = Figure(figsize=(WIDTH, 7.4))
+    figure.set_layout_engine("constrained", w_pad=0.12)
     grid: Any = figure.add_gridspec(2, 1, height_ratios=[3, 4])
     _scores(grid[0].subgridspec(1, 4).subplots(sharey=True), rows)
     order = sorted(range(len(cases)), key=lambda i: (cases[i].family, cases[i].variant))
