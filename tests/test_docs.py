@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from iclscope.monitor import rule
 from iclscope.training.recipes import load_config
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +21,15 @@ def test_the_python_on_the_posteriors_page_runs_and_learns(tmp_path, monkeypatch
     with warnings.catch_warnings(action="error", category=UserWarning):
         exec(blocks("docs/posteriors.md", "python"), names)
     assert (names["u"].log_probs.argmax(-1) == names["y"]).float().mean() > 0.9
+
+
+def test_the_monitor_page_runs_and_gives_the_thresholds_in_use(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        exec(blocks("docs/monitor.md", "python"), {})
+    page = (ROOT / "docs/monitor.md").read_text(encoding="utf-8")
+    for classes, numbers in zip(rule.CLASSES, rule.NUMBERS, strict=True):
+        assert f"| {classes} | {numbers} |".replace("inf", "not used") in page
 
 
 def test_the_mixture_and_the_python_on_the_concepts_page_work(tmp_path, monkeypatch):

@@ -163,6 +163,8 @@ def test_other_precisions_agree(classifier, prompts, dtype, device):
         (lambda m: {"held_out": torch.full((8, 4), torch.nan)}, "held_out hold NaN.*Pass finite"),
         (lambda m: {"seen": torch.ones(8, 5)}, r"cannot run on seen.*\(2, 5\).*pass forward="),
         (lambda m: {"seen": ["some", "text"]}, "cannot run on seen.*str of no tensors"),
+        (lambda m: {"seen": [{"input_ids": torch.ones(4)}]}, "single examples.*Pass a DataLoader"),
+        (lambda m: {"mask": torch.ones(4)}, "Pass mask=lambda"),
         (lambda m: {"seen": None}, "seen is of type NoneType.*Pass a tensor"),
         (lambda m: {"mask": lambda x: x > 0}, "mask has shape.*Return one value"),
         (lambda m: {"likelihood": "gausian"}, "Did you mean gaussian"),

@@ -78,3 +78,11 @@ def test_runs_stored_in_format_1_still_open_resume_and_probe(cli, tmp_path, name
     assert cli("run", folder.config_file, "--out", path).status == 0
     assert folder.read().rows[: len(stored)] == stored
     assert folder.read().series("train", "step") == [0, 4, 8]
+
+
+def test_a_monitors_folder_in_format_1_still_opens(cli, undrawn, tmp_path):
+    path = shutil.copytree(Path(__file__).parent / "format-1" / "monitor", tmp_path / "monitor")
+    final = RunFolder(path).read().rows[-1]
+    assert f"{final['doubt']:.3f}" in cli("show", path).out
+    (path / "metrics.jsonl").write_text("{")
+    assert "The Monitor writes it again" in cli("show", path).err

@@ -76,7 +76,11 @@ def test_the_study_runs_on_every_family_and_resumes(ask, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [(("--seeds", "3,4"), "sets the thresholds"), (("--scale", "paper"), "one size")],
+    [
+        (("--seeds", "3,4"), "sets the thresholds"),
+        (("--scale", "paper"), "one size"),
+        (("--dry-run",), "Leave out --dry-run"),
+    ],
 )
-def test_it_refuses_to_score_on_tuning_seeds_or_at_another_size(refusal, flags, words):
+def test_it_refuses_what_it_cannot_honour(refusal, flags, words):
     assert words in refusal("reproduce", "monitors", *flags)

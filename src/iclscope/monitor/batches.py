@@ -28,6 +28,10 @@ def collect(source: Any, name: str, limit: int | None) -> list[Any]:
         for batch in _batches(source, name, limit, stack):
             if size(batch) == 0:
                 continue
+            if isinstance(batch, Mapping) and getattr(batch.get("input_ids"), "ndim", 2) < 2:
+                raise UserError(
+                    f"{name} gives single examples, not batches. Pass a DataLoader over it."
+                )
             most = limit or _fitting(batch, _PROMPTS, _TOKENS)
             batches.append(take(batch, torch.arange(max(1, min(size(batch), most - count)))))
             if (count := count + size(batch)) >= most:

@@ -1,4 +1,4 @@
-"""The EU peak, the collapse and the phase, from EU and AU alone.
+"""The EU peak, the collapse and the phase, from EU and AU alone, for our own runs.
 
 Low EU means nothing by itself, since it is also low before learning starts. So each rule compares
 a reading with the run's own past, or held-out prompts with training prompts.

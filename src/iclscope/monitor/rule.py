@@ -1,7 +1,7 @@
 """The phase that `Monitor` names. `reproduce monitors` sets these thresholds, and scores them.
 
-It uses no EU. In that study, and in classic grokking, plain doubt and the shift of the features
-tell memorising from generalising where last-layer EU does not.
+It uses no EU. Doubt and the shift of the features tell memorising from generalising where
+last-layer EU does not: in regression, and in classic grokking.
 """
 
 import math

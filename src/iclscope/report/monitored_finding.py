@@ -30,7 +30,7 @@ def evidence(run: Run) -> str:
             f" The shift of the held-out features is {held_out['shift']:.2f}, {side} the bound "
             f"of {bound:g}."
         )
-    return f"{words} The phase has been `{phase}` since step {since['step']:,}."
+    return f"{words} It has read as {phase} since step {since['step']:,}."
 
 
 def caveats(run: Run) -> list[str]:
@@ -42,6 +42,11 @@ def caveats(run: Run) -> list[str]:
         notes.append(
             "A regressor with no variance of its own looks the same whether it fits signal or "
             "noise, so it is never called generalising. Compare seeds with iclscope.Ensemble."
+        )
+    elif run.real and run.summary["phase"] == "generalising":
+        notes.append(
+            "A regressor that has fitted a small data set point by point looks the same, even if "
+            "the points are noise."
         )
     if max(run.series("seen", "doubt")) < SURE_AT_FIRST:
         notes.append(

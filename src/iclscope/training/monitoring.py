@@ -136,6 +136,10 @@ class Monitor:
         _check_above(0, every=every, patience=patience, limit=limit, total=total)
         _check_above(0, noise_variance=noise_variance, prior_precision=prior_precision)
         _check_above(1, samples=samples)
+        if not isinstance(model, nn.Module):
+            raise UserError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+        if not (mask is None or callable(mask)):
+            raise UserError("mask is not a function. Pass mask=lambda batch: ...")
         if not isinstance(posterior, IVON | None):
             raise UserError("posterior is not an IVON. Pass that optimiser, or None for Laplace.")
         path = None if out is None else Path(out).expanduser()

@@ -7,6 +7,7 @@ from iclscope.errors import UserError
 from iclscope.studies.base import Request
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.training import plan
+from iclscope.sweeps.placement import Placement
 from iclscope.training.config import RunConfig
 
 TUNING_SEEDS = (0, 1, 2, 3)
@@ -60,15 +61,16 @@ class Trial:
     config: RunConfig
     folder: Path
 
-    @property
-    def tuning(self) -> bool:
-        return self.config.seed in TUNING_SEEDS
-
 
 def trials(request: Request) -> list[Trial]:
     """The tuning runs, and then the runs that are scored."""
     if request.scale != "laptop":
         raise UserError("No paper is behind this study, so it has one size. Leave --scale out.")
+    if request.dry_run or request.placement != Placement():
+        raise UserError(
+            "This study keeps every checkpoint, so it trains its runs in turn, in this process. "
+            "Leave out --dry-run and the flags that place runs."
+        )
     scoring = chosen_seeds(request, SCORING_SEEDS)
     if shared := set(scoring) & set(TUNING_SEEDS):
         raise UserError(
@@ -90,4 +92,4 @@ def trials(request: Request) -> list[Trial]:
                 Trial(family, name, config, request.folder / "runs" / path.name)
                 for config, path in runs
             ]
-    return sorted(found, key=lambda trial: (not trial.tuning, trial.config.seed))
+    return sorted(found, key=lambda trial: trial.config.seed)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import safetensors.torch
 
+from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
 from iclscope.runs import formats
 from iclscope.seeds import derive
@@ -29,8 +30,8 @@ def trajectory(learner: Learner, folder: Path) -> float:
     if not record.exists():
         began = time.process_time()
         for step in range(config.train.steps + 1):
-            if step:
-                learner.step(step)
+            if step and not learner.step(step).isfinite():
+                raise UserError(f"{folder} diverged at step {step:,}. Lower the learning rates.")
             if step % config.readings.every == 0:
                 weights = {name: w.cpu().clone() for name, w in learner.model.state_dict().items()}
                 path = folder / f"step-{step:08d}.safetensors"
