@@ -42,6 +42,7 @@ def test_events(epistemic, events):
         (history([1, 9, 20], seen=[1, 5, 1]), "memorising"),
         (history([1, 40, 20], seen=[1, 5, 1]), "memorising"),  # A collapse does not close the gap.
         (history([1, 6, 1]), "generalising"),
+        (history([0.01, 0.06, 0.01], seen=[0.01, 0.01, 1e-4]), "generalising"),  # Both tiny.
     ],
 )
 def test_phases(signals, phase):

@@ -63,6 +63,8 @@ def test_copies_within_a_prompt_do_not_narrow_the_error():
         (0.75, 0.75, 1, 0, CLASSES, "learning"),
         (0.0, 0.4, 1, 0, CLASSES, "memorising"),
         (0.2, 0.2, 1, 0.5, CLASSES, "memorising"),
+        (0.2, 0.2, 1, 0.09, CLASSES, "learning"),  # Too near to memorising.
+        (0.2, 0.29, 1, 0, CLASSES, "learning"),
         (0.2, 0.2, 1, 0.05, CLASSES, "generalising"),
         (0.2, 0.2, 1, 0.05, NUMBERS, "memorising"),
         (0.2, 0.2, 1, 0, NUMBERS, "generalising"),

@@ -15,7 +15,8 @@ FALL = 0.8  # and EU has since come down to this share of it.
 COLLAPSE = 0.6  # EU has collapsed once it stays below this share of the peak.
 UNSURE = 0.8  # AU above this share of the highest so far: nothing is learned yet.
 SURE = 0.25  # AU below this share of it: the model is sure of its answers.
-GAP = 10.0  # EU on held-out prompts this many times that on training prompts is a wide gap.
+GAP = 10.0  # EU on held-out prompts this many times that on training prompts is a wide gap,
+EXCESS = 0.07  # if their total uncertainty is also higher by this share of the highest AU.
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,11 @@ def find_phase(history: Sequence[Signal]) -> Phase:
         return "untrained"
     if now.seen_aleatoric > SURE * highest:
         return "learning"
-    if now.held_out_epistemic > GAP * now.seen_epistemic:
+    # A ratio alone misleads once EU on training prompts is nearly zero.
+    excess = (now.held_out_epistemic - now.seen_epistemic) + (
+        now.held_out_aleatoric - now.seen_aleatoric
+    )
+    if now.held_out_epistemic > GAP * now.seen_epistemic and excess > EXCESS * highest:
         return "memorising"
     collapsed = find_events(history).eu_collapse is not None
     return "generalising" if collapsed and now.held_out_aleatoric <= SURE * highest else "learning"

@@ -17,9 +17,10 @@ class Thresholds(NamedTuple):
     gap: float  # Held-out prompts leave this much more doubt than seen ones: it is memorising.
     shift: float  # Or their features lie this much further from the training features.
     sure: float  # Doubt on held-out prompts up to this: the model answers them too.
+    clear: float = 1.0  # And the gap and the shift must then be within this share of their bounds.
 
 
-CLASSES = Thresholds(unsure=0.824, gap=0.103, shift=0.097, sure=0.638)
+CLASSES = Thresholds(unsure=0.824, gap=0.103, shift=0.097, sure=0.638, clear=0.75)
 NUMBERS = Thresholds(unsure=0.865, gap=math.inf, shift=0.007, sure=0.592)
 # A regressor with no variance of its own has one noise level for all prompts. It then looks the
 # same whether it has fitted the signal or the noise, so it is never called generalising.
@@ -39,6 +40,8 @@ def name_phase(
     """From the doubt on each split, and the most on seen prompts so far, this reading included."""
     if seen >= bounds.unsure * highest:
         return "untrained"
-    if held_out - seen > bounds.gap * highest or shift > bounds.shift:
+    apart = max((held_out - seen) / (bounds.gap * highest), shift / bounds.shift)
+    if apart > 1:
         return "memorising"
-    return "generalising" if held_out <= bounds.sure * highest else "learning"
+    answers = held_out <= bounds.sure * highest
+    return "generalising" if answers and apart <= bounds.clear else "learning"
