@@ -95,7 +95,7 @@ def main(arguments):
         parallel = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
         command = [PYTHON, "-m", "pytest", *parallel, *arguments[1:]]
     else:
-        command = [PYTHON, "-m", "iclscope", *arguments]
+        command = [PYTHON, "-P", "-m", "iclscope", *arguments]  # -P: import nothing from here.
     if os.name == "nt":
         sys.exit(subprocess.call(command))
     os.execv(PYTHON, command)  # So that Ctrl-C and kill reach the run itself.

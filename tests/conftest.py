@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,6 +88,19 @@ def tiny_ginc():
 @pytest.fixture(scope="session")
 def tiny_regression():
     return TINY_REGRESSION.split()
+
+
+@pytest.fixture(scope="session")
+def tiny_untasked(tiny):
+    """`tiny`, for any task."""
+    return [key for key in tiny if not key.startswith("task.")]
+
+
+@pytest.fixture(scope="session")
+def tiny_markov(tiny_untasked):
+    """The example of a user's own task."""
+    example = Path(__file__).parents[1] / "examples/markov.py"
+    return [f"task={example}:Markov", "task.tasks=4", "task.length=6", *tiny_untasked]
 
 
 @pytest.fixture(scope="session")

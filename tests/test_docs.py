@@ -46,6 +46,16 @@ def test_the_python_on_the_linear_page_runs():
     assert names["accuracy"][0] < 0.5 < names["accuracy"][-1]
 
 
+def test_the_class_on_the_extending_page_trains_and_loads_as_the_runs_page_says(
+    cli, undrawn, tiny_untasked
+):
+    Path("shift.py").write_text(blocks("docs/extending.md", "python"), encoding="utf-8")
+    assert cli("run", "grok", "task=shift:Shift", *tiny_untasked, "--out", "runs/grok").status == 0
+    names = {}
+    exec(blocks("docs/runs.md", "python"), names)
+    assert (names["table"].step.max(), names["model"].head.out_features) == (12, 7)
+
+
 @pytest.mark.parametrize(("overrides", "steps"), [([], 2000), (["posterior=ivon"], 9000)])
 def test_the_example_file_means_what_it_says(tmp_path, overrides, steps):
     path = tmp_path / "example.yaml"

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from iclscope.posteriors.ensemble import Ensemble
     from iclscope.posteriors.ivon import IVON
     from iclscope.posteriors.laplace import LastLayerLaplace
+    from iclscope.prompts import Layout
+    from iclscope.training.loading import load_model, load_readings
     from iclscope.training.monitoring import Monitor, Reading
     from iclscope.uncertainty import Uncertainty, decompose
 
@@ -17,11 +19,14 @@ __all__ = [
     "Audit",
     "Ensemble",
     "LastLayerLaplace",
+    "Layout",
     "Monitor",
     "Reading",
     "Uncertainty",
     "audit",
     "decompose",
+    "load_model",
+    "load_readings",
 ]
 
 # Imported on first use, so that the command line starts without PyTorch.
@@ -30,11 +35,14 @@ _HOMES = {
     "Ensemble": "posteriors.ensemble",
     "IVON": "posteriors.ivon",
     "LastLayerLaplace": "posteriors.laplace",
+    "Layout": "prompts",
     "Monitor": "training.monitoring",
     "Reading": "training.monitoring",
     "Uncertainty": "uncertainty",
     "audit": "llm.auditing",
     "decompose": "uncertainty",
+    "load_model": "training.loading",
+    "load_readings": "training.loading",
 }
 
 

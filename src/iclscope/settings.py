@@ -31,6 +31,11 @@ def file_path() -> Any:
     return dataclasses.field(default=None, metadata={"path": True})
 
 
+def verbatim(default: Any) -> Any:
+    """A text field that keeps its letter case."""
+    return dataclasses.field(default=default, metadata={"verbatim": True})
+
+
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
     flat: dict[str, Any] = {}
@@ -126,6 +131,8 @@ def _convert(key: str, value: Any, kind: Any, bounds: Mapping[str, float]) -> An
         if word not in _TRUTH:
             raise UserError(f"{given} is neither true nor false. Write one of the two.")
         return _TRUTH[word]
+    if "verbatim" in bounds:
+        return text
     if kind is str:
         return str(Path(text).expanduser().absolute()) if "path" in bounds else word
     number = _number(given, text, whole=kind is int)

@@ -14,9 +14,9 @@ from iclscope.sweeps.sweep import run_sweep
 
 
 @pytest.fixture(scope="session")
-def grid(tiny):
-    """Four runs, each long enough to be caught half-way."""
-    fixed = [key for key in tiny if not key.startswith(("train.steps", "readings.every"))]
+def grid(tiny_markov):
+    """Four runs, each long enough to be caught half-way. Every worker must find the task's file."""
+    fixed = [key for key in tiny_markov if not key.startswith(("train.steps", "readings.every"))]
     return [*fixed, "train.steps=120", "readings.every=40", "posterior=laplace,ivon", "seed=0..1"]
 
 

@@ -80,8 +80,38 @@ def run(
 
 
 @app.command()
-def show(directory: Folder, as_json: AsJson = False) -> None:
-    """Print a run's result, and redraw its report."""
+def show(
+    directories: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="A run folder, or several to compare.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where a comparison goes. By default, comparison/."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a run's result and redraw its report, or compare several runs on one page."""
+    if len(directories) > 1 or out:
+        _compare(directories, out or Path("comparison"), as_json)
+    else:
+        _redraw(directories[0], as_json)
+
+
+def _compare(directories: list[Path], out: Path, as_json: bool) -> None:
+    from iclscope.report.comparison import write_comparison
+    from iclscope.runs.folder import RunFolder
+
+    folders = [RunFolder(path.expanduser()) for path in dict.fromkeys(directories)]
+    runs = [folder.read() for folder in folders]
+    page = write_comparison(folders, runs, out.expanduser())
+    listed = [
+        display.run_record(run, folder) | {"held_out": run.setup["task"]["held_out"]}
+        for run, folder in zip(runs, folders, strict=True)
+    ]
+    emit(as_json, {"runs": listed, "report": str(page)}, display.print_comparison)
+
+
+def _redraw(directory: Path, as_json: bool) -> None:
     from iclscope.files.locking import BusyError
     from iclscope.report.page import write_report
     from iclscope.runs.folder import RunFolder
@@ -108,6 +138,10 @@ def probe(
         str | None, typer.Option(metavar="A,B,...", help="Values in place of the default sweep.")
     ] = None,
     split: Annotated[str | None, typer.Option(help="By default, the run's held-out split.")] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:CLASS", help="For a run of your own task: its code, to run."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Sweep the prompt at the run's latest weights."""
@@ -120,7 +154,7 @@ def probe(
         raise UserError(
             f"--values {values} is not a list of numbers. Write it like 1,2,4."
         ) from error
-    record = probe_run(RunFolder(directory.expanduser()), kind.lower(), numbers, split)
+    record = probe_run(RunFolder(directory.expanduser()), kind.lower(), numbers, split, task)
     emit(as_json, record, display.print_probe)
 
 

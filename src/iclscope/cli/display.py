@@ -18,12 +18,12 @@ def say(message: str) -> None:
 
 
 def run_record(run: "Run", folder: "RunFolder") -> dict[str, Any]:
-    from iclscope.report.finding import caveats, finding
+    from iclscope.report.page import wording
 
     return {
         **run.summary,
-        "finding": finding(run),
-        "caveats": caveats(run),
+        "finding": wording(run).finding(run),
+        "caveats": wording(run).caveats(run),
         "dir": str(folder.path),
         "report": str(folder.report) if folder.report.exists() else None,
     }
@@ -39,6 +39,17 @@ def print_run(record: dict[str, Any]) -> None:
     )
     if record["report"]:
         print(printable(f"Report: {record['report']}"))
+
+
+def print_comparison(record: dict[str, Any]) -> None:
+    def cells(run: dict[str, Any]) -> list[str]:
+        last = (metric(run["final"][run["held_out"]][name]) for name in _METRICS)
+        return [run["dir"], f"{run['steps']:,}", *last]
+
+    print_table(
+        ("run, on held-out prompts", "steps", *_METRICS.values()), map(cells, record["runs"])
+    )
+    print(printable(f"Report: {record['report']}"))
 
 
 def print_probe(sweep: dict[str, Any]) -> None:
@@ -59,9 +70,9 @@ def print_table(
     """`justify` is for the columns after the first."""
     from rich import box
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
 
-    table = Table(titles[0], box=box.SIMPLE_HEAD)
+    table = Table(Column(titles[0], overflow="fold"), box=box.SIMPLE_HEAD)
     for title in titles[1:]:
         table.add_column(title, justify=justify)
     for row in rows:

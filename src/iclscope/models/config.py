@@ -26,6 +26,14 @@ class ModelConfig:
                 f"with {self.positions} positions. Make model.width a multiple of {multiple}."
             )
 
+    def check_real(self) -> None:
+        """Refuse what cannot be built for real-valued answers."""
+        if self.tied:
+            raise UserError(
+                "model.tied=true shares a table of answers, and real numbers have none. "
+                "Leave model.tied out."
+            )
+
     @property
     def block_weights(self) -> int:
         matrices = 8 if self.kind == "lstm" else 4 + 2 * self.mlp_ratio

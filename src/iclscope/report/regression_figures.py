@@ -1,4 +1,4 @@
-"""The figures of a run with real-valued answers."""
+"""The figures of a run that is judged by its loss: real-valued answers, or a user's task."""
 
 from typing import Any
 
@@ -10,26 +10,37 @@ from iclscope.report.figures import column, finish, reference_style, split_colou
 from iclscope.report.style import BLUE, WIDTH, logarithmic
 from iclscope.runs.folder import Run
 
-_PARTS = {"loss": "Squared error / D", "epistemic": "EU / D", "aleatoric": "AU / D"}
+_PARTS = {"loss": "Squared error", "epistemic": "EU", "aleatoric": "AU"}
 
 
 def trajectory(run: Run) -> Figure:
     """For each split: the loss beside the estimators', and the distance from each of them."""
-    figure, task = Figure(figsize=(WIDTH, 4.8)), run.setup["task"]
-    columns = figure.subplots(2, len(task["splits"]), sharex=True, sharey="row").T
-    for (loss, distance), (split, phrase) in zip(columns, task["splits"].items(), strict=True):
+    task = run.setup["task"]
+    tiers = 2 if task["references"] else 1
+    figure = Figure(figsize=(WIDTH, 2.4 * tiers))
+    columns = figure.subplots(
+        tiers, len(task["splits"]), sharex=True, sharey="row", squeeze=False
+    ).T
+    for panels, (split, phrase) in zip(columns, task["splits"].items(), strict=True):
+        loss, distance = panels[0], panels[-1]
         rows, steps = run.rows_of(split), run.series(split, "step")
         _with_band(loss, steps, rows, "loss", "model")
         for name, exact in run.setup["references"][split].items():
             style = _style(run, name)
-            loss.axhline(exact["loss"], **style)
-            distance.plot(steps, column(rows, f"distance_{name}"), color=style["color"])
+            if exact["loss"] is not None:
+                loss.axhline(exact["loss"], **style)
+            distance.plot(steps, column(rows, run.distance_to(name)), color=style["color"])
         loss.set_title(f"{split}: {phrase}")
         step_axis(distance, run)
         distance.set_xlabel("Training step")
-        logarithmic(distance, "y")
-    columns[0][0].set(ylabel=_PARTS["loss"], ylim=(0, None))
-    columns[0][1].set_ylabel("Δ from the model to each")
+    columns[0][0].set(ylabel=_label(run, "loss") if run.real else "Loss (nats)")
+    if run.real:
+        columns[0][0].set_ylim(bottom=0)
+    if task["references"]:
+        label = "Δ from the model to each" if run.real else "KL(exact ‖ model) (nats)"
+        columns[0][1].set_ylabel(label)
+        for panel in columns[:, 1]:
+            logarithmic(panel, "y")
     figure.align_ylabels()
     return finish(figure, run)
 
@@ -43,7 +54,7 @@ def uncertainty(run: Run) -> Figure:
                 run.series(split, "step"), run.series(split, metric), color=colour, label=label
             )
         step_axis(panel, run)
-        panel.set(xlabel="Training step", ylabel=_PARTS[metric], ylim=(0, None))
+        panel.set(xlabel="Training step", ylabel=_label(run, metric), ylim=(0, None))
     return finish(figure, run)
 
 
@@ -59,13 +70,19 @@ def probe(run: Run, kind: str) -> Figure:
         exact = [row["references"][name] for row in rows]
         loss.plot(values, column(exact, "loss"), **_style(run, name))
         variance.plot(values, column(exact, "total"), **_style(run, name))
-    for panel, label in zip(panels, _PARTS.values(), strict=True):
-        panel.set(ylabel=label, ylim=(0, None))
+    for panel, metric in zip(panels, _PARTS, strict=True):
+        panel.set(ylabel=_label(run, metric), ylim=(0, None))
     panels[1].set_xlabel(sweep["label"])
     return finish(figure, run)
 
 
+def _label(run: Run, metric: str) -> str:
+    return _PARTS[metric] if run.custom else f"{_PARTS[metric]} / D"
+
+
 def _style(run: Run, name: str) -> dict[str, Any]:
+    if run.custom:
+        return reference_style(name)
     return reference_style(name) | {"label": run.setup["task"]["references"][name]}
 
 

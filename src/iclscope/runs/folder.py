@@ -46,6 +46,15 @@ class Run:
         """Whether a `Monitor` wrote it, of somebody's own model and with no labels."""
         return "monitor" in self.config
 
+    @property
+    def custom(self) -> bool:
+        """Whether its task was a user's own class."""
+        return "task_sha256" in self.setup
+
+    def distance_to(self, predictor: str) -> str:
+        """The metric that says how far the model is from an exact predictor."""
+        return f"{'distance' if self.real else 'kl'}_{predictor}"
+
     def rows_of(self, split: str) -> list[Row]:
         return [row for row in self.rows if row["split"] == split]
 
@@ -136,6 +145,12 @@ class RunFolder:
             for path in sorted(self._probes.glob("[!.]*.json"))
         }
         return Run(self.path.resolve().name, config, self.read_setup(), summary, rows, probes)
+
+
+def distinct_names(paths: Sequence[Path]) -> list[str]:
+    """The folders' own names, or their paths if those do not tell them apart."""
+    names = [path.resolve().name for path in paths]
+    return names if len(set(names)) == len(names) else list(map(str, paths))
 
 
 def _final_rows(summary: Mapping[str, Any]) -> list[Row]:

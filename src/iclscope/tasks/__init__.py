@@ -1,9 +1,14 @@
-"""Task families. A new one is a module and a line in `FAMILIES`."""
+"""Task families. A new one is a module and a line in `FAMILIES`, or a user's own class."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+from iclscope.errors import UserError, suggestion
 from iclscope.tasks.base import Task
+from iclscope.tasks.custom.config import config_class
+from iclscope.tasks.custom.source import find_source, is_custom
+from iclscope.tasks.custom.task import CustomTask
 from iclscope.tasks.hmm.config import HMMConfig
 from iclscope.tasks.hmm.task import HMMTask
 from iclscope.tasks.modular.config import ModularConfig
@@ -24,3 +29,16 @@ FAMILIES = {
     "hmm": Family(HMMConfig, HMMTask),
     "regression": Family(RegressionConfig, RegressionTask),
 }
+
+
+def find_family(name: str) -> Family:
+    """This imports `module:Class`, so such a name must come from the user's own command."""
+    if is_custom(name):
+        source = find_source(name)
+        return Family(config_class(source), partial(CustomTask, source))
+    if name.lower() not in FAMILIES:
+        raise UserError(
+            f"task.family={name} is not an option. {suggestion(name, FAMILIES)} "
+            "A class of your own is named like task=my_module:MyTask."
+        )
+    return FAMILIES[name.lower()]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from iclscope import settings
-from iclscope.errors import UserError, suggestion
+from iclscope.errors import UserError
 from iclscope.models.config import ModelConfig
 from iclscope.settings import bounded
-from iclscope.tasks import FAMILIES
+from iclscope.tasks import find_family
+from iclscope.tasks.custom.source import find_source, is_custom
 
 _MAX_READINGS = 10_000
 
@@ -91,11 +92,8 @@ class RunConfig:
                 f"posterior=ivon is learned by the IVON optimiser, but train.optimizer="
                 f"{self.train.optimizer}. Leave train.optimizer out, or use posterior=laplace."
             )
-        if self.model.tied and self.task.family == "regression":
-            raise UserError(
-                "model.tied=true shares a table of answers, and real numbers have none. "
-                "Leave model.tied out."
-            )
+        if self.task.family == "regression":
+            self.model.check_real()
         if self.train.steps > _MAX_READINGS * self.readings.every:
             raise UserError(
                 f"train.steps={self.train.steps} at readings.every={self.readings.every} is more "
@@ -105,14 +103,13 @@ class RunConfig:
 
 def sections(values: Mapping[str, Any]) -> dict[str, type]:
     """The type of `RunConfig.task` for the family that `values` name."""
-    family = str(values.get("task.family", "modular")).lower()
-    if family not in FAMILIES:
-        raise UserError(f"task.family={family} is not an option. {suggestion(family, FAMILIES)}")
-    return {"task": FAMILIES[family].config}
+    return {"task": find_family(str(values.get("task.family", "modular"))).config}
 
 
 def parse(values: Mapping[str, Any]) -> RunConfig:
     """A checked config from dotted keys. Keys that are left out take their defaults."""
     if str(values.get("posterior")).lower() == "ivon":
         values = {"train.optimizer": "ivon", **values}
+    if is_custom(family := values.get("task.family")):
+        values = {**values, "task.family": find_source(str(family)).name}
     return settings.build(RunConfig, values, sections(values))

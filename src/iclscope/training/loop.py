@@ -14,7 +14,7 @@ from iclscope.training.costs import Costs, measure_costs
 from iclscope.training.examiner import Examiner
 from iclscope.training.interrupts import deferred_interrupts
 from iclscope.training.learner import Learner
-from iclscope.training.opening import check_same_files, check_same_run, restore
+from iclscope.training.opening import check_same_files, check_same_run, describe_task, restore
 from iclscope.training.records import describe_setup, summarise
 from iclscope.training.team import ALONE, Team
 
@@ -47,7 +47,7 @@ def train(
         if not begun:
             folder.write_config(asdict(config))
         if done < config.train.steps or not folder.has_setup():
-            folder.write_setup(describe_setup(learner, examiner))
+            folder.write_setup(describe_setup(learner, examiner) | describe_task(learner.task))
         if checkpoint:
             _publish(learner, folder, checkpoint)  # In case the last process died just before this.
         _run_steps(learner, examiner, folder, checkpoint, observer, team)

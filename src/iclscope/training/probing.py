@@ -1,32 +1,46 @@
 """Probing a stored run."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from iclscope.errors import UserError
-from iclscope.runs.checkpoints import load_checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.training.examiner import Examiner
 from iclscope.training.learner import Learner
-from iclscope.training.opening import check_same_files, restore, stored_config
+from iclscope.training.opening import (
+    build_task,
+    check_same_files,
+    latest_checkpoint,
+    restore,
+    stored_config,
+)
 
 
 def probe_run(
-    folder: RunFolder, kind: str, values: Sequence[float] | None, split: str | None
+    folder: RunFolder,
+    kind: str,
+    values: Sequence[float] | None,
+    split: str | None,
+    task: str | None = None,
 ) -> dict[str, Any]:
     """Sweep the prompts at the run's latest checkpoint. Nothing in the folder changes."""
-    learner, step = latest_learner(folder)
+    learner, step = latest_learner(folder, task)
     with learner.hardware.threaded():
         return {**Examiner(learner).probe(kind, values, split), "step": step}
 
 
-def latest_learner(folder: RunFolder) -> tuple[Learner, int]:
-    """The learner at the run's latest checkpoint, and its step."""
-    config = stored_config(folder)
-    checkpoint = load_checkpoint(folder.checkpoints)
-    if checkpoint is None:
-        raise UserError(f"{folder.path} has no checkpoint to probe. {folder.rebuild}")
+def latest_learner(folder: RunFolder, task: str | None = None) -> tuple[Learner, int]:
+    """The learner at the run's latest checkpoint, and its step.
+
+    `task` names the user's class for a run of one. Its file may have changed, as to add a probe.
+    """
+    config, checkpoint = stored_config(folder, task), latest_checkpoint(folder)
+    if task and asdict(layout := build_task(config).layout) != folder.read_setup().get("layout"):
+        raise UserError(
+            f"{task} has {layout}, which the model in {folder.path} was not built for. Name the "
+            "version of the class that it was trained on."
+        )
     if config.device != "cpu":  # The run's GPU may not be on this machine.
         config = replace(config, device="auto")
     learner = restore(config, checkpoint)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from iclscope.errors import UserError, suggestion
 from iclscope.files.yaml_file import read_settings
 from iclscope.runs.formats import check_version
 from iclscope.settings import flatten
+from iclscope.tasks.custom.source import is_custom
 from iclscope.training.config import RunConfig, parse, sections
 
 RECIPES = {
@@ -23,13 +25,23 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> RunConfig:
     """Later settings win: the recipe that a file names, then the file, then the overrides.
 
     A `when` block adds to its own file's settings if its `key=value` holds for the run.
+    Only the overrides can name a user's class, whose keys then replace the recipe's `task.*`.
     """
-    files = [_read(source)]
+    typed, paths = parse_overrides(overrides), [_locate(source)]
+    files = [_read(paths[0])]
     if "recipe" in files[0]:
-        files.insert(0, read_settings(_recipe(str(files[0].pop("recipe") or "An empty name"))))
+        paths.insert(0, _recipe(str(files[0].pop("recipe") or "An empty name")))
+        files.insert(0, _read(paths[0]))
     blocks = [_conditional(file.pop("when", None)) for file in files]
-    plain = [flatten(file) for file in files]
-    typed = parse_overrides(overrides)
+    plain = [_family_spelled_out(flatten(file)) for file in files]
+    if is_custom(typed.get("task.family")) and paths[0] in RECIPES.values():
+        plain[0] = _without_task(plain[0])
+        blocks[0] = {condition: _without_task(block) for condition, block in blocks[0].items()}
+    if "task.family" not in typed and is_custom(named := plain[-1].get("task.family")):
+        raise UserError(
+            f"{paths[-1]} names the code {named}, and only a command can do that. If you trust "
+            f"that code, add {shlex.quote(f'task={named}')} to the command."
+        )
     asked = {key: value for layer in (*plain, typed) for key, value in layer.items()}
     family = sections(asked)
     convert = partial(settings.convert, RunConfig, sections=family)
@@ -55,22 +67,35 @@ def default_folder(source: str, overrides: Sequence[str]) -> Path:
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, str]:
-    values = {}
+    values: dict[str, str] = {}
     for override in overrides:
         key, equals, value = (part.strip() for part in override.partition("="))
         if not (key and equals):
             raise UserError(
                 f"{override!r} is not KEY=VALUE. Write it like train.steps=2000, with no spaces."
             )
-        values[key.lower()] = value
+        values |= _family_spelled_out({key.lower(): value})
     return values
 
 
-def _read(source: str) -> dict[str, Any]:
+def _family_spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`task=NAME` is short for `task.family=NAME`."""
+    return {"task.family" if key == "task" and v else key: v for key, v in values.items()}
+
+
+def _without_task(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if not key.startswith("task.")}
+
+
+def _locate(source: str) -> Path:
     path = Path(source)
     is_path = path.suffix.lower() in (".yaml", ".yml", ".json") or path.name != source
     if source in RECIPES or not (is_path or path.is_file()):
-        path = _recipe(source)
+        return _recipe(source)
+    return path
+
+
+def _read(path: Path) -> dict[str, Any]:
     tree = read_settings(path)
     check_version(tree.pop("format_version", 1), path)
     return tree

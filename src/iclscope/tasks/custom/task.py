@@ -1,0 +1,142 @@
+"""A user's class as the `Task` that the training loop takes."""
+
+import inspect
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from iclscope.errors import UserError
+from iclscope.prompts import Prompts, Tokens
+from iclscope.seeds import derive, stream
+from iclscope.tasks.base import Condition, Description, Probe
+from iclscope.tasks.custom import contract
+from iclscope.tasks.custom.source import Source, blamed_on
+from iclscope.uncertainty import Variance
+
+_SPLITS = {"train": "seen tasks", "held_out": "new tasks"}
+_PREDICTORS = {
+    "memorising": "Bayesian over the seen tasks",
+    "generalising": "Bayesian over all tasks",
+}
+_FEW = 3  # Prompts of a rehearsal.
+
+
+class CustomTask:
+    """The user's code runs on the CPU with the global generators seeded, so it needs to know of
+    neither devices nor streams. All that it returns is checked."""
+
+    def __init__(self, source: Source, config: Any, seed: int) -> None:
+        self.source, self._config, self._seed = source, config, seed
+        self._name = name = source.kind.__name__
+        keys = {key: value for key, value in asdict(config).items() if key != "family"}
+        self._own = own = self._call(derive(seed, "tasks"), source.kind, **keys)
+        if not callable(getattr(own, "draw", None)):
+            raise UserError(f"{name} cannot draw prompts. Give it a method draw(split, size).")
+        with blamed_on(source.path):
+            self.layout = contract.layout(name, getattr(own, "layout", None))
+            splits = contract.splits(name, getattr(own, "splits", _SPLITS))
+            self._swept = contract.probes(name, getattr(own, "probes", {}))
+        self._predictors = {n: getattr(own, n) for n in _PREDICTORS if getattr(own, n, None)}
+        self.description = Description(
+            summary=" ".join((source.kind.__doc__ or "").strip().partition("\n\n")[0].split()),
+            splits=splits,
+            seen=next(iter(splits)),
+            held_out=next(reversed(splits)),
+            subsets={},
+            citation="",
+            paper={},
+            references={n: _PREDICTORS[n] for n in self._predictors},
+        )
+        longest = len(range(self.layout.length)[self.layout.answers]) - 1
+        lengths = [n for n in (0, *(2**i for i in range(16))) if n < longest]
+        context = Probe("Answers before the query", [*lengths, longest], longest, whole=True)
+        self.probes = {"context": context} | {
+            kind: Probe(kind, values, max(values), all(isinstance(v, int) for v in values))
+            for kind, values in self._swept.items()
+        }
+
+    def batch(self, size: int, generator: torch.Generator) -> Prompts:
+        tokens, targets = self._draw(self.description.seen, size, generator, {})
+        return Prompts(torch.atleast_3d(tokens).to(generator.device), targets.to(generator.device))
+
+    def condition(
+        self, split: str, size: int, generator: torch.Generator, **probed: float
+    ) -> Condition:
+        """`context` cuts the prompts short, unless the class has a probe of that name. A predictor
+        that does not take a probe's keyword is not exact under it, and is left out."""
+        told = {kind: value for kind, value in probed.items() if kind in self._swept}
+        tokens, targets = self._draw(split, size, generator, told)
+        if "context" in probed.keys() - told.keys():
+            before, layout = int(probed["context"]), self.layout
+            tokens = tokens[:, : layout.first_answer + before * layout.answer_stride + 1]
+            targets = targets[:, : before + 1]
+        references: dict[str, Any] = {
+            name: partial(self._predict, name, tokens.ndim == 2, told)
+            for name, predictor in self._predictors.items()
+            if _takes(predictor, told)
+        }
+        scored = targets.shape[1] if self.layout.real and "context" not in probed else 1
+        return Condition(Prompts(torch.atleast_3d(tokens), targets, scored=scored), references)
+
+    def rehearse(self) -> None:
+        """Try all that a run will ask of the class, so that a mistake in it costs no training."""
+        description, generator = self.description, stream(self._seed, "rehearsal")
+        settings: list[tuple[str, Mapping[str, Any]]] = [(s, {}) for s in description.splits]
+        for kind, probe in self.probes.items():
+            settings += [(description.held_out, cell) for cell in probe.settings(kind)]
+        for split, setting in settings:
+            condition = self.condition(split, _FEW, generator, **setting)
+            for predictor in condition.references.values():
+                predictor(condition.prompts.tokens)
+        twin = CustomTask(self.source, self._config, self._seed)
+        ours, theirs = (task.batch(_FEW, generator) for task in (self, twin))
+        if not (ours.tokens.equal(theirs.tokens) and ours.targets.equal(theirs.targets)):
+            raise UserError(
+                f"{self._name} draws different prompts from the same seed, so its runs could not "
+                "be resumed or repeated. Draw from the global generators of torch, numpy or "
+                "random, and change no attribute in `draw`."
+            )
+
+    def _draw(
+        self, split: str, size: int, generator: torch.Generator, told: Mapping[str, float]
+    ) -> tuple[Tensor, Tensor]:
+        drawn = self._call(generator.initial_seed(), self._own.draw, split, size, **told)
+        return contract.prompts(f"{self._name}.draw", drawn, size, self.layout)
+
+    def _predict(
+        self, name: str, flat: bool, told: Mapping[str, float], tokens: Tokens
+    ) -> Tensor | Variance:
+        given, seed = tokens[..., 0] if flat else tokens, derive(self._seed, name)
+        answer = self._call(seed, self._predictors[name], given.clone(), **told)
+        shape = (len(tokens), len(range(tokens.shape[1])[self.layout.answers]))
+        if self.layout.real:
+            return contract.moments(f"{self._name}.{name}", answer, shape)
+        return contract.log_probs(f"{self._name}.{name}", answer, (*shape, self.layout.classes))
+
+    def _call(self, seed: int, function: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:
+        """The global generators are put back afterwards."""
+        before = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(divmod(seed, 2**32))
+        random.seed(seed)
+        try:
+            with blamed_on(self.source.path):
+                return function(*args, **keys)
+        finally:
+            torch.set_rng_state(before[0])
+            np.random.set_state(before[1])
+            random.setstate(before[2])
+
+
+def _takes(function: Callable[..., Any], keywords: Mapping[str, float]) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**keywords)
+    except TypeError:
+        return False
+    return True
