@@ -107,6 +107,16 @@ class RunFolder:
             self.rebuild = self._discard = "The Monitor writes it again at its next reading."
         return tree
 
+    def refuse_newer(self) -> None:
+        """Before going on with a run. A record that is only damaged will be written again."""
+        for path in (self._setup, self._summary, *self._probes.glob("[!.]*.json")):
+            try:
+                formats.read_record(path, (), "")
+            except formats.NewerFormatError:
+                raise
+            except UserError:
+                continue
+
     def has_setup(self) -> bool:
         return self._setup.exists()
 

@@ -1,6 +1,7 @@
 """Versioned JSON, the form of everything in a run folder but its tensors."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,18 @@ FORMAT_VERSION = 1
 Row = dict[str, Any]
 
 
+class NewerFormatError(UserError):
+    """A later release wrote the file, so it is neither damaged nor ours to replace."""
+
+
 def check_version(version: object, path: Path) -> None:
-    if str(version) != str(FORMAT_VERSION):
+    if not re.fullmatch(r"[1-9][0-9]*", str(version)):
         raise UserError(
+            f"{path} has no valid format_version, so iclscope did not write it as it stands. "
+            "Check the path, or restore the file from a copy."
+        )
+    if str(version) != str(FORMAT_VERSION):
+        raise NewerFormatError(
             f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}. "
             "Upgrade iclscope to open it."
         )

@@ -36,6 +36,7 @@ def train(
     begun = folder.config_file.exists()
     if begun:
         check_same_run(config, folder)
+        folder.refuse_newer()
     checkpoint = load_checkpoint(folder.checkpoints) if begun else None
     done = checkpoint.step if checkpoint else 0
     learner = restore(config, checkpoint)
