@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from os.path import expanduser  # Path's own raises on an unknown ~user.
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -134,7 +135,7 @@ def _convert(key: str, value: Any, kind: Any, bounds: Mapping[str, float]) -> An
     if "verbatim" in bounds:
         return text
     if kind is str:
-        return str(Path(text).expanduser().absolute()) if "path" in bounds else word
+        return str(Path(expanduser(text)).absolute()) if "path" in bounds else word  # noqa: PTH111
     number = _number(given, text, whole=kind is int)
     if not all(_BOUNDS[name](number, bound) for name, bound in bounds.items()):
         limits = " and ".join(f"{name.replace('_', ' ')} {b}" for name, b in bounds.items())

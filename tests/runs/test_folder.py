@@ -60,6 +60,37 @@ def test_a_newer_format_is_refused(finished, name):
         finished.read()
 
 
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("summary.json", '"steps": 12', '"steps": "12"'),
+        ("summary.json", '"eu_peak"', '"peak"'),
+        ("setup.json", '"held_out": "ood_val"', '"held_out": null'),
+        ("metrics.jsonl", '"step": 0', '"step": [0]'),
+    ],
+)
+def test_an_edited_record_is_explained(finished, refusal, undrawn, name, old, new):
+    path = finished.path / name
+    path.write_text(path.read_text().replace(old, new))
+    assert "is not as iclscope writes it" in refusal("show", finished.path)
+
+
+def test_an_edited_config_is_not_taken_for_the_checkpoints(finished, refusal):
+    path = finished.config_file
+    path.write_text(path.read_text().replace("layers: 2", "layers: 1"))
+    assert "does not fit the model" in refusal("probe", finished.path, "noise")
+    assert "does not fit the model" in refusal("run", path, "--out", finished.path)
+
+
+def test_a_folder_that_went_through_windows_reads_the_same(finished):
+    expected = finished.read()
+    for pattern in ("*.json", "*.jsonl", "*.yaml"):
+        for path in finished.path.rglob(pattern):
+            path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert finished.read() == expected
+    assert load_checkpoint(finished.checkpoints).rows == expected.rows
+
+
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
     (tmp_path / "report.html").write_text("mine")
     with pytest.raises(UserError, match="not a run folder"), RunFolder(tmp_path).lock():

@@ -59,6 +59,8 @@ def test_a_file_as_people_save_it_reads_like_the_overrides(tmp_path, content):
         ("when: 3\n", "takes conditions"),
         ("when:\n  posterio=ivon:\n    seed: 1\n", "Did you mean posterior?"),
         ("when:\n  seed=5:\n    sede: 1\n", "Did you mean seed?"),
+        ('task.mixture: "\\U99999999"', "in single quotes"),
+        ("format_version: one\n", "no valid format_version"),
         ("a: &a\n  b: *a\n", "8 levels"),
         pytest.param("a: " + "{a: " * 5000, "8 levels", id="deep"),
         pytest.param("#" * 70_000, "over the limit", id="large"),
@@ -117,6 +119,11 @@ def test_any_override_gives_a_config_or_a_message(key, value):
         assert key in str(error)  # noqa: PT017
     else:
         assert list(flatten(asdict(config))) == KEYS
+
+
+def test_a_path_may_begin_with_a_tilde_that_is_no_user():
+    config = load_config("ginc", ["task.mixture=~$draft.json"])
+    assert config.task.mixture == str(Path.cwd() / "~$draft.json")
 
 
 def test_the_default_folder_follows_the_command():

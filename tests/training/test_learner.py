@@ -2,10 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from iclscope.errors import UserError
 from iclscope.training import hardware
 from iclscope.training.costs import Costs
-from iclscope.training.opening import check_runnable, restore
+from iclscope.training.opening import restore
 
 
 def gradient(config):
@@ -46,11 +45,6 @@ def test_the_precision_follows_the_measurement(monkeypatch, speedup, precision):
     seconds = {torch.float32: speedup, torch.bfloat16: 1.0}
     monkeypatch.setattr(hardware, "_product_seconds", seconds.get)
     assert hardware.choose_hardware("cpu", "auto").precision == precision
-
-
-def test_a_model_too_large_for_memory_is_refused_before_it_is_built(tiny_config):
-    with pytest.raises(UserError, match=r"GB.*Lower model\.width"):
-        check_runnable(tiny_config("model.width=16384", "model.layers=256"))
 
 
 def test_the_estimate_counts_every_step_reading_and_probe(tiny_config):

@@ -99,11 +99,12 @@ def show(
 
 def _compare(directories: list[Path], out: Path, as_json: bool) -> None:
     from iclscope.report.comparison import write_comparison
-    from iclscope.runs.folder import RunFolder
+    from iclscope.runs.folder import RunFolder, as_written
 
     folders = [RunFolder(path.expanduser()) for path in dict.fromkeys(directories)]
     runs = [folder.read() for folder in folders]
-    page = write_comparison(folders, runs, out.expanduser())
+    with as_written(folders):
+        page = write_comparison(folders, runs, out.expanduser())
     listed = [
         display.run_record(run, folder) | {"held_out": run.setup["task"]["held_out"]}
         for run, folder in zip(runs, folders, strict=True)
@@ -114,12 +115,12 @@ def _compare(directories: list[Path], out: Path, as_json: bool) -> None:
 def _redraw(directory: Path, as_json: bool) -> None:
     from iclscope.files.locking import BusyError
     from iclscope.report.page import write_report
-    from iclscope.runs.folder import RunFolder
+    from iclscope.runs.folder import RunFolder, as_written
 
     folder = RunFolder(directory.expanduser())
     result = folder.read()
     try:
-        with folder.lock():
+        with folder.lock(), as_written([folder]):
             write_report(result := folder.read(), folder)
     except BusyError:
         display.say("The run is still being written, so its report was not redrawn.")
@@ -127,7 +128,8 @@ def _redraw(directory: Path, as_json: bool) -> None:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
         display.say("The folder is read-only, so its report was not redrawn.")
-    emit(as_json, display.run_record(result, folder), display.print_run)
+    with as_written([folder]):
+        emit(as_json, display.run_record(result, folder), display.print_run)
 
 
 @app.command()
@@ -182,7 +184,11 @@ def main() -> None:
         phrases = ("out of memory", "can't allocate memory")
         if isinstance(error, RuntimeError) and not any(text in str(error) for text in phrases):
             raise
-        _fail("Out of memory. Lower train.micro_batch or the model's size.", 1)
+        _fail(
+            "Out of memory. For a run, lower train.micro_batch, train.batch_size, "
+            "readings.prompts, laplace.prompts or the model's size. For a file, split it.",
+            1,
+        )
 
 
 def _fail(message: str, status: int) -> None:

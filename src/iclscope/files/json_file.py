@@ -8,6 +8,8 @@ from typing import Any
 from iclscope.errors import UserError
 from iclscope.files.text import read_text
 
+_MAX_CONTAINERS = 4_000_000  # An empty list is two bytes in a file, and about 70 in memory.
+
 
 def read_json(path: Path, limit: int) -> Any:
     """The one value in a file of at most `limit` bytes, with its keys in lower case."""
@@ -37,6 +39,11 @@ def _parse(text: str, path: Path, lines_before: int, lower_keys: bool) -> Any:
             tree[name] = value
         return tree
 
+    if text.count("[") + text.count("{") > _MAX_CONTAINERS:
+        raise UserError(
+            f"{path} is over the limit of {_MAX_CONTAINERS:,} lists and objects. "
+            "Check that it is the right file."
+        )
     try:
         return json.loads(text, object_pairs_hook=lower if lower_keys else None)
     except json.JSONDecodeError as error:

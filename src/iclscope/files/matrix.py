@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from iclscope.errors import UserError
-from iclscope.files.text import read_text
+from iclscope.files.text import read_lined_text
 
 _MAX_BYTES = 2**27
+_MAX_LINES = 1_100_000  # Above a spreadsheet's.
 _LARGEST = 1e30
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 
@@ -45,7 +46,8 @@ def _from_npy(path: Path) -> np.ndarray:
 
 
 def _from_text(path: Path) -> np.ndarray:
-    lines = read_text(path, _MAX_BYTES).replace("\N{MINUS SIGN}", "-").splitlines()
+    text = read_lined_text(path, _MAX_BYTES, _MAX_LINES)
+    lines = text.replace("\N{MINUS SIGN}", "-").splitlines()
     filled = [(n, line) for n, line in enumerate(lines, 1) if line.strip().strip(',;"\t ')]
     sample = filled[len(filled) // 2][1] if filled else ""
     delimiter = next((mark for mark in ";\t," if mark in sample), None)

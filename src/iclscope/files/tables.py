@@ -10,9 +10,10 @@ from iclscope.errors import UserError
 from iclscope.files import delimited, workbook
 from iclscope.files.grid import Table, Wanted, from_grid, from_mappings
 from iclscope.files.json_file import json_records
-from iclscope.files.text import read_text
+from iclscope.files.text import read_lined_text
 
 MAX_BYTES = 50_000_000
+_MAX_LINES = 2_500_000  # Cells can span lines, and a spreadsheet can save a million blank rows.
 
 _WORKBOOKS = (".xlsx", ".xlsm")
 _UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".pkl", ".zip", ".gz")
@@ -34,7 +35,7 @@ def read_table(path: Path, wanted: Wanted, sheet: str | None = None) -> Table:
         raise UserError(f"{path}: {suffix} files are not read. Save it as CSV or xlsx.")
     if suffix in _WORKBOOKS:
         return workbook.read(path, wanted, sheet, MAX_BYTES)
-    text = re.sub(r"\r+\n?", "\n", read_text(path, MAX_BYTES))
+    text = re.sub(r"\r+\n?", "\n", read_lined_text(path, MAX_BYTES, _MAX_LINES))
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise UserError(f"{path} is empty. Check that it was saved.")

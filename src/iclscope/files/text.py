@@ -13,6 +13,14 @@ _MARKS = {
 }
 
 
+def read_lined_text(path: Path, limit: int, lines: int) -> str:
+    """For a file that will be split: a short line takes many times its size in memory."""
+    text = read_text(path, limit)
+    if max(text.count("\n"), text.count("\r")) > lines:
+        raise UserError(f"{path} is over the limit of {lines:,} lines. Split it.")
+    return text
+
+
 def read_text(path: Path, limit: int) -> str:
     """The text of a file of at most `limit` bytes: UTF-8, -16 or -32, or else Windows-1252."""
     try:

@@ -24,6 +24,11 @@ def read_settings(path: Path) -> dict[str, Any]:
         root = yaml.compose(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise UserError(_explain(path, text, error)) from error
+    except (ValueError, OverflowError) as error:  # PyYAML's scanner lets these through.
+        raise UserError(
+            f"{path} is not valid YAML: an escape or a directive is out of range. Put text that "
+            "has a backslash in single quotes."
+        ) from error
     except RecursionError as error:
         raise UserError(_too_large(path)) from error
     if not isinstance(root, yaml.MappingNode):

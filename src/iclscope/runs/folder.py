@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from jinja2 import UndefinedError
 
 from iclscope.errors import UserError
 from iclscope.files.atomic import PARTIAL, write_atomically
@@ -139,6 +140,10 @@ class RunFolder:
 
     def read(self) -> Run:
         """Safe while the run is being written: rows that are ahead of the summary are left out."""
+        with as_written([self]):
+            return self._read()
+
+    def _read(self) -> Run:
         config = self.read_config()
         summary = formats.read_record(self._summary, _SUMMARY, self.rebuild)
         lines = formats.read_stored(self._metrics, self.rebuild).splitlines()
@@ -155,6 +160,29 @@ class RunFolder:
             for path in sorted(self._probes.glob("[!.]*.json"))
         }
         return Run(self.path.resolve().name, config, self.read_setup(), summary, rows, probes)
+
+
+@contextmanager
+def as_written(folders: Sequence[RunFolder]) -> Iterator[None]:
+    """Around code that takes the folders' records to have the shape that a run gives them."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        UndefinedError,
+    ) as error:
+        remedy = folders[0].rebuild if len(folders) == 1 else "Show each alone to find which."
+        raise UserError(
+            f"A record in {' or '.join(str(folder.path) for folder in folders)} is not as iclscope "
+            f"writes it ({type(error).__name__}: {str(error)[:80]}). Undo any edit to its files. "
+            f"{remedy}"
+        ) from error
 
 
 def distinct_names(paths: Sequence[Path]) -> list[str]:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from iclscope.sweeps.jobs import Job, step_size
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
-from iclscope.training.costs import Costs, check_memory, measure_costs
+from iclscope.training.costs import Costs, measure_costs
 from iclscope.training.hardware import choose_hardware
+from iclscope.training.memory import check_memory
 from iclscope.training.opening import build_task
 
 _MEASURED = 12  # Shapes that are timed. Each of the others is scaled from the nearest in size.
@@ -45,6 +46,6 @@ def _shape(config: RunConfig, task: Task) -> Hashable:
 def _measure(config: RunConfig, task: Task, threads: int) -> Costs:
     hardware = choose_hardware("cpu" if config.device == "cpu" else "auto", config.train.precision)
     hardware = replace(hardware, threads=threads)
-    check_memory(config, task.layout, hardware)
+    check_memory(config, task, hardware)
     with hardware.threaded():
         return measure_costs(config, task, hardware)

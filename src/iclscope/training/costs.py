@@ -1,12 +1,9 @@
 """What a run will cost on this machine, worked out before it starts."""
 
-import os
 from dataclasses import dataclass
 
 import torch
 
-from iclscope.errors import UserError
-from iclscope.prompts import Layout
 from iclscope.seeds import stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
@@ -64,23 +61,3 @@ def measure_costs(config: RunConfig, task: Task, hardware: Hardware) -> Costs:
         for kind, probe in task.probes.items()
     )
     return Costs(whole, fit + sum(map(scoring, task.description.splits)), probes)
-
-
-def check_memory(config: RunConfig, layout: Layout, hardware: Hardware) -> None:
-    """Refuse a run whose weights or activations alone are more than the device holds."""
-    if hardware.device != "cpu":
-        memory = torch.cuda.get_device_properties(hardware.device).total_memory
-    elif hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    else:
-        return
-    model = config.model
-    weights = 3 * 4 * model.block_weights  # With their gradients and one optimiser buffer.
-    per_token = model.layers * model.width * (6 + model.mlp_ratio) * 2  # In bfloat16.
-    activations = config.train.at_once * layout.length * per_token
-    if weights + activations > memory:
-        fix = "model.width or model.layers" if weights > activations else "train.micro_batch"
-        raise UserError(
-            f"This run needs over {(weights + activations) / 1e9:,.0f} GB, and {hardware.device} "
-            f"has {memory / 1e9:,.0f} GB. Lower {fix}."
-        )

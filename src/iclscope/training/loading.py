@@ -14,7 +14,13 @@ from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
 from iclscope.prompts import Layout
 from iclscope.runs.folder import RunFolder, distinct_names
-from iclscope.training.opening import build_task, latest_checkpoint, stored_config, stored_keys
+from iclscope.training.opening import (
+    build_task,
+    check_same_model,
+    latest_checkpoint,
+    stored_config,
+    stored_keys,
+)
 
 if TYPE_CHECKING:
     import pandas
@@ -40,13 +46,14 @@ def load_model(folder: str | os.PathLike[str]) -> SequenceModel:
     """
     stored = RunFolder(Path(folder).expanduser())
     keys = stored_keys(stored)
-    weights = latest_checkpoint(stored).state["model"]
+    checkpoint = latest_checkpoint(stored)
     own = {k.removeprefix("model."): v for k, v in keys.items() if k.startswith("model.")}
     config, shape = settings.build(ModelConfig, own, {}), stored.read_setup().get("layout")
     # Only runs of our own families were ever stored without their layout.
     layout = Layout(**shape) if shape else build_task(stored_config(stored)).layout
     model = MODELS[config.kind](config, layout, torch.Generator())
+    check_same_model(model, checkpoint)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.copy_(weights[name])
+            weight.copy_(checkpoint.state["model"][name])
     return model.eval()

@@ -4,6 +4,8 @@ import shlex
 from dataclasses import asdict, replace
 from typing import Any
 
+from torch import nn
+
 from iclscope.errors import UserError
 from iclscope.runs.checkpoints import Checkpoint, load_checkpoint
 from iclscope.runs.folder import RunFolder
@@ -13,9 +15,9 @@ from iclscope.tasks.base import Task
 from iclscope.tasks.custom.source import class_name, find_source, is_custom
 from iclscope.tasks.custom.task import CustomTask
 from iclscope.training.config import RunConfig, parse
-from iclscope.training.costs import check_memory
 from iclscope.training.hardware import Hardware, choose_hardware
 from iclscope.training.learner import Learner
+from iclscope.training.memory import check_memory
 
 
 def stored_keys(folder: RunFolder) -> dict[str, Any]:
@@ -118,9 +120,18 @@ def check_runnable(config: RunConfig) -> None:
     """Refuse a device or a size that this machine lacks, or a user's task that does not work,
     before a folder is made for the run."""
     task = build_task(config)
-    check_memory(config, task.layout, choose_hardware(config.device, "float32"))
+    check_memory(config, task, choose_hardware(config.device, "float32"))
     if isinstance(task, CustomTask):
         task.rehearse()
+
+
+def check_same_model(model: nn.Module, checkpoint: Checkpoint) -> None:
+    stored = {name: weight.shape for name, weight in checkpoint.state["model"].items()}
+    if stored != {name: weight.shape for name, weight in model.named_parameters()}:
+        raise UserError(
+            "The run's checkpoint does not fit the model that its config.yaml describes. Undo any "
+            "edit to that file. To try other settings, run into another --out."
+        )
 
 
 def restore(config: RunConfig, checkpoint: Checkpoint | None) -> Learner:
@@ -133,5 +144,6 @@ def restore(config: RunConfig, checkpoint: Checkpoint | None) -> Learner:
         hardware = replace(hardware, precision=before.precision, threads=before.threads)
     learner = Learner(config, build_task(config), hardware)
     if checkpoint:
+        check_same_model(learner.model, checkpoint)
         learner.load(checkpoint.state)
     return learner

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.files.json_file import is_json_list, json_records
-from iclscope.files.text import read_text
+from iclscope.files.text import read_lined_text
 
 _MAX_BYTES = 2**28
+_MAX_LINES = 1_100_000
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Document:
 
 def read_documents(path: Path, vocabulary: Sequence[str]) -> list[Document]:
     """JSON Lines, a JSON list of the same objects, or plain text with a document on each line."""
-    text = read_text(path, _MAX_BYTES)
+    text = read_lined_text(path, _MAX_BYTES, _MAX_LINES)
     positions = {token: index for index, token in enumerate(vocabulary)}
     first = next(iter(text[:1000].split()), "")
     if (first[:1] in ("{", "[") and first not in positions) or path.suffix.lower().startswith(

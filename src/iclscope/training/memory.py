@@ -1,0 +1,75 @@
+"""Refusing a run that cannot fit. Every size here is a lower bound."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from iclscope.errors import UserError
+from iclscope.seeds import stream
+from iclscope.tasks.base import Task
+from iclscope.training.config import RunConfig
+from iclscope.training.hardware import Hardware
+
+# Where a container sees its own limit, under cgroups 2 and 1.
+_CGROUP_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def check_memory(config: RunConfig, task: Task, hardware: Hardware) -> None:
+    host = memory = host_memory()
+    if hardware.device != "cpu":
+        memory = torch.cuda.get_device_properties(hardware.device).total_memory
+    _check(_training_bytes(config, task), memory, hardware.device)
+    # Readings are drawn on the host. Only a size that might not fit is worth measuring.
+    layout, prompts = task.layout, config.readings.prompts
+    if 8 * prompts * layout.length * (layout.fields + layout.classes) > host:
+        _check(
+            {"readings.prompts, or shorten the prompts": prompts * _exam_bytes(task)}, host, "cpu"
+        )
+
+
+def host_memory() -> float:
+    """The least of the machine's memory, a container's limit and `ulimit -v`, in bytes."""
+    if sys.platform == "win32":
+        return float("inf")
+    import resource
+
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+    texts = (Path(name).read_text().strip() for name in _CGROUP_FILES if os.access(name, os.R_OK))
+    limits += map(int, filter(str.isdecimal, texts))
+    return min(limit for limit in limits if limit > 0)  # No limit is -1.
+
+
+def _training_bytes(config: RunConfig, task: Task) -> dict[str, int]:
+    """By the keys that lower each."""
+    model, train, layout = config.model, config.train, task.layout
+    tables = layout.fields * layout.vocabulary * model.width
+    per_token = model.layers * model.width * (6 + model.mlp_ratio) * 2  # In bfloat16.
+    logits = 2 * 4 * layout.classes * len(range(layout.length)[layout.answers])
+    prompt = 4 * layout.length * layout.fields
+    return {
+        # With their gradients and one optimiser buffer.
+        "model.width or model.layers": 3 * 4 * (model.block_weights + tables),
+        "train.micro_batch": train.at_once * (layout.length * per_token + logits),
+        "train.batch_size": train.batch_size * prompt,
+        "laplace.prompts": config.laplace.prompts * prompt * (config.posterior == "laplace"),
+    }
+
+
+def _exam_bytes(task: Task) -> int:
+    """For one held-out prompt and an exact predictor's answers to it."""
+    condition = task.condition(task.description.held_out, 2, stream(0, "memory"))
+    tokens, predictor = condition.prompts.tokens, next(iter(condition.references.values()), None)
+    answer = predictor(tokens) if predictor and not task.layout.real else None
+    return (tokens.nbytes + (answer.nbytes if isinstance(answer, Tensor) else 0)) // len(tokens)
+
+
+def _check(needs: dict[str, int], memory: float, device: str) -> None:
+    if (total := sum(needs.values())) > memory:
+        raise UserError(
+            f"This run needs over {total / 1e9:,.1f} GB, and {device} has {memory / 1e9:,.1f} GB "
+            f"for it. Lower {max(needs, key=needs.__getitem__)}."
+        )
