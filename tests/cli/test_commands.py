@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import os
 
@@ -100,3 +101,10 @@ def test_a_full_disk_is_explained(cli, tiny, monkeypatch):
     result = cli("run", "grok", *tiny)
     assert result.status == 1
     assert "No space left on device. Free some space" in result.err
+
+
+def test_a_result_prints_where_the_output_is_not_unicode(cli, finished, undrawn, monkeypatch):
+    monkeypatch.setattr("sys.stdout", pipe := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert cli("show", finished.path.rename("Δ")).status == 0
+    pipe.flush()
+    assert b"Report: \\u0394" in pipe.buffer.getvalue()

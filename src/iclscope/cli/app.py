@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it is called, so `--help` is quick."""
 
 import errno
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -170,6 +171,8 @@ app.add_typer(theory.app, name="theory")
 
 def main() -> None:
     """Exit with 2 for a user's mistake, 1 for the machine's, and 130 when interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no Δ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="iclscope")
     except UserError as error:

@@ -17,6 +17,7 @@ _MAX_LINES = 2_500_000  # Cells can span lines, and a spreadsheet can save a mil
 
 _WORKBOOKS = (".xlsx", ".xlsm")
 _UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".pkl", ".zip", ".gz")
+_FENCED = re.compile(r"(\s*)```\w* *(\n.*\n)```\s*", re.DOTALL)  # As pasted from Markdown.
 # The forms of SST-2, TREC and fastText. A plain word could as well be the start of the text.
 _LABELLED_LINES = [
     re.compile(rf"\s*{label}\s+(?P<text>\S.*)")
@@ -36,6 +37,8 @@ def read_table(path: Path, wanted: Wanted, sheet: str | None = None) -> Table:
     if suffix in _WORKBOOKS:
         return workbook.read(path, wanted, sheet, MAX_BYTES)
     text = re.sub(r"\r+\n?", "\n", read_lined_text(path, MAX_BYTES, _MAX_LINES))
+    if fenced := _FENCED.fullmatch(text):
+        text = "".join(fenced.groups())
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise UserError(f"{path} is empty. Check that it was saved.")
