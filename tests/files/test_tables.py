@@ -145,5 +145,5 @@ def test_a_written_cell_is_never_a_formula_and_a_number_stays_one():
 
 def test_a_markdown_fence_is_not_a_row(tmp_path):
     (tmp_path / "a.csv").write_text("```csv\ntext,label\nFine.,good\n```\n")
-    table = read_table(tmp_path / "a.csv", Wanted("a.csv", ["text"], ["label"]))
+    table = tables.read_table(tmp_path / "a.csv", Wanted("a.csv", ["text"], ["label"]))
     assert table.rows == {3: {"text": "Fine.", "label": "good"}}

@@ -13,5 +13,5 @@ def require(module: str, extra: str) -> Any:
     except ModuleNotFoundError as error:
         raise UserError(
             f"This needs {error.name}, which is not installed. "
-            f"In iclscope's folder, run: pip install -e '.[{extra}]'"
+            f"In iclscope's environment, run: pip install 'iclscope[{extra}]'"
         ) from error
