@@ -98,7 +98,9 @@ def _labels(names: Sequence[str], keys: dict[str, list[str]]) -> list[str]:
     if keys and max(map(len, names)) > _LABEL:
         settings = [" ".join(f"{k}={v[i]}" for k, v in keys.items()) for i in range(len(names))]
         names = min(names, settings, key=lambda texts: max(map(len, texts)))
-    return [f"{n}: {name[:_LABEL]}{'…' * (len(name) > _LABEL)}" for n, name in enumerate(names, 1)]
+    half = _LABEL // 2
+    short = (name if len(name) <= _LABEL else f"{name[:half]}…{name[-half:]}" for name in names)
+    return [f"{number}: {name}" for number, name in enumerate(short, 1)]
 
 
 def _figure(runs: dict[int, Run], labels: Sequence[str], panels: dict[str, str]) -> Figure:
@@ -119,7 +121,9 @@ def _figure(runs: dict[int, Run], labels: Sequence[str], panels: dict[str, str])
                 label=labels[i],
             )
         panel.set(xlabel="Training step", ylabel=panels[metric], xlim=(0, None))
-        panel.set_ylim((-0.03, 1.04) if metric == "accuracy" else (0, None))
+        panel.set_ylim(
+            (-0.03, 1.04) if metric == "accuracy" else (0, 1.05 * panel.dataLim.ymax or 1)
+        )
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         panel.xaxis.set_major_formatter("{x:,.0f}")
     figure.legend(handles=list(figure.axes[0].lines), loc="outside upper center", ncols=2)

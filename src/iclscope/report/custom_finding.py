@@ -22,7 +22,7 @@ def headline(run: Run) -> str:
     before, after = _distances(run, first), _distances(run, last)
     near = [name for name in after if after[name] < before[name] / 2]
     if not near:
-        return "The model is not yet near an exact predictor"
+        return "The model has not moved far toward an exact predictor"
     name = near[0]
     if (position := last.get("memorisation")) is not None:
         name = "generalising" if position < 0.5 else "memorising"

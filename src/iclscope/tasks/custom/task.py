@@ -57,7 +57,9 @@ class CustomTask:
         lengths = [n for n in (0, *(2**i for i in range(16))) if n < longest]
         context = Probe("Answers before the query", [*lengths, longest], longest, whole=True)
         self.probes = {"context": context} | {
-            kind: Probe(kind, values, max(values), all(isinstance(v, int) for v in values))
+            kind: Probe(
+                kind.capitalize(), values, max(values), all(isinstance(v, int) for v in values)
+            )
             for kind, values in self._swept.items()
         }
 
