@@ -35,7 +35,7 @@ def test_quantiles_are_the_spread_of_the_seeds_and_student_the_doubt_about_their
 def test_a_ratio_is_judged_and_shown_as_a_ratio():
     claim = effects_claim("", "", [Effect.factor("It", np.log([1.9, 2, 2.1]), above=1, below=4)])
     assert claim.verdict == "holds"
-    assert claim.evidence.startswith("It: 2× (1.76× to 2.26×")
+    assert claim.evidence.startswith("It: 2.00× (1.76× to 2.26×")
     assert "above 1× and below 4×" in claim.rule
 
 

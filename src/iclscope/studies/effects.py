@@ -26,12 +26,12 @@ class Effect:
         """A ratio, which is averaged and bounded by its logarithms."""
         return Effect(name, logs, math.log(above) if above else -math.inf, math.log(below), True)
 
-    def show(self, value: float) -> str:
-        return f"{np.exp(value):.3g}×" if self.logarithms else f"{value:.3g}"
+    def show(self, value: float, form: str = "#.3g") -> str:
+        return f"{np.exp(value):{form}}×" if self.logarithms else f"{value:{form}}"
 
     def bounds_in_words(self) -> str:
         ends = (("above", self.above), ("below", self.below))
-        return " and ".join(f"{word} {self.show(end)}" for word, end in ends if math.isfinite(end))
+        return " and ".join(f"{side} {self.show(x, 'g')}" for side, x in ends if math.isfinite(x))
 
 
 def effects_claim(

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from iclscope.report.style import DASHED, PINK, WIDTH, logarithmic
+from iclscope.report.style import DASHED, PINK, WIDTH
 from iclscope.runs.folder import Run
 from iclscope.settings import flatten
 from iclscope.studies.base import Outcome, Request
@@ -49,7 +49,6 @@ def run(request: Request) -> Outcome:
         style = {} if name == "model" else {"band": False, **DASHED}
         curve(loss, tasks, values, colour, label=name, **style)
     curve(width, tasks, widths, PINK)
-    logarithmic(loss, "y")
     loss.set_ylabel("Loss")
     width.set(ylabel="Best width s", ylim=(0, None))
     for panel in panels:

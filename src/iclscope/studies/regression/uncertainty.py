@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from iclscope.report.style import BLUE, GREY, ORANGE, WIDTH, logarithmic
+from iclscope.report.style import BLUE, GREY, ORANGE, WIDTH
 from iclscope.studies.base import Claim, Outcome, Request, judge
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim, rank_correlations
@@ -52,7 +52,6 @@ def run(request: Request) -> Outcome:
     ratio.axhline(1, color=GREY, linewidth=0.8)
     ratio.set_ylabel("New tasks over seen tasks")
     ratio.legend()
-    logarithmic(ratio, "y")
     curve(place, tasks, position, BLUE)
     place.set(ylabel="Position on new tasks", ylim=(0, 1))
     for panel in panels:
