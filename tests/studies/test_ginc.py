@@ -119,6 +119,7 @@ def test_a_model_that_copies_its_first_example_is_right_in_a_third_of_the_orders
         ("ginc-dept", "Did you mean ginc-depth?"),
         ("ginc-depth --scale huge", "Choose laptop or paper"),
         ("ginc-depth model.layers=3", "The study itself sets model.layers"),
+        ("grok-noise task=mine:Task", "The study itself sets task."),
         ("ginc-depth seed=3", "Use --seeds"),
         ("ginc-depth --seeds 1,1", "repeats a seed"),
         ("ginc-depth --seeds a", "whole numbers"),

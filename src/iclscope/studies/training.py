@@ -31,7 +31,12 @@ def plan(
 
     A folder is named for what differs from the recipe, so equal runs of two studies are one run.
     """
-    varied = {"seed", *(key for settings in variants.values() for key in parse_overrides(settings))}
+    varied = {
+        "seed",
+        "task",
+        "task.family",
+        *(key for settings in variants.values() for key in parse_overrides(settings)),
+    }
     if clash := (varied - _ADJUSTABLE) & parse_overrides(request.overrides).keys():
         fix = "Use --seeds." if "seed" in clash else "Leave it out."
         raise UserError(f"The study itself sets {min(clash)}. {fix}")
