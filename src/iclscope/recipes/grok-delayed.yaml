@@ -1,5 +1,4 @@
-# With few tasks the model first memorises them, and generalises much later, as weight decay wears
-# the memory down.
+# With few tasks the model first memorises them, and generalises much later.
 task:
   p: 7
   tasks: 16

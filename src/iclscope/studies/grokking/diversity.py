@@ -122,7 +122,7 @@ def _draw(grids: Mapping[str, _Grid]) -> Figure:
         both, alone = (figure.add_subplot(layout[r, 3 * row : 3 * row + 3]) for r in (-2, -1))
         _bars(both, own, {"aleatoric": ORANGE, "epistemic": BLUE})
         _bars(alone, own, {"epistemic": BLUE})
-        both.set(title=f"{name}: uncertainty on ood_val", ylabel="AU + EU (nats)")
+        both.set(title=f"{name}: ood_val", ylabel="AU + EU (nats)")
         alone.set(xlabel="Tasks T", ylabel="EU (nats)")
     keys = [Patch(color=ORANGE, label="AU"), Patch(color=BLUE, label="EU")]
     both.legend(handles=keys, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.94), columnspacing=1)

@@ -1,6 +1,7 @@
 """What moves the threshold: the dimension, weight decay and the model's capacity."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -43,7 +44,9 @@ CAPACITY: Variants = {
 
 
 def dimension(request: Request) -> Outcome:
-    return _compare(request, DIMENSION, "dimension", "The threshold rises with the dimension.")
+    found = _compare(request, DIMENSION, "dimension", "The threshold rises with the dimension.")
+    smaller = ["K = D ≤ 8"] if request.scale == "laptop" else []
+    return replace(found, departures=[*smaller, *found.departures])
 
 
 def decay(request: Request) -> Outcome:
