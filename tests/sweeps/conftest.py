@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import time
@@ -50,6 +51,7 @@ def driver(grid, tmp_path):
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `&` ignores it.
             **options,
         )
         started.append(process)

@@ -97,9 +97,14 @@ def test_slurm_jobs_are_picked_up_by_the_next_driver_and_resubmitted_if_they_die
     cli(*command[:-4], "seed=0", *command[-3:], "--workers", 0)
     on = ("--on", "slurm", "--slurm", "partition=short", "--slurm", "time=0:30:00")
     (stand_in / "held").touch()
+
+    def ctrl_c_at_the_first_poll(seconds):
+        if seconds == 0.2:
+            raise KeyboardInterrupt
+
     with monkeypatch.context() as patch:
         patch.setattr(on_slurm, "_POLL_SECONDS", 0.2)
-        patch.setattr(on_slurm.time, "sleep", lambda s: s == 0.2 and signal.raise_signal(2))
+        patch.setattr(on_slurm.time, "sleep", ctrl_c_at_the_first_poll)
         assert cli(*command, *on).status == 130
     (script,) = (tmp_path / "out/slurm").glob("*_submission.sh")
     assert {"#SBATCH --partition=short", "#SBATCH --time=0:30:00", "#SBATCH --array=0-1%2"} < set(
