@@ -77,7 +77,9 @@ def test_the_papers_scale_plans_the_papers_grid(paper_plan):
 
 
 def test_a_dry_run_of_a_study_writes_nothing(cli, tiny):
-    assert "8 of 8 runs to train" in cli("reproduce", "grok-noise", *tiny, "--dry-run").out
+    printed = cli("reproduce", "grok-noise", *tiny, "--dry-run").out
+    assert "8 of 8 runs to train" in printed
+    assert printed.split()[:4] == ["posterior", "seed", "status", "time"]
     assert not Path("studies").exists()
 
 

@@ -95,5 +95,17 @@ def _print_results(record: dict[str, Any]) -> None:
 
 
 def _print_grid(runs: list[Entry], titles: list[str], cells: Callable[[Entry], list[str]]) -> None:
-    rows = ([*map(str, run["settings"].values()), run["status"], *cells(run)] for run in runs)
-    print_table([*runs[0]["settings"], "status", *titles], rows)
+    keys = _independent([run["settings"] for run in runs])
+    rows = ([*(str(run["settings"][k]) for k in keys), run["status"], *cells(run)] for run in runs)
+    print_table([*keys, "status", *titles], rows)
+
+
+def _independent(settings: list[Entry]) -> list[str]:
+    """Of keys that change in step, as IVON's do with `posterior`, a terminal has room for one."""
+    by_pattern: dict[tuple[int, ...], str] = {}
+    for key in settings[0]:
+        order: dict[Any, int] = {}
+        pattern = tuple(order.setdefault(own[key], len(order)) for own in settings)
+        if pattern not in by_pattern or key == "posterior":
+            by_pattern[pattern] = key
+    return list(by_pattern.values())
