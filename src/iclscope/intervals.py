@@ -30,5 +30,10 @@ def quantiles(values: ArrayLike) -> tuple[float, float]:
     x = np.asarray(values, float)
     if len(x) < 2:
         return -np.inf, np.inf
-    low, high = np.quantile(x, [0.025, 0.975])
+    low, _, high = spread(x)
     return float(low), float(high)
+
+
+def spread(values: ArrayLike) -> np.ndarray:
+    """The 2.5% quantile, the median and the 97.5% quantile, along the first axis."""
+    return np.quantile(np.asarray(values, float), [0.025, 0.5, 0.975], axis=0)

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from iclscope.intervals import spread
 from iclscope.report.style import BLUE, ORANGE, WIDTH
 from iclscope.runs.folder import Run
 from iclscope.studies.base import Claim, Outcome, Request
@@ -129,12 +130,8 @@ def _draw(grids: Mapping[str, _Grid]) -> Figure:
     return figure
 
 
-def _spread(values: np.ndarray) -> np.ndarray:
-    return np.quantile(values, [0.025, 0.5, 0.975], axis=0)
-
-
 def _heatmap(panel: Axes, own: _Grid, split: str) -> None:
-    low, median, high = _spread(own.final("accuracy", split))
+    low, median, high = spread(own.final("accuracy", split))
     panel.imshow(median.T, origin="lower", vmin=0, vmax=1, cmap="viridis", aspect="auto")
     for (x, y), value in np.ndenumerate(median):
         style: dict[str, Any] = {"ha": "center", "color": "black" if value > 0.6 else "white"}
@@ -156,7 +153,7 @@ def _bars(panel: Axes, own: _Grid, parts: Mapping[str, str]) -> None:
         height = np.median(own.final(metric), 0).ravel()
         panel.bar(x, height, 0.9 * width, bottom, color=colour)
         bottom = bottom + height
-    low, _, high = _spread(np.sum([own.final(metric) for metric in parts], 0))
+    low, _, high = spread(np.sum([own.final(metric) for metric in parts], 0))
     panel.vlines(x, low.ravel(), high.ravel(), color="black", linewidth=0.6)
     panel.set_xticks(range(len(own.tasks)), map(str, own.tasks))
     panel.set_axisbelow(True)
