@@ -1,4 +1,4 @@
-"""A run folder: its files, and who may write them. `docs/runs.md` describes the format."""
+"""A run folder: its files, and who may write them. `docs/files.md` describes the format."""
 
 import json
 import shlex
