@@ -266,7 +266,7 @@ def is_out_of_reach(words):
 
 
 @pytest.fixture
-def follow(clone, cli, shrunk, undrawn):
+def follow(clone, cli, shrunk, undrawn, capsys):
     """Do what a page says from top to bottom, and return the names that its Python defines."""
 
     def read(page):
@@ -285,6 +285,7 @@ def follow(clone, cli, shrunk, undrawn):
                     if arguments is not None and not is_out_of_reach(words):
                         result = cli(*shrunk(arguments))
                         assert result.status == 0, f"{shlex.join(words)}\n{result.err}"
+        capsys.readouterr()  # What the snippets printed is no part of the next command's output.
         return names
 
     yield read
