@@ -22,7 +22,7 @@ def audit(gpt, bytewise):
 
 @pytest.fixture
 def _no_figures(monkeypatch):
-    monkeypatch.setattr("iclscope.report.audit_figures.draw", lambda _: {})
+    monkeypatch.setattr("iclscope.report.audit.figures.draw", lambda _: {})
 
 
 def test_each_items_probabilities_are_those_of_the_saved_prompt(audit, rows, gpt, bytewise, plain):

@@ -10,7 +10,7 @@ from iclscope.llm.data import Item
 from iclscope.llm.design import draw_design
 from iclscope.llm.measuring import Measurements
 from iclscope.llm.questions import Questions
-from iclscope.report.audit_advice import advice
+from iclscope.report.audit.advice import advice
 
 TRUTH = [0, 1] * 100
 SIGNS = 2 * np.array(TRUTH) - 1

@@ -6,8 +6,8 @@ import pytest
 from scipy.stats import binomtest
 
 from iclscope.intervals import wilson
-from iclscope.report import figures
-from iclscope.report.finding import caveats, finding
+from iclscope.report.figures import classes
+from iclscope.report.findings import finding
 from iclscope.report.page import write_report
 from iclscope.report.words import duration
 
@@ -41,7 +41,7 @@ def retold(run, phase, accuracy, **events):
     ],
 )
 def test_the_finding_says_what_happened(finished, phase, events, words):
-    assert words in finding(retold(finished.read(), phase, 0.95, **events))
+    assert words in str(finding(retold(finished.read(), phase, 0.95, **events)))
 
 
 @pytest.mark.parametrize(
@@ -49,14 +49,14 @@ def test_the_finding_says_what_happened(finished, phase, events, words):
     [("generalising", 0.2, True), ("memorising", 0.95, True), ("generalising", 0.95, False)],
 )
 def test_a_phase_that_the_labels_contradict_is_flagged(finished, phase, accuracy, flagged):
-    notes = caveats(retold(finished.read(), phase, accuracy))
+    notes = finding(retold(finished.read(), phase, accuracy)).caveats
     assert any("labels disagree" in note for note in notes) == flagged
 
 
 @pytest.mark.parametrize(("reached", "words"), [(8, "no long delay"), (12, "was delayed")])
 def test_a_delay_is_measured_from_training_accuracy(finished, reached, words):
     run = retold(finished.read(), "generalising", 0.95, accuracy_90=reached)
-    assert words in caveats(replace(run, rows=run.rows[4:]))[0]
+    assert words in finding(replace(run, rows=run.rows[4:])).caveats[0]
 
 
 @pytest.mark.parametrize(
@@ -65,12 +65,12 @@ def test_a_delay_is_measured_from_training_accuracy(finished, reached, words):
 def test_a_subset_is_quoted_only_if_it_is_large_enough(finished, count, words):
     run = retold(finished.read(), "generalising", 0.95)
     run.summary["final"]["ood_val"]["prompts_no_ratio"] = count
-    assert any(words in note for note in caveats(run))
+    assert any(words in note for note in finding(run).caveats)
 
 
 def test_the_trajectory_draws_the_stored_readings_and_events(finished):
     run = retold(finished.read(), "generalising", 0.95, eu_peak=4, eu_collapse=12)
-    accuracy, epistemic, aleatoric = figures.trajectory(run).axes
+    accuracy, epistemic, aleatoric = classes.trajectory(run).axes
     assert list(aleatoric.lines[1].get_ydata()) == run.series("ood_val", "aleatoric")
     assert [line.get_xdata()[0] for line in epistemic.lines[2:]] == [4, 12]
     assert [text.get_text() for text in accuracy.texts] == ["EU peak", "EU collapse"]

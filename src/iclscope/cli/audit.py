@@ -141,7 +141,7 @@ def _progress() -> Iterator[Callable[[int, int, float], None]]:
 
 
 def _print(summary: dict[str, Any]) -> None:
-    from iclscope.report.audit_advice import written
+    from iclscope.report.audit.advice import written
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a label's letters.
         sys.stdout.reconfigure(errors="replace")

@@ -18,12 +18,13 @@ def say(message: str) -> None:
 
 
 def run_record(run: "Run", folder: "RunFolder") -> dict[str, Any]:
-    from iclscope.report.page import wording
+    from iclscope.report.findings import finding
 
+    found = finding(run)
     return {
         **run.summary,
-        "finding": wording(run).finding(run),
-        "caveats": wording(run).caveats(run),
+        "finding": str(found),
+        "caveats": found.caveats,
         "dir": str(folder.path),
         "report": str(folder.report) if folder.report.exists() else None,
     }

@@ -19,8 +19,8 @@ from iclscope.llm.measuring import fit_to_window, measure
 from iclscope.llm.questions import Questions
 from iclscope.llm.scorer import Scorer
 from iclscope.llm.tokens import Encoder
-from iclscope.report.audit import write_audit
-from iclscope.report.audit_advice import advice, cautions
+from iclscope.report.audit.advice import advice, cautions
+from iclscope.report.audit.page import write_audit
 
 SHOTS = 16
 

@@ -13,9 +13,9 @@ from matplotlib.ticker import MaxNLocator
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
 from iclscope.files.locking import sole_writer
-from iclscope.report.figures import column
-from iclscope.report.page import wording
-from iclscope.report.style import PALETTE, WIDTH, render, save_figure, styled
+from iclscope.report.figures.shared import column
+from iclscope.report.findings import finding
+from iclscope.report.style import PALETTE, WIDTH, remove_figure, render, save_figure, styled
 from iclscope.runs.folder import Run, RunFolder, distinct_names
 from iclscope.runs.formats import read_record, write_record
 from iclscope.settings import flatten
@@ -66,8 +66,7 @@ def write_comparison(folders: Sequence[RunFolder], runs: Sequence[Run], out: Pat
             if lines:
                 images[kind] = save_figure(_figure(lines, labels, panels), out / "figures", kind)
             else:
-                for stale in out.glob(f"figures/{kind}.p[dn][fg]"):
-                    stale.unlink()
+                remove_figure(out / "figures", kind)
         page = render("comparison.html.jinja", runs=entries, keys=keys, images=images)
         write_atomically(out / "report.html", page)
     return out / "report.html"
@@ -80,8 +79,7 @@ def _entry(name: str, folder: RunFolder, run: Run, out: Path) -> dict[str, Any]:
         "link": quote(place) if folder.report.exists() else None,
         "summary": run.summary,
         "last": run.summary["final"][run.setup["task"]["held_out"]],
-        "finding": wording(run).finding(run),
-        "caveats": wording(run).caveats(run),
+        "finding": finding(run),
     }
 
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from iclscope.intervals import wilson
-from iclscope.report.style import DASHED, PALETTE
+from iclscope.report.style import DASHED, PALETTE, key
 from iclscope.runs.formats import Row
 
 
@@ -67,8 +65,3 @@ def grid_legend(figure: Figure, lengths: Iterable[int]) -> None:
     keys = [key(f"k = {k}", color=colour) for k, colour in zip(lengths, PALETTE, strict=False)]
     keys += [key("model"), key("exact predictor", **DASHED)]
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
-
-
-def key(label: str, **style: Any) -> Line2D:
-    """A legend entry for a kind of line."""
-    return Line2D([], [], label=label, **{"color": "#333333", **style})

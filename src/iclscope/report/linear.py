@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from iclscope.errors import UserError
-from iclscope.report.figures import note_departures, step_axis
-from iclscope.report.grid import key
+from iclscope.report.figures.shared import note_departures, step_axis
 from iclscope.report.style import (
     BLUE,
     DASHED,
@@ -17,6 +16,7 @@ from iclscope.report.style import (
     RED,
     WIDTH,
     footnote,
+    key,
     logarithmic,
     save_figure,
     styled,

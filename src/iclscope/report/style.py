@@ -10,6 +10,7 @@ import matplotlib.style
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from iclscope.files.atomic import write_atomically
 from iclscope.report.words import duration, metric
@@ -25,10 +26,8 @@ BLUE, RED, GREEN, PINK, ORANGE, SKY = PALETTE = (
     "#56b4e9",
 )
 GREY = "#8c8c8c"
-DASHED: dict[str, Any] = {
-    "linestyle": (0, (4, 2)),
-    "linewidth": 1.1,
-}  # An exact predictor or a bound.
+# For an exact predictor or a bound.
+DASHED: dict[str, Any] = {"linestyle": (0, (4, 2)), "linewidth": 1.1}
 
 _STYLE: dict[Any, Any] = {
     "font.size": 8.5,
@@ -46,6 +45,7 @@ _STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "svg.hashsalt": "iclscope",
 }
+_PRINTED = ("pdf", "png")
 # No dates, so that the same figure gives the same bytes.
 _METADATA: dict[str, dict[str, Any]] = {
     "svg": {"Date": None},
@@ -73,6 +73,11 @@ def logarithmic(panel: Axes, axis: Literal["x", "y"]) -> None:
     ticks.set_minor_formatter(between)
 
 
+def key(label: str, **style: Any) -> Line2D:
+    """A legend entry for a kind of line."""
+    return Line2D([], [], label=label, **{"color": "#333333", **style})
+
+
 def footnote(figure: Figure, text: str) -> None:
     """A line that travels with the figure, such as how it departs from a paper."""
     figure.supxlabel(text, fontsize=6.5, color="#666666")
@@ -82,15 +87,20 @@ def save_figure(figure: Figure, folder: Path, name: str) -> str:
     """Write `name.pdf` and `name.png`, and return the SVG in base64, for a page."""
     image = base64.b64encode(_encode(figure, "svg")).decode()
     figure.set_layout_engine("none")  # Laid out once, for all three formats.
-    for suffix in ("pdf", "png"):
+    for suffix in _PRINTED:
         write_atomically(folder / f"{name}.{suffix}", _encode(figure, suffix))
     return image
+
+
+def remove_figure(folder: Path, name: str) -> None:
+    for suffix in _PRINTED:
+        (folder / f"{name}.{suffix}").unlink(missing_ok=True)
 
 
 def render(template: str, **values: Any) -> str:
     """A page from a template of this package, with every value escaped."""
     environment = Environment(
-        loader=PackageLoader("iclscope.report", "."),
+        loader=PackageLoader("iclscope.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

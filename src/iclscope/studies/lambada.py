@@ -19,7 +19,7 @@ from iclscope.llm.jobs import Job, in_lines
 from iclscope.llm.models import load
 from iclscope.llm.scorer import Scorer
 from iclscope.llm.tokens import Encoder, Query
-from iclscope.report.audit_advice import points
+from iclscope.report.audit.advice import points
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
 from iclscope.studies.base import Claim, Outcome, Request, judge
 

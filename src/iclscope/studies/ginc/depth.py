@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from iclscope.report.grid import key
-from iclscope.report.style import PALETTE, WIDTH
+from iclscope.report.style import PALETTE, WIDTH, key
 from iclscope.runs.folder import Run
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.ginc.design import TRANSFORMER, Variants, results

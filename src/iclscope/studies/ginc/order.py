@@ -12,8 +12,7 @@ from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.intervals import student
-from iclscope.report.grid import key
-from iclscope.report.style import BLUE, RED, WIDTH
+from iclscope.report.style import BLUE, RED, WIDTH, key
 from iclscope.runs.folder import RunFolder
 from iclscope.seeds import stream
 from iclscope.studies.base import Claim, Outcome, Request, judge

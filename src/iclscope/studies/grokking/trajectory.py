@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from iclscope.report.figures import step_axis
+from iclscope.report.figures.shared import step_axis
 from iclscope.report.style import BLUE, GREY, WIDTH
 from iclscope.runs.folder import Run
 from iclscope.studies.base import Claim, Outcome, Request

@@ -7,8 +7,8 @@ import torch
 from matplotlib.figure import Figure
 
 from iclscope.intervals import student, wilson
-from iclscope.report.grid import examples_axis, key
-from iclscope.report.style import BLUE, DASHED, PALETTE, WIDTH
+from iclscope.report.grid import examples_axis
+from iclscope.report.style import BLUE, DASHED, PALETTE, WIDTH, key
 from iclscope.seeds import stream
 from iclscope.studies.base import Claim, Outcome, Request, judge
 from iclscope.studies.seeds import chosen_seeds

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from iclscope.intervals import Z
-from iclscope.report.figures import column, finish, reference_style, split_colours, step_axis
+from iclscope.report.figures.shared import column, finish, reference_style, split_colours, step_axis
 from iclscope.report.style import BLUE, WIDTH, logarithmic
 from iclscope.runs.folder import Run
 

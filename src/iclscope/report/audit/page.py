@@ -6,9 +6,9 @@ from pathlib import Path
 
 from iclscope.files.atomic import write_atomically
 from iclscope.files.delimited import to_csv
-from iclscope.report import audit_figures
-from iclscope.report.audit_advice import RISKS, Record, points, written
-from iclscope.report.style import render, save_figure, styled
+from iclscope.report.audit import figures
+from iclscope.report.audit.advice import RISKS, Record, points, written
+from iclscope.report.style import remove_figure, render, save_figure, styled
 from iclscope.runs.formats import write_record
 
 _RISKIEST = 10
@@ -16,7 +16,7 @@ _RISKIEST = 10
 
 def write_audit(summary: Record, rows: Sequence[Record], folder: Path) -> dict[str, str]:
     """Returns where the folder, the page and the CSV are."""
-    page, table, figures = folder / "report.html", folder / "items.csv", folder / "figures"
+    page, table, prints = folder / "report.html", folder / "items.csv", folder / "figures"
     write_record(folder / "summary.json", summary)
     write_atomically(folder / "prompt.txt", summary["prompt"])
     columns = list(dict.fromkeys(name for row in rows for name in row))
@@ -24,11 +24,10 @@ def write_audit(summary: Record, rows: Sequence[Record], folder: Path) -> dict[s
     write_atomically(table, to_csv([columns, *cells]))
     with styled(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The table gives labels that the font lacks.
-        drawn = audit_figures.draw(summary)
-        images = {name: save_figure(figure, figures, name) for name, figure in drawn.items()}
-    for name in audit_figures.NAMES - drawn.keys():  # Left by an audit with other settings.
-        for suffix in ("pdf", "png"):
-            (figures / f"{name}.{suffix}").unlink(missing_ok=True)
+        drawn = figures.draw(summary)
+        images = {name: save_figure(figure, prints, name) for name, figure in drawn.items()}
+    for name in figures.NAMES - drawn.keys():  # Left by an audit with other settings.
+        remove_figure(prints, name)
     html = render(
         "audit.html.jinja",
         audit=summary,

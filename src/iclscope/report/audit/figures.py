@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from iclscope.report.audit_advice import RISKS, Record
+from iclscope.report.audit.advice import RISKS, Record
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
 
 NAMES = {"examples", "order", "labels", "bias", "risk"}

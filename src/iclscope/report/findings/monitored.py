@@ -6,13 +6,17 @@ from itertools import takewhile
 from iclscope.monitor.rule import SURE_AT_FIRST
 from iclscope.runs.folder import Run
 
-HEADLINES = {
+_HEADLINES = {
     "untrained": "The model has become no surer since the monitor began",
     "learning": "The model is learning",
     "memorising": "The model is memorising",
     "generalising": "The model is generalising",
 }
 _FEW_PROMPTS = 32
+
+
+def headline(run: Run) -> str:
+    return _HEADLINES[run.summary["phase"]]
 
 
 def evidence(run: Run) -> str:

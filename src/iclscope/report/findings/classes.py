@@ -1,7 +1,8 @@
-"""What happened in a run, in plain words."""
+"""What happened in a run whose answers are classes, in plain words."""
 
 from iclscope.monitor import phases
-from iclscope.report import grid, monitored_finding, regression_finding
+from iclscope.report import grid
+from iclscope.report.findings.regression import IRREDUCIBLE
 from iclscope.runs.folder import Run
 
 _HEADLINES = {
@@ -18,10 +19,6 @@ _DELAY = 3  # Held-out accuracy that comes this many times as late as training a
 
 def headline(run: Run) -> str:
     """The phase leads only where the run has no surer measure of what the model has become."""
-    if run.monitored:
-        return monitored_finding.HEADLINES[run.summary["phase"]]
-    if run.real:
-        return regression_finding.headline(run)
     if "grid" not in run.probes:
         return _HEADLINES[run.summary["phase"]]
     if grid.rise_with_examples(run.probes["grid"]["rows"]).clear:
@@ -29,51 +26,16 @@ def headline(run: Run) -> str:
     return "The model shows no clear learning in context"
 
 
-def finding(run: Run) -> str:
-    return f"{headline(run)}. {evidence(run)}"
-
-
 def evidence(run: Run) -> str:
-    if run.monitored:
-        return monitored_finding.evidence(run)
-    if run.real:
-        return regression_finding.evidence(run)
     if "grid" in run.probes:
         return f"{_few_shot(run)} {_beside_exact(run)}"
     return f"{_uncertainty(run)} {_accuracy(run)}"
 
 
 def caveats(run: Run) -> list[str]:
-    """What a reader must know before quoting the finding."""
-    summary, task = run.summary, run.setup["task"]
-    final = summary["final"][task["held_out"]]
-    notes = []
-    if summary["steps"] < summary["planned_steps"]:
-        notes.append(
-            f"The run is unfinished, at step {summary['steps']:,} of {summary['planned_steps']:,}."
-        )
-    if run.monitored:
-        notes += monitored_finding.caveats(run)
-    elif run.real or "sequence_loss" in summary["final"][task["seen"]]:
-        notes.append(
-            "The phase rules expect AU to fall near zero. Here some of it is irreducible, so do "
-            "not rely on the phase."
-        )
-        notes += _undefined(run)
-    else:
-        notes += _label_caveats(run)
-    if (share := final.get("initial_curvature_share", 0)) > 0.5:
-        notes.append(
-            f"{share:.0%} of IVON's curvature is still its initial value, so EU reflects the "
-            "chosen noise more than the data. Train for longer, or lower "
-            f"{'beta2' if run.monitored else 'ivon.beta2'}."
-        )
-    if departures := len(run.setup["departures"]):
-        notes.append(
-            f"The run departs from the paper's set-up in {departures} "
-            f"setting{'s' * (departures > 1)}, which the report lists."
-        )
-    return notes
+    if "sequence_loss" in run.summary["final"][run.setup["task"]["seen"]]:
+        return [IRREDUCIBLE, *_undefined(run)]
+    return _label_caveats(run)
 
 
 def _few_shot(run: Run) -> str:

@@ -1,35 +1,29 @@
-"""The figures of a run, sized for the text width of a paper."""
+"""The figures of a run whose answers are classes."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from iclscope.intervals import Z, wilson
-from iclscope.report.finding import ENOUGH
-from iclscope.report.grid import by_length, examples_axis, grid_legend
-from iclscope.report.style import (
-    BLUE,
-    DASHED,
-    GREEN,
-    GREY,
-    ORANGE,
-    PALETTE,
-    PINK,
-    RED,
-    SKY,
-    WIDTH,
-    footnote,
+from iclscope.report.figures.shared import (
+    HELD_OUT,
+    SEEN,
+    column,
+    finish,
+    note_departures,
+    reference_style,
+    split_colours,
+    step_axis,
 )
+from iclscope.report.findings.classes import ENOUGH
+from iclscope.report.grid import by_length, examples_axis, grid_legend
+from iclscope.report.style import DASHED, PALETTE, SKY, WIDTH
 from iclscope.runs.folder import Run
 from iclscope.runs.formats import Row
 
-_HELD_OUT, _SEEN, _SUBSET = BLUE, GREY, SKY
-_REFERENCES = {"memorising": (RED, (0, (1.5, 1.5))), "generalising": (GREEN, (0, (5, 2)))}
+_SUBSET = SKY
 _EVENTS = {"eu_peak": "EU peak", "eu_collapse": "EU collapse", "accuracy_90": "accuracy 0.90"}
 _UNCERTAINTIES = {"epistemic": "EU (nats)", "aleatoric": "AU (nats)"}
 
@@ -39,7 +33,7 @@ def trajectory(run: Run) -> Figure:
     task = run.setup["task"]
     figure = Figure(figsize=(WIDTH, 5.2))
     panels = figure.subplots(3, 1, sharex=True, height_ratios=[3, 3, 2])
-    for split, colour in ((task["seen"], _SEEN), (task["held_out"], _HELD_OUT)):
+    for split, colour in ((task["seen"], SEEN), (task["held_out"], HELD_OUT)):
         rows, steps = run.rows_of(split), run.series(split, "step")
         _accuracy(panels[0], steps, rows, colour, f"{split}: {task['splits'][split]}")
         for panel, metric in zip(panels[1:], _UNCERTAINTIES, strict=True):
@@ -61,7 +55,7 @@ def splits(run: Run) -> Figure:
     panels = figure.subplots(-(-len(task["splits"]) // 2), 2, sharex=True, sharey=True).flatten()
     for panel, (split, phrase) in zip(panels, task["splits"].items(), strict=False):
         rows, steps = run.rows_of(split), run.series(split, "step")
-        _accuracy(panel, steps, rows, _HELD_OUT, "model")
+        _accuracy(panel, steps, rows, HELD_OUT, "model")
         for name, subset in task["subsets"].items():
             if rows[0][f"prompts_{name}"] >= ENOUGH:
                 values = column(rows, f"accuracy_{name}")
@@ -92,10 +86,10 @@ def probe(run: Run, kind: str) -> Figure:
     rows, values = sweep["rows"], [row["value"] for row in sweep["rows"]]
     figure = Figure(figsize=(WIDTH, 2.6))
     panels = figure.subplots(1, 3, sharex=True)
-    _accuracy(panels[0], values, rows, _HELD_OUT, f"model on {sweep['split']}")
+    _accuracy(panels[0], values, rows, HELD_OUT, f"model on {sweep['split']}")
     panels[0].set_ylabel("Accuracy")
     for panel, metric in zip(panels[1:], _UNCERTAINTIES, strict=True):
-        _uncertainty(panel, values, rows, metric, _HELD_OUT)
+        _uncertainty(panel, values, rows, metric, HELD_OUT)
     for panel in panels:
         panel.lines[0].set(marker="o", markersize=2.5)
         panel.set_xlabel(sweep["label"])
@@ -140,7 +134,7 @@ def distance(run: Run) -> Figure:
     figure, task = Figure(figsize=(WIDTH, 2.9)), run.setup["task"]
     loss, kl = figure.subplots(1, 2, sharex=True)
     steps, exact = run.series(task["seen"], "step"), run.setup["references"][task["seen"]]
-    loss.plot(steps, run.series(task["seen"], "sequence_loss"), color=_SEEN)
+    loss.plot(steps, run.series(task["seen"], "sequence_loss"), color=SEEN)
     loss.axhline(exact["memorising"]["sequence_loss"], **reference_style("memorising"))
     for split, colour in split_colours(run).items():
         values = column(run.rows_of(split), "kl_memorising")
@@ -151,31 +145,6 @@ def distance(run: Run) -> Figure:
         step_axis(panel, run)
         panel.set_xlabel("Training step")
     return finish(figure, run)
-
-
-def position(run: Run) -> Figure:
-    """Where the model stands between the two exact predictors, over training."""
-    figure, task = Figure(figsize=(WIDTH, 2.8)), run.setup["task"]
-    panel = figure.subplots()
-    for split, colour in split_colours(run).items():
-        values = np.array([row.get("memorisation") for row in run.rows_of(split)], dtype=float)
-        if np.isfinite(values).any():
-            label = f"{split}: {task['splits'][split]}"
-            panel.plot(run.series(split, "step"), values, color=colour, label=label)
-    panel.set_yticks([0, 0.5, 1], ["generalising: 0", "0.5", "memorising: 1"])
-    panel.set(xlabel="Training step", ylim=(-0.04, 1.04))
-    step_axis(panel, run)
-    return finish(figure, run)
-
-
-def split_colours(run: Run) -> dict[str, str]:
-    task, spare = run.setup["task"], iter((PINK, ORANGE))
-    fixed = {task["seen"]: _SEEN, task["held_out"]: _HELD_OUT}
-    return {split: fixed.get(split) or next(spare) for split in task["splits"]}
-
-
-def column(rows: Sequence[Row], metric: str) -> np.ndarray:
-    return np.array([row[metric] for row in rows], dtype=float)  # None becomes a gap in the line.
 
 
 def _accuracy(panel: Axes, x: list[float], rows: Sequence[Row], colour: str, label: str) -> None:
@@ -195,12 +164,6 @@ def _uncertainty(
         half = Z * column(rows, "epistemic_se")
         panel.fill_between(x, values - half, values + half, color=colour, alpha=0.2, linewidth=0)
     panel.set_ylabel(_UNCERTAINTIES[metric])
-
-
-def reference_style(name: str) -> dict[str, Any]:
-    colour, dashes = _REFERENCES.get(name, ("#000000", "-."))
-    label = f"exact {name} predictor"
-    return {"color": colour, "linestyle": dashes, "linewidth": 1.2, "label": label}
 
 
 def _mark_events(panels: Sequence[Axes], run: Run) -> None:
@@ -224,28 +187,3 @@ def _mark_events(panels: Sequence[Axes], run: Run) -> None:
             ha="right" if step > 0.93 * span else "center",
             fontsize=8,
         )
-
-
-def step_axis(panel: Axes, run: Run) -> None:
-    panel.set_xlim(0, max(1, run.summary["steps"]))
-    panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-
-
-def finish(figure: Figure, run: Run) -> Figure:
-    keys: dict[str, Any] = {}
-    for panel in figure.axes:
-        handles, labels = panel.get_legend_handles_labels()
-        keys |= dict(zip(labels, handles, strict=True))
-    figure.legend(keys.values(), keys, loc="outside upper center", ncols=3 if len(keys) == 3 else 2)
-    return note_departures(figure, run)
-
-
-def note_departures(figure: Figure, run: Run) -> Figure:
-    # A setting that names a file is shown without its folder.
-    departures = [f"{e['key']}={PurePath(str(e['here'])).name}" for e in run.setup["departures"]]
-    if departures:
-        more = f" and {len(departures) - 4} more" if len(departures) > 4 else ""
-        note = f"Departs from the paper: {', '.join(departures[:4])}{more}."
-        footnote(figure, note)
-    return figure

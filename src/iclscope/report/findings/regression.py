@@ -4,7 +4,11 @@ from typing import Any
 
 from iclscope.runs.folder import Run
 
-_NEAR = 0.25  # A position within this of 0 or 1 is at that predictor's end of the line.
+NEAR = 0.25  # A position within this of 0 or 1 is at that predictor's end of the line.
+IRREDUCIBLE = (
+    "The phase rules expect AU to fall near zero. Here some of it is irreducible, so do not rely "
+    "on the phase."
+)
 
 
 def headline(run: Run) -> str:
@@ -14,10 +18,10 @@ def headline(run: Run) -> str:
     if all(seen[-1][f"distance_{name}"] > seen[0][f"distance_{name}"] / 2 for name in names):
         return "The model is not yet near a Bayes estimator"
     position = final.get("memorisation")
-    if position is None or position < _NEAR:
+    if position is None or position < NEAR:
         return f"The model generalises, like {names['generalising']}"
     # Such a model was never trained on new tasks, so there it need only lean the same way.
-    if position > 0.5 and (seen[-1]["memorisation"] or 0) > 1 - _NEAR:
+    if position > 0.5 and (seen[-1]["memorisation"] or 0) > 1 - NEAR:
         return f"The model has memorised its tasks, like {names['memorising']}"
     return f"The model is between {names['memorising']} and {names['generalising']}"
 
@@ -38,6 +42,10 @@ def evidence(run: Run) -> str:
         f"{words} Those two are {apart:.2g} apart. On the line from {names['generalising']} (0) "
         f"to {names['memorising']} (1), the model stands at {final['memorisation']:.2f}{also}."
     )
+
+
+def caveats(run: Run) -> list[str]:
+    return [IRREDUCIBLE]
 
 
 def _on_new_tasks(run: Run) -> tuple[dict[str, str], dict[str, Any], dict[str, Any]]:

@@ -4,12 +4,15 @@ Its answers may be random by nature, which the phase rules do not expect, so the
 predictors lead.
 """
 
-from iclscope.report import finding as general
+from iclscope.report.findings import classes, regression
+from iclscope.report.findings.regression import NEAR
 from iclscope.runs.folder import Run
 from iclscope.runs.formats import Row
 
-_NEAR = 0.25  # A position within this of 0 or 1 is at that predictor's end of the line.
-_PHASE = "The phase rules expect AU to fall near zero."
+_RANDOM = (
+    "The phase rules expect AU to fall near zero. If this task's answers are random, do not rely "
+    "on the phase."
+)
 
 
 def headline(run: Run) -> str:
@@ -26,7 +29,7 @@ def headline(run: Run) -> str:
     name = near[0]
     if (position := last.get("memorisation")) is not None:
         name = "generalising" if position < 0.5 else "memorising"
-        if _NEAR <= position <= 1 - _NEAR or name not in near:
+        if NEAR <= position <= 1 - NEAR or name not in near:
             return "The model is between the memorising and the generalising predictor"
     return f"The model has moved toward the {name} predictor"
 
@@ -53,15 +56,8 @@ def evidence(run: Run) -> str:
     return words
 
 
-def finding(run: Run) -> str:
-    return f"{headline(run)}. {evidence(run)}"
-
-
 def caveats(run: Run) -> list[str]:
-    notes = general.caveats(run)
-    if not run.real:
-        notes.append(f"{_PHASE} If this task's answers are random, do not rely on the phase.")
-    return notes
+    return regression.caveats(run) if run.real else [*classes.caveats(run), _RANDOM]
 
 
 def _ends(run: Run) -> tuple[Row, Row]:

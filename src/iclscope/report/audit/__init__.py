@@ -1,0 +1,1 @@
+"""The words, figures and files of an audit."""
