@@ -3,12 +3,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 from iclscope.intervals import wilson
 from iclscope.report.figures import classes
 from iclscope.report.findings import finding
 from iclscope.report.page import write_report
+from iclscope.report.style import logarithmic, styled
 from iclscope.report.words import duration
 
 
@@ -96,3 +98,13 @@ def test_the_interval_agrees_with_scipy(right):
 def test_durations():
     words = [duration(seconds) for seconds in (0.025, 42, 150, 7200, 2e7)]
     assert words == ["25 ms", "42 s", "2.5 min", "2.0 h", "231 days"]
+
+
+@pytest.mark.parametrize("ends", [(0.61, 0.68), (1.05, 1.4), (5.5, 9.5), (5.5, 19), (3, 90)])
+def test_a_log_axis_has_labels_however_narrow_its_range(ends):
+    with styled():
+        panel = Figure().subplots()
+        logarithmic(panel, "y")
+        panel.set_ylim(ends)
+        labels = [label.get_text() for label in panel.get_yticklabels(which="both")]
+    assert 2 <= sum(ends[0] <= float(text) <= ends[1] for text in labels if text) <= 9

@@ -45,6 +45,8 @@ _STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "svg.hashsalt": "iclscope",
 }
+# On a log axis whose ends are within a ratio: the first digits of the minor ticks with a label.
+_LABELLED = ((3, "123456789"), (5, "23457"), (100, "25"))
 _PRINTED = ("pdf", "png")
 # No dates, so that the same figure gives the same bytes.
 _METADATA: dict[str, dict[str, Any]] = {
@@ -66,9 +68,10 @@ def logarithmic(panel: Axes, axis: Literal["x", "y"]) -> None:
     ticks.set_major_formatter("{x:g}")
 
     def between(value: float, _: object) -> str:
-        """The 2s and 5s too, where there are few powers of ten to read from."""
-        low, high = ticks.get_view_interval()
-        return f"{value:g}" if high < 100 * low and f"{value:.0e}"[0] in "25" else ""
+        """The narrower the range, the more of the ticks between powers of ten are labelled."""
+        low, high = sorted(ticks.get_view_interval())
+        digits = next((own for ratio, own in _LABELLED if high < ratio * low), "")
+        return f"{value:g}" if f"{value:.0e}"[0] in digits else ""
 
     ticks.set_minor_formatter(between)
 

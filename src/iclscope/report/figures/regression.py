@@ -39,8 +39,7 @@ def trajectory(run: Run) -> Figure:
     if task["references"]:
         label = "Δ from the model to each" if run.real else "KL(exact ‖ model) (nats)"
         columns[0][1].set_ylabel(label)
-        low, high = columns[0][1].get_ylim()
-        for panel in columns[:, 1] if high > 3 * low else ():  # Or a log axis would have no label.
+        for panel in columns[:, 1]:
             logarithmic(panel, "y")
     figure.align_ylabels()
     return finish(figure, run)
