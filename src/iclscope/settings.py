@@ -37,6 +37,13 @@ def verbatim(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"verbatim": True})
 
 
+def spelled(value: object) -> str:
+    """A setting's value as a user writes it: `true` and `null`, not Python's words for them."""
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
     flat: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from iclscope.intervals import wilson
 from iclscope.report.figures import classes
-from iclscope.report.findings import finding
+from iclscope.report.findings import departures_of, finding
 from iclscope.report.page import write_report
 from iclscope.report.style import logarithmic, styled
 from iclscope.report.words import duration
@@ -68,6 +68,12 @@ def test_a_subset_is_quoted_only_if_it_is_large_enough(finished, count, words):
     run = retold(finished.read(), "generalising", 0.95)
     run.summary["final"]["ood_val"]["prompts_no_ratio"] = count
     assert any(words in note for note in finding(run).caveats)
+
+
+def test_a_departure_is_spelled_as_it_would_be_typed(finished):
+    found = departures_of(finished.read(), but=["task.p"])
+    assert {"task.balanced=false", "model.init_std=null", "model.width=16"} < set(found)
+    assert "task.p=5" not in found
 
 
 def test_the_trajectory_draws_the_stored_readings_and_events(finished):

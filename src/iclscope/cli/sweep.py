@@ -10,6 +10,7 @@ from iclscope.cli.display import paragraph, print_table, printable, say
 from iclscope.cli.output import AsJson, emit, resumable
 from iclscope.errors import UserError
 from iclscope.report.words import duration, metric
+from iclscope.settings import spelled
 from iclscope.sweeps.placement import Placement
 
 Entry = dict[str, Any]
@@ -96,7 +97,9 @@ def _print_results(record: dict[str, Any]) -> None:
 
 def _print_grid(runs: list[Entry], titles: list[str], cells: Callable[[Entry], list[str]]) -> None:
     keys = _independent([run["settings"] for run in runs])
-    rows = ([*(str(run["settings"][k]) for k in keys), run["status"], *cells(run)] for run in runs)
+    rows = (
+        [*(spelled(run["settings"][k]) for k in keys), run["status"], *cells(run)] for run in runs
+    )
     print_table([*keys, "status", *titles], rows)
 
 

@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 
 from iclscope.files.atomic import write_atomically
 from iclscope.report.words import duration, metric
+from iclscope.settings import spelled
 
 WIDTH = 7.0  # Inches: the text width of a paper.
 # The Okabe-Ito palette, which colour-blind readers can tell apart.
@@ -109,7 +110,9 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(duration=duration, metric=metric, count="{:,}".format)
+    environment.filters.update(
+        duration=duration, metric=metric, count="{:,}".format, spelled=spelled
+    )
     return environment.get_template(template).render(**values)
 
 

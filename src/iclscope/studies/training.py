@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from iclscope.errors import UserError
+from iclscope.report.findings import departures_of
 from iclscope.runs.folder import Run, RunFolder
 from iclscope.settings import flatten
 from iclscope.studies.base import Rehearsed, Request
@@ -75,5 +76,4 @@ def train_all(
 
 def departures(runs: Sequence[Run], varied: Sequence[str] = ()) -> list[str]:
     """How the first run departs from its paper, less the keys that the study varies."""
-    entries = [entry for entry in runs[0].setup["departures"] if entry["key"] not in varied]
-    return [f"{entry['key']}={entry['here']}" for entry in entries]
+    return departures_of(runs[0], but=varied)

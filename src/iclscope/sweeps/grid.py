@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from iclscope.errors import UserError
-from iclscope.settings import flatten
+from iclscope.settings import flatten, spelled
 from iclscope.sweeps.jobs import Job
 from iclscope.training.config import RunConfig
 from iclscope.training.opening import build_task
@@ -29,7 +29,8 @@ class Cell:
 
     @property
     def name(self) -> str:
-        return " ".join(f"{key}={value}" for key, value in self.settings.items()) or self.path.name
+        pairs = (f"{key}={spelled(value)}" for key, value in self.settings.items())
+        return " ".join(pairs) or self.path.name
 
 
 def expand(source: str, arguments: Sequence[str], runs: Path, reports: bool) -> list[Cell]:

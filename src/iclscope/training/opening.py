@@ -9,7 +9,7 @@ from torch import nn
 from iclscope.errors import UserError
 from iclscope.runs.checkpoints import Checkpoint, load_checkpoint
 from iclscope.runs.folder import RunFolder
-from iclscope.settings import flatten
+from iclscope.settings import flatten, spelled
 from iclscope.tasks import find_family
 from iclscope.tasks.base import Task
 from iclscope.tasks.custom.source import class_name, find_source, is_custom
@@ -68,7 +68,7 @@ def check_same_run(config: RunConfig, folder: RunFolder) -> None:
         _check_same_code(family, folder)
         stored, wanted = (flatten(asdict(c)) for c in (stored_config(folder, family), config))
     changes = [
-        f"{key}={stored.get(key)}, not {value}"
+        f"{key}={spelled(stored.get(key))}, not {spelled(value)}"
         for key, value in wanted.items()
         if key != "device" and stored.get(key) != value
     ]

@@ -1,7 +1,6 @@
 """What the figures of every kind of run have in common."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from iclscope.report.findings import departures_of
 from iclscope.report.style import BLUE, GREEN, GREY, ORANGE, PINK, RED, WIDTH, footnote
 from iclscope.runs.folder import Run
 from iclscope.runs.formats import Row
@@ -64,9 +64,7 @@ def finish(figure: Figure, run: Run) -> Figure:
 
 
 def note_departures(figure: Figure, run: Run) -> Figure:
-    # A setting that names a file is shown without its folder.
-    departures = [f"{e['key']}={PurePath(str(e['here'])).name}" for e in run.setup["departures"]]
-    if departures:
+    if departures := departures_of(run):
         more = f" and {len(departures) - 4} more" if len(departures) > 4 else ""
         note = f"Departs from the paper: {', '.join(departures[:4])}{more}."
         footnote(figure, note)

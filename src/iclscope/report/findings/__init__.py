@@ -3,10 +3,13 @@
 Each kind of run has a module with its `headline`, `evidence` and `caveats`.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from iclscope.report.findings import classes, custom, monitored, regression
 from iclscope.runs.folder import Run
+from iclscope.settings import spelled
 
 _KINDS = {"classes": classes, "custom": custom, "monitored": monitored, "regression": regression}
 
@@ -35,6 +38,12 @@ def kind_of(run: Run) -> str:
 def finding(run: Run) -> Finding:
     kind = _KINDS[kind_of(run)]
     return Finding(kind.headline(run), kind.evidence(run), _caveats(run, kind.caveats(run)))
+
+
+def departures_of(run: Run, but: Container[str] = ()) -> list[str]:
+    """`key=value` for each setting that is not the paper's. A file is named without its folder."""
+    entries = (entry for entry in run.setup["departures"] if entry["key"] not in but)
+    return [f"{entry['key']}={PurePath(spelled(entry['here'])).name}" for entry in entries]
 
 
 def _caveats(run: Run, own: list[str]) -> list[str]:
