@@ -3,8 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy.integrate import solve_ivp
 
+from iclscope import Monitor
 from iclscope.theory import linear
 from iclscope.theory.linear import Flow, Precisions
 
@@ -81,6 +83,13 @@ def test_a_design_of_the_users_own_is_drawn_beside_a_run(ask, finished):
     record = ask("theory", "linear", *keys)
     assert record["delay"]["sample"] == pytest.approx(np.log(8) / (2 * (1 / 8 + 1e-4)))
     assert [Path(name).exists() for name in record["figures"]] == [True, True]
+
+
+def test_a_monitors_folder_has_no_accuracy_to_draw_beside(refusal):
+    model, x = torch.nn.Linear(2, 3), torch.randn(16, 2)
+    Monitor(model, seen=x, held_out=-x, out="watched").observe(0)
+    keys = "--dim", 4, "--out", "drawn", "--beside", "watched"
+    assert "has no accuracy to draw" in refusal("theory", "linear", *keys)
 
 
 @pytest.mark.parametrize(

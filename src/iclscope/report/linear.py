@@ -34,7 +34,7 @@ _DOTS: dict[str, Any] = {"linestyle": "none", "marker": "o", "markersize": 3}
 
 def write_figures(delay: Delay, seed: int, run: Run | None, folder: Path) -> list[Path]:
     """Each as a PDF, which is returned, and a PNG."""
-    if run and run.real:
+    if run and (run.real or run.monitored):
         raise UserError(f"{run.name} has no accuracy to draw. Pass a run of grok as --beside.")
     with styled():
         drawn = {"linear": four_panels(delay, seed)}
