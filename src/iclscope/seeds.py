@@ -5,7 +5,11 @@ PyTorch's global generator, one stream never shifts another, and a checkpoint ne
 """
 
 import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
@@ -18,3 +22,15 @@ def derive(seed: int, *name: str | int) -> int:
 def stream(seed: int, *name: str | int, device: torch.device | str = "cpu") -> torch.Generator:
     """A fresh generator at the start of the named stream."""
     return torch.Generator(device).manual_seed(derive(seed, *name))
+
+
+@contextmanager
+def global_generators_kept() -> Iterator[None]:
+    """Around other people's code: Python's, NumPy's and PyTorch's CPU generator are put back."""
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(before[2])

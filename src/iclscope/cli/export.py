@@ -8,6 +8,7 @@ import typer
 from iclscope.cli.display import printable, say
 from iclscope.cli.output import AsJson, Overrides, emit
 from iclscope.errors import UserError
+from iclscope.files.folders import is_foreign
 
 
 def export(
@@ -27,7 +28,7 @@ def export(
     config, out = load_config(source, overrides or ()), out.expanduser()
     if config.task.family != "hmm":
         raise UserError(f"{source} is not an HMM task, and only those are exported. Try ginc.")
-    if out.is_file() or any(out.glob("[!.]*")):
+    if is_foreign(out):
         raise UserError(f"{out} is not empty. Pass a new or empty folder as --out.")
     files = []
     for name, text in export_files(

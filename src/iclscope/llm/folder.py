@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from iclscope.errors import UserError
+from iclscope.files.folders import is_foreign
 from iclscope.files.locking import sole_writer
 
 
@@ -13,11 +14,11 @@ class AuditFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.scores = path / "scores"
+        self._marker = self.scores / ".audit"
 
     def check(self, inputs: Iterable[object]) -> None:
         """Refuse to write among somebody else's files, or over the data."""
-        entries = [entry for entry in self.path.glob("*") if not entry.name.startswith(".")]
-        if self.path.is_file() or (entries and not (self.scores / ".audit").exists()):
+        if is_foreign(self.path, self._marker):
             raise UserError(
                 f"{self.path} is not an audit's folder. Pass a new or empty one as --out."
             )
@@ -33,6 +34,6 @@ class AuditFolder:
     def lock(self) -> Iterator[None]:
         """Hold the folder against other writers."""
         self.scores.mkdir(parents=True, exist_ok=True)
-        (self.scores / ".audit").touch()
+        self._marker.touch()
         with sole_writer(self.path, "audit"):
             yield

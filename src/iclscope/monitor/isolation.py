@@ -1,15 +1,14 @@
 """Running somebody's model and loader in the middle of their training, without a trace."""
 
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import torch
 from torch import nn
 
 from iclscope.posteriors.calls import evaluating
+from iclscope.seeds import global_generators_kept
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -25,9 +24,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     devices = {weight.device for weight in model.parameters()}
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not buffer.is_sparse]
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(global_generators_kept())
         for device in devices:
             if device.type != "cpu":
                 stack.enter_context(torch.random.fork_rng([device], device_type=device.type))

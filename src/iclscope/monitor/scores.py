@@ -2,9 +2,9 @@
 
 import math
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
-from scipy.stats import spearmanr
+from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
 
 from iclscope.prompts import Prompts
@@ -58,21 +58,23 @@ def compare(
     metrics = {f"kl_{name}": _mean((cross - entropy(log_probs))[defined].clamp(min=0))}
     if isinstance(exact, Uncertainty):
         # Below this the exact value is rounding error, and its order means nothing.
-        theirs = exact.epistemic[defined].round(decimals=9)
-        metrics[f"epistemic_correlation_{name}"] = _spearman(split.epistemic[defined], theirs)
+        ours, theirs = split.epistemic[defined], exact.epistemic[defined].round(decimals=9)
+        metrics[f"epistemic_correlation_{name}"] = rank_correlation(ours.numpy(), theirs.numpy())
     return metrics
+
+
+def rank_correlation(a: Real[np.ndarray, " n"], b: Real[np.ndarray, " n"]) -> float | None:
+    """Spearman's. None where either side has one value only."""
+    from scipy.stats import spearmanr  # Slow to import, and most runs have no use for it.
+
+    if min(len(np.unique(a)), len(np.unique(b))) < 2:
+        return None
+    return float(spearmanr(a, b).statistic)
 
 
 def _prediction(exact: Exact) -> tuple[Float[Tensor, "batch classes"], Bool[Tensor, " batch"]]:
     log_probs = exact.log_probs if isinstance(exact, Uncertainty) else exact
     return log_probs, log_probs.isfinite().any(-1)
-
-
-def _spearman(a: Float[Tensor, " n"], b: Float[Tensor, " n"]) -> float | None:
-    """None where either side has one value only."""
-    if min(len(a.unique()), len(b.unique())) < 2:
-        return None
-    return float(spearmanr(a, b).statistic)
 
 
 def _labelled(log_probs: Float[Tensor, "batch classes"], prompts: Prompts) -> Metrics:

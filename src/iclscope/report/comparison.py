@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
+from iclscope.files.folders import is_foreign
 from iclscope.files.locking import sole_writer
 from iclscope.report.figures.shared import column
 from iclscope.report.findings import finding
@@ -49,7 +50,7 @@ def write_comparison(folders: Sequence[RunFolder], runs: Sequence[Run], out: Pat
         )
     if (out / _RECORD).exists():
         read_record(out / _RECORD, ("runs",), "Delete it, and repeat the command.")
-    elif out.is_file() or any(out.glob("[!.]*")):
+    elif is_foreign(out):
         raise UserError(
             f"{out} exists and is not a comparison. Pass a new or empty folder as --out."
         )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from iclscope.intervals import quantiles, student
+from iclscope.monitor.scores import rank_correlation
 from iclscope.studies.base import Claim, Verdict, judge
 
 
@@ -78,11 +79,6 @@ def count_claim(name: str, paper: str, event: str, seen: Sequence[bool], detail:
     return Claim(name, paper, rule, verdict, f"On {sum(seen)} of {len(seen)} seeds. {detail}")
 
 
-def rank_correlations(first: np.ndarray, second: np.ndarray) -> list[float]:
-    """Spearman's, for each seed's row. NaN where a row has one value only."""
-    from scipy.stats import spearmanr
-
-    return [
-        spearmanr(a, b).statistic if np.ptp(a) > 0 and np.ptp(b) > 0 else math.nan
-        for a, b in zip(first, second, strict=True)
-    ]
+def rank_correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each seed's row. NaN where a row has one value only."""
+    return np.array([rank_correlation(a, b) for a, b in zip(first, second, strict=True)], float)

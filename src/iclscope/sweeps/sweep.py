@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
+from iclscope.files.folders import is_foreign
 from iclscope.files.locking import sole_writer
 from iclscope.report.style import render
 from iclscope.runs.folder import Run, RunFolder
@@ -66,8 +67,7 @@ def run_sweep(cells: Sequence[Cell], placement: Placement, out: Path, say: Say) 
 
 def check_folder(out: Path) -> None:
     """Refuse a folder whose files a sweep would be mixed up with."""
-    visible = any(out.glob("[!.]*"))
-    if out.is_file() or (visible and not (out / RECORD).exists()):
+    if is_foreign(out, out / RECORD):
         raise UserError(f"{out} exists and is not a sweep. Pass a new or empty folder as --out.")
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.prompts import Prompts, Tokens
-from iclscope.seeds import derive, stream
+from iclscope.seeds import derive, global_generators_kept, stream
 from iclscope.tasks.base import Condition, Description, Probe
 from iclscope.tasks.custom import contract
 from iclscope.tasks.custom.source import Source, blamed_on
@@ -122,18 +122,11 @@ class CustomTask:
         return contract.log_probs(f"{self._name}.{name}", answer, (*shape, self.layout.classes))
 
     def _call(self, seed: int, function: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:
-        """The global generators are put back afterwards."""
-        before = torch.get_rng_state(), np.random.get_state(), random.getstate()
-        torch.default_generator.manual_seed(seed)
-        np.random.seed(divmod(seed, 2**32))
-        random.seed(seed)
-        try:
-            with blamed_on(self.source.path):
-                return function(*args, **keys)
-        finally:
-            torch.set_rng_state(before[0])
-            np.random.set_state(before[1])
-            random.setstate(before[2])
+        with global_generators_kept(), blamed_on(self.source.path):
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(divmod(seed, 2**32))
+            random.seed(seed)
+            return function(*args, **keys)
 
 
 def _takes(function: Callable[..., Any], keywords: Mapping[str, float]) -> bool:
