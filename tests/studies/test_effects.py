@@ -50,3 +50,24 @@ def test_an_event_must_come_on_every_seed(seen, expected):
 def test_a_constant_row_has_no_rank_correlation():
     found = rank_correlations(np.array([[1, 2, 9], [1, 1, 1]]), np.array([[3, 2, 1], [1, 2, 3]]))
     assert found == pytest.approx([-1, np.nan], nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("gains", "gain", "flat"),
+    [
+        ([0.10, 0.11, 0.12], "holds", "does not hold"),
+        ([0.010, 0.011, 0.012], "holds", "holds"),
+        ([-0.10, -0.11, -0.12], "does not hold", "holds"),
+        ([-0.10, 0.0, 0.12], "inconclusive", "inconclusive"),
+        ([0.5], "inconclusive", "inconclusive"),
+    ],
+)
+def test_a_gain_and_the_lack_of_one_each_need_their_interval(gains, gain, flat):
+    assert verdict(Effect.gain("", gains, above=0)) == gain
+    assert verdict(Effect.gain("", gains, below=0.02)) == flat
+
+
+def test_a_gain_is_shown_in_points():
+    claim = effects_claim("", "", [Effect.gain("It", [0.10, 0.11, 0.12], below=0.02)])
+    assert claim.evidence == "It: +11.0 points (+8.5 to +13.5, 3 seeds)."
+    assert "lies below 2 points." in claim.rule

@@ -13,7 +13,6 @@ from iclscope.studies import training
 from iclscope.studies.base import Request, judge
 from iclscope.studies.catalogue import STUDIES
 from iclscope.studies.ginc import depth, order
-from iclscope.studies.seeds import flat_claim, gain_claim
 from iclscope.tasks.hmm.prompting import FewShot
 from iclscope.training.opening import restore
 
@@ -72,21 +71,6 @@ def test_each_model_of_the_paper_takes_steps_at_its_full_size(config):
     first, second = (learner.step(step).item() for step in (1, 2))
     assert config.model.width == 768
     assert second < first
-
-
-@pytest.mark.parametrize(
-    ("gains", "gain", "flat"),
-    [
-        ([0.10, 0.11, 0.12], "holds", "does not hold"),
-        ([0.010, 0.011, 0.012], "holds", "holds"),
-        ([-0.10, -0.11, -0.12], "does not hold", "holds"),
-        ([-0.10, 0.0, 0.12], "inconclusive", "inconclusive"),
-        ([0.5], "inconclusive", "inconclusive"),
-    ],
-)
-def test_verdicts_follow_the_interval(gains, gain, flat):
-    assert gain_claim("", "", "", gains).verdict == gain
-    assert flat_claim("", "", "", gains, 0.02).verdict == flat
 
 
 def test_a_claim_on_several_intervals_needs_them_all():

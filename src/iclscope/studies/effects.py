@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,19 +21,35 @@ class Effect:
     values: ArrayLike
     above: float = -math.inf
     below: float = math.inf
-    logarithms: bool = False
+    kind: Literal["plain", "factor", "points"] = "plain"
 
     @staticmethod
     def factor(name: str, logs: ArrayLike, above: float = 0, below: float = math.inf) -> "Effect":
         """A ratio, which is averaged and bounded by its logarithms."""
-        return Effect(name, logs, math.log(above) if above else -math.inf, math.log(below), True)
+        low = math.log(above) if above else -math.inf
+        return Effect(name, logs, low, math.log(below), "factor")
 
-    def show(self, value: float, form: str = "#.3g") -> str:
-        return f"{np.exp(value):{form}}×" if self.logarithms else f"{value:{form}}"
+    @staticmethod
+    def gain(
+        name: str, gains: ArrayLike, above: float = -math.inf, below: float = math.inf
+    ) -> "Effect":
+        """A difference in accuracy, which is shown in percentage points."""
+        return Effect(name, gains, above, below, "points")
+
+    @property
+    def unit(self) -> str:
+        return " points" * (self.kind == "points")
+
+    def show(self, value: float, form: str | None = None) -> str:
+        if self.kind == "points":
+            return f"{100 * value:{form or '+.1f'}}"
+        form = form or "#.3g"
+        return f"{np.exp(value):{form}}×" if self.kind == "factor" else f"{value:{form}}"
 
     def bounds_in_words(self) -> str:
         ends = (("above", self.above), ("below", self.below))
-        return " and ".join(f"{side} {self.show(x, 'g')}" for side, x in ends if math.isfinite(x))
+        words = (f"{side} {self.show(x, 'g')}" for side, x in ends if math.isfinite(x))
+        return " and ".join(words) + self.unit
 
 
 def effects_claim(
@@ -54,7 +71,7 @@ def effects_claim(
         if math.isfinite(effect.below):
             margins.append((effect.below - high, effect.below - low))
         if known:
-            centre = effect.show(np.median(values) if medians else values.mean())
+            centre = effect.show(np.median(values) if medians else values.mean()) + effect.unit
             spread = f"{effect.show(low)} to {effect.show(high)}, {len(values)} seeds"
             found = f"{centre} ({spread if len(values) > 1 else 'one seed, so no interval'})"
         else:

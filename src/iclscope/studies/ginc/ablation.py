@@ -2,9 +2,9 @@
 
 from iclscope.report.grid import rise_with_examples
 from iclscope.studies.base import Outcome, Request
+from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import FLAT, Variants, grid_of, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels
-from iclscope.studies.seeds import flat_claim
 from iclscope.studies.training import departures
 
 _BOTH = {"pretrained on concepts": (), "pretrained on random tokens": ("task.pretraining=random",)}
@@ -14,12 +14,16 @@ VARIANTS: dict[str, Variants] = {"laptop": _BOTH, "paper": _BOTH}
 def run(request: Request) -> Outcome:
     variants = results(request, VARIANTS[request.scale])
     usual, random = variants.values()
-    claim = flat_claim(
+    claim = effects_claim(
         "random transitions",
         "Pretraining on random transitions gives flat curves.",
-        "From no example to the most that fit, averaged over k",
-        [rise_with_examples(grid_of(run)).gain for run in random],
-        FLAT,
+        [
+            Effect.gain(
+                "From no example to the most that fit, averaged over k",
+                [rise_with_examples(grid_of(run)).gain for run in random],
+                below=FLAT,
+            )
+        ],
     )
     figure, rows = grid_panels(variants)
     return Outcome([claim], figure, CAPTION, rows, departures(usual))

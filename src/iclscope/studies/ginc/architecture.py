@@ -3,9 +3,9 @@
 import numpy as np
 
 from iclscope.studies.base import Outcome, Request
+from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import TRANSFORMER, Variants, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels, last_cell
-from iclscope.studies.seeds import gain_claim
 from iclscope.studies.training import departures
 
 VARIANTS: dict[str, Variants] = {
@@ -17,11 +17,16 @@ VARIANTS: dict[str, Variants] = {
 def run(request: Request) -> Outcome:
     variants = results(request, VARIANTS[request.scale])
     (cell, transformer), (_, lstm) = map(last_cell, variants.values())
-    claim = gain_claim(
+    claim = effects_claim(
         "lstm",
         "An LSTM does better than a transformer with more weights.",
-        f"At {cell}, {np.mean(lstm):.1%} against {np.mean(transformer):.1%}",
-        np.subtract(lstm, transformer),
+        [
+            Effect.gain(
+                f"At {cell}, {np.mean(lstm):.1%} against {np.mean(transformer):.1%}",
+                np.subtract(lstm, transformer),
+                above=0,
+            )
+        ],
     )
     sized = {
         f"{name}, {runs[0].setup['weights']:,} weights": runs for name, runs in variants.items()

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from iclscope.report.style import PALETTE, WIDTH, key
 from iclscope.runs.folder import Run
 from iclscope.studies.base import Outcome, Request
+from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import TRANSFORMER, Variants, results
-from iclscope.studies.seeds import gain_claim
 from iclscope.studies.training import departures
 
 VARIANTS: dict[str, Variants] = {
@@ -55,12 +55,17 @@ def run(request: Request) -> Outcome:
 
     table = np.reshape([row["accuracy"] for row in rows], (len(seeds), -1))
     names, task = list(variants), seeds[0][0].config["task"]
-    claim = gain_claim(
+    claim = effects_claim(
         "depth",
         "A deeper transformer does better at the same validation loss.",
-        f"From {names[0]} to {names[-1]} at matched loss, with k = {task['example_length']} and "
-        f"n = {task['examples']}",
-        table[:, -1] - table[:, 0],
+        [
+            Effect.gain(
+                f"From {names[0]} to {names[-1]} at matched loss, with k = "
+                f"{task['example_length']} and n = {task['examples']}",
+                table[:, -1] - table[:, 0],
+                above=0,
+            )
+        ],
     )
     notes = [*departures(seeds[0], ["model.layers"]), "losses are matched in mid-training"]
     if request.scale == "laptop":

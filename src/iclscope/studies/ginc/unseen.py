@@ -6,8 +6,8 @@ from iclscope.report.grid import examples_axis
 from iclscope.report.style import BLUE, DASHED, GREEN, RED, WIDTH
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
+from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import FLAT, finished
-from iclscope.studies.seeds import flat_claim
 from iclscope.studies.training import departures
 from iclscope.training.probing import probe_run
 
@@ -49,7 +49,7 @@ def run(request: Request) -> Outcome:
         if split in _CLAIMS:
             gains = [accuracy[-1] - accuracy[0] for accuracy in accuracies]
             measure = f"From no example to {n[-1]}, at k = {length}"
-            claims.append(flat_claim(*_CLAIMS[split], measure, gains, FLAT))
+            claims.append(effects_claim(*_CLAIMS[split], [Effect.gain(measure, gains, below=FLAT)]))
         examples_axis(panel, n)
         panel.set(title=title, ylim=(-0.03, 1.04))
     panels[0].set_ylabel("Accuracy")

@@ -73,7 +73,7 @@ def _claims(name: str, runs: Sequence[Run]) -> list[Claim]:
             f"{name}: the peak comes before high accuracy.",
             "EU peaks, and accuracy there reaches 0.90 at a later reading,",
             [
-                None not in (a, b) and (a or 0) < (b or 0)
+                a is not None and b is not None and a < b
                 for a, b in zip(peaks, accurate, strict=True)
             ],
             f"Peaks: {listed(peaks)}. Accuracy 0.90: {listed(accurate)}.",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from iclscope.studies.base import Verdict, judge
 from iclscope.studies.regression.design import Series
 
 _RESAMPLES = 2000
@@ -85,6 +86,12 @@ def shift(first: Threshold, second: Threshold) -> tuple[float, float]:
     """The 95% bootstrap interval of log₂ of the second M* over the first, paired by seed."""
     with np.errstate(invalid="ignore"):
         return percentiles(second.resampled() - first.resampled())
+
+
+def alike(first: Threshold, second: Threshold) -> Verdict:
+    """The verdict on a claim that the two are within a factor of 2."""
+    low, high = shift(first, second)
+    return judge((low + 1, high + 1), (1 - high, 1 - low))
 
 
 def ratio_in_words(first: Threshold, second: Threshold) -> str:

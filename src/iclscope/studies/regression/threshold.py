@@ -4,10 +4,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.report.style import BLUE, GREY, ORANGE, WIDTH, logarithmic
-from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.regression.crossing import Threshold, pulls, ratio_in_words, shift
+from iclscope.studies.regression.crossing import Threshold, alike, pulls, ratio_in_words
 from iclscope.studies.regression.design import by_budget
 from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
 
@@ -40,14 +40,13 @@ def run(request: Request) -> Outcome:
         mark(factor, threshold, colour)
         rows += table(tasks, columns, budget=more.budget, **threshold.record())
         claims.append(_opposite(way, threshold))
-    low, high = shift(*found)
     claims.append(
         Claim(
             "batch size and steps alike",
             "Batch size and steps give the same threshold.",
             "It holds if the 95% bootstrap interval of the ratio of the two M* lies between 0.5 "
             "and 2, and does not hold if it lies outside.",
-            judge((low + 1, high + 1), (1 - high, 1 - low)),
+            alike(*found),
             f"By batch size, {found[0]}. By steps, {found[1]}. {ratio_in_words(*found)}",
         )
     )

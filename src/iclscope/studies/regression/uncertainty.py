@@ -4,10 +4,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.report.style import BLUE, GREY, ORANGE, WIDTH
-from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim, rank_correlations
-from iclscope.studies.regression.crossing import Threshold, pulls, ratio_in_words, shift
+from iclscope.studies.regression.crossing import Threshold, alike, pulls, ratio_in_words
 from iclscope.studies.regression.design import by_budget
 from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
 
@@ -26,7 +26,6 @@ def run(request: Request) -> Outcome:
     )
     position, gap = long.final("memorisation"), np.log(epistemic)
     halved = Threshold(tasks, gap - gap.max(1, keepdims=True) / 2)
-    low, high = shift(threshold, halved)
     claims = [
         effects_claim(
             "EU tracks memorisation",
@@ -40,7 +39,7 @@ def run(request: Request) -> Outcome:
             "The gap has closed where its logarithm falls through half of its greatest. It holds "
             "if the 95% bootstrap interval of that M over M* lies between 0.5 and 2, and does not "
             "hold if it lies outside.",
-            judge((low + 1, high + 1), (1 - high, 1 - low)),
+            alike(threshold, halved),
             f"By steps, {threshold}. By EU, {halved}. {ratio_in_words(threshold, halved)}",
         ),
     ]
