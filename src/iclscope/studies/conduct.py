@@ -15,6 +15,7 @@ from iclscope.report.style import footnote, render, save_figure, styled
 from iclscope.studies.base import Outcome, Rehearsed, Request, Scale
 from iclscope.studies.catalogue import STUDIES
 from iclscope.sweeps.placement import Placement
+from iclscope.sweeps.sweep import PAGE
 
 FORMAT_VERSION = 1
 
@@ -60,10 +61,10 @@ def conduct(
     }
     write_atomically(folder / "result.json", json.dumps(record, indent=1, allow_nan=False) + "\n")
     words = {"question": STUDIES[name].question, "caption": outcome.caption}
-    listed = (folder / "runs.html").exists()
+    runs = PAGE if (folder / PAGE).exists() else None
     write_atomically(
         folder / "report.html",
-        render("study.html.jinja", image=image, listed=listed, **record, **words),
+        render("study.html.jinja", image=image, runs=runs, **record, **words),
     )
     return record | {"dir": str(folder), "report": str(folder / "report.html")}
 

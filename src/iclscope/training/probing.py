@@ -1,6 +1,7 @@
 """Probing a stored run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -25,9 +26,16 @@ def probe_run(
     task: str | None = None,
 ) -> dict[str, Any]:
     """Sweep the prompts at the run's latest checkpoint. Nothing in the folder changes."""
+    with examined(folder, task) as (examiner, step):
+        return {**examiner.probe(kind, values, split), "step": step}
+
+
+@contextmanager
+def examined(folder: RunFolder, task: str | None = None) -> Iterator[tuple[Examiner, int]]:
+    """An examiner at the run's latest checkpoint, for any number of probes, and that step."""
     learner, step = latest_learner(folder, task)
     with learner.hardware.threaded():
-        return {**Examiner(learner).probe(kind, values, split), "step": step}
+        yield Examiner(learner), step
 
 
 def latest_learner(folder: RunFolder, task: str | None = None) -> tuple[Learner, int]:

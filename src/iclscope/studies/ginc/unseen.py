@@ -4,12 +4,14 @@ from matplotlib.figure import Figure
 
 from iclscope.report.grid import examples_axis
 from iclscope.report.style import BLUE, DASHED, GREEN, RED, WIDTH
+from iclscope.runs.folder import Run, RunFolder
+from iclscope.runs.formats import Row
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import FLAT, finished
 from iclscope.studies.training import departures
-from iclscope.training.probing import probe_run
+from iclscope.training.probing import examined
 
 _TITLES = {
     "id_val": "Seen concepts",
@@ -26,15 +28,13 @@ _EXACT = {"memorising": ("seen concepts", RED), "generalising": ("256 other conc
 def run(request: Request) -> Outcome:
     (folders,) = finished(request).values()
     runs = [folder.read() for folder in folders]
+    request.say("Probing the other splits.")
+    probed = list(map(_by_split, folders, runs))
     length = runs[0].config["task"]["example_length"]
     figure, rows, claims = Figure(figsize=(WIDTH, 3.2)), [], []
     panels = figure.subplots(1, len(_TITLES), sharey=True)
     for panel, (split, title) in zip(panels, _TITLES.items(), strict=True):
-        if split == runs[0].probes["context"]["split"]:  # Each run has stored this sweep.
-            sweeps = [run.probes["context"]["rows"] for run in runs]
-        else:
-            request.say(f"Probing {split}.")
-            sweeps = [probe_run(folder, "context", None, split)["rows"] for folder in folders]
+        sweeps = [own[split] for own in probed]
         n = [row["value"] for row in sweeps[0]]
         accuracies = [[row["accuracy"] for row in sweep] for sweep in sweeps]
         lines = {"accuracy": curve(panel, n, accuracies, BLUE, label="model")}
@@ -59,3 +59,12 @@ def run(request: Request) -> Outcome:
         f"properties only; the middle panel is ours. {BANDS}"
     )
     return Outcome(claims, figure, caption, rows, departures(runs))
+
+
+def _by_split(folder: RunFolder, run: Run) -> dict[str, list[Row]]:
+    """The context probe on each split. The run has stored one of them."""
+    stored = run.probes["context"]
+    with examined(folder) as (examiner, _):
+        others = (split for split in _TITLES if split != stored["split"])
+        probes = [stored, *(examiner.probe("context", split=split) for split in others)]
+    return {probe["split"]: probe["rows"] for probe in probes}
