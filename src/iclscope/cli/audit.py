@@ -1,8 +1,6 @@
 """`iclscope audit`."""
 
-import io
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from iclscope.cli import display
-from iclscope.cli.output import AsJson, emit
+from iclscope.cli.output import AsJson, emit, resumable
 
 _DATA, _PROMPT, _STUDY, _MODEL = "Data", "Prompt", "What is tried", "Model"
 _ASCII = str.maketrans("−“”", '-""')
@@ -79,7 +77,7 @@ def audit(
 
     keep_freed_memory()
     name = re.sub(r"[^\w.]+", "-", f"audit-{data.name}-{Path(model).name}")[:80]
-    with _progress() as progress:
+    with resumable(), _progress() as progress:
         result = auditing.audit(
             data,
             model,
@@ -132,9 +130,6 @@ def _progress() -> Iterator[Callable[[int, int, float], None]]:
 
     try:
         yield show if console.is_terminal else in_lines(display.say)
-    except KeyboardInterrupt:
-        display.say("Interrupted. Repeat the command to resume.")
-        raise
     finally:
         if bar.live.is_started:
             bar.stop()
@@ -143,8 +138,6 @@ def _progress() -> Iterator[Callable[[int, int, float], None]]:
 def _print(summary: dict[str, Any]) -> None:
     from iclscope.report.audit.advice import written
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a label's letters.
-        sys.stdout.reconfigure(errors="replace")
     for part in summary["advice"]:
         display.paragraph(part["verdict"].translate(_ASCII), style="bold")
         display.paragraph(part["evidence"].translate(_ASCII))

@@ -1,66 +1,13 @@
-"""Results as the terminal shows them."""
+"""Lines, paragraphs and tables, as the terminal shows them."""
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
-
-from iclscope.report.words import duration, metric
-
-if TYPE_CHECKING:
-    from iclscope.runs.folder import Run, RunFolder
-
-_METRICS = {"accuracy": "accuracy", "loss": "loss", "aleatoric": "AU", "epistemic": "EU"}
+from typing import Literal
 
 
 def say(message: str) -> None:
     """A line on standard error, which leaves standard output to the result."""
     print(printable(message), file=sys.stderr, flush=True)
-
-
-def run_record(run: "Run", folder: "RunFolder") -> dict[str, Any]:
-    from iclscope.report.findings import finding
-
-    found = finding(run)
-    return {
-        **run.summary,
-        "finding": str(found),
-        "caveats": found.caveats,
-        "dir": str(folder.path),
-        "report": str(folder.report) if folder.report.exists() else None,
-    }
-
-
-def print_run(record: dict[str, Any]) -> None:
-    _print_metrics("split", record["final"].items())
-    paragraph(record["finding"], style="bold")
-    for caveat in record["caveats"]:
-        paragraph(caveat)
-    print(
-        f"\n{record['steps']:,} steps in {duration(record['seconds'])}. Phase: {record['phase']}."
-    )
-    if record["report"]:
-        print(printable(f"Report: {record['report']}"))
-
-
-def print_comparison(record: dict[str, Any]) -> None:
-    def cells(run: dict[str, Any]) -> list[str]:
-        last = (metric(run["final"][run["held_out"]][name]) for name in _METRICS)
-        return [run["dir"], f"{run['steps']:,}", *last]
-
-    print_table(
-        ("run, on held-out prompts", "steps", *_METRICS.values()), map(cells, record["runs"])
-    )
-    print(printable(f"Report: {record['report']}"))
-
-
-def print_probe(sweep: dict[str, Any]) -> None:
-    paragraph(f"{sweep['label']}, on {sweep['split']} at step {sweep['step']:,}")
-
-    def label(row: dict[str, Any]) -> str:
-        return f"n={row['value']} k={row['length']}" if "length" in row else f"{row['value']:g}"
-
-    exact = list(sweep["rows"][0]["references"])
-    _print_metrics("value", ((label(row), row) for row in sweep["rows"]), exact)
 
 
 def print_table(
@@ -79,32 +26,6 @@ def print_table(
     for row in rows:
         table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False).print(table)
-
-
-def _print_metrics(
-    key: str, rows: Iterable[tuple[str, dict[str, Any]]], exact: Sequence[str] = ()
-) -> None:
-    """Real-valued answers have no accuracy, so their exact predictors are shown by loss."""
-    labelled = list(rows)
-    first = labelled[0][1]
-    names = [name for name in _METRICS if name != "accuracy" or first[name] is not None]
-    if "doubt" in first:  # A Monitor's run, which has no labels.
-        names = ["doubt", "aleatoric", "epistemic"]
-
-    def cells(label: str, row: dict[str, Any]) -> list[str]:
-        references = (row["references"][name] for name in exact)
-        return [
-            label,
-            *(metric(row[name]) for name in names),
-            *("undefined" if r.get("undefined") == 1 else metric(r[names[0]]) for r in references),
-        ]
-
-    titles = (
-        key,
-        *(_METRICS.get(name, name) for name in names),
-        *(f"{name}\n{names[0]}" for name in exact),
-    )
-    print_table(titles, (cells(*row) for row in labelled))
 
 
 def paragraph(text: str, style: str | None = None) -> None:

@@ -34,11 +34,9 @@ class LiveProgress:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
-        if kind is KeyboardInterrupt:
-            say("Interrupted. Repeat the command to resume.")
 
     def started(self, learner: Learner, step: int, costs: Costs) -> None:
         self._config = config = learner.config
