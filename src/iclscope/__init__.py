@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from iclscope.llm.auditing import Audit, audit
+    from iclscope.monitor.reading import Reading
     from iclscope.posteriors.ensemble import Ensemble
     from iclscope.posteriors.ivon import IVON
     from iclscope.posteriors.laplace import LastLayerLaplace
     from iclscope.prompts import Layout
     from iclscope.training.loading import load_model, load_readings
-    from iclscope.training.monitoring import Monitor, Reading
+    from iclscope.training.monitoring import Monitor
     from iclscope.uncertainty import Uncertainty, decompose
 
 __version__ = "0.1.0"
@@ -37,7 +38,7 @@ _HOMES = {
     "LastLayerLaplace": "posteriors.laplace",
     "Layout": "prompts",
     "Monitor": "training.monitoring",
-    "Reading": "training.monitoring",
+    "Reading": "monitor.reading",
     "Uncertainty": "uncertainty",
     "audit": "llm.auditing",
     "decompose": "uncertainty",

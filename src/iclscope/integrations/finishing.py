@@ -1,7 +1,8 @@
 """The reading that ends a trainer's run."""
 
+from iclscope.monitor.reading import Reading
 from iclscope.posteriors.processes import leads
-from iclscope.training.monitoring import Monitor, Reading
+from iclscope.training.monitoring import Monitor
 
 
 def read_last(monitor: Monitor | None, step: int) -> Reading | None:

@@ -6,7 +6,6 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,18 +13,19 @@ import torch
 from torch import nn
 
 from iclscope.errors import UserError, suggestion
-from iclscope.files.extras import require
 from iclscope.monitor import stored_weights
 from iclscope.monitor.heads import Mask
 from iclscope.monitor.isolation import undisturbed
 from iclscope.monitor.phases import Phase
 from iclscope.monitor.reader import Reader
+from iclscope.monitor.reading import Reading, reading_of
 from iclscope.monitor.rule import SURE_AT_FIRST, name_phase, thresholds_for
 from iclscope.posteriors.calls import Forward
 from iclscope.posteriors.ivon import IVON
 from iclscope.posteriors.processes import in_group, leads
 from iclscope.runs.formats import Row
-from iclscope.runs.monitored import TENSORBOARD, MonitoredFolder
+from iclscope.runs.monitored import MonitoredFolder
+from iclscope.training.loggers import make_logger
 from iclscope.training.records import describe_monitored, summarise_monitored
 
 FORMAT_VERSION = 1
@@ -37,43 +37,6 @@ PathLike = str | os.PathLike[str]
 
 class FailedReadingWarning(UserWarning):
     """A reading, or writing it down, failed. Training goes on."""
-
-
-@dataclass(frozen=True)
-class Reading:
-    """Means over held-out prompts, or over seen ones where the name says so.
-
-    `doubt` is the share of the answer's entropy or variance that the prompt leaves open, and
-    `shift` how far held-out features lie from the training features. If the reading failed,
-    `error` says why, the numbers are NaN and the phase is the last one known.
-    """
-
-    step: int
-    phase: Phase
-    total: float = math.nan
-    aleatoric: float = math.nan
-    epistemic: float = math.nan
-    doubt: float = math.nan
-    shift: float = math.nan
-    seen_aleatoric: float = math.nan
-    seen_epistemic: float = math.nan
-    seen_doubt: float = math.nan
-    error: str | None = None
-
-    def scalars(self) -> dict[str, float]:
-        """For a logger: `monitor/NAME` for each number, and 0 or 1 for each phase."""
-        numbers = {name: value for name, value in asdict(self).items() if isinstance(value, float)}
-        numbers |= {phase: float(phase == self.phase) for phase in get_args(Phase)}
-        return {f"monitor/{name}": value for name, value in numbers.items()}
-
-    def __str__(self) -> str:
-        if self.error:
-            return f"step {self.step:,}: no reading. {self.error}"
-        return (
-            f"step {self.step:,}: {self.phase}. Seen, held out: doubt {self.seen_doubt:.2f}, "
-            f"{self.doubt:.2f}; EU {self.seen_epistemic:.2g}, {self.epistemic:.2g}. "
-            f"Shift {self.shift:.2f}."
-        )
 
 
 class Monitor:
@@ -160,7 +123,7 @@ class Monitor:
             limit=limit,
         )
         with undisturbed(self._reader.model):  # Importing a logger can draw random numbers.
-            self._log = _logger(log, path)
+            self._log = make_logger(log, path)
         self._every, self._patience = every, patience
         self._rows: list[Row] = []
         self._began, self._due = time.monotonic(), -math.inf
@@ -196,7 +159,7 @@ class Monitor:
     @property
     def history(self) -> list[Reading]:
         """The readings so far, less any that failed."""
-        return list(map(_reading, self._rows[::2], self._rows[1::2]))
+        return list(map(reading_of, self._rows[::2], self._rows[1::2]))
 
     @property
     def should_stop(self) -> bool:
@@ -278,7 +241,7 @@ class Monitor:
         unlabelled = {"phase": phase, "accuracy": None, "loss": None}
         rows = [{"step": step, "split": name, **unlabelled, **own} for name, own in figures.items()]
         self._rows = past + rows
-        return _reading(*rows)
+        return reading_of(*rows)
 
     def _write(self, _: Reading) -> None:
         if self._folder:
@@ -290,34 +253,6 @@ class Monitor:
         if self._log:
             with undisturbed(self._reader.model):
                 self._log(reading)
-
-
-def _reading(seen: Row, held_out: Row) -> Reading:
-    shared = ("aleatoric", "epistemic", "doubt")
-    reading = Reading(**{k: held_out[k] for k in ("step", "phase", "total", "shift", *shared)})
-    return replace(reading, **{f"seen_{name}": seen[name] for name in shared})
-
-
-def _logger(log: Any, out: Path | None) -> Callable[[Reading], object] | None:
-    if log == TENSORBOARD and out:
-        require("tensorboard", "tensorboard")
-        if not leads():
-            return None
-        log = require("torch.utils.tensorboard", "tensorboard").SummaryWriter(out / TENSORBOARD)
-    if log is None or callable(log):
-        return log
-    if not hasattr(log, "add_scalar"):
-        raise UserError(
-            f"log={log!r} cannot take readings. Pass a callable, a SummaryWriter, or "
-            "'tensorboard' together with a folder as out."
-        )
-
-    def write(reading: Reading) -> None:
-        for name, value in reading.scalars().items():
-            log.add_scalar(name, value, reading.step)
-        log.flush()
-
-    return write
 
 
 def _check_above(floor: int, **values: float | None) -> None:
