@@ -60,10 +60,26 @@ def test_a_wider_grid_trains_only_its_new_runs(cli, recipe):
 @pytest.mark.parametrize("lost", ["probes/noise.json", "summary.json", "report.html"])
 def test_a_run_that_stopped_just_short_is_not_finished(finished, tiny_config, lost):
     job = Job(tiny_config(), finished.path)
-    assert job.is_finished()
-    assert not Job(tiny_config("seed=1"), finished.path).is_finished()
+    assert job.finished_run()
+    assert not Job(tiny_config("seed=1"), finished.path).finished_run()
     (finished.path / lost).unlink()
-    assert not job.is_finished()
+    assert not job.finished_run()
+
+
+def test_a_finished_run_is_read_once_and_listed_as_before(ask, recipe, monkeypatch):
+    command, reads = ("sweep", recipe, "seed=0,1", "--no-reports", *HERE), []
+    first, table = ask(*command), Path("out/results.parquet").read_bytes()
+    read = RunFolder.read
+    monkeypatch.setattr(RunFolder, "read", lambda folder: reads.append(folder) or read(folder))
+    assert (ask(*command), Path("out/results.parquet").read_bytes()) == (first, table)
+    assert len(reads) == 2
+
+
+def test_a_checkpoint_that_lacks_its_tensors_is_no_progress(finished, tiny_config):
+    job = Job(tiny_config(), finished.path)
+    assert job.saved_step() == 12
+    max(finished.checkpoints.glob("*.safetensors")).unlink()
+    assert job.saved_step() == 8
 
 
 def test_a_sweep_goes_on_past_a_run_that_diverges_and_a_cell_that_cannot_exist(cli, recipe):

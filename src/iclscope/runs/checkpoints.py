@@ -40,7 +40,7 @@ def save_checkpoint(directory: Path, checkpoint: Checkpoint) -> None:
     write_atomically(tensor_file, content)
     digest = hashlib.sha256(content).hexdigest()
     formats.write_record(json_file, {**vars(checkpoint), "state": skeleton, "sha256": digest})
-    kept = {path for step in _complete(directory)[-_KEEP:] for path in _files(directory, step)}
+    kept = {path for step in saved_steps(directory)[-_KEEP:] for path in _files(directory, step)}
     for path in directory.iterdir():
         ours = re.fullmatch(r"\.?step-\d+\.(json|safetensors)(\.partial)?", path.name)
         if ours and path not in kept:
@@ -49,7 +49,7 @@ def save_checkpoint(directory: Path, checkpoint: Checkpoint) -> None:
 
 def load_checkpoint(directory: Path) -> Checkpoint | None:
     """The latest checkpoint, if there is one."""
-    steps = _complete(directory)
+    steps = saved_steps(directory)
     if not steps:
         return None
     tensor_file, json_file = _files(directory, steps[-1])
@@ -70,6 +70,13 @@ def load_checkpoint(directory: Path) -> Checkpoint | None:
     return Checkpoint(*(record[name] for name in _FIELDS[:-1]))
 
 
+def saved_steps(directory: Path) -> list[int]:
+    """Those with both of their files, in rising order."""
+    names = (re.fullmatch(r"step-(\d+)\.json", path.name) for path in directory.glob("*.json"))
+    steps = sorted({int(name[1]) for name in names if name})
+    return [step for step in steps if all(path.exists() for path in _files(directory, step))]
+
+
 def _extract(tree: Mapping[str, Any], prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Move the tensors of `tree` into `tensors`, named by their paths, and return the rest."""
     rest = {}
@@ -85,9 +92,3 @@ def _extract(tree: Mapping[str, Any], prefix: str, tensors: dict[str, Tensor]) -
 def _files(directory: Path, step: int) -> tuple[Path, Path]:
     stem = directory / f"step-{step:08d}"
     return stem.with_suffix(".safetensors"), stem.with_suffix(".json")
-
-
-def _complete(directory: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)\.json", path.name) for path in directory.glob("*.json"))
-    steps = sorted({int(name[1]) for name in names if name})
-    return [step for step in steps if all(path.exists() for path in _files(directory, step))]

@@ -1,6 +1,6 @@
 """Seeing a set of jobs through, on any backend."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -17,14 +17,14 @@ _LIVES = 3
 
 
 def execute(
-    jobs: Sequence[Job], placement: Placement, folder: Path, say: Say
+    jobs: Sequence[Job], placement: Placement, folder: Path, say: Say, finished: Iterable[Path] = ()
 ) -> dict[Path, Result]:
-    """Finish the unfinished jobs, and give every job's result by its path.
+    """Run the jobs that are not `finished`, and give every job's result by its path.
 
     A job whose worker dies is tried again, until it has died three times at one checkpoint. So a
     long run outlasts any number of time limits, and one that always crashes is given up.
     """
-    results = {job.path: Result("finished") for job in jobs if job.is_finished()}
+    results = dict.fromkeys(finished, Result("finished"))
     pending = [job for job in jobs if job.path not in results]
     if pending and results:
         say(f"{len(results):,} of {len(jobs):,} runs are already finished.")

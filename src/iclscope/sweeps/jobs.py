@@ -15,7 +15,8 @@ import torch
 from iclscope.errors import UserError
 from iclscope.files.locking import BusyError
 from iclscope.report.words import duration
-from iclscope.runs.folder import RunFolder
+from iclscope.runs.checkpoints import saved_steps
+from iclscope.runs.folder import Run, RunFolder
 from iclscope.runs.formats import Row
 from iclscope.settings import flatten
 from iclscope.tasks.base import Task
@@ -45,22 +46,29 @@ class Job:
         return json.dumps(vars(self) | plain | {"threads": threads})
 
     def saved_step(self) -> int:
-        names = (path.stem[5:] for path in RunFolder(self.path).checkpoints.glob("step-*.json"))
-        return max(map(int, filter(str.isdecimal, names)), default=0)
+        return max(saved_steps(RunFolder(self.path).checkpoints), default=0)
 
-    def is_finished(self) -> bool:
-        """From the folder's records alone. Whatever is wrong with it is for a worker to name."""
+    def stored_run(self) -> Run | None:
+        """What has been measured so far. None if the folder is another run's, or cannot be read:
+        what is wrong with it is for a worker to name."""
         folder = RunFolder(self.path)
-        if not folder.config_file.exists() or (self.report and not folder.report.exists()):
-            return False
         try:
             check_same_run(self.config, folder)
-            run, task = folder.read(), build_task(self.config)
-            check_same_files(task, folder)
+            return folder.read()
+        except (UserError, OSError):
+            return None
+
+    def finished_run(self) -> Run | None:
+        """The stored run, if nothing is left to do."""
+        folder = RunFolder(self.path)
+        run = None if self.report and not folder.report.exists() else self.stored_run()
+        if run is None or run.summary["steps"] != self.config.train.steps:
+            return None
+        try:
+            check_same_files(task := build_task(self.config), folder)
         except UserError:
-            return False
-        trained = run.summary["steps"] == self.config.train.steps
-        return trained and run.probes.keys() >= task.probes.keys()
+            return None
+        return run if run.probes.keys() >= task.probes.keys() else None
 
 
 @dataclass(frozen=True)
@@ -103,13 +111,13 @@ def work(ticket: str, say: Say) -> str:
 
 def _finish(job: Job, say: Say) -> None:
     """A worker of an earlier, killed sweep may still hold the folder, so this waits its turn."""
-    check_runnable(job.config)
-    long = job.config.train.steps * step_size(job.config, build_task(job.config)) > _LONG
+    task = check_runnable(job.config)
+    long = job.config.train.steps * step_size(job.config, task) > _LONG
     folder, waited = RunFolder(job.path), False
     while True:
         try:
             with folder.lock():
-                if not job.is_finished():
+                if not job.finished_run():
                     folder.report.unlink(missing_ok=True)  # `show` may have drawn it mid-run.
                     train(job.config, folder, _Progress(job, say) if long else None)
                     _draw(job, folder)

@@ -14,14 +14,14 @@ import torch
 
 from iclscope.sweeps.jobs import Job, Report, Result, Say, work
 from iclscope.sweeps.placement import Placement
-from iclscope.training.hardware import Hardware
+from iclscope.training.threads import threaded
 
 
 def run(
     jobs: Sequence[Job], placement: Placement, folder: Path, say: Say
 ) -> Generator[Report, None, None]:
     if placement.workers == 0:
-        with Hardware("cpu", "float32", placement.threads, "").threaded():
+        with threaded(placement.threads):
             yield from ((j, Result.parse(work(j.ticket(placement.threads), say))) for j in jobs)
         return
     waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()

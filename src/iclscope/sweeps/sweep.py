@@ -1,12 +1,13 @@
 """A sweep from start to end: its plan, its runs, and the table and page that sum them up."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
+
+import pyarrow as pa
 
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
@@ -22,15 +23,23 @@ from iclscope.sweeps.grid import Cell
 from iclscope.sweeps.jobs import Result, Say
 from iclscope.sweeps.placement import Placement
 from iclscope.sweeps.table import readings, write_table
-from iclscope.training.opening import check_runnable, check_same_run
+from iclscope.training.opening import check_runnable
 
 RECORD, TABLE, PAGE = "sweep.json", "results.parquet", "runs.html"
 _SHOWN = ("accuracy", "loss", "aleatoric", "epistemic")
 
 
+class _Digest(NamedTuple):
+    """What the summaries need of a cell. It takes far less memory than the run's own rows."""
+
+    entry: dict[str, Any]
+    table: pa.Table
+    measured: bool
+
+
 def rehearse(cells: Sequence[Cell], placement: Placement) -> dict[str, Any]:
     """The grid and its cost. Nothing is written."""
-    jobs = [cell.job for cell in cells if cell.job and not cell.job.is_finished()]
+    jobs = [cell.job for cell in cells if cell.job and not cell.job.finished_run()]
     seconds = {job.path: s for job, s in zip(jobs, estimate(jobs, placement.threads), strict=True)}
     runs = []
     for cell in cells:
@@ -47,21 +56,23 @@ def run_sweep(cells: Sequence[Cell], placement: Placement, out: Path, say: Say) 
     """Finish what can be finished. The summaries are written even if this is interrupted."""
     jobs = [replace(cell.job, name=cell.name) for cell in cells if cell.job]
     if placement.on == "local":
-        for job in jobs:
-            check_runnable(job.config)
+        # Each worker checks its own run. Here, before any has begun, one seed stands for all.
+        for config in {replace(job.config, seed=0): job.config for job in jobs}.values():
+            check_runnable(config)
     if (out / RECORD).exists():
         read_record(out / RECORD, ("runs",), "Delete it, and repeat the command.")
     out.mkdir(parents=True, exist_ok=True)
     with sole_writer(out, "sweep"):
         if not (out / RECORD).exists():
             write_record(out / RECORD, {"runs": []})  # It marks the folder as a sweep's.
+        done = _finished(cells)
         try:
-            results = execute(jobs, placement, out, say)
+            results = execute(jobs, placement, out, say, finished=done)
         except KeyboardInterrupt:
-            done = {job.path: Result("finished") for job in jobs if job.is_finished()}
-            _summarise(cells, done, out)
+            done |= _finished(cell for cell in cells if cell.path not in done)
+            _summarise(cells, done, {}, out)
             raise
-        runs = _summarise(cells, results, out)
+        runs = _summarise(cells, done, results, out)
     return {"runs": runs, "dir": str(out), "table": str(out / TABLE), "report": str(out / PAGE)}
 
 
@@ -71,22 +82,35 @@ def check_folder(out: Path) -> None:
         raise UserError(f"{out} exists and is not a sweep. Pass a new or empty folder as --out.")
 
 
+def _finished(cells: Iterable[Cell]) -> dict[Path, _Digest]:
+    runs = ((cell, cell.job.finished_run()) for cell in cells if cell.job)
+    return {cell.path: _digest(cell, Result("finished"), run) for cell, run in runs if run}
+
+
+def _digest(cell: Cell, result: Result, run: Run | None) -> _Digest:
+    label = {"run": cell.path.name, "status": result.status, **cell.settings}
+    return _Digest(_entry(cell, result) | _final(run), readings(label, run), run is not None)
+
+
 def _summarise(
-    cells: Sequence[Cell], results: Mapping[Path, Result], out: Path
+    cells: Sequence[Cell], done: Mapping[Path, _Digest], results: Mapping[Path, Result], out: Path
 ) -> list[dict[str, Any]]:
+    """A failed run is listed with what it measured before it failed."""
     entries, parts, listed = [], [], []
     for cell in cells:
-        unplanned = Result("planned") if cell.job else Result("failed", cell.error)
-        result, run = results.get(cell.path, unplanned), _read(cell)
-        entry = _entry(cell, result) | _final(run)
-        entries.append(entry)
+        if cell.path in done:
+            digest = done[cell.path]
+        elif cell.job:
+            digest = _digest(cell, results.get(cell.path, Result("planned")), cell.job.stored_run())
+        else:
+            digest = _digest(cell, Result("failed", cell.error), None)
+        entries.append(digest.entry)
         place = Path(os.path.relpath(cell.path, out)).as_posix()
         report = RunFolder(cell.path).report
-        link = quote(f"{place}/{report.name}" if report.exists() else f"{place}/") if run else None
-        listed.append(entry | {"dir": place, "link": link})
+        link = quote(f"{place}/{report.name}" if report.exists() else f"{place}/")
+        listed.append(digest.entry | {"dir": place, "link": link if digest.measured else None})
         if cell.job:
-            label = {"run": cell.path.name, "status": result.status, **cell.settings}
-            parts.append(readings(label, run))
+            parts.append(digest.table)
     write_table(out / TABLE, parts)
     write_atomically(out / PAGE, render("sweep.html.jinja", name=out.resolve().name, runs=listed))
     write_record(out / RECORD, {"runs": listed})
@@ -96,15 +120,6 @@ def _summarise(
 def _entry(cell: Cell, result: Result) -> dict[str, Any]:
     settings = dict(cell.settings)
     return {"dir": str(cell.path), "settings": settings, **vars(result)}
-
-
-def _read(cell: Cell) -> Run | None:
-    """A failed run has what it measured before it failed, unless the folder is another run's."""
-    with suppress(UserError, OSError):
-        if cell.job:
-            check_same_run(cell.job.config, folder := RunFolder(cell.path))
-            return folder.read()
-    return None
 
 
 def _final(run: Run | None) -> dict[str, Any]:

@@ -116,13 +116,14 @@ def build_task(config: RunConfig) -> Task:
     return task
 
 
-def check_runnable(config: RunConfig) -> None:
+def check_runnable(config: RunConfig) -> Task:
     """Refuse a device or a size that this machine lacks, or a user's task that does not work,
-    before a folder is made for the run."""
+    before a folder is made for the run. Returns the task that it built."""
     task = build_task(config)
     check_memory(config, task, choose_hardware(config.device, "float32"))
     if isinstance(task, CustomTask):
         task.rehearse()
+    return task
 
 
 def check_same_model(model: nn.Module, checkpoint: Checkpoint) -> None:
