@@ -18,6 +18,8 @@ def sbatch(path):
     script = Path(path).read_text()
     if "--partition=absent" in script:
         sys.exit("sbatch: error: invalid partition specified: absent")
+    if "--partition=mute" in script:
+        return
     number = str(len(list(HOME.glob("*.sh"))) + 1)
     (HOME / f"{number}.sh").write_text(script)
     array = re.search(r"--array=0-(\d+)", script)

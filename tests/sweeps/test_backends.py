@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from iclscope.sweeps import on_ray, on_slurm
+from iclscope.sweeps.jobs import Job
+from iclscope.training.learner import Learner
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and /proc")
 
@@ -118,9 +120,42 @@ def test_slurm_jobs_are_picked_up_by_the_next_driver_and_resubmitted_if_they_die
     assert results(tmp_path / "out") == unbroken
 
 
-def test_slurms_refusal_is_passed_on(stand_in, refusal):
-    message = refusal("sweep", "grok", "--on", "slurm", "--slurm", "partition=absent")
-    assert "invalid partition" in message
+@pytest.fixture
+def signalled(monkeypatch):
+    """Have this process sent a signal during step 6 of a run."""
+    step = Learner.step
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGUSR2)}
+
+    def arrange(number):
+        def stepping(learner, count, team):
+            if count == 6:
+                signal.raise_signal(number)
+            return step(learner, count, team)
+
+        monkeypatch.setattr(Learner, "step", stepping)
+
+    yield arrange
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def test_slurms_time_limit_saves_the_step_and_is_no_failure(tiny_config, tmp_path, signalled):
+    def as_submitit_does(*_):
+        raise RuntimeError("Job not requeued because: timed-out and not checkpointable.")
+
+    signal.signal(signal.SIGUSR2, as_submitit_does)
+    signalled(signal.SIGUSR2)
+    job, answer = Job(tiny_config(), tmp_path / "run"), tmp_path / "answer.json"
+    with pytest.raises(SystemExit, match="Stopped by Slurm"):
+        on_slurm._answer(job.ticket(1), str(answer))
+    assert (job.saved_step(), answer.exists()) == (6, False)
+
+
+@pytest.mark.parametrize(
+    ("partition", "reason"), [("absent", "invalid partition"), ("mute", "Could not make sense")]
+)
+def test_slurms_refusal_is_passed_on(stand_in, refusal, partition, reason):
+    assert reason in refusal("sweep", "grok", "--on", "slurm", "--slurm", f"partition={partition}")
 
 
 def test_slurm_is_named_where_it_is_missing(refusal, monkeypatch):

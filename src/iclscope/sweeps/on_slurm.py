@@ -8,7 +8,9 @@ the next one picks them up from `jobs.json`.
 import getpass
 import hashlib
 import shutil
+import signal
 import subprocess
+import sys
 import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -86,16 +88,25 @@ def _submit(jobs: dict[str, Job], placement: Placement, home: Path) -> dict[str,
     for answer in answers:
         answer.unlink(missing_ok=True)
     tickets = [job.ticket(placement.threads) for job in jobs.values()]
+    refusals = submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError
     try:
         submitted = executor.map_array(_answer, tickets, list(map(str, answers)))
-    except submitit.core.utils.FailedJobError as error:
+    except refusals as error:
         reason = " ".join(str(error).split())
         raise UserError(f"Slurm refused the jobs ({reason}). Check the --slurm options.") from error
     return {name: job.job_id for name, job in zip(jobs, submitted, strict=True)}
 
 
 def _answer(ticket: str, path: str) -> None:
-    write_atomically(Path(path), serve(ticket, print))
+    """Slurm signals shortly before the time limit. submitit would raise an error there, which is a
+    failed run. Here the run saves its step and leaves no answer, so it is submitted again."""
+    warning = getattr(signal, f"SIG{require('submitit', 'slurm').JobEnvironment.USR_SIG}")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(warning, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        write_atomically(Path(path), serve(ticket, print))
+    except KeyboardInterrupt:
+        sys.exit("Stopped by Slurm. The sweep goes on from this run's last checkpoint.")
 
 
 def _queued(patience: int) -> set[str]:
