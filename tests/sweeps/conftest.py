@@ -48,7 +48,7 @@ def driver(grid, tmp_path):
         command = ["sweep", "grok", *grid, "--no-reports", "--out", tmp_path / "out", *flags]
         process = psutil.Popen(
             [sys.executable, "-m", "iclscope", *command],
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `&` ignores it.
@@ -62,6 +62,7 @@ def driver(grid, tmp_path):
         if process.poll() is None:
             process.kill()
         process.wait()
+        process.stdout.close()
         process.stderr.close()
 
 

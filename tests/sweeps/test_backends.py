@@ -1,5 +1,6 @@
 """Every backend, with a process killed along the way, against the same sweep left in peace."""
 
+import json
 import os
 import shutil
 import signal
@@ -58,7 +59,7 @@ cluster.shutdown()
 """
 
 
-def test_two_ray_nodes_give_the_same_results_though_a_worker_is_killed(
+def test_two_ray_nodes_give_the_same_results_though_workers_are_ended(
     driver, worker_in, results, unbroken, tmp_path
 ):
     pytest.importorskip("ray")
@@ -67,15 +68,24 @@ def test_two_ray_nodes_give_the_same_results_though_a_worker_is_killed(
     with psutil.Popen([sys.executable, "-c", _TWO_NODES], **pipes) as cluster:
         address = cluster.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
-        sweep = driver("--on", "ray", "--address", address, env=env)
+        sweep = driver("--on", "ray", "--address", address, "--json", env=env)
         victim = worker_in(cluster)
-        nodes = {victim.ppid()}
+        node = victim.ppid()
         victim.kill()
-        while len(nodes) < 2:
-            nodes.add(worker_in(cluster).ppid())
-        said = sweep.communicate()[1]
+        while (victim := worker_in(cluster)).ppid() == node:
+            continue
+        victim.terminate()
+        printed, said = sweep.communicate()
     assert (sweep.returncode, "its worker died" in said) == (0, True)
+    assert len(json.loads(printed)["runs"]) == 4
     assert results(tmp_path / "out") == unbroken
+
+
+@pytest.mark.parametrize(("gpus", "visible"), [(0, ""), (1, "3")])
+def test_a_ray_task_sees_no_gpu_that_it_did_not_reserve(monkeypatch, gpus, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setattr(on_ray, "serve", lambda _: os.environ["CUDA_VISIBLE_DEVICES"])
+    assert on_ray._serve("", gpus) == visible
 
 
 @pytest.fixture
@@ -137,6 +147,14 @@ def signalled(monkeypatch):
     yield arrange
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+def test_a_ray_worker_that_is_told_to_end_saves_its_step_and_dies(tiny_config, tmp_path, signalled):
+    signalled(signal.SIGTERM)
+    job = Job(tiny_config(), tmp_path)
+    with pytest.raises(SystemExit):
+        on_ray._serve(job.ticket(1), gpus=1)
+    assert job.saved_step() == 6
 
 
 def test_slurms_time_limit_saves_the_step_and_is_no_failure(tiny_config, tmp_path, signalled):

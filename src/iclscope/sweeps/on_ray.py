@@ -1,7 +1,9 @@
 """Runs as Ray tasks, on a cluster whose nodes share the sweep's folder."""
 
 import os
-from collections.abc import Generator, Sequence
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,24 +30,38 @@ PRIVATE = {
 def run(
     jobs: Sequence[Job], placement: Placement, folder: Path, say: Say
 ) -> Generator[Report, None, None]:
-    ray = _connect(placement)
+    with redirect_stdout(sys.stderr):  # Ray prints of dead workers, whatever `log_to_driver` is.
+        ray = _connect(placement)
+        try:
+            yield from _run(ray, jobs, placement, say)
+        finally:
+            ray.shutdown()
+
+
+def _run(ray: Any, jobs: Sequence[Job], placement: Placement, say: Say) -> Iterator[Report]:
+    wanted = {"CPU": placement.threads, "GPU": placement.gpus}
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if not any(all(node.get(k, 0) >= n for k, n in wanted.items()) for node in nodes):
+        say("No node has the --threads and --gpus of one run. Waiting for one to join.")
+    # Retries are the driver's, which counts them in the same way for every backend.
+    task = ray.remote(num_cpus=placement.threads, num_gpus=placement.gpus, max_retries=0)(_serve)
+    waiting, running = iter(jobs), dict[Any, Job]()
+    while True:
+        for job in islice(waiting, (placement.workers or _SUBMITTED) - len(running)):
+            running[task.remote(job.ticket(placement.threads), placement.gpus)] = job
+        if not running:
+            return
+        (done,), _ = ray.wait(list(running))
+        yield running.pop(done), _result(ray, done)
+
+
+def _serve(ticket: str, gpus: int) -> str:
+    if not gpus:  # Ray shows such a task every GPU of its node, even those that others reserved.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:
-        wanted = {"CPU": placement.threads, "GPU": placement.gpus}
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if not any(all(node.get(k, 0) >= n for k, n in wanted.items()) for node in nodes):
-            say("No node has the --threads and --gpus of one run. Waiting for one to join.")
-        # Retries are the driver's, which counts them in the same way for every backend.
-        task = ray.remote(num_cpus=placement.threads, num_gpus=placement.gpus, max_retries=0)(serve)
-        waiting, running = iter(jobs), dict[Any, Job]()
-        while True:
-            for job in islice(waiting, (placement.workers or _SUBMITTED) - len(running)):
-                running[task.remote(job.ticket(placement.threads))] = job
-            if not running:
-                return
-            (done,), _ = ray.wait(list(running))
-            yield running.pop(done), _result(ray, done)
-    finally:
-        ray.shutdown()
+        return serve(ticket)
+    except KeyboardInterrupt:  # Told to end, the run has saved its step. Ray would say cancelled.
+        sys.exit(1)
 
 
 def _connect(placement: Placement) -> Any:
