@@ -18,6 +18,8 @@ from iclscope.files.extras import require
 from iclscope.training.hardware import choose_hardware
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+# A config can name kernels on the hub, which are code too.
+_OWN_KERNELS = {"attn_implementation": None, "experts_implementation": None}
 _EXAMPLES = "such as gpt2 or HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -59,11 +61,8 @@ def load(
         _check_causal(config, name)
         if not all(file.endswith(".safetensors") for file in _named_weights(source, config, local)):
             raise UserError(_no_safetensors(name))
-        if not trust_remote_code:
-            # A config can name kernels on the hub, which are code too.
-            config._attn_implementation = config._experts_implementation = None
-            if getattr(config, "activation_function", None) == "gelu_new":
-                config.activation_function = "gelu_pytorch_tanh"  # The same, in one operation.
+        if not trust_remote_code and getattr(config, "activation_function", None) == "gelu_new":
+            config.activation_function = "gelu_pytorch_tanh"  # The same, in one operation.
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, **access)
         if not tokenizer.encode("a b", add_special_tokens=False):
             raise UserError(f"{name} has no tokenizer. Save one there with save_pretrained.")
@@ -73,6 +72,7 @@ def load(
             dtype="float32" if (dtype, device) == ("auto", "cpu") else dtype,
             use_safetensors=True,
             output_loading_info=True,
+            **{} if trust_remote_code else _OWN_KERNELS,
             **access,
         )
     if missing := sorted(loading["missing_keys"]):
@@ -144,14 +144,13 @@ def _named_weights(source: str, config: Any, local: bool) -> list[str]:
     named = getattr(config, "transformers_weights", None)
     if named and not named.endswith(".index.json"):
         return [named]
-    index = require("transformers.utils", "llm").cached_file(
-        source,
-        named or "model.safetensors.index.json",
-        local_files_only=local,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return list(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else []
+    try:
+        index = require("transformers.utils", "llm").cached_file(
+            source, named or "model.safetensors.index.json", local_files_only=local
+        )
+    except OSError:  # The weights are in one file, or else loading them will say what is wrong.
+        return []
+    return list(json.loads(Path(index).read_bytes())["weight_map"].values())
 
 
 def _no_safetensors(name: str) -> str:

@@ -15,7 +15,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """Without DDP, whose forward pass waits for other processes, or the compiler's wrapper."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
-    return unwrapped(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
+    original = dict(model.named_children()).get("_orig_mod")
+    return model if original is None else unwrapped(original)
 
 
 @contextmanager
