@@ -110,6 +110,25 @@ def test_trainer_resumes_after_a_crash_with_the_history(loops, reference, tmp_pa
     assert [reading.step for reading in callback.monitor.history] == [0, 2, 4, 6]
 
 
+@pytest.mark.parametrize(
+    ("hook", "keys"),
+    [
+        ("on_step_end", {}),
+        ("on_epoch_end", {}),
+        ("on_epoch_end", {"save_strategy": "epoch"}),
+    ],
+)
+def test_trainer_reads_the_last_step_when_another_callback_stops_it(loops, tmp_path, hook, keys):
+    def stop(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == loops.STEPS
+
+    model = loops.Net()
+    ours = loops.for_transformers.MonitorCallback(loops.watch(model, every=4))
+    theirs = type("Stop", (loops.transformers.TrainerCallback,), {hook: stop})()
+    loops.with_trainer(model, [ours, theirs], tmp_path, max_steps=99, **keys).train()
+    assert [reading.step for reading in ours.monitor.history] == [0, 4, 6]
+
+
 def test_lightning_keeps_the_history_in_its_checkpoints_and_logs(loops, tmp_path):
     logger = loops.lightning.pytorch.loggers.CSVLogger(tmp_path)
     callback = loops.for_lightning.MonitorCallback(loops.watch(model := loops.Net()))

@@ -49,11 +49,23 @@ class MonitorCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._tick(state)
         control.should_training_stop |= bool(self.monitor and self.monitor.should_stop)
-        if control.should_training_stop:  # Now, since the best model may be loaded at the end.
-            self._keep(state, read_last(self.monitor, state.global_step))
+        self._read_if_stopping(state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._draw.release()  # Another callback can stop training between two batches of a step.
+        self._read_if_stopping(state, control)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._read_if_stopping(state, control)  # Early stopping decides at the evaluation before.
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not args.load_best_model_at_end:
+            self._read_if_stopping(state, control)
+
+    def _read_if_stopping(self, state: Any, control: Any) -> None:
+        """As soon as it is known, since the best model may be loaded before training ends."""
+        if control.should_training_stop:
+            self._keep(state, read_last(self.monitor, state.global_step))
 
     def _tick(self, state: Any) -> None:
         self._keep(state, self.monitor and self.monitor.tick(state.global_step))
