@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 from jaxtyping import Float
@@ -13,6 +14,10 @@ from iclscope.errors import UserError
 from iclscope.prompts import Prompts
 from iclscope.training.config import RunConfig
 from iclscope.training.hardware import choose_hardware
+
+# The others wait while rank 0 reads, probes and draws, and NCCL's own limit is ten minutes. If a
+# process dies, it is `torchrun` that ends the rest.
+_PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,13 @@ def assembled(config: RunConfig) -> Iterator[Team]:
     if device.startswith("cuda:"):
         raise UserError(f"device={device} would put every process on one GPU. Use device=cuda.")
     if device == "cuda":
+        if (here := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
+            raise UserError(
+                f"{here} processes here need a GPU each, and PyTorch sees "
+                f"{torch.cuda.device_count()}. Lower --nproc-per-node, or use device=cpu."
+            )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    distributed.init_process_group("gloo" if device == "cpu" else "nccl")
+    distributed.init_process_group("gloo" if device == "cpu" else "nccl", timeout=_PATIENCE)
     team = Team(distributed.get_rank(), size, device)
     try:
         yield team
