@@ -147,9 +147,7 @@ class Questions:
         if min(wrong.sum(), (~wrong).sum()) < FEWEST_TO_RANK:
             return None
         risks: Mapping[str, np.ndarray] = self.risks
-        if (
-            answers == "consensus"
-        ):  # `risk` is of an answer, so it follows the answer that is judged.
+        if answers == "consensus":  # `risk` is of an answer, so it follows the one that is judged.
             risks = {**risks, "risk": 1 - np.exp(self._grid).mean((0, 1)).max(-1)}
         risks = {name: scores[self._labelled] for name, scores in risks.items()}
         return {

@@ -33,7 +33,7 @@ class Template:
         if len(fields) < 2 or fields[-1] != "label" or "label" in fields[:-1]:
             raise UserError(f"The template needs {{text}}, and then {{label}} once. {fix}")
         end = names.index("label")
-        self.source, self.fields = source, list(dict.fromkeys(fields[:-1]))
+        self.fields = list(dict.fromkeys(fields[:-1]))
         self._question = [(words, name) for words, name, _, _ in parts[:end]]
         self._question.append((parts[end][0], None))
         self.ending = "".join(words for words, *_ in parts[end + 1 :])

@@ -21,9 +21,8 @@ def class_doubt(logits: Float[Tensor, "n classes"]) -> tuple[float, float]:
     """
     # Taken as samples of one prediction, their mutual information is that of prompt and answer.
     split = decompose(logits)
-    return 1 - split.epistemic.item() / max(
-        split.total.item(), _SMALLEST_ENTROPY
-    ), split.aleatoric.item()
+    total = max(split.total.item(), _SMALLEST_ENTROPY)
+    return 1 - split.epistemic.item() / total, split.aleatoric.item()
 
 
 def real_doubt(mean: Float[Tensor, "n outputs"], noise: float) -> float:

@@ -94,9 +94,8 @@ class Flow:
         """μ∞ + e^(−At)(μ₀ − μ∞), and A⁻¹ + e^(−At)(Σ₀ − A⁻¹)e^(−At)."""
         (_, basis, rates), (mean, covariance) = self._spectrum, self.posterior
         decay = basis * np.exp(-rates * time) @ basis.T
-        return mean + decay @ (self.mean - mean), covariance + decay @ (
-            self.covariance - covariance
-        ) @ decay
+        left = decay @ (self.covariance - covariance) @ decay
+        return mean + decay @ (self.mean - mean), covariance + left
 
     @cached_property
     def posterior(self) -> tuple[Float[ndarray, " d"], Float[ndarray, "d d"]]:
