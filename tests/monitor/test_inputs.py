@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from iclscope import IVON, LastLayerLaplace, Monitor
+from iclscope.monitor.batches import collect
 from iclscope.monitor.reader import Reader
 
 
@@ -194,3 +195,12 @@ def test_a_mistake_says_what_to_pass(prompts, change, words):
 def test_a_model_that_leaves_a_doubt_is_refused(prompts, model, words):
     with pytest.raises(ValueError, match=words):
         Monitor(model, **prompts)
+
+
+def test_a_loaders_persistent_workers_keep_their_place():
+    """It rests on a private attribute of `DataLoader`, for which PyTorch has no public way."""
+    loader = DataLoader(torch.arange(8.0), 2, num_workers=1, persistent_workers=True)
+    epoch = iter(loader)
+    next(epoch)
+    assert len(collect(loader, "seen", None)) == 4
+    assert [batch[0] for batch in epoch] == [2, 4, 6]
