@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from iclscope.posteriors.calls import Forward, call, evaluating, logits_of, moments_of
+from iclscope.posteriors.packs import Flat, Pack, alike, wide
 from iclscope.posteriors.processes import in_group
 from iclscope.seeds import stream
 from iclscope.uncertainty import Uncertainty, Variance, decompose, decompose_variance
@@ -25,15 +26,34 @@ class UnlearnedCurvatureWarning(UserWarning):
     """The posterior's width still comes from `hess_init`, so EU says little about the data."""
 
 
+@dataclass(eq=False)
+class _Part:
+    """Weights of one group with their state. `states`, the optimiser's own entries for them, hold
+    views of `momentum` and `hess`."""
+
+    group: Group
+    pack: Pack
+    states: list[dict[str, Any]]
+    momentum: Flat
+    hess: Flat
+
+    def singly(self, *flats: Flat) -> Iterator[tuple["_Part", list[Flat]]]:
+        """A part for each weight, with its stretch of each of `flats`."""
+        columns = (self.pack.split(flat) for flat in (self.momentum, self.hess, *flats))
+        for weight, state, *views in zip(self.pack.weights, self.states, *columns, strict=True):
+            momentum, hess, *rest = (view.flatten() for view in views)
+            yield _Part(self.group, Pack([weight]), [state], momentum, hess), rest
+
+
 @dataclass
 class _Pending:
     """What the sampling blocks since the last step have left for the next one."""
 
     blocks: int = 0
     # (θ − m)/σ² of the latest draw: its product with the gradient estimates the curvature.
-    scores: dict[Tensor, Tensor] = field(default_factory=dict)
-    # With several draws a step: the sums of their gradients and of their curvature estimates.
-    sums: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    scores: dict[_Part, Flat] = field(default_factory=dict)
+    # With several draws a step: each weight's sums of gradients and of curvature estimates.
+    sums: dict[Tensor, tuple[Flat, Flat]] = field(default_factory=dict)
 
 
 class IVON(torch.optim.Optimizer):
@@ -107,6 +127,7 @@ class IVON(torch.optim.Optimizer):
         self._steps = self._test_draws = 0
         self._sampling = False
         self._pending = _Pending()
+        self._packed: tuple[list[object], list[_Part]] = [], []
 
     def add_param_group(self, param_group: Group) -> None:
         _check({**self.defaults, **param_group})
@@ -158,9 +179,8 @@ class IVON(torch.optim.Optimizer):
                 "`with optimizer.sampled_params(train=True):`, and step() after that block."
             )
         with torch.no_grad():
-            for group, weight in self._trainable():
-                if weight.grad is not None and weight in self._pending.scores:
-                    self._update(group, weight, *self._estimates(group, weight, weight.grad))
+            for part, score in self._with_gradients():
+                _update(part, *self._estimates(part, score))
         self._steps += 1
         self._pending = _Pending()
         return loss
@@ -234,7 +254,13 @@ class IVON(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         counters = {"seed": self._seed, "steps": self._steps, "test_draws": self._test_draws}
-        return {**super().state_dict(), "ivon": {"format_version": FORMAT_VERSION, **counters}}
+        own = super().state_dict()
+        # Formats such as safetensors refuse tensors that share their memory.
+        own["state"] = {
+            index: {name: _unshared(value) for name, value in state.items()}
+            for index, state in own["state"].items()
+        }
+        return {**own, "ivon": {"format_version": FORMAT_VERSION, **counters}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         own = state_dict.get("ivon", {})
@@ -250,7 +276,7 @@ class IVON(torch.optim.Optimizer):
         for index, weight in zip(indices, weights, strict=True):
             for name, value in state_dict["state"].get(index, {}).items():
                 if isinstance(value, Tensor):
-                    self.state[weight][name] = value.to(weight.device, _wide(weight), copy=True)
+                    self.state[weight][name] = value.to(weight.device, wide(weight), copy=True)
         self._seed, self._steps, self._test_draws = own["seed"], own["steps"], own["test_draws"]
         self._pending = _Pending()
 
@@ -258,7 +284,8 @@ class IVON(torch.optim.Optimizer):
         """The base class keeps only its own attributes in a deep copy."""
         own = ["_mc_samples", "_sync", "_seed", "_seed_agreed"]
         own += ["_steps", "_test_draws", "_sampling", "_pending"]
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+        kept = {name: getattr(self, name) for name in own}
+        return {**super().__getstate__(), **kept, "_packed": ([], [])}
 
     @property
     def _distributed(self) -> bool:
@@ -274,81 +301,95 @@ class IVON(torch.optim.Optimizer):
     def _trainable(self) -> list[tuple[Group, Tensor]]:
         return [(g, w) for g in self.param_groups for w in g["params"] if w.requires_grad]
 
-    def _state_of(self, group: Group, weight: Tensor) -> dict[str, Any]:
-        state = self.state[weight]
-        if not state:
-            state["step"] = 0
-            state["momentum"] = torch.zeros_like(weight, dtype=_wide(weight))
-            state["hess"] = torch.full_like(state["momentum"], group["hess_init"])
-        return state
+    def _parts(self) -> list[_Part]:
+        """Packed anew whenever a weight is frozen, moved or added, or its state is replaced."""
+        if self._packed[0] != self._fingerprint():
+            parts = [
+                self._pack(group, weights)
+                for group in self.param_groups
+                for weights in alike([w for w in group["params"] if w.requires_grad])
+            ]
+            self._packed = self._fingerprint(), parts
+        return self._packed[1]
+
+    def _fingerprint(self) -> list[object]:
+        return [
+            (id(group), id(w), w.dtype, w.device, *map(id, _buffers(self.state.get(w, {}))))
+            for group, w in self._trainable()
+        ]
+
+    @torch.inference_mode(False)  # The first draw may be a prediction.
+    @torch.no_grad()
+    def _pack(self, group: Group, weights: list[Tensor]) -> _Part:
+        pack, states, flats = Pack(weights), [self.state[weight] for weight in weights], []
+        for name, start in (("momentum", 0.0), ("hess", group["hess_init"])):
+            flats.append(torch.full([pack.size], start, device=pack.device, dtype=pack.dtype))
+            for state, view in zip(states, pack.split(flats[-1]), strict=True):
+                state.setdefault("step", 0)
+                state[name] = view.copy_(state[name]) if name in state else view
+        return _Part(group, pack, states, *flats)
 
     @contextmanager
-    def _perturbed(self, seed: int, *name: str | int) -> Iterator[dict[Tensor, Tensor]]:
-        """Add σ·noise from the named stream to the weights, and yield noise/σ for each."""
+    def _perturbed(self, seed: int, *name: str | int) -> Iterator[dict[_Part, Flat]]:
+        """Add σ·noise from the named stream to the weights, and yield noise/σ for each part."""
         if self._sampling:
             raise RuntimeError("The weights already hold a sample. Leave the outer block first.")
-        trainable = self._trainable()
-        means = [weight.detach().clone() for _, weight in trainable]
+        parts, means, scores = self._parts(), {}, {}
         self._sampling = True
         try:
-            scores = {}
-            noises = _standard_normal([weight for _, weight in trainable], seed, name)
+            noises = _standard_normal([part.pack for part in parts], seed, name)
             with torch.no_grad():
-                for (group, weight), noise in zip(trainable, noises, strict=True):
-                    hess = self._state_of(group, weight)["hess"]
-                    inverse_std = (hess + group["weight_decay"]).mul_(group["ess"]).sqrt_()
-                    weight.addcdiv_(noise, inverse_std)
-                    scores[weight] = noise.mul_(inverse_std)
+                for part, noise in zip(parts, noises, strict=True):
+                    pack, group = part.pack, part.group
+                    mean = means[pack] = pack.gather(pack.weights)
+                    inverse_std = (part.hess + group["weight_decay"]).mul_(group["ess"]).sqrt_()
+                    pack.assign(mean.addcdiv(noise, inverse_std))
+                    scores[part] = noise.mul_(inverse_std)
             yield scores
         finally:
             with torch.no_grad():
-                for (_, weight), mean in zip(trainable, means, strict=True):
-                    weight.copy_(mean)
+                for pack, mean in means.items():
+                    pack.assign(mean)
             self._sampling = False
 
-    def _curvature(self, group: Group, weight: Tensor, grad: Tensor) -> Tensor:
-        if group["hess_approx"] == "gradsq":
-            return grad.square().mul_(group["ess"])
-        return grad * self._pending.scores[weight]
+    def _with_gradients(self) -> Iterator[tuple[_Part, Flat]]:
+        """The latest draw's parts and scores. A part comes apart where its weights differ in
+        having a gradient or in their age, and where each has sums of its own."""
+        for part, score in self._pending.scores.items():
+            ready = [w.requires_grad and w.grad is not None for w in part.pack.weights]
+            if all(ready) and self._mc_samples == len({s["step"] for s in part.states}) == 1:
+                yield part, score
+            else:
+                singles = zip(part.singly(score), ready, strict=True)
+                yield from ((one, own) for (one, (own,)), due in singles if due)
 
     @torch.no_grad()
     def _bank(self) -> None:
         """Add this draw to the step's sums, and leave their mean gradient in `.grad`."""
         pending = self._pending
-        for group, weight in self._trainable():
-            if weight.grad is not None:
-                grad = weight.grad.to_dense().to(_wide(weight))
-                grads, curvatures = pending.sums.get(weight, (0, 0))
-                pending.sums[weight] = (
-                    grads + grad,
-                    curvatures + self._curvature(group, weight, grad),
-                )
-            if weight in pending.sums:
-                weight.grad = (pending.sums[weight][0] / pending.blocks).to(weight.dtype)
+        for part, score in self._with_gradients():
+            (weight,), grad = part.pack.weights, _gradient(part)
+            grads, curvatures = pending.sums.get(weight, (0, 0))
+            pending.sums[weight] = grads + grad, curvatures + _curvature(part, grad, score)
+        for weight, (grads, _) in pending.sums.items():
+            weight.grad = torch.empty_like(weight).copy_((grads / pending.blocks).view(weight.shape))
 
-    def _estimates(self, group: Group, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """ĝ and ĥ for one parameter."""
-        grad = grad.to_dense().to(_wide(weight))
-        if weight in self._pending.sums:
+    def _estimates(self, part: _Part, score: Flat) -> tuple[Flat, Flat]:
+        """ĝ and ĥ."""
+        grad = _gradient(part)
+        if sums := self._pending.sums.get(part.pack.weights[0]):
             # Whatever has scaled `.grad` since the last block scales the curvature too.
-            grads, curvatures = self._pending.sums[weight]
-            blocks = self._pending.blocks
+            (grads, curvatures), blocks = sums, self._pending.blocks
             scale = (blocks * grad.norm() / grads.norm()).nan_to_num(1.0, 1.0)
-            curvature = (
-                curvatures * scale ** (2 if group["hess_approx"] == "gradsq" else 1) / blocks
-            )
+            power = 2 if part.group["hess_approx"] == "gradsq" else 1
+            curvature = curvatures * scale**power / blocks
         else:
-            curvature = self._curvature(group, weight, grad)
+            curvature = _curvature(part, grad, score)
         if self._distributed:
             both = torch.stack([grad, curvature])
             torch.distributed.all_reduce(both)
             own, (grad, curvature) = grad, both / torch.distributed.get_world_size()
-            if (
-                self._steps == 0
-                and own.numel() > 1
-                and own.all()
-                and torch.allclose(own, grad, atol=0)
-            ):
+            if self._steps == 0 and own.count_nonzero() > 1 and torch.allclose(own, grad, atol=0):
                 warnings.warn(
                     "The processes' gradients were averaged before IVON(sync=True) saw them, so "
                     "the curvature comes out too small. Under DDP leave sync out, or call "
@@ -356,19 +397,6 @@ class IVON(torch.optim.Optimizer):
                     stacklevel=2,
                 )
         return grad, curvature
-
-    def _update(self, group: Group, weight: Tensor, grad: Tensor, curvature: Tensor) -> None:
-        state = self._state_of(group, weight)
-        state["step"] += 1
-        momentum, hess, decay = state["momentum"], state["hess"], group["weight_decay"]
-        momentum.lerp_(grad, 1 - group["beta1"])
-        change = curvature.sub_(hess).mul_(1 - group["beta2"])
-        hess.addcdiv_(change.square(), hess + decay, value=0.5).add_(change)
-        debias = 1 - group["beta1"] ** state["step"] if group["debias"] else 1
-        newton = (momentum / debias).add_(weight, alpha=decay).div_(hess + decay)
-        newton.clamp_(-group["clip_radius"], group["clip_radius"])
-        rate = group["lr"] * (group["hess_init"] + decay if group["rescale_lr"] else 1)
-        weight.sub_(newton, alpha=rate)
 
     def _warn_if_unlearned(self) -> None:
         if self.initial_share() > 0.5:
@@ -381,21 +409,55 @@ class IVON(torch.optim.Optimizer):
             )
 
 
-def _wide(weight: Tensor) -> torch.dtype:
-    return torch.promote_types(weight.dtype, torch.float32)
+def _buffers(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
+    return state.get("momentum"), state.get("hess")
 
 
-def _standard_normal(weights: list[Tensor], seed: int, name: tuple[str | int, ...]) -> list[Tensor]:
-    """Noise in the shape of each weight, from one flat draw."""
-    if not weights:
+def _unshared(value: Any) -> Any:
+    packed = isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes
+    return value.clone() if packed else value
+
+
+def _gradient(part: _Part) -> Flat:
+    grads = (weight.grad for weight in part.pack.weights)
+    return part.pack.gather([g.to_dense() if g.is_sparse else g for g in grads if g is not None])
+
+
+def _curvature(part: _Part, grad: Flat, score: Flat) -> Flat:
+    if part.group["hess_approx"] == "gradsq":
+        return grad.square().mul_(part.group["ess"])
+    return grad * score
+
+
+def _update(part: _Part, grad: Flat, curvature: Flat) -> None:
+    """One step of the class's equations. The two estimates serve as its working memory."""
+    group, pack, momentum, hess = part.group, part.pack, part.momentum, part.hess
+    decay, step = group["weight_decay"], part.states[0]["step"] + 1
+    for state in part.states:
+        state["step"] = step
+    momentum.lerp_(grad, 1 - group["beta1"])
+    change = curvature.sub_(hess).mul_(1 - group["beta2"])
+    hess.addcdiv_(change * change, torch.add(hess, decay, out=grad), value=0.5).add_(change)
+    mean = pack.gather(pack.weights)
+    debias = 1 - group["beta1"] ** step if group["debias"] else 1
+    newton = torch.div(momentum, debias, out=change).add_(mean, alpha=decay)
+    newton.div_(torch.add(hess, decay, out=grad))
+    if group["clip_radius"] < math.inf:
+        newton.clamp_(-group["clip_radius"], group["clip_radius"])
+    rate = group["lr"] * (group["hess_init"] + decay if group["rescale_lr"] else 1)
+    pack.assign(mean.sub_(newton, alpha=rate))
+
+
+def _standard_normal(packs: list[Pack], seed: int, name: tuple[str | int, ...]) -> list[Flat]:
+    """Noise for each pack from one flat draw, so that it does not depend on the packing."""
+    if not packs:
         return []
-    sizes = [weight.numel() for weight in weights]
-    device = weights[0].device
+    sizes, device = [pack.size for pack in packs], packs[0].device
     generator = stream(seed, *name, device=device)
-    flat = torch.randn(sum(sizes), generator=generator, device=device, dtype=_wide(weights[0]))
+    flat = torch.randn(sum(sizes), generator=generator, device=device, dtype=packs[0].dtype)
     return [
-        noise.view(weight.shape).to(weight.device, _wide(weight))
-        for noise, weight in zip(flat.split(sizes), weights, strict=True)
+        noise.to(pack.device, pack.dtype)
+        for noise, pack in zip(flat.split(sizes), packs, strict=True)
     ]
 
 

@@ -1,0 +1,66 @@
+"""Neighbouring weights as one flat vector, so that an update of many small tensors is one call."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+Flat = Float[Tensor, " size"]
+
+_LARGEST = 2**18  # Beyond this many weights, a call's overhead is less than the cost of packing.
+
+
+def wide(weight: Tensor) -> torch.dtype:
+    """The type of a weight's optimiser state."""
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
+def alike(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Cut `weights` into runs that can share a pack, in order. A large weight stands alone."""
+    run: list[Tensor] = []
+    size = 0
+    for weight in weights:
+        size += weight.numel()
+        if run and (
+            size > _LARGEST or (weight.dtype, weight.device) != (run[0].dtype, run[0].device)
+        ):
+            yield run
+            run, size = [], weight.numel()
+        run.append(weight)
+    if run:
+        yield run
+
+
+class Pack:
+    """Copies between tensors shaped like `weights` and one vector, of at least float32.
+
+    The weights keep their own memory, which a model may share, move or shard as it likes.
+    """
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self.weights, self.device, self.dtype = weights, weights[0].device, wide(weights[0])
+        self._sizes = [weight.numel() for weight in weights]
+        self.size = sum(self._sizes)
+        self._views: list[Tensor] = []
+        if len(weights) > 1:
+            self._buffer = torch.empty(self.size, device=self.device, dtype=self.dtype)
+            self._views = self.split(self._buffer)
+
+    def split(self, flat: Flat) -> list[Tensor]:
+        """Views of `flat`, in the shape of each weight."""
+        parts = flat.split(self._sizes)
+        return [part.view(w.shape) for part, w in zip(parts, self.weights, strict=True)]
+
+    def gather(self, tensors: list[Tensor]) -> Flat:
+        """A copy, which the caller may overwrite."""
+        if not self._views:
+            return tensors[0].to(self.device, self.dtype, copy=True).flatten()
+        torch._foreach_copy_(self._views, tensors)
+        return self._buffer.clone()
+
+    def assign(self, flat: Flat) -> None:
+        """Overwrite the weights."""
+        if self._views:
+            self._buffer.copy_(flat)
+        torch._foreach_copy_(self.weights, self._views or self.split(flat))
