@@ -341,9 +341,10 @@ class IVON(torch.optim.Optimizer):
             with torch.no_grad():
                 for part, noise in zip(parts, noises, strict=True):
                     pack, group = part.pack, part.group
-                    mean = means[pack] = pack.gather(pack.weights)
                     inverse_std = (part.hess + group["weight_decay"]).mul_(group["ess"]).sqrt_()
-                    pack.assign(mean.addcdiv(noise, inverse_std))
+                    with pack.editing() as weights:
+                        means[pack] = weights.clone()
+                        weights.addcdiv_(noise, inverse_std)
                     scores[part] = noise.mul_(inverse_std)
             yield scores
         finally:
@@ -438,14 +439,14 @@ def _update(part: _Part, grad: Flat, curvature: Flat) -> None:
     momentum.lerp_(grad, 1 - group["beta1"])
     change = curvature.sub_(hess).mul_(1 - group["beta2"])
     hess.addcdiv_(change * change, torch.add(hess, decay, out=grad), value=0.5).add_(change)
-    mean = pack.gather(pack.weights)
     debias = 1 - group["beta1"] ** step if group["debias"] else 1
-    newton = torch.div(momentum, debias, out=change).add_(mean, alpha=decay)
-    newton.div_(torch.add(hess, decay, out=grad))
-    if group["clip_radius"] < math.inf:
-        newton.clamp_(-group["clip_radius"], group["clip_radius"])
     rate = group["lr"] * (group["hess_init"] + decay if group["rescale_lr"] else 1)
-    pack.assign(mean.sub_(newton, alpha=rate))
+    with pack.editing() as mean:
+        newton = torch.div(momentum, debias, out=change).add_(mean, alpha=decay)
+        newton.div_(torch.add(hess, decay, out=grad))
+        if group["clip_radius"] < math.inf:
+            newton.clamp_(-group["clip_radius"], group["clip_radius"])
+        mean.sub_(newton, alpha=rate)
 
 
 def _standard_normal(packs: list[Pack], seed: int, name: tuple[str | int, ...]) -> list[Flat]:

@@ -1,6 +1,7 @@
 """Neighbouring weights as one flat vector, so that an update of many small tensors is one call."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from jaxtyping import Float
@@ -42,7 +43,7 @@ class Pack:
         self.weights, self.device, self.dtype = weights, weights[0].device, wide(weights[0])
         self._sizes = [weight.numel() for weight in weights]
         self.size = sum(self._sizes)
-        self._views: list[Tensor] = []
+        self._buffer: Flat | None = None
         if len(weights) > 1:
             self._buffer = torch.empty(self.size, device=self.device, dtype=self.dtype)
             self._views = self.split(self._buffer)
@@ -53,14 +54,30 @@ class Pack:
         return [part.view(w.shape) for part, w in zip(parts, self.weights, strict=True)]
 
     def gather(self, tensors: list[Tensor]) -> Flat:
-        """A copy, which the caller may overwrite."""
-        if not self._views:
+        """A copy, which the caller may keep."""
+        if self._buffer is None:
             return tensors[0].to(self.device, self.dtype, copy=True).flatten()
         torch._foreach_copy_(self._views, tensors)
         return self._buffer.clone()
 
     def assign(self, flat: Flat) -> None:
         """Overwrite the weights."""
-        if self._views:
+        if self._buffer is None:
+            self.weights[0].copy_(flat.view(self.weights[0].shape))
+        else:
             self._buffer.copy_(flat)
-        torch._foreach_copy_(self.weights, self._views or self.split(flat))
+            torch._foreach_copy_(self.weights, self._views)
+
+    @contextmanager
+    def editing(self) -> Iterator[Flat]:
+        """The weights as a vector to change in place, with as few copies as their layout allows."""
+        first = self.weights[0]
+        if self._buffer is not None:
+            torch._foreach_copy_(self._views, self.weights)
+            yield self._buffer
+            torch._foreach_copy_(self.weights, self._views)
+        elif first.dtype == self.dtype and first.is_contiguous():
+            yield first.view(-1)
+        else:
+            yield (flat := self.gather(self.weights))
+            self.assign(flat)
