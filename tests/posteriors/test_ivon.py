@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
 from iclscope import IVON, decompose
 from iclscope.posteriors import ivon as module
+from iclscope.posteriors import packs
 
 X = torch.randn(24, 5, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(-1)
@@ -28,7 +28,7 @@ def pair(**keys):
 
 
 def flat(model):
-    return parameters_to_vector(model.parameters()).detach()
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
 def hessian(optimizer):
@@ -246,3 +246,38 @@ def test_misuse_is_named():
         pair(ess=0)
     with pytest.raises(ValueError, match="not an IVON state"):
         optimizer.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
+
+
+@pytest.mark.parametrize("mc_samples", [1, 2])
+def test_packing_changes_nothing_as_weights_freeze_rest_and_reload(monkeypatch, mc_samples):
+    def history(largest):
+        monkeypatch.setattr(packs, "_LARGEST", largest)
+        model, optimizer = pair(seed=3, mc_samples=mc_samples)
+        model[0].weight.data = model[0].weight.data.T.contiguous().T
+        with torch.inference_mode(), warnings.catch_warnings(action="ignore"):
+            optimizer.predict(model, X, 2)
+        fit(model, optimizer, 2, mc_samples)
+        model[0].bias.requires_grad_(False)
+        fit(model, optimizer, 2, mc_samples)
+        model[0].bias.requires_grad_(True)
+        for _ in range(mc_samples):
+            with optimizer.sampled_params(train=True):
+                optimizer.zero_grad()
+                model[0](X).square().mean().backward()
+        optimizer.step()
+        optimizer.state[model[2].bias]["hess"] = torch.full((3,), 7.0)
+        model, optimizer = copy.deepcopy((model, optimizer))
+        fit(model, optimizer, 2, mc_samples)
+        assert [optimizer.state[w]["step"] for w in model.parameters()] == [7, 5, 6, 6]
+        assert optimizer.state[model[2].bias]["hess"].min() > 4
+        return flat(model), hessian(optimizer)
+
+    assert_close(history(2**18), history(0))
+
+
+def test_no_two_tensors_of_a_state_share_memory():
+    model, optimizer = pair()
+    fit(model, optimizer, 1)
+    states = optimizer.state_dict()["state"].values()
+    tensors = [state[name] for state in states for name in ("momentum", "hess")]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 8

@@ -373,7 +373,9 @@ class IVON(torch.optim.Optimizer):
             grads, curvatures = pending.sums.get(weight, (0, 0))
             pending.sums[weight] = grads + grad, curvatures + _curvature(part, grad, score)
         for weight, (grads, _) in pending.sums.items():
-            weight.grad = torch.empty_like(weight).copy_((grads / pending.blocks).view(weight.shape))
+            weight.grad = torch.empty_like(weight).copy_(
+                (grads / pending.blocks).view(weight.shape)
+            )
 
     def _estimates(self, part: _Part, score: Flat) -> tuple[Flat, Flat]:
         """ĝ and ĥ."""
