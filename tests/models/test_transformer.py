@@ -25,28 +25,37 @@ def by_the_book(model, tokens):
     turns = torch.eye(4, dtype=x.dtype).repeat(length, 1, 1)
     if embedding.positions is not None:
         x = x + embedding.positions
-    else:
+    elif model.config.positions == "rotary":
         for t in range(length):
             for i, angle in enumerate((t, t / 100)):
                 c, s = math.cos(angle), math.sin(angle)
                 turns[t, 2 * i : 2 * i + 2, 2 * i : 2 * i + 2] = torch.tensor([[c, -s], [s, c]])
     future = torch.ones(length, length).triu(1).bool()
-    for block in model.blocks:
-        h, heads = block.attention_norm(x), []
-        for part in (slice(0, 4), slice(4, 8)):
-            q, k, v = (h @ layer.weight[part].T for layer in (block.query, block.key, block.value))
-            q, k = (torch.einsum("tij,tj->ti", turns, vectors) for vectors in (q, k))
-            heads.append((q @ k.T / 2).masked_fill(future, -math.inf).softmax(-1) @ v)
-        x = x + block.mix(torch.cat(heads, -1))
-        x = x + block.down(block.up(block.mlp_norm(x)).clamp(min=0))
+    for index, block in enumerate(model.blocks):
+        if index or model.config.first_attention:
+            h, heads = block.attention_norm(x), []
+            for part in (slice(0, 4), slice(4, 8)):
+                q, k, v = (h @ f.weight[part].T for f in (block.query, block.key, block.value))
+                q, k = (torch.einsum("tij,tj->ti", turns, vectors) for vectors in (q, k))
+                heads.append((q @ k.T / 2).masked_fill(future, -math.inf).softmax(-1) @ v)
+            x = x + block.mix(torch.cat(heads, -1))
+        u = block.up(block.mlp_norm(x))
+        if model.config.mlp == "gated":
+            x = x + block.down(u[:, :32] / (1 + (-u[:, :32]).exp()) * u[:, 32:])
+        else:
+            x = x + block.down(u.clamp(min=0))
     return model.head(model.norm(x))[layout.answers]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("positions", ["rotary", "learned"])
-@pytest.mark.parametrize("tied", [False, True])
-def test_logits_and_gradients_agree_with_a_plain_implementation(layout, positions, tied):
-    model = make(layout, positions=positions, tied=tied).double()
+@pytest.mark.parametrize("positions", ["rotary", "learned", "none"])
+@pytest.mark.parametrize(
+    "keys", [{}, {"tied": True}, {"mlp": "gated", "first_attention": False}], ids=str
+)
+def test_logits_and_gradients_agree_with_a_plain_implementation(layout, positions, keys):
+    model = make(layout, positions=positions, **keys).double()
+    matrices = (weight for weight in model.blocks.parameters() if weight.ndim == 2)
+    assert sum(weight.numel() for weight in matrices) == model.config.block_weights
     for weight in model.parameters():  # Norms and positions start out constant.
         weight.data += 0.2 * torch.randn_like(weight)
     tokens = torch.randint(layout.vocabulary, (3, 8, layout.fields))

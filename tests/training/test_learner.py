@@ -50,3 +50,13 @@ def test_the_precision_follows_the_measurement(monkeypatch, speedup, precision):
 def test_the_estimate_counts_every_step_reading_and_probe(tiny_config):
     config, costs = tiny_config("train.steps=10"), Costs(step=1, reading=100, probes=10_000)
     assert [costs.remaining(config, done) for done in (0, 4, 9, 10)] == [10410, 10206, 10101, 10000]
+
+
+def test_a_curriculum_gives_way_to_the_tasks_own_prompts(tiny_config):
+    learner = restore(tiny_config("task.examples=16", "task.curriculum=20"), None)
+    shapes = []
+    learner.model.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+    for step in (1, 21):
+        learner.step(step)
+    size = learner.config.train.batch_size
+    assert shapes == [(16 * size // 3, 3), (size, 16)]

@@ -14,7 +14,9 @@ class ModelConfig:
     width: int = bounded(64, at_least=2, at_most=16384)
     heads: int = bounded(8, at_least=1)
     mlp_ratio: int = bounded(4, at_least=1, at_most=64)
-    positions: Literal["rotary", "learned"] = "learned"
+    mlp: Literal["relu", "gated"] = "relu"
+    first_attention: bool = True
+    positions: Literal["rotary", "learned", "none"] = "learned"
     tied: bool = False
     init_std: float | None = bounded(None, above=0, at_most=100)
 
@@ -24,6 +26,11 @@ class ModelConfig:
             raise UserError(
                 f"model.width={self.width} does not divide into model.heads={self.heads} heads "
                 f"with {self.positions} positions. Make model.width a multiple of {multiple}."
+            )
+        if self.kind == "transformer" and self.layers == 1 and not self.first_attention:
+            raise UserError(
+                "model.first_attention=false leaves a model of one layer no way to read its "
+                "context. Raise model.layers, or leave model.first_attention out."
             )
 
     def check_real(self) -> None:
@@ -36,5 +43,11 @@ class ModelConfig:
 
     @property
     def block_weights(self) -> int:
-        matrices = 8 if self.kind == "lstm" else 4 + 2 * self.mlp_ratio
-        return self.layers * matrices * self.width**2
+        if self.kind == "lstm":
+            return 8 * self.layers * self.width**2
+        mlp = (3 if self.mlp == "gated" else 2) * self.mlp_ratio
+        return (self.layers * (4 + mlp) - 4 * (not self.first_attention)) * self.width**2
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads

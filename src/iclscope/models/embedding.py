@@ -44,8 +44,11 @@ class Embedding(nn.Module):
         self.others = table(layout.fields * layout.vocabulary - layout.classes)
         self.positions = table(layout.length if positions else 0)
 
+    def table(self) -> Float[Tensor, "rows width"]:
+        return self.answers if self.others is None else torch.cat([self.answers, self.others])
+
     def forward(self, tokens: Tokens) -> Stream:
-        table = self.answers if self.others is None else torch.cat([self.answers, self.others])
+        table = self.table()
         if self.layout.fields == 1:
             x = F.embedding(tokens[..., 0], table)
         else:

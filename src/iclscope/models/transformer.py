@@ -1,16 +1,18 @@
-"""A decoder-only transformer: pre-LayerNorm, a ReLU MLP, no biases and no dropout."""
+"""A decoder-only transformer: pre-LayerNorm, no biases and no dropout."""
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Complex, Float
+from jaxtyping import Complex, Float, Int
 from torch import Tensor, nn
 
+from iclscope.models.attention import Attend, attend
 from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
-from iclscope.models.embedding import Stream, make_embedding
+from iclscope.models.embedding import Embedding, Stream, make_embedding
 from iclscope.prompts import Layout, Tokens
 
 Turns = Complex[Tensor, "length 1 pairs"]
+Lookup = tuple[Int[Tensor, "batch length"], Float[Tensor, "vocabulary width"]]
 
 _ALL, _LAST = slice(0, None, 1), slice(-1, None, 1)
 
@@ -24,58 +26,80 @@ class Transformer(SequenceModel):
         super().__init__(config, layout)
         with torch.device("meta"):  # Skips the default initialisation, and its global randomness.
             self.embedding = make_embedding(config.width, layout, config.positions == "learned")
-            self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+            self.blocks = nn.ModuleList(
+                Block(config, attends=index > 0 or config.first_attention)
+                for index in range(config.layers)
+            )
             self.norm = nn.LayerNorm(config.width, bias=False)
         self._initialise(generator)
+
+    def attend_with(self, kernel: Attend) -> None:
+        for block in self.blocks:
+            block.attend = kernel  # type: ignore[assignment]
 
     def features(
         self, tokens: Tokens, query_only: bool = False
     ) -> Float[Tensor, "batch answers width"]:
-        x = self.embedding(tokens)
-        turns = None
+        x, turns, lookup = self.embedding(tokens), None, self._lookup(tokens)
         if self.config.positions == "rotary":
-            turns = rotations(x.shape[1], self.config.width // self.config.heads, x.device)
+            turns = rotations(x.shape[1], self.config.head_width, x.device)
         *early, last = self.blocks
         for block in early:
-            x = block(x, turns, _ALL)
+            x, lookup = block(x, turns, _ALL, lookup), None
         return self.norm(last(x, turns, _LAST if query_only else self.layout.answers))
+
+    def _lookup(self, tokens: Tokens) -> Lookup | None:
+        """Where the first block's input is rows of a small table, it can project just the table."""
+        embedding, layout = self.embedding, self.layout
+        plain = isinstance(embedding, Embedding) and embedding.positions is None
+        if plain and layout.fields == 1 and layout.vocabulary <= layout.length:
+            return tokens[..., 0], embedding.table()  # type: ignore[operator]
+        return None
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, attends: bool) -> None:
         super().__init__()
         width, hidden = config.width, config.mlp_ratio * config.width
-        self.heads = config.heads
-        self.attention_norm = nn.LayerNorm(width, bias=False)
-        self.query, self.key, self.value, self.mix = (
-            nn.Linear(width, width, bias=False) for _ in range(4)
-        )
+        self.heads, self.gated = config.heads, config.mlp == "gated"
+        self.attends = attends
+        self.attend: Attend = attend
+        if attends:
+            self.attention_norm = nn.LayerNorm(width, bias=False)
+            self.query, self.key, self.value, self.mix = (
+                nn.Linear(width, width, bias=False) for _ in range(4)
+            )
         self.mlp_norm = nn.LayerNorm(width, bias=False)
-        self.up = nn.Linear(width, hidden, bias=False)
+        self.up = nn.Linear(width, 2 * hidden if self.gated else hidden, bias=False)
         self.down = nn.Linear(hidden, width, bias=False)
 
     def forward(
-        self, x: Stream, turns: Turns | None, keep: slice
+        self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None = None
     ) -> Float[Tensor, "batch kept width"]:
         """The block's output at the positions `keep`, which attend to all that precede them."""
-        everywhere = keep == _ALL
-        h = self.attention_norm(x)
-        q, k, v = (
-            part.unflatten(-1, (self.heads, -1))
-            for part in (self.query(h if everywhere else h[:, keep]), self.key(h), self.value(h))
-        )
+        kept = x if keep == _ALL else x[:, keep]
+        if self.attends:
+            kept = kept + self._attention(x, turns, keep, lookup)
+        # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
+        hidden = self.up(self.mlp_norm(kept).flatten(0, 1))
+        if self.gated:
+            gate, value = hidden.chunk(2, -1)
+            return kept + self.down(F.silu(gate) * value).view_as(kept)
+        return kept + self.down(hidden.relu_()).view_as(kept)
+
+    def _attention(
+        self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None
+    ) -> Float[Tensor, "batch kept width"]:
+        if lookup:
+            rows, h = lookup[0], self.attention_norm(lookup[1])
+            parts = [F.embedding(rows, part(h)) for part in (self.query, self.key, self.value)]
+        else:
+            h = self.attention_norm(x)
+            parts = [self.query(h if keep == _ALL else h[:, keep]), self.key(h), self.value(h)]
+        q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in parts)
         if turns is not None:
             q, k = rotate(q, turns[keep]), rotate(k, turns)
-        mask = None
-        if not everywhere:
-            place = torch.arange(x.shape[1], device=x.device)
-            x, mask = x[:, keep], place[keep, None] >= place
-        attended = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, is_causal=everywhere
-        )
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
-        return x + self.down(self.up(self.mlp_norm(x).flatten(0, 1)).relu_()).view_as(x)
+        return self.mix(self.attend(q, k, v, keep).flatten(2))
 
 
 def rotations(length: int, head_width: int, device: torch.device) -> Turns:

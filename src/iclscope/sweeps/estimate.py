@@ -45,7 +45,7 @@ def _shape(config: RunConfig, task: Task) -> Hashable:
 
 def _measure(config: RunConfig, task: Task, threads: int) -> Costs:
     hardware = choose_hardware("cpu" if config.device == "cpu" else "auto", config.train.precision)
-    hardware = replace(hardware, threads=threads)
+    hardware = replace(hardware, threads=threads, own_attention=config.train.compile == "attention")
     check_memory(config, task, hardware)
     with hardware.threaded():
         return measure_costs(config, task, hardware)

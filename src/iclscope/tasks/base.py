@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -84,4 +84,15 @@ class Task(Protocol):
         self, split: str, size: int, generator: torch.Generator, **probed: float
     ) -> Condition:
         """Prompts of `split` to score. A keyword sets the property that a probe sweeps."""
+        ...
+
+
+@runtime_checkable
+class Curriculum(Protocol):
+    """A task whose first `lessons` steps train on easier prompts than `batch` draws."""
+
+    lessons: int
+
+    def lesson(self, step: int, size: int, generator: torch.Generator) -> Prompts:
+        """For step 1, 2, …: at least `size` prompts, with about as many tokens as `batch` has."""
         ...

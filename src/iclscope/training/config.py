@@ -25,6 +25,7 @@ class TrainConfig:
     final_rate: float = bounded(0.1, at_least=0, at_most=1)
     clip: float | None = bounded(1.0, above=0)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: Literal["none", "attention", "model"] = "attention"
 
     @property
     def at_once(self) -> int:

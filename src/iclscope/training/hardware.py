@@ -5,39 +5,35 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 
 from iclscope.errors import UserError
+from iclscope.training.threads import threaded
 
 _MIN_SPEEDUP = 2.0  # Of bfloat16 products. Below it, the casts around them eat the gain.
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """Precision and thread count both change the rounding, so a resumed run keeps them."""
+    """Precision, threads and the attention kernel all change the rounding, so a resumed run keeps
+    them."""
 
     device: str
     precision: str
     threads: int
     name: str
+    own_attention: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bfloat16" else torch.float32
 
-    @contextmanager
-    def threaded(self) -> Iterator[None]:
-        """PyTorch's thread count belongs to the whole process, so it is put back afterwards."""
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
+    def threaded(self) -> AbstractContextManager[None]:
+        return threaded(self.threads)
 
     def autocast(self) -> torch.autocast:
         kind = torch.device(self.device).type
@@ -93,12 +89,8 @@ def _bfloat16_pays(device: str) -> bool:
     if device != "cpu":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     # On one thread, so that other work on the machine is unlikely to change the answer.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with threaded(1):
         return _product_seconds(torch.float32) > _MIN_SPEEDUP * _product_seconds(torch.bfloat16)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _product_seconds(dtype: torch.dtype) -> float:

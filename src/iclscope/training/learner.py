@@ -9,9 +9,10 @@ from torch import Tensor
 
 from iclscope.models import MODELS
 from iclscope.posteriors.ivon import IVON
-from iclscope.prompts import Prompts
+from iclscope.prompts import Predictor, Prompts
 from iclscope.seeds import stream
-from iclscope.tasks.base import Task
+from iclscope.tasks.base import Curriculum, Task
+from iclscope.training.compiling import CompiledModel, install_attention
 from iclscope.training.config import RunConfig
 from iclscope.training.hardware import Hardware
 from iclscope.training.losses import cross_entropy, squared_error
@@ -21,10 +22,14 @@ from iclscope.training.team import ALONE, Team
 
 class Learner:
     def __init__(self, config: RunConfig, task: Task, hardware: Hardware) -> None:
-        self.config, self.task, self.hardware = config, task, hardware
+        self.config, self.task = config, task
         build = MODELS[config.model.kind]
         self.model = build(config.model, task.layout, stream(config.seed, "weights"))
         self.model.to(hardware.device)
+        self.hardware = install_attention(self.model, hardware)
+        self._forward: Predictor = self.model
+        if config.train.compile == "model":
+            self._forward = CompiledModel(self.model, config.train, hardware)
         self.optimizers = build_optimizers(config, self.model, hardware.dtype)
         self._loss = squared_error if task.layout.real else cross_entropy
         self._weights = list(self.model.parameters())
@@ -33,18 +38,24 @@ class Learner:
     def step(self, step: int, team: Team = ALONE) -> Float[Tensor, ""]:
         """Take step number `step`, counted from 1, and return its loss without waiting for it."""
         generator = stream(self.config.seed, "batch", step, device=self.hardware.device)
-        loss = self.backward(self.task.batch(self.config.train.batch_size, generator), team)
+        size, task = self.config.train.batch_size, self.task
+        if isinstance(task, Curriculum) and step <= task.lessons:
+            loss = self.backward(task.lesson(step, size, generator), team)
+        else:
+            loss = self.backward(task.batch(size, generator), team)
         self.update(step)
         return loss
 
     def backward(self, batch: Prompts, team: Team = ALONE) -> Float[Tensor, ""]:
         """Accumulate the gradient of the mean loss on the answers, a micro-batch at a time."""
-        ivon, size = self.optimizers.get("ivon"), self.config.train.at_once
+        ivon, train = self.optimizers.get("ivon"), self.config.train
+        # A curriculum's batch has more prompts, and shorter ones, in as many micro-batches.
+        size = max(train.at_once, -(-train.at_once * len(batch.tokens) // train.batch_size))
         losses = []
         with ivon.sampled_params(train=True) if isinstance(ivon, IVON) else nullcontext():
             for tokens, targets in zip(*(t.split(size) for t in team.share(batch)), strict=True):
                 with self.hardware.autocast():
-                    outputs = self.model(tokens)
+                    outputs = self._forward(tokens)
                 loss = self._loss(outputs.float(), targets) * (len(tokens) / len(batch.tokens))
                 loss.backward()
                 losses.append(loss.detach())

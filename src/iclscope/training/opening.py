@@ -136,13 +136,14 @@ def check_same_model(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def restore(config: RunConfig, checkpoint: Checkpoint | None) -> Learner:
-    """A learner at `checkpoint`, with the precision and threads that led there, or a new one.
+    """A learner at `checkpoint`, with the hardware's settings that led there, or a new one.
 
     Use it inside `hardware.threaded()`.
     """
     hardware = choose_hardware(config.device, config.train.precision)
+    hardware = replace(hardware, own_attention=config.train.compile == "attention")
     if checkpoint and (before := Hardware(**checkpoint.hardware)).device == hardware.device:
-        hardware = replace(hardware, precision=before.precision, threads=before.threads)
+        hardware = replace(before, name=hardware.name)
     learner = Learner(config, build_task(config), hardware)
     if checkpoint:
         check_same_model(learner.model, checkpoint)

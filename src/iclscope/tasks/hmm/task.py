@@ -44,6 +44,7 @@ class HMMTask:
         self.layout = Layout(len(mixture.vocabulary), len(mixture.vocabulary), config.window)
         self.description = describe(config, mixture, _FAMILY)
         self.probes = _probes(config)
+        self._corpus_on: dict[torch.device, tuple[Tensor, Tensor, Tensor, int]] = {}
 
     @cached_property
     def corpus(self) -> tuple[Int[Tensor, " tokens"], Int[Tensor, " documents"]]:
@@ -69,12 +70,16 @@ class HMMTask:
 
     def batch(self, size: int, generator: torch.Generator) -> Prompts:
         """Windows of the training documents, each place as likely as any other."""
-        (tokens, lengths), window, device = self.corpus, self.config.window, generator.device
-        places = (lengths - window).clamp(min=0).cumsum(0)
-        chosen = torch.randint(int(places[-1]), (size,), generator=generator, device=device).cpu()
+        window, device = self.config.window, generator.device
+        if device not in self._corpus_on:
+            tokens, lengths = (part.to(device) for part in self.corpus)
+            places = (lengths - window).clamp(min=0).cumsum(0)
+            self._corpus_on[device] = tokens, lengths, places, int(places[-1])
+        tokens, lengths, places, count = self._corpus_on[device]
+        chosen = torch.randint(count, (size,), generator=generator, device=device)
         document = torch.searchsorted(places, chosen, right=True)
         ends = lengths.cumsum(0)[document] - (places[document] - chosen) + 1
-        text = tokens[ends[:, None] + torch.arange(-window - 1, 0)].to(device, torch.long)
+        text = tokens[ends[:, None] + torch.arange(-window - 1, 0, device=device)].long()
         return Prompts(text[:, :-1, None], text[:, 1:])
 
     def condition(

@@ -20,6 +20,7 @@ class ModularConfig:
     context: Literal["seen", "held_out"] = "seen"
     repeats: bool = False
     noise: float = bounded(0.0, at_least=0, at_most=1)
+    curriculum: int = bounded(0, at_least=0, at_most=10**9)
 
     @property
     def seen_inputs(self) -> int:
@@ -38,6 +39,11 @@ class ModularConfig:
                 f"task.input_fraction={self.input_fraction} splits the {pairs} inputs of "
                 f"task.p={self.p} into {self.seen_inputs} seen and {pairs - self.seen_inputs} held "
                 "out, and each side needs two. Move task.input_fraction toward 0.5 or raise task.p."
+            )
+        if self.curriculum and any(self.p % n == 0 for n in range(2, self.p)):
+            raise UserError(
+                f"task.curriculum draws inputs from lines through the origin, which overlap since "
+                f"task.p={self.p} is not prime. Choose a prime, or set task.curriculum=0."
             )
         if self.parallelograms and self.tasks % 4:
             raise UserError(

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from iclscope.prompts import Prompts
 from iclscope.tasks.base import Condition, Probe
+from iclscope.tasks.modular import curriculum
 from iclscope.tasks.modular.config import ModularConfig
 from iclscope.tasks.modular.description import describe
 from iclscope.tasks.modular.exact import ExactPredictor
@@ -15,7 +16,7 @@ from iclscope.tasks.modular.splits import split_inputs, split_tasks
 
 class ModularTask:
     def __init__(self, config: ModularConfig, seed: int) -> None:
-        self.config = config
+        self.config, self.lessons = config, config.curriculum
         self.tasks = split_tasks(config, seed)
         self.inputs = split_inputs(config, seed)
         self.codec = CODECS[config.layout](config.p)
@@ -27,14 +28,12 @@ class ModularTask:
             "context": Probe("Examples before the query", [*lengths, longest], longest, whole=True),
             "noise": Probe("Label noise in the context", [0, 0.1, 0.2, 0.4, 0.6, 0.8, 1], 1),
         }
-        self._seen_on: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._seen_on: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
 
     def batch(self, size: int, generator: torch.Generator) -> Prompts:
         """Seen tasks on seen inputs. Label noise reaches the targets as well as the context."""
         device, examples = generator.device, self.config.examples
-        if device not in self._seen_on:
-            self._seen_on[device] = self.tasks.seen.to(device), self.inputs.seen.to(device)
-        task_pool, input_pool = self._seen_on[device]
+        task_pool, input_pool, _ = self._seen(device)
         if self.config.balanced:
             # Each input sequence is paired with every task before the next sequence is used.
             tasks = _distinct(task_pool, 1, size, generator)[0]
@@ -43,9 +42,17 @@ class ModularTask:
         else:
             tasks = _independent(task_pool, (size,), generator)
             pairs = _distinct(input_pool, size, examples, generator)
-        inputs, answers = self._solve(tasks, pairs)
-        answers = self._corrupt(answers, self.config.noise, generator)
-        return Prompts(self.codec.encode(inputs, answers[:, :-1]), answers)
+        return self._training_prompts(tasks, pairs, generator)
+
+    def lesson(self, step: int, size: int, generator: torch.Generator) -> Prompts:
+        """Seen tasks on those seen inputs that lie on a few lines through the origin."""
+        config = self.config
+        task_pool, input_pool, lines = self._seen(generator.device)
+        stage = curriculum.stage_at(step / self.lessons, config)
+        size = size * config.examples // stage.examples
+        tasks = _independent(task_pool, (size,), generator)
+        pairs = curriculum.draw_inputs(stage, input_pool, lines, config.p, size, generator)
+        return self._training_prompts(tasks, pairs, generator)
 
     def condition(
         self, split: str, size: int, generator: torch.Generator, **probed: float
@@ -77,6 +84,24 @@ class ModularTask:
                 "generalising": ExactPredictor(self.codec, torch.arange(config.p**2), noise),
             },
         )
+
+    def _seen(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """The seen tasks, the seen inputs, and each of those inputs' line."""
+        if device not in self._seen_on:
+            tasks, inputs = self.tasks.seen, self.inputs.seen
+            lines = curriculum.lines_of(inputs, self.config.p)
+            self._seen_on[device] = tasks.to(device), inputs.to(device), lines.to(device)
+        return self._seen_on[device]
+
+    def _training_prompts(
+        self,
+        tasks: Int[Tensor, " batch"],
+        pairs: Int[Tensor, "batch examples"],
+        generator: torch.Generator,
+    ) -> Prompts:
+        inputs, answers = self._solve(tasks, pairs)
+        answers = self._corrupt(answers, self.config.noise, generator)
+        return Prompts(self.codec.encode(inputs, answers[:, :-1]), answers)
 
     def _solve(
         self, tasks: Int[Tensor, " batch"], pairs: Int[Tensor, "batch examples"]

@@ -1,0 +1,107 @@
+"""Causal attention: PyTorch's fused kernel, and a CPU kernel of our own for narrow heads."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+Queries = Float[Tensor, "batch kept heads d"]
+Keys = Float[Tensor, "batch length heads d"]
+Attend = Callable[[Queries, Keys, Keys, slice], Queries]
+
+_WIDEST = 8  # By twice this width, PyTorch's kernel is about as quick.
+_LONGEST = 2048  # The kernel keeps 64 bytes a key on the stack.
+_FLAGS = ("-O3", "-fno-tree-vectorize", "-march=native", "-shared", "-fPIC")
+_SOURCE = Path(__file__).with_name("narrow_attention.c")
+
+
+def attend(q: Queries, k: Keys, v: Keys, keep: slice) -> Queries:
+    """The queries stand at the positions `keep`, and see the keys up to their own."""
+    mask = None
+    if q.shape[1] < k.shape[1]:
+        place = torch.arange(k.shape[1], device=k.device)
+        mask = place[keep, None] >= place
+    return F.scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, is_causal=mask is None
+    ).transpose(1, 2)
+
+
+@cache
+def narrow_attention(head_width: int) -> Attend | None:
+    """`attend` for heads of this width on the CPU, or None if they are wide or nothing compiles.
+
+    The build takes under a second. It is not kept on disk, where it could meet another CPU.
+    """
+    if head_width > _WIDEST:
+        return None
+    for threading in (["-fopenmp"], []):
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            return partial(_attend_narrowly, _build([f"-DD={head_width}", *threading]), head_width)
+    return None
+
+
+def _build(options: list[str]) -> ctypes.CDLL:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        built = str(Path(folder, "narrow_attention.so"))
+        command = [*compiler, *_FLAGS, *options, str(_SOURCE), "-o", built, "-lm"]
+        subprocess.run(command, check=True, capture_output=True, timeout=60)
+        return ctypes.CDLL(built)
+
+
+def _attend_narrowly(
+    kernel: ctypes.CDLL, width: int, q: Queries, k: Keys, v: Keys, keep: slice
+) -> Queries:
+    (batch, length, heads, _), places = k.shape, range(k.shape[1])[keep]
+    # The kernel trusts its shapes, so anything that it was not built for goes to PyTorch.
+    if (
+        q.shape != (batch, len(places), heads, width)
+        or not k.shape == v.shape == (batch, length, heads, width)
+        or not all(t.is_cpu and t.dtype != torch.float64 for t in (q, k, v))
+        or length > _LONGEST
+        or places.step < 0
+    ):
+        return attend(q, k, v, keep)
+    sizes = batch, len(places), length, heads, places.start, places.step, torch.get_num_threads()
+    shape = _Shape(*sizes, width**-0.5)
+    return _Narrow.apply(kernel, shape, *(t.float().contiguous() for t in (q, k, v))).to(q.dtype)
+
+
+class _Shape(ctypes.Structure):
+    _WHOLE = ("batch", "queries", "keys", "heads", "first", "stride", "threads")
+    _fields_ = (*((name, ctypes.c_int64) for name in _WHOLE), ("scale", ctypes.c_double))
+
+
+class _Narrow(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, kernel: ctypes.CDLL, shape: _Shape, q: Queries, k: Keys, v: Keys
+    ) -> Queries:
+        out, log_sums = torch.empty_like(q), q.new_empty(q.shape[:-1])
+        kernel.forward(ctypes.byref(shape), *_addresses(q, k, v, out, log_sums))
+        ctx.kernel, ctx.shape = kernel, shape
+        ctx.save_for_backward(q, k, v, out, log_sums)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, out_grad: Queries) -> tuple[Tensor | None, ...]:
+        q, k, v, *_ = saved = (*ctx.saved_tensors, out_grad.contiguous())
+        grads = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        ctx.kernel.backward(ctypes.byref(ctx.shape), *_addresses(*saved, *grads))
+        return None, None, *grads
+
+
+def _addresses(*tensors: Tensor) -> list[ctypes.c_void_p]:
+    return [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]

@@ -1,0 +1,36 @@
+# The paper's modulus, task count and input split, in minutes on a laptop. Its prompts are four times
+# the paper's length, so that nearly every query can be answered by ratio.
+task:
+  p: 29
+  tasks: 256
+  input_fraction: 0.8
+  examples: 128
+  parallelograms: true
+  layout: packed
+  context: seen
+  curriculum: 4000
+model:
+  layers: 2
+  width: 96
+  heads: 2
+  mlp: gated
+  mlp_ratio: 3
+  first_attention: false
+  positions: none
+train:
+  optimizer: muon
+  steps: 7000
+  batch_size: 8
+  warmup: 100
+  final_rate: 0.3
+muon:
+  lr: 0.017
+  weight_decay: 0.05
+adamw:
+  lr: 0.01
+  weight_decay: 0.03
+laplace:
+  prompts: 48
+readings:
+  every: 350
+  prompts: 512

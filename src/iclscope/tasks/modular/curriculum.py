@@ -1,0 +1,67 @@
+"""Easier prompts for the start of training, whose inputs lie on few lines through the origin.
+
+On one line, any example gives the query's answer by ratio. At first that example has a coordinate
+of 1, which leaves a product of two numbers to learn, and not of three. Each added line then makes
+the model choose its example. Prompts stay short, since long ones can be half answered by copying,
+and a model that learns to copy stays there.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from iclscope.tasks.modular.config import ModularConfig
+
+# The share of the curriculum gone by, the lines, and the examples in a prompt. Tuned at p = 29.
+_STAGES = ((0, 1, 3), (0.07, 1, 3), (0.12, 1, 4), (0.15, 2, 6), (0.22, 4, 10), (0.75, 12, 28))
+_ANCHORED = 0.07
+
+
+class Stage(NamedTuple):
+    lines: float  # On average over the prompts.
+    examples: int
+    anchored: bool  # Whether a prompt opens on an input with a coordinate of 1, if one is seen.
+
+
+def stage_at(progress: float, config: ModularConfig) -> Stage:
+    """Lines and examples move geometrically between the stages, and end at the task's own."""
+    last = config.p + 1, min(config.examples, config.seen_inputs)
+    shares, *columns = np.array([*_STAGES, (1, *last)]).T
+    lines, examples = (
+        min(most, math.exp(np.interp(progress, shares, np.log(column))))
+        for column, most in zip(columns, last, strict=True)
+    )
+    return Stage(lines, round(examples), progress <= _ANCHORED)
+
+
+def lines_of(inputs: Int[Tensor, "*inputs"], p: int) -> Int[Tensor, "*inputs"]:
+    """The slope y/x of each input, or p where x is 0."""
+    inverses = torch.tensor([pow(x, p - 2, p) for x in range(p)])
+    x, y = inputs // p, inputs % p
+    return torch.where(x == 0, p, y * inverses[x] % p)
+
+
+def draw_inputs(
+    stage: Stage,
+    pool: Int[Tensor, " pool"],
+    lines: Int[Tensor, " pool"],
+    p: int,
+    prompts: int,
+    generator: torch.Generator,
+) -> Int[Tensor, "prompts examples"]:
+    """Distinct inputs of `pool` for each prompt. One that uses up its lines goes on to others."""
+
+    def uniform(columns: int) -> Tensor:
+        return torch.rand(prompts, columns, generator=generator, device=pool.device)
+
+    turns = uniform(p + 1).argsort(1)[:, lines]
+    waits = (turns + 1 - (stage.lines + uniform(1)).floor()).clamp(min=0)
+    keys = uniform(len(pool)) - waits
+    if stage.anchored:
+        coordinate = torch.where(uniform(1) < 0.5, pool // p, pool % p)
+        keys += (coordinate == 1) & (waits == 0)
+    return pool[keys.topk(stage.examples).indices]
