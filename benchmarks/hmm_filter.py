@@ -1,7 +1,8 @@
 """The exact filter against hmmlearn on a file of documents, and on one of a million tokens.
 
-python benchmarks/hmm_filter.py CONCEPTS DOCUMENTS
+python benchmarks/hmm_filter.py [CONCEPTS DOCUMENTS]
 
+With no files, it draws 100 documents of 1,024 tokens from the `ginc` recipe's mixture.
 The peer scores each concept in turn, by its default recursion in logs and its quicker scaled one.
 The documents must be of one length. All must agree on the log-likelihoods before a time is printed.
 """
@@ -15,9 +16,12 @@ import numpy as np
 import torch
 from hmmlearn.hmm import CategoricalHMM
 
+from iclscope.seeds import stream
 from iclscope.tasks.hmm import Filter, read_mixture
 from iclscope.tasks.hmm.document_file import read_documents
 from iclscope.training.hardware import keep_freed_memory
+from iclscope.training.opening import build_task
+from iclscope.training.recipes import load_config
 
 ROUNDS = 3
 
@@ -72,10 +76,17 @@ def race(name, mixture, tokens, default=False):
         )
 
 
-def main(concepts, documents):
-    keep_freed_memory()
+def documents(concepts=None, file=None):
+    if concepts is None:
+        mixture, generator = build_task(load_config("ginc")).mixture, stream(0, "documents")
+        return mixture, mixture.sample(mixture.draw_concepts(100, generator), 1024, generator)[0]
     mixture = read_mixture(Path(concepts))
-    tokens = torch.stack([d.tokens for d in read_documents(Path(documents), mixture.vocabulary)])
+    return mixture, torch.stack([d.tokens for d in read_documents(Path(file), mixture.vocabulary)])
+
+
+def main(*files):
+    keep_freed_memory()
+    mixture, tokens = documents(*files)
     print(f"{tokens.numel():,} tokens, {torch.get_num_threads()} threads")
     race("as given", mixture, tokens, default=True)
     smooth = mixture.smoothed(0.01)
@@ -89,4 +100,4 @@ def main(concepts, documents):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) == 3 else sys.exit(__doc__)
+    main(*sys.argv[1:]) if len(sys.argv) in (1, 3) else sys.exit(__doc__)

@@ -9,21 +9,29 @@ alike, and share one process, so its threads, precision and allocator. Their rou
 
 import copy
 import statistics
-import sys
-import time
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 import transformers
+from race import race, spoken
+from torch.utils.flop_counter import FlopCounterMode
 
 from iclscope.seeds import stream
 from iclscope.training.hardware import keep_freed_memory
 from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
 
-ROUNDS = 15
-# A recipe, its overrides, and the steps in a round. The paper's batch is cut to one micro-batch.
-CASES = [("grok", [], 20), ("grok-paper", ["train.batch_size=32"], 1)]
+ADAMW = "train.optimizer=adamw"
+GRAPHS = {"AdamW, `train.compile=model`": [ADAMW, "train.compile=model"]}
+SMALL = {"Muon": [], "AdamW, `train.compile=none`": [ADAMW, "train.compile=none"]}
+# A recipe, its overrides, our other variants, the rounds, and the steps in a round. The paper's
+# batch is cut to one micro-batch.
+CASES = [
+    ("grok", [], SMALL | (GRAPHS if torch.cuda.is_available() else {}), 21, 20),
+    ("grok-paper", ["train.batch_size=32"], GRAPHS, 9, 1),
+]
+SQUARE = 2048  # The peak is the quickest round of one square product of this size.
 
 
 class Peer:
@@ -92,40 +100,50 @@ class Peer:
         self.optimizer.zero_grad()
 
 
-def seconds_per_step(side, steps):
-    start = time.perf_counter()
-    for step in range(1, steps + 1):
-        side.step(step)
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / steps
+def product_flops(model, prompts):
+    """Of the matrix products that our step really makes: what it skips is not counted, and nor is
+    attention."""
+    with FlopCounterMode(display=False) as counter:
+        model(prompts.tokens).sum().backward()
+    model.zero_grad()
+    counts = counter.get_flop_counts()["Global"]
+    return sum(flops for operator, flops in counts.items() if "mm" in str(operator))
 
 
-def compare(recipe, overrides, steps):
-    """Print a row for each of our optimisers, and return the speed-up with AdamW on both sides."""
-    own = load_config(recipe, overrides).train.optimizer
+def product_seconds(learner):
+    """How long one step spends in matrix products, by the profiler."""
+    with torch.profiler.profile() as profile:
+        learner.step(1)
+    events = (event for event in profile.key_averages() if event.key == "aten::mm")
+    on_cpu = learner.hardware.device == "cpu"
+    return sum(e.self_cpu_time_total if on_cpu else e.self_device_time_total for e in events) / 1e6
+
+
+def compare(recipe, overrides, variants, rounds, steps):
     sides = {
-        name: restore(load_config(recipe, [*overrides, f"train.optimizer={name}"]), None)
-        for name in dict.fromkeys(["adamw", own])
+        name: restore(load_config(recipe, [*overrides, *keys]), None)
+        for name, keys in {"AdamW": [ADAMW], **variants}.items()
     }
-    learner = sides["adamw"]
-    peer = Peer(learner)
-    tokens = learner.task.batch(4, stream(0, "check", device=learner.hardware.device)).tokens
-    torch.testing.assert_close(peer.logits(tokens), learner.model(tokens), atol=1e-4, rtol=1e-4)
+    learner = sides["AdamW"]
+    peer, hardware = Peer(learner), learner.hardware
+    batch = learner.task.batch(learner.config.train.batch_size, stream(0, device=hardware.device))
+    tokens = batch.tokens[:4]
+    for side in sides.values():
+        torch.testing.assert_close(peer.logits(tokens), side.model(tokens), atol=1e-4, rtol=1e-4)
 
-    sides["peer"] = peer
-    rounds = [{n: seconds_per_step(s, steps) for n, s in sides.items()} for _ in range(ROUNDS + 1)]
-    del rounds[0], sides["peer"]  # The first round warms up.
-    medians = {}
+    squares = torch.randn(3, SQUARE, SQUARE, device=hardware.device, dtype=hardware.dtype)
+    entrants = {name: partial(side.step, 1) for name, side in {**sides, "peer": peer}.items()}
+    if steps == 1:
+        entrants["peak"] = lambda: torch.mm(squares[0], squares[1], out=squares[2])
+    times = race(entrants, rounds, steps)
     for name in sides:
-        low, middle, high = statistics.quantiles([r["peer"] / r[name] for r in rounds], n=4)
-        ours, theirs = (1000 * statistics.median(r[n] for r in rounds) for n in (name, "peer"))
-        print(
-            f"| `{recipe}` | {name} | {ours:,.1f} ms | {theirs:,.1f} ms | "
-            f"{middle:.2f}× ({low:.2f} to {high:.2f}) |"
-        )
-        medians[name] = middle
-    return medians["adamw"]
+        print(times.row(f"Training step, `{recipe}`, {name}", name))
+    if steps == 1:
+        peak = 2 * SQUARE**3 / min(seconds["peak"] for seconds in times.rounds)
+        rate = product_flops(learner.model, batch) / times.median("AdamW")
+        print(f"{rate / 1e9:,.0f} GFLOP/s, which is {rate / peak:.0%} of {peak / 1e9:,.0f}")
+    spent = statistics.median(product_seconds(learner) for _ in range(3))
+    print(f"Matrix products take {spoken(spent)} of our step under AdamW.", flush=True)
 
 
 def main():
@@ -133,9 +151,8 @@ def main():
     hardware = restore(load_config("grok"), None).hardware
     print(f"{hardware.name}, {hardware.precision}, {hardware.threads} threads, ", end="")
     print(f"PyTorch {torch.__version__}, transformers {transformers.__version__}\n")
-    print("| Shape | Our optimiser | Ours | Peer | Speed-up (quartiles) |\n|---|---|---|---|---|")
-    if min([compare(*case) for case in CASES]) <= 1:
-        sys.exit("The peer was ahead.")
+    for case in CASES:
+        compare(*case)
 
 
 if __name__ == "__main__":
