@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import ivon
 import torch
-from race import measured, race
+from race import measured, race, spoken
 
 from iclscope import IVON
 from iclscope.models import Transformer
@@ -50,8 +50,10 @@ def compare(recipe):
         for _, take_step in [*sides.values()] * 3:
             take_step()
     torch.testing.assert_close(sides["ours"][0], sides["peer"][0], atol=1e-6, rtol=1e-5)
-    times = race({side: take_step for side, (_, take_step) in sides.items()}, *CASES[recipe])
+    entrants = {side: take_step for side, (_, take_step) in sides.items()}
+    times = race(entrants | {"noise": noise.normal_}, *CASES[recipe])
     print(times.row(f"IVON, {len(noise) / 1e6:.1f}M weights"))
+    print(f"Drawing the noise, which both must do, takes {spoken(times.median('noise'))}.")
 
 
 def hold(side, recipe):

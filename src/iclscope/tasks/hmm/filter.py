@@ -23,9 +23,8 @@ States = Float[Tensor, "batch concepts states"]
 Likelihoods = Float[Tensor, "batch length concepts"]
 
 _WORKING = 2**20  # Numbers in one tensor of `pieces`.
-_SPARSE = (
-    1 / 16
-)  # The lattice pays where a token leaves at most this share of the states, on average.
+# The lattice pays where a token leaves at most this share of the states, on average.
+_SPARSE = 1 / 16
 
 
 @dataclass(frozen=True)
