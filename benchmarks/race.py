@@ -1,8 +1,10 @@
 """What the benchmarks share: timing rivals in turn, and measuring a process's memory."""
 
 import os
+import shlex
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -55,9 +57,10 @@ def measured(command: list[str]) -> tuple[float, float]:
 
     A child's peak counts from its parent's size, so call this before holding anything large.
     """
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
+        said = child.stderr.read()
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:
-        raise subprocess.CalledProcessError(child.returncode, command)
+        sys.exit(f"{shlex.join(command)} failed:\n{said[-2000:].decode(errors='replace')}")
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024

@@ -1,6 +1,6 @@
 """A training step beside a `transformers` model of the same shape with stock AdamW.
 
-    python benchmarks/training_step.py
+    python benchmarks/training_step.py [train.precision=float32]
 
 The peer is GPT-NeoX, set to sequential residuals and a ReLU MLP. It starts from our weights, and
 the two must give the same logits before anything is timed. Both sides draw the same batches, clip
@@ -8,7 +8,9 @@ alike, and share one process, so its threads, precision and allocator. Their rou
 """
 
 import copy
+import os
 import statistics
+import sys
 from functools import partial
 
 import torch
@@ -31,6 +33,7 @@ CASES = [
     ("grok", [], SMALL | (GRAPHS if torch.cuda.is_available() else {}), 21, 20),
     ("grok-paper", ["train.batch_size=32"], GRAPHS, 9, 1),
 ]
+PRODUCTS = ("aten::mm", "aten::bmm", "aten::baddbmm")
 SQUARE = 2048  # The peak is the quickest round of one square product of this size.
 
 
@@ -102,7 +105,7 @@ class Peer:
 
 def product_flops(model, prompts):
     """Of the matrix products that our step really makes: what it skips is not counted, and nor is
-    attention."""
+    attention. Outside autocast, attention is fused and so is no product."""
     with FlopCounterMode(display=False) as counter:
         model(prompts.tokens).sum().backward()
     model.zero_grad()
@@ -114,7 +117,7 @@ def product_seconds(learner):
     """How long one step spends in matrix products, by the profiler."""
     with torch.profiler.profile() as profile:
         learner.step(1)
-    events = (event for event in profile.key_averages() if event.key == "aten::mm")
+    events = (event for event in profile.key_averages() if event.key in PRODUCTS)
     on_cpu = learner.hardware.device == "cpu"
     return sum(e.self_cpu_time_total if on_cpu else e.self_device_time_total for e in events) / 1e6
 
@@ -146,14 +149,15 @@ def compare(recipe, overrides, variants, rounds, steps):
     print(f"Matrix products take {spoken(spent)} of our step under AdamW.", flush=True)
 
 
-def main():
+def main(*keys):
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces every start.
     keep_freed_memory()
-    hardware = restore(load_config("grok"), None).hardware
+    hardware = restore(load_config("grok", keys), None).hardware
     print(f"{hardware.name}, {hardware.precision}, {hardware.threads} threads, ", end="")
     print(f"PyTorch {torch.__version__}, transformers {transformers.__version__}\n")
-    for case in CASES:
-        compare(*case)
+    for recipe, overrides, *rest in CASES:
+        compare(recipe, [*keys, f"train.precision={hardware.precision}", *overrides], *rest)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

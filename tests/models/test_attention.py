@@ -42,6 +42,15 @@ def test_both_kernels_and_their_gradients_agree_with_dense_float64(width, keep):
             assert_close(found, expected, atol=1e-5 * scale**2, rtol=1e-5)
 
 
+@pytest.mark.parametrize("length", [2, 35, 256, 257])
+@pytest.mark.parametrize("keep", [ALL, slice(1, None, 3), slice(-1, None, 1)], ids=str)
+def test_bfloat16_agrees_with_dense_float64_to_its_own_rounding(length, keep):
+    tensors = [t.bfloat16() for t in inputs(length, 16, keep)]
+    found = with_gradients(attention.attend, tensors, keep, torch.bfloat16)
+    for ours, exact in zip(found, with_gradients(dense, tensors, keep, torch.float64), strict=True):
+        assert (ours - exact).norm() < 0.02 * exact.norm()
+
+
 @needs_compiler
 def test_the_result_is_the_same_on_any_number_of_threads():
     results = []

@@ -81,11 +81,11 @@ class Block(nn.Module):
         if self.attends:
             kept = kept + self._attention(x, turns, keep, lookup)
         # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
-        hidden = self.up(self.mlp_norm(kept).flatten(0, 1))
+        h = _cast_once(self.mlp_norm(kept).flatten(0, 1))
         if self.gated:
-            gate, value = hidden.chunk(2, -1)
+            gate, value = (F.linear(h, half) for half in self.up.weight.chunk(2))
             return kept + self.down(F.silu(gate) * value).view_as(kept)
-        return kept + self.down(hidden.relu_()).view_as(kept)
+        return kept + self.down(self.up(h).relu_()).view_as(kept)
 
     def _attention(
         self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None
@@ -94,12 +94,19 @@ class Block(nn.Module):
             rows, h = lookup[0], self.attention_norm(lookup[1])
             parts = [F.embedding(rows, part(h)) for part in (self.query, self.key, self.value)]
         else:
-            h = self.attention_norm(x)
+            h = _cast_once(self.attention_norm(x))
             parts = [self.query(h if keep == _ALL else h[:, keep]), self.key(h), self.value(h)]
         q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in parts)
         if turns is not None:
             q, k = rotate(q, turns[keep]), rotate(k, turns)
         return self.mix(self.attend(q, k, v, keep).flatten(2))
+
+
+def _cast_once(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """Autocast would cast `x` again for each product that it enters."""
+    kind = x.device.type
+    due = x.dtype == torch.float32 and torch.is_autocast_enabled(kind)
+    return x.to(torch.get_autocast_dtype(kind)) if due else x
 
 
 def rotations(length: int, head_width: int, device: torch.device) -> Turns:
