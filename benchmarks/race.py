@@ -37,15 +37,19 @@ def race(entrants: Mapping[str, Callable[[], object]], rounds: int, repeats: int
     untimed round comes first."""
 
     def seconds(work: Callable[[], object]) -> float:
-        start = time.perf_counter()
+        start = now()
         for _ in range(repeats):
             work()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / repeats
+        return (now() - start) / repeats
 
     timed = [{name: seconds(work) for name, work in entrants.items()} for _ in range(rounds + 1)]
     return Times(timed[1:])
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def spoken(seconds: float) -> str:

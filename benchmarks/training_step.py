@@ -8,7 +8,6 @@ alike, and share one process, so its threads, precision and allocator. Their rou
 """
 
 import copy
-import os
 import statistics
 import sys
 from functools import partial
@@ -16,7 +15,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 import transformers
-from race import race, spoken
+from race import now, race, spoken
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from iclscope.seeds import stream
@@ -33,7 +33,6 @@ CASES = [
     ("grok", [], SMALL | (GRAPHS if torch.cuda.is_available() else {}), 21, 20),
     ("grok-paper", ["train.batch_size=32"], GRAPHS, 9, 1),
 ]
-PRODUCTS = ("aten::mm", "aten::bmm", "aten::baddbmm")
 SQUARE = 2048  # The peak is the quickest round of one square product of this size.
 
 
@@ -113,13 +112,23 @@ def product_flops(model, prompts):
     return sum(flops for operator, flops in counts.items() if "mm" in str(operator))
 
 
+class ProductClock(TorchDispatchMode):
+    """Times the matrix products. PyTorch's profiler would add page faults to them."""
+
+    seconds = 0.0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        start = now()
+        result = operator(*arguments, **options or {})
+        if operator.overloadpacket.__name__ in ("mm", "bmm", "baddbmm"):
+            self.seconds += now() - start
+        return result
+
+
 def product_seconds(learner):
-    """How long one step spends in matrix products, by the profiler."""
-    with torch.profiler.profile() as profile:
+    with ProductClock() as clock:
         learner.step(1)
-    events = (event for event in profile.key_averages() if event.key in PRODUCTS)
-    on_cpu = learner.hardware.device == "cpu"
-    return sum(e.self_cpu_time_total if on_cpu else e.self_device_time_total for e in events) / 1e6
+    return clock.seconds
 
 
 def compare(recipe, overrides, variants, rounds, steps):
@@ -145,12 +154,11 @@ def compare(recipe, overrides, variants, rounds, steps):
         peak = 2 * SQUARE**3 / min(seconds["peak"] for seconds in times.rounds)
         rate = product_flops(learner.model, batch) / times.median("AdamW")
         print(f"{rate / 1e9:,.0f} GFLOP/s, which is {rate / peak:.0%} of {peak / 1e9:,.0f}")
-    spent = statistics.median(product_seconds(learner) for _ in range(3))
+    spent = statistics.median(product_seconds(learner) for _ in range(5))
     print(f"Matrix products take {spoken(spent)} of our step under AdamW.", flush=True)
 
 
 def main(*keys):
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces every start.
     keep_freed_memory()
     hardware = restore(load_config("grok", keys), None).hardware
     print(f"{hardware.name}, {hardware.precision}, {hardware.threads} threads, ", end="")
