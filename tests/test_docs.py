@@ -338,7 +338,7 @@ def test_the_tutorial(follow, page):
 @follows("docs/training.md")
 def test_training(follow, page):
     follow(page)
-    assert len(list(Path("runs").glob("*/report.html"))) == 5
+    assert len(list(Path("runs").glob("*/report.html"))) == 6
 
 
 @follows("docs/monitor.md")
