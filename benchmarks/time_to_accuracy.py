@@ -22,7 +22,7 @@ from iclscope.training.recipes import load_config
 TARGET, TURN = 0.9, 100
 RIVAL = [
     *("task.layout=tokens", "model.positions=rotary", "model.tied=true", "train.optimizer=adamw"),
-    *("model.layers=3", "train.batch_size=16", "train.steps=16000", "train.warmup=300"),
+    *("model.layers=3", "train.batch_size=16", "train.steps=24000", "train.warmup=300"),
     *("adamw.lr=0.003", "adamw.weight_decay=0.1"),
 ]
 
