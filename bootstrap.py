@@ -92,7 +92,7 @@ def main(arguments):
     if arguments[0] == "test":
         os.chdir(ROOT)
         os.environ["OMP_NUM_THREADS"] = "1"  # The cores go to separate test processes.
-        parallel = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
+        parallel = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
         command = [PYTHON, "-m", "pytest", *parallel, *arguments[1:]]
     else:
         command = [PYTHON, "-P", "-m", "iclscope", *arguments]  # -P: import nothing from here.

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from jaxtyping import config as shape_checks
 from jaxtyping import install_import_hook
 
-# The shapes in these modules' annotations are checked on every call that a test makes.
+# The shapes in these modules' annotations are checked on every call that a test makes, unless it
+# is `unshaped`.
 SHAPED = [
     "tasks",
     "models",
@@ -27,6 +29,7 @@ with install_import_hook(
     from iclscope.cli.app import main
     from iclscope.report.page import write_report
     from iclscope.runs.folder import RunFolder
+    from iclscope.tasks.base import Probe
     from iclscope.training.loop import train
     from iclscope.training.recipes import load_config
 
@@ -126,6 +129,26 @@ def finished(_finished, tmp_path):
 def undrawn(monkeypatch):
     """Saving the figures takes most of a tiny run's time."""
     monkeypatch.setattr("iclscope.report.page.save_figure", lambda *_: "")
+
+
+@pytest.fixture
+def short_probes(monkeypatch):
+    """Unless given values, a probe visits only its two ends. The rest cost more than training."""
+    every = Probe.settings
+
+    def ends(probe, kind, values=None):
+        cells = every(probe, kind, values)
+        return cells if values else cells[:1] + cells[1:][-1:]
+
+    monkeypatch.setattr(Probe, "settings", ends)
+
+
+@pytest.fixture
+def unshaped():
+    """For tests of many whole runs, which the shape checks slow and would only repeat."""
+    shape_checks.update("jaxtyping_disable", True)
+    yield
+    shape_checks.update("jaxtyping_disable", False)
 
 
 @pytest.fixture(scope="session")

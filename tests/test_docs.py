@@ -266,7 +266,7 @@ def is_out_of_reach(words):
 
 
 @pytest.fixture
-def follow(clone, cli, shrunk, undrawn, capsys):
+def follow(clone, cli, shrunk, undrawn, unshaped, short_probes, capsys):
     """Do what a page says from top to bottom, and return the names that its Python defines."""
 
     def read(page):

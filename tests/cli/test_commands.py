@@ -27,6 +27,7 @@ def test_run_writes_the_folder_and_show_repeats_its_result(cli, tiny, tmp_path):
     assert strict(cli("run", "grok", *tiny, "--out", "run", "--json").out) == result
 
 
+@pytest.mark.usefixtures("short_probes", "undrawn")
 def test_a_terminal_gets_a_live_bar(cli, tiny, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("FORCE_COLOR", "1")
@@ -83,6 +84,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing_behind(
 
 
 @pytest.mark.parametrize("keys", ["adamw.lr=1e30", "adamw.lr=1e30 readings.every=1"])
+@pytest.mark.usefixtures("undrawn")
 def test_a_loss_that_turns_nan_is_explained_and_the_readings_are_kept(cli, tiny, keys):
     result = cli("run", "grok", *tiny, *keys.split(), "--out", "run")
     assert result.status == 2

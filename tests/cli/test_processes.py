@@ -13,10 +13,11 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 
 
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
+@pytest.mark.usefixtures("unshaped", "undrawn")
 def test_a_killed_run_resumes_bit_for_bit_and_has_one_writer(
     cli, tiny, tiny_config, outcome, tmp_path, posterior
 ):
-    keys = [f"posterior={posterior}", "train.steps=160"]
+    keys = [f"posterior={posterior}", "train.steps=160", "readings.every=16"]
     arguments = ["run", "grok", *tiny, *keys, "--out", str(tmp_path / "broken")]
     for number, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)):
         command = [sys.executable, "-m", "iclscope", *arguments]

@@ -15,7 +15,7 @@ def out(tmp_path_factory):
 
 
 @pytest.fixture
-def study(ask, tiny, out):
+def study(ask, tiny, out, undrawn, unshaped):
     def run(name, *without):
         keys = [key for key in tiny if not key.startswith(without)]
         return ask("reproduce", name, *keys, "--seeds", "0,1", "--workers", 0, "--out", out)
@@ -51,6 +51,7 @@ def test_the_context_study_starts_from_one_example(study):
     assert len(record["claims"]) == 4
 
 
+@pytest.mark.usefixtures("short_probes")
 def test_each_cell_of_the_grid_is_its_own_runs(study, out, monkeypatch):
     monkeypatch.setitem(diversity.TASKS, "laptop", (4, 12))
     monkeypatch.setitem(diversity.FRACTIONS, "laptop", (0.6, 0.8))
@@ -83,6 +84,7 @@ def test_a_dry_run_of_a_study_writes_nothing(cli, tiny):
     assert not Path("studies").exists()
 
 
+@pytest.mark.usefixtures("short_probes", "undrawn")
 def test_a_study_names_its_failed_run_and_keeps_the_others(refusal, tiny):
     flags = ("--seeds", 0, "--workers", 0)
     message = refusal("reproduce", "grok-noise", *tiny, "adamw.lr=1e37", *flags)

@@ -49,6 +49,7 @@ def run(tmp_path):
         ("train.precision=bfloat16 model.positions=rotary", [signal.SIGINT] * 2, 4),
     ],
 )
+@pytest.mark.usefixtures("short_probes")
 def test_an_interrupted_run_resumes_bit_for_bit(
     tiny_config, run, outcome, tmp_path, keys, signals, saved
 ):
@@ -61,6 +62,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(
 
 @pytest.mark.parametrize("kind", ["transformer", "lstm"])
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
+@pytest.mark.usefixtures("short_probes")
 def test_both_models_learn_documents_under_both_posteriors_and_resume(
     tiny_ginc, run, outcome, kind, posterior
 ):
@@ -75,6 +77,7 @@ def test_both_models_learn_documents_under_both_posteriors_and_resume(
     assert 0 < last["epistemic"] < last["total"]
 
 
+@pytest.mark.usefixtures("short_probes", "unshaped")
 def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome, monkeypatch):
     config = tiny_config("train.steps=8")
     expected, fsync = outcome(run(config, "whole")), os.fsync
@@ -108,6 +111,7 @@ def test_a_resumed_run_keeps_its_measured_precision_and_threads(tiny_config, run
 
 
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
+@pytest.mark.usefixtures("short_probes", "unshaped")
 def test_readings_do_not_change_training(tiny_config, run, posterior):
     often, seldom = (
         load_checkpoint(run(tiny_config(f"posterior={posterior}", key), key).checkpoints).state
@@ -116,6 +120,7 @@ def test_readings_do_not_change_training(tiny_config, run, posterior):
     torch.testing.assert_close(often["model"], seldom["model"], atol=0, rtol=0)
 
 
+@pytest.mark.usefixtures("short_probes", "unshaped")
 def test_few_tasks_are_called_memorising_whatever_the_held_out_labels(
     tiny_config, run, monkeypatch
 ):
@@ -150,6 +155,7 @@ def test_a_stored_config_repeats_its_run(tiny_config, finished, run, outcome):
     assert outcome(run(config, "again")) == outcome(finished)
 
 
+@pytest.mark.usefixtures("short_probes")
 def test_the_paper_recipe_takes_steps_and_readings_at_full_size(run, device):
     keys = (
         f"device={device} train.steps=1 train.batch_size=2 train.micro_batch=1 "
