@@ -49,6 +49,17 @@ def install_torch():
         install(f"{TORCH}+cpu", "--extra-index-url", CPU_BUILDS)
 
 
+def install_project(extra):
+    """uv is minutes quicker on the `dev` extra, but ignores pip's settings, so it is opt-in."""
+    target = ["--editable", f"{ROOT}[{extra}]" if extra else ROOT]
+    if os.environ.get("ICLSCOPE_INSTALLER") == "uv":
+        install("uv")
+        if attempt(PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, *target):
+            return
+        say("uv failed. Trying pip.")
+    install(*target)
+
+
 def extra_for(arguments):
     """The extra that a command needs, or "" for none. `dev` includes the others."""
     if arguments[0] in ("test", "dev"):
@@ -74,7 +85,7 @@ def set_up(extra):
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(f"Error: {HOME} could not be made ({error}). On Debian, install python3-venv.")
     install_torch()
-    install("--editable", f"{ROOT}[{extra}]" if extra else ROOT)
+    install_project(extra)
     if extra == "dev":
         install("--no-deps", "--requirement", PEERS)
     ready[""].touch()

@@ -132,6 +132,12 @@ def undrawn(monkeypatch):
 
 
 @pytest.fixture
+def unprinted(monkeypatch):
+    """Figures are drawn for the page, but not twice more as files."""
+    monkeypatch.setattr("iclscope.report.style._PRINTED", ())
+
+
+@pytest.fixture
 def short_probes(monkeypatch):
     """Unless given values, a probe visits only its two ends. The rest cost more than training."""
     every = Probe.settings

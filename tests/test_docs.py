@@ -319,7 +319,7 @@ def follows(page):
 
 
 @follows("README.md")
-@pytest.mark.usefixtures("distilgpt2")
+@pytest.mark.usefixtures("distilgpt2", "unprinted")
 def test_the_readme(follow, page):
     names = follow(page)
     assert names["far"].epistemic.mean() > 2 * names["near"].epistemic.mean()
@@ -349,7 +349,7 @@ def test_monitoring(follow, page, ask):
 
 
 @follows("docs/audit.md")
-@pytest.mark.usefixtures("distilgpt2")
+@pytest.mark.usefixtures("distilgpt2", "unprinted")
 def test_auditing(follow, page):
     shutil.copy("examples/reviews.csv", "reviews.csv")
     assert len(follow(page)["result"].rows) == 20

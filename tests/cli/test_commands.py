@@ -10,6 +10,7 @@ def strict(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
 
 
+@pytest.mark.usefixtures("unprinted")
 def test_run_writes_the_folder_and_show_repeats_its_result(cli, tiny, tmp_path):
     ran = cli("run", "grok", *tiny, "--out", "run", "--json")
     result = strict(ran.out)

@@ -51,6 +51,7 @@ def test_a_run_with_few_tasks_is_found_to_have_memorised_them(ask, cli, tiny_reg
     "keys",
     ["task.tasks=null task.layout=tokens posterior=ivon", "task.prior=laplace model.kind=lstm"],
 )
+@pytest.mark.usefixtures("unprinted")
 def test_an_untrained_run_claims_nothing(ask, tiny_regression, keys):
     record = ask("run", "regression", *tiny_regression, *keys.split(), "train.steps=1")
     assert record["finding"].startswith("The model is not yet near")

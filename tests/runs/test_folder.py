@@ -99,7 +99,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["laplace", "ivon"])
-@pytest.mark.usefixtures("short_probes")
+@pytest.mark.usefixtures("short_probes", "unprinted")
 def test_runs_stored_in_format_1_still_open_resume_and_probe(cli, tmp_path, name):
     """The stored runs were stopped at step 4 of 8. They must never be regenerated."""
     path = shutil.copytree(Path(__file__).parent / "format-1" / name, tmp_path / name)

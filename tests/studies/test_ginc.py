@@ -25,7 +25,7 @@ def out(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", GINC)
-@pytest.mark.usefixtures("unshaped")
+@pytest.mark.usefixtures("unshaped", "unprinted")
 def test_each_study_judges_its_claims_and_reuses_its_runs(cli, tiny_ginc, out, monkeypatch, name):
     # Reports are tested with `run`.
     monkeypatch.setattr("iclscope.report.page.write_report", lambda _, f: f.report.touch())

@@ -15,7 +15,7 @@ def out(tmp_path_factory):
 
 
 @pytest.fixture
-def study(ask, tiny, out, undrawn, unshaped):
+def study(ask, tiny, out, undrawn, unprinted, unshaped):
     def run(name, *without):
         keys = [key for key in tiny if not key.startswith(without)]
         return ask("reproduce", name, *keys, "--seeds", "0,1", "--workers", 0, "--out", out)

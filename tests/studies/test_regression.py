@@ -75,7 +75,7 @@ def out(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.usefixtures("short_probes", "unshaped")
+@pytest.mark.usefixtures("short_probes", "unshaped", "unprinted")
 def test_each_study_judges_its_claims(ask, out, monkeypatch, name):
     sizes = {"base": (4, 2), "batch": (8, 2), "steps": (4, 4)}
     budgets = {k: (f"train.batch_size={b}", f"train.steps={s}") for k, (b, s) in sizes.items()}
