@@ -49,7 +49,6 @@ def run(tmp_path):
         ("train.precision=bfloat16 model.positions=rotary", [signal.SIGINT] * 2, 4),
     ],
 )
-@pytest.mark.usefixtures("short_probes")
 def test_an_interrupted_run_resumes_bit_for_bit(
     tiny_config, run, outcome, tmp_path, keys, signals, saved
 ):
@@ -62,7 +61,6 @@ def test_an_interrupted_run_resumes_bit_for_bit(
 
 @pytest.mark.parametrize("kind", ["transformer", "lstm"])
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
-@pytest.mark.usefixtures("short_probes")
 def test_both_models_learn_documents_under_both_posteriors_and_resume(
     tiny_ginc, run, outcome, kind, posterior
 ):
@@ -77,7 +75,7 @@ def test_both_models_learn_documents_under_both_posteriors_and_resume(
     assert 0 < last["epistemic"] < last["total"]
 
 
-@pytest.mark.usefixtures("short_probes", "unshaped")
+@pytest.mark.usefixtures("unshaped")
 def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome, monkeypatch):
     config = tiny_config("train.steps=8")
     expected, fsync = outcome(run(config, "whole")), os.fsync
