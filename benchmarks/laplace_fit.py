@@ -21,7 +21,7 @@ from iclscope import LastLayerLaplace
 from iclscope.training.hardware import keep_freed_memory
 
 WIDTH, SAMPLES = 64, 64
-# Classes, positions to fit, queries and rounds. The first is one split of a `grok` reading.
+# Classes, positions to fit, queries and rounds. The first is about the size of a reading.
 CASES = [(29, 3072, 1024, 5), (1000, 256, 2, 2)]
 
 

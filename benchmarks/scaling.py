@@ -16,10 +16,10 @@ SHORT = ["train.steps=100", "readings.every=100", "readings.prompts=256"]
 NARROW = ["model.width=16", "model.heads=2", "train.batch_size=4", "readings.prompts=32"]
 # What grows, the command, its key, the usual value, and how much longer the job may take.
 CASES = [
-    ("Steps", ["grok", *NARROW, "train.optimizer=adamw"], "train.steps", 3200, 10),
+    ("Steps", ["grok", *NARROW, "train.optimizer=adamw"], "train.steps", 1600, 10),
     ("Laplace samples", ["grok", *SHORT], "laplace.samples", 64, 10),
     ("IVON samples", ["grok", "posterior=ivon", *SHORT, *NARROW], "ivon.samples", 8, 10),
-    ("Prompt length", ["grok", *SHORT, "task.p=29"], "task.examples", 32, 100),
+    ("Prompt length", ["grok", *SHORT, "task.p=29"], "task.examples", 64, 100),
     ("Modular tasks", ["grok", *SHORT, "task.p=37"], "task.tasks", 96, 10),
     ("Regression tasks", ["regression", *SHORT], "task.tasks", 4096, 10),
 ]

@@ -3,9 +3,9 @@
     OMP_NUM_THREADS=1 python benchmarks/time_to_accuracy.py [SEED] [KEY=VALUE…]
 
 The rival has one token a number, rotary positions, tied embeddings and AdamW, and runs on our own
-training step. Both have the same tasks, inputs and 1,024 scored prompts. They train in turns, each
-on its own CPU clock, which stops for scoring. The rival's cap is the end of its schedule.
-Keys change the rival, for tuning.
+training step. Both have the same tasks, inputs and 1,024 prompts of the paper's 32 examples.
+They train in turns, each on its own CPU clock, which stops for scoring. The rival's cap is the end
+of its schedule. Keys change the rival, for tuning.
 """
 
 import sys
@@ -20,6 +20,7 @@ from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
 
 TARGET, TURN = 0.9, 100
+SHARED = ["device=cpu", "task.examples=32", "train.steps=3200"]
 RIVAL = [
     *("task.layout=tokens", "model.positions=rotary", "model.tied=true", "train.optimizer=adamw"),
     *("model.layers=3", "train.batch_size=16", "train.steps=24000", "train.warmup=300"),
@@ -29,7 +30,7 @@ RIVAL = [
 
 class Side:
     def __init__(self, keys):
-        self.learner = restore(load_config("grok", ["device=cpu", *keys]), None)
+        self.learner = restore(load_config("grok", [*SHARED, *keys]), None)
         generator = stream(self.learner.config.seed, "readings", "ood_val")
         self.prompts = self.learner.task.condition("ood_val", 1024, generator).prompts
         self.steps, self.seconds, self.best = 0, 0.0, 0.0

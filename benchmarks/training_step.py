@@ -27,10 +27,12 @@ from iclscope.training.recipes import load_config
 ADAMW = "train.optimizer=adamw"
 GRAPHS = {"AdamW, `train.compile=model`": [ADAMW, "train.compile=model"]}
 SMALL = {"Muon": [], "AdamW, `train.compile=none`": [ADAMW, "train.compile=none"]}
+SMALL |= GRAPHS if torch.cuda.is_available() else {}
 # A recipe, its overrides, our other variants, the rounds, and the steps in a round. The paper's
 # batch is cut to one micro-batch.
 CASES = [
-    ("grok", [], SMALL | (GRAPHS if torch.cuda.is_available() else {}), 21, 20),
+    ("grok", [], SMALL, 21, 10),
+    ("grok", ["task.examples=32"], SMALL, 21, 20),
     ("grok-paper", ["train.batch_size=32"], GRAPHS, 9, 1),
 ]
 SQUARE = 2048  # The peak is the quickest round of one square product of this size.
@@ -148,8 +150,9 @@ def compare(recipe, overrides, variants, rounds, steps):
     if steps == 1:
         entrants["peak"] = lambda: torch.mm(squares[0], squares[1], out=squares[2])
     times = race(entrants, rounds, steps)
+    shape = f"`{recipe}`, {learner.config.task.examples} examples"
     for name in sides:
-        print(times.row(f"Training step, `{recipe}`, {name}", name))
+        print(times.row(f"Training step, {shape}, {name}", name))
     if steps == 1:
         peak = 2 * SQUARE**3 / min(seconds["peak"] for seconds in times.rounds)
         rate = product_flops(learner.model, batch) / times.median("AdamW")

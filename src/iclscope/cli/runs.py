@@ -28,19 +28,24 @@ def run(
     from iclscope.cli.progress import LiveProgress
     from iclscope.report.page import write_report
     from iclscope.runs.folder import RunFolder
+    from iclscope.training.editions import KEPT, began_on_first_edition
     from iclscope.training.hardware import keep_freed_memory
     from iclscope.training.loop import follow, train
     from iclscope.training.opening import check_runnable
     from iclscope.training.recipes import default_folder, load_config
     from iclscope.training.team import assembled
 
-    config = load_config(source, overrides or ())
+    keys = overrides or ()
+    folder = RunFolder((out or default_folder(source, keys)).expanduser())
+    earlier = began_on_first_edition(source, keys, folder.path)
+    config = load_config(source, keys, first_edition=earlier)
     check_runnable(config)
-    folder = RunFolder((out or default_folder(source, overrides or ())).expanduser())
     keep_freed_memory()
     with assembled(config) as team:
         if team.rank:
             return follow(config, folder, team)
+        if earlier:
+            say(KEPT.format(path=folder.path))
         with resumable(), folder.lock():
             with LiveProgress(folder.path) as progress:
                 train(config, folder, progress, team)

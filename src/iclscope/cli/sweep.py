@@ -57,7 +57,7 @@ def sweep(
 
     folder = (out or Path("sweeps", Path(source).stem)).expanduser()
     check_folder(folder)
-    cells = expand(source, grid or (), folder / "runs", reports)
+    cells = expand(source, grid or (), folder / "runs", reports, say)
     if dry_run:
         emit(as_json, rehearse(cells, placement), print_plan)
         return

@@ -3,7 +3,7 @@ task:
   p: 11
   tasks: 96
   input_fraction: 0.8
-  examples: 32
+  examples: 64  # With 32, some seeds learn the answer only up to its sign.
   layout: packed
   context: seen
 model:
@@ -14,7 +14,7 @@ model:
   tied: false
 train:
   optimizer: muon
-  steps: 3200
+  steps: 1600
   batch_size: 40
   warmup: 100
   final_rate: 0.1
@@ -25,30 +25,26 @@ adamw:
   lr: 0.01
   weight_decay: 0.1
 laplace:
-  prompts: 96
+  prompts: 48
 readings:
-  every: 100
-  prompts: 1024
+  every: 50
+  prompts: 512
 
 when:
-  # IVON stalls on plateaus that Muon crosses, and longer prompts get it over them.
   # The initial curvature is low, so that the posterior's width is learned by the time EU peaks.
   posterior=ivon:
-    task:
-      examples: 64
     train:
       optimizer: ivon
-      steps: 3000
-      batch_size: 24
+      steps: 2000
       final_rate: 0.03
     ivon:
       lr: 0.05
       ess: 2e7
       hess_init: 0.003
+      beta1: 0.8
       beta2: 0.9993
       weight_decay: 2e-5
       clip_radius: 0.04
       samples: 8
     readings:
-      every: 200
-      prompts: 512
+      every: 125

@@ -31,6 +31,7 @@ def plan(
     """Each variant's config and folder at each seed. The user's settings outrank `base`.
 
     A folder is named for what differs from the recipe, so equal runs of two studies are one run.
+    It is the first edition, so that a retuning changes neither the runs nor their folders.
     """
     varied = {
         "seed",
@@ -42,12 +43,11 @@ def plan(
         fix = "Use --seeds." if "seed" in clash else "Leave it out."
         raise UserError(f"The study itself sets {min(clash)}. {fix}")
     device = [f"device={request.options['device']}"] if "device" in request.options else []
-    usual = flatten(asdict(load_config(recipe)))
+    usual = flatten(asdict(load_config(recipe, first_edition=True)))
 
     def entry(settings: Sequence[str], seed: int) -> tuple[RunConfig, Path]:
-        config = load_config(
-            recipe, [*base, *settings, *request.overrides, *device, f"seed={seed}"]
-        )
+        keys = [*base, *settings, *request.overrides, *device, f"seed={seed}"]
+        config = load_config(recipe, keys, first_edition=True)
         changed = [f"{k}={v}" for k, v in flatten(asdict(config)).items() if usual.get(k) != v]
         return config, request.runs / default_folder(recipe, changed).name
 

@@ -4,14 +4,16 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from iclscope.errors import UserError
 from iclscope.settings import flatten, spelled
-from iclscope.sweeps.jobs import Job
+from iclscope.sweeps.jobs import Job, Say
 from iclscope.training.config import RunConfig
+from iclscope.training.editions import KEPT, began_on_first_edition
 from iclscope.training.opening import build_task
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
 
@@ -33,15 +35,22 @@ class Cell:
         return " ".join(pairs) or self.path.name
 
 
-def expand(source: str, arguments: Sequence[str], runs: Path, reports: bool) -> list[Cell]:
-    """Every combination, the last key varying fastest. A value that works in none is refused."""
+def expand(
+    source: str, arguments: Sequence[str], runs: Path, reports: bool, say: Say = lambda _: None
+) -> list[Cell]:
+    """Every combination, the last key varying fastest. A value that works in none is refused.
+
+    New runs join the recipe's edition that the begun ones have, so that they all compare.
+    """
     axes = _axes(arguments)
     varied = [key for key, values in axes.items() if len(values) > 1]
     cells, points = [], list(product(*([f"{k}={v}" for v in vs] for k, vs in axes.items())))
-    for point in points:
-        path = runs / default_folder(source, point).name
+    paths = [runs / default_folder(source, point).name for point in points]
+    if earlier := any(map(partial(began_on_first_edition, source), points, paths)):
+        say(KEPT.format(path=runs.parent))
+    for point, path in zip(points, paths, strict=True):
         try:
-            config = load_config(source, point)
+            config = load_config(source, point, first_edition=earlier)
             build_task(config)
         except UserError as error:
             cells.append(Cell(path, _pick(parse_overrides(point), varied), None, str(error)))

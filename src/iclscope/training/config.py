@@ -11,7 +11,7 @@ from iclscope.settings import bounded
 from iclscope.tasks import find_family
 from iclscope.tasks.custom.source import find_source, is_custom
 
-_MAX_READINGS = 10_000
+_MAX_READINGS = 20_000
 
 
 @dataclass(frozen=True)

@@ -16,25 +16,30 @@ from iclscope.settings import flatten
 from iclscope.tasks.custom.source import is_custom
 from iclscope.training.config import RunConfig, parse, sections
 
-RECIPES = {
-    path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))
-}
+_FOLDER = Path(__file__).parents[1] / "recipes"
+RECIPES = {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
+_FIRST_EDITIONS = {RECIPES[path.stem]: path for path in _FOLDER.glob("first/*.yaml")}
 
 
-def load_config(source: str, overrides: Sequence[str] = ()) -> RunConfig:
+def load_config(
+    source: str, overrides: Sequence[str] = (), *, first_edition: bool = False
+) -> RunConfig:
     """Later settings win: the recipe that a file names, then the file, then the overrides.
 
     A `when` block adds to its own file's settings if its `key=value` holds for the run.
     Only the overrides can name a user's class, whose keys then replace the recipe's `task.*`.
+    Such a class always gets the recipe's first edition, since a retuning serves the recipe's task.
     """
     typed, paths = parse_overrides(overrides), [_locate(source)]
-    files = [_read(paths[0])]
+    custom = is_custom(typed.get("task.family"))
+    editions = _FIRST_EDITIONS if first_edition or custom else {}
+    files = [_read(editions.get(paths[0], paths[0]))]
     if "recipe" in files[0]:
         paths.insert(0, _recipe(str(files[0].pop("recipe") or "An empty name")))
-        files.insert(0, _read(paths[0]))
+        files.insert(0, _read(editions.get(paths[0], paths[0])))
     blocks = [_conditional(file.pop("when", None)) for file in files]
     plain = [_family_spelled_out(flatten(file)) for file in files]
-    if is_custom(typed.get("task.family")) and paths[0] in RECIPES.values():
+    if custom and paths[0] in RECIPES.values():
         plain[0] = _without_task(plain[0])
         blocks[0] = {condition: _without_task(block) for condition, block in blocks[0].items()}
     if "task.family" not in typed and is_custom(named := plain[-1].get("task.family")):

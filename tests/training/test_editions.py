@@ -1,0 +1,84 @@
+"""`grok` was retuned after a release. What began before that must not change."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from iclscope.runs.folder import RunFolder
+from iclscope.settings import flatten
+from iclscope.studies import training
+from iclscope.training.opening import stored_config
+from iclscope.training.recipes import load_config
+
+STORED = Path(__file__).parents[1] / "runs/format-1/first-edition"
+# The release wrote each folder there from this command, which leaves keys to the recipe.
+SMALL = [
+    *("device=cpu", "task.p=3", "task.tasks=4", "train.steps=2", "train.precision=float32"),
+    *("model.layers=1", "model.width=4", "model.heads=1", "model.mlp_ratio=1"),
+    *("readings.prompts=8", "laplace.samples=2"),
+]
+
+pytestmark = pytest.mark.usefixtures("short_probes", "undrawn")
+
+
+@pytest.mark.parametrize("posterior", ["laplace", "ivon"])
+def test_the_command_that_began_a_run_resumes_it(cli, tmp_path, posterior):
+    folder = RunFolder(shutil.copytree(STORED / posterior, tmp_path / "run"))
+    keys, before = [*SMALL, f"posterior={posterior}"], folder.config_file.read_bytes()
+    assert stored_config(folder) != load_config("grok", keys)
+    result = cli("run", "grok", *keys, "--out", folder.path)
+    assert (result.status, "retuned" in result.err) == (0, True)
+    assert folder.read().series("train", "step") == [0, 2]
+    assert folder.config_file.read_bytes() == before
+
+
+def test_so_does_a_file_that_names_the_recipe(cli):
+    shutil.copytree(STORED / "laplace", "run")
+    Path("mine.yaml").write_text("recipe: grok\n")
+    assert cli("run", "mine.yaml", *SMALL, "--out", "run").status == 0
+
+
+def test_another_command_is_still_refused(cli):
+    shutil.copytree(STORED / "laplace", "run")
+    result = cli("run", "grok", *SMALL, "seed=1", "--out", "run")
+    assert (result.status, "holds a different run" in result.err) == (2, True)
+
+
+def test_a_new_folder_gets_the_current_recipe(cli):
+    for _ in range(2):
+        result = cli("run", "grok", *SMALL, "--out", "run")
+        assert (result.status, "retuned" in result.err) == (0, False)
+    assert stored_config(RunFolder(Path("run"))) == load_config("grok", SMALL)
+
+
+def test_a_widened_sweep_keeps_to_one_edition(ask):
+    sweep = ("sweep", "grok", *SMALL, "--no-reports", "--workers", 0, "--out", "out")
+    (planned,) = ask(*sweep, "seed=0", "--dry-run")["runs"]
+    Path("out").mkdir()
+    Path("out/sweep.json").write_text('{"format_version": 1, "runs": []}')
+    shutil.copytree(STORED / "laplace", planned["dir"])
+    runs = ask(*sweep, "seed=0..1")["runs"]
+    assert [run["status"] for run in runs] == ["finished"] * 2
+    old, new = (flatten(asdict(stored_config(RunFolder(Path(run["dir"]))))) for run in runs)
+    assert new == old | {"seed": 1}
+
+
+def test_a_study_keeps_its_runs_and_their_folders(ask, monkeypatch):
+    cells = []
+    monkeypatch.setattr(training, "rehearse", lambda found, _: cells.extend(found) or {})
+    ask("reproduce", "grok-noise", "--seeds", 4, "--dry-run")
+    # A long name ends in a digest of all that differs from the recipe.
+    assert [cell.path.name[-8:] for cell in cells] == ["6e614a2e", "6b55ef62"]
+    assert [cell.job.config.ivon.beta1 for cell in cells] == [0.9, 0.9]
+
+
+def test_a_users_task_keeps_its_settings(tiny_markov):
+    config = load_config("grok", tiny_markov[:1])
+    assert (config.train.steps, config.readings.prompts) == (3200, 1024)
+
+
+def test_the_longest_run_that_was_allowed_still_is():
+    assert load_config("grok", ["train.steps=1000000"]).train.steps == 10**6
+    assert load_config("grok", ["train.steps=2000000", "posterior=ivon"]).train.steps == 2 * 10**6
