@@ -50,7 +50,7 @@ def reference_style(name: str) -> dict[str, Any]:
 
 def step_axis(panel: Axes, run: Run) -> None:
     panel.set_xlim(0, max(1, run.summary["steps"]))
-    panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 

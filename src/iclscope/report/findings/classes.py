@@ -96,8 +96,8 @@ def _label_caveats(run: Run) -> list[str]:
     for name, phrase in task["subsets"].items():
         if accuracy >= _POOR and final[f"prompts_{name}"] < ENOUGH:
             notes.append(
-                f"This says little about {phrase}: only {final[f'prompts_{name}']} of the "
-                f"{final['prompts']:,} scored are such."
+                f"This says little about {phrase}: they are {final[f'prompts_{name}']} of the "
+                f"{final['prompts']:,} scored."
             )
         elif accuracy >= _POOR:
             notes.append(
