@@ -62,7 +62,7 @@ def test_a_delay_is_measured_from_training_accuracy(finished, reached, words):
 
 
 @pytest.mark.parametrize(
-    ("count", "words"), [(3, "only 3 of the 48"), (30, "(30 of 48), accuracy")]
+    ("count", "words"), [(3, "they are 3 of the 48"), (30, "(30 of 48), accuracy")]
 )
 def test_a_subset_is_quoted_only_if_it_is_large_enough(finished, count, words):
     run = retold(finished.read(), "generalising", 0.95)
