@@ -20,7 +20,6 @@ from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
 
 TARGET, TURN = 0.9, 100
-SHARED = ["device=cpu", "task.examples=32", "train.steps=3200"]
 RIVAL = [
     *("task.layout=tokens", "model.positions=rotary", "model.tied=true", "train.optimizer=adamw"),
     *("model.layers=3", "train.batch_size=16", "train.steps=24000", "train.warmup=300"),
@@ -30,8 +29,9 @@ RIVAL = [
 
 class Side:
     def __init__(self, keys):
-        self.learner = restore(load_config("grok", [*SHARED, *keys]), None)
-        generator = stream(self.learner.config.seed, "readings", "ood_val")
+        config = load_config("grok", ["device=cpu", *keys], first_edition=True)
+        self.learner = restore(config, None)
+        generator = stream(config.seed, "readings", "ood_val")
         self.prompts = self.learner.task.condition("ood_val", 1024, generator).prompts
         self.steps, self.seconds, self.best = 0, 0.0, 0.0
 
