@@ -13,11 +13,11 @@ import time
 
 import torch
 
+from iclscope.hardware import keep_freed_memory
 from iclscope.seeds import stream
 from iclscope.tasks.regression.config import RegressionConfig
 from iclscope.tasks.regression.estimators import dmmse
 from iclscope.tasks.regression.task import RegressionTask
-from iclscope.training.hardware import keep_freed_memory
 
 
 def afresh(x, y, tasks, noise_variance):

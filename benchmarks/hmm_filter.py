@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from hmmlearn.hmm import CategoricalHMM
 
+from iclscope.hardware import keep_freed_memory
 from iclscope.seeds import stream
 from iclscope.tasks.hmm import Filter, read_mixture
 from iclscope.tasks.hmm.document_file import read_documents
-from iclscope.training.hardware import keep_freed_memory
 from iclscope.training.opening import build_task
 from iclscope.training.recipes import load_config
 

@@ -15,8 +15,8 @@ import torch
 from race import measured, race, spoken
 
 from iclscope import IVON
+from iclscope.hardware import keep_freed_memory
 from iclscope.models import Transformer
-from iclscope.training.hardware import keep_freed_memory
 from iclscope.training.opening import build_task
 from iclscope.training.recipes import load_config
 

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from iclscope import LastLayerLaplace
-from iclscope.training.hardware import keep_freed_memory
+from iclscope.hardware import keep_freed_memory
 
 WIDTH, SAMPLES = 64, 64
 # Classes, positions to fit, queries and rounds. The first is about the size of a reading.

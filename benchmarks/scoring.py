@@ -16,12 +16,12 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
+from iclscope.hardware import choose_hardware, keep_freed_memory
 from iclscope.llm import models, templates
 from iclscope.llm.data import read_dataset, set_aside
 from iclscope.llm.design import draw_design
 from iclscope.llm.scorer import Scorer
 from iclscope.llm.tokens import Encoder
-from iclscope.training.hardware import choose_hardware, keep_freed_memory
 
 TOLERANCE = 1e-3
 

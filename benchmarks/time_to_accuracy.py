@@ -14,8 +14,8 @@ import time
 import torch
 from race import spoken
 
+from iclscope.hardware import keep_freed_memory
 from iclscope.seeds import stream
-from iclscope.training.hardware import keep_freed_memory
 from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
 

@@ -19,8 +19,8 @@ from race import now, race, spoken
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from iclscope.hardware import keep_freed_memory
 from iclscope.seeds import stream
-from iclscope.training.hardware import keep_freed_memory
 from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
 

@@ -16,6 +16,7 @@ SHAPED = [
     "tasks",
     "models",
     "monitor",
+    "evaluation",
     "prompts",
     "theory",
     "posteriors.kronecker",

@@ -3,18 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from iclscope.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from iclscope.llm.auditing import Audit, audit
+    from iclscope.monitor.monitor import Monitor
     from iclscope.monitor.reading import Reading
     from iclscope.posteriors.ensemble import Ensemble
     from iclscope.posteriors.ivon import IVON
     from iclscope.posteriors.laplace import LastLayerLaplace
     from iclscope.prompts import Layout
     from iclscope.training.loading import load_model, load_readings
-    from iclscope.training.monitoring import Monitor
     from iclscope.uncertainty import Uncertainty, decompose
 
-__version__ = "0.1.0"
 __all__ = [
     "IVON",
     "Audit",
@@ -37,7 +38,7 @@ _HOMES = {
     "IVON": "posteriors.ivon",
     "LastLayerLaplace": "posteriors.laplace",
     "Layout": "prompts",
-    "Monitor": "training.monitoring",
+    "Monitor": "monitor.monitor",
     "Reading": "monitor.reading",
     "Uncertainty": "uncertainty",
     "audit": "llm.auditing",

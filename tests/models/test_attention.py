@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from iclscope.hardware import threaded
 from iclscope.models import attention
-from iclscope.training.threads import threaded
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="No C compiler.")
 ALL = slice(0, None, 1)

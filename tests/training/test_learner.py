@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from iclscope.training import hardware
+from iclscope import hardware
 from iclscope.training.costs import Costs
 from iclscope.training.opening import restore
 

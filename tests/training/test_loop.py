@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from iclscope import hardware
 from iclscope.errors import UserError
 from iclscope.runs.checkpoints import load_checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.tasks.modular.task import ModularTask
-from iclscope.training import hardware
 from iclscope.training.loop import train
 from iclscope.training.recipes import load_config
 

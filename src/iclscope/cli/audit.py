@@ -72,8 +72,8 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Audit a language model's few-shot prompt on your data. The same command again resumes."""
+    from iclscope.hardware import keep_freed_memory
     from iclscope.llm import auditing
-    from iclscope.training.hardware import keep_freed_memory
 
     keep_freed_memory()
     name = re.sub(r"[^\w.]+", "-", f"audit-{data.name}-{Path(model).name}")[:80]

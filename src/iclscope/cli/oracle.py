@@ -37,10 +37,10 @@ def hmm(
 ) -> None:
     """Score documents or prompts under a mixture of HMMs."""
     from iclscope.files.atomic import write_atomically
+    from iclscope.hardware import keep_freed_memory
     from iclscope.tasks.hmm import Filter, read_mixture
     from iclscope.tasks.hmm.document_file import read_documents
     from iclscope.tasks.hmm.oracle import score_documents, summarise
-    from iclscope.training.hardware import keep_freed_memory
 
     keep_freed_memory()
     if out and out.expanduser().exists():
@@ -67,10 +67,10 @@ def regression(
     as_json: AsJson = False,
 ) -> None:
     """Score the Bayes estimators of in-context regression on new tasks."""
+    from iclscope.hardware import keep_freed_memory
     from iclscope.tasks.regression.oracle import score_estimators
     from iclscope.tasks.regression.task import RegressionTask
     from iclscope.training.config import parse
-    from iclscope.training.hardware import keep_freed_memory
     from iclscope.training.recipes import parse_overrides
 
     typed = parse_overrides(overrides or ())

@@ -47,8 +47,8 @@ def reproduce(
         listed = [{"name": name, "question": entry.question} for name, entry in STUDIES.items()]
         emit(as_json, {"studies": listed, "claims": []}, _print_list)
         return
+    from iclscope.hardware import keep_freed_memory
     from iclscope.studies.conduct import conduct
-    from iclscope.training.hardware import keep_freed_memory
 
     flags = {"seeds": seeds, "data": data, "model": model, "limit": limit, "device": device}
     options = {name: value for name, value in flags.items() if value is not None}

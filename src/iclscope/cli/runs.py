@@ -26,10 +26,10 @@ def run(
 ) -> None:
     """Train, measure and report. The same command again resumes."""
     from iclscope.cli.progress import LiveProgress
+    from iclscope.hardware import keep_freed_memory
     from iclscope.report.page import write_report
     from iclscope.runs.folder import RunFolder
     from iclscope.training.editions import KEPT, began_on_first_edition
-    from iclscope.training.hardware import keep_freed_memory
     from iclscope.training.loop import follow, train
     from iclscope.training.opening import check_runnable
     from iclscope.training.recipes import default_folder, load_config

@@ -1,8 +1,8 @@
 """The reading that ends a trainer's run."""
 
+from iclscope.monitor.monitor import Monitor
 from iclscope.monitor.reading import Reading
 from iclscope.posteriors.processes import leads
-from iclscope.training.monitoring import Monitor
 
 
 def read_last(monitor: Monitor | None, step: int) -> Reading | None:

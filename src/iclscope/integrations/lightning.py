@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from iclscope.files.extras import require
 from iclscope.integrations.finishing import read_last
 from iclscope.integrations.held_draw import HeldDraw
+from iclscope.monitor.monitor import Monitor
 from iclscope.monitor.reading import Reading
-from iclscope.training.monitoring import Monitor
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback

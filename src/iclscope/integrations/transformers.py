@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 from iclscope.files.extras import require
 from iclscope.integrations.finishing import read_last
 from iclscope.integrations.held_draw import HeldDraw
-from iclscope.training.monitoring import Monitor
+from iclscope.monitor.monitor import Monitor
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback

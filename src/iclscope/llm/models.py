@@ -15,7 +15,7 @@ import torch
 
 from iclscope.errors import UserError, suggestion
 from iclscope.files.extras import require
-from iclscope.training.hardware import choose_hardware
+from iclscope.hardware import choose_hardware
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 # A config can name kernels on the hub, which are code too.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, get_args
 
-from iclscope.monitor.phases import Phase
+from iclscope.evaluation.phases import Phase
 
 
 @dataclass(frozen=True)

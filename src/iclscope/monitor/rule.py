@@ -7,7 +7,7 @@ last-layer EU does not: in regression, and in classic grokking.
 import math
 from typing import NamedTuple
 
-from iclscope.monitor.phases import Phase
+from iclscope.evaluation.phases import Phase
 
 
 class Thresholds(NamedTuple):
@@ -25,7 +25,6 @@ NUMBERS = Thresholds(unsure=0.865, gap=math.inf, shift=0.007, sure=0.592)
 # A regressor with no variance of its own has one noise level for all prompts. It then looks the
 # same whether it has fitted the signal or the noise, so it is never called generalising.
 BARE_NUMBERS = NUMBERS._replace(sure=-math.inf)
-SURE_AT_FIRST = 0.8  # With less doubt than this at every reading, the start was missed.
 
 
 def thresholds_for(likelihood: str, own_variance: bool) -> Thresholds:

@@ -2,8 +2,8 @@
 
 from matplotlib.figure import Figure
 
+from iclscope.evaluation import phases
 from iclscope.files.atomic import write_atomically
-from iclscope.monitor import phases
 from iclscope.report.figures import classes, monitored, regression, shared
 from iclscope.report.findings import finding, kind_of
 from iclscope.report.style import render, save_figure, styled

@@ -4,11 +4,11 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from iclscope.hardware import choose_hardware
 from iclscope.sweeps.jobs import Job, step_size
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
 from iclscope.training.costs import Costs, measure_costs
-from iclscope.training.hardware import choose_hardware
 from iclscope.training.memory import check_memory
 from iclscope.training.opening import build_task
 

@@ -14,6 +14,7 @@ import torch
 
 from iclscope.errors import UserError
 from iclscope.files.locking import BusyError
+from iclscope.hardware import keep_freed_memory
 from iclscope.report.words import duration
 from iclscope.runs.checkpoints import saved_steps
 from iclscope.runs.folder import Run, RunFolder
@@ -22,7 +23,6 @@ from iclscope.settings import flatten
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig, parse
 from iclscope.training.costs import Costs
-from iclscope.training.hardware import keep_freed_memory
 from iclscope.training.learner import Learner
 from iclscope.training.loop import train
 from iclscope.training.opening import build_task, check_runnable, check_same_files, check_same_run

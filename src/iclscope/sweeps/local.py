@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
+from iclscope.hardware import threaded
 from iclscope.sweeps.jobs import Job, Report, Result, Say, work
 from iclscope.sweeps.placement import Placement
-from iclscope.training.threads import threaded
 
 
 def run(

@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from iclscope.hardware import Hardware
 from iclscope.models.attention import narrow_attention
 from iclscope.models.base import SequenceModel
 from iclscope.models.transformer import Transformer
 from iclscope.prompts import Predictor, Tokens
 from iclscope.training.config import TrainConfig
-from iclscope.training.hardware import Hardware
 
 
 def install_attention(model: SequenceModel, hardware: Hardware) -> Hardware:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from iclscope.hardware import Hardware, typical_seconds
 from iclscope.seeds import stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
-from iclscope.training.hardware import Hardware, typical_seconds
 from iclscope.training.learner import Learner
 from iclscope.training.posteriors import make_posterior
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from iclscope.errors import UserError, suggestion
-from iclscope.monitor.scores import Metrics
+from iclscope.evaluation.scores import Metrics
 from iclscope.prompts import Tokens
 from iclscope.runs.formats import Row
 from iclscope.seeds import stream

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from iclscope.hardware import Hardware
 from iclscope.models import MODELS
 from iclscope.posteriors.ivon import IVON
 from iclscope.prompts import Predictor, Prompts
@@ -14,7 +15,6 @@ from iclscope.seeds import stream
 from iclscope.tasks.base import Curriculum, Task
 from iclscope.training.compiling import CompiledModel, install_attention
 from iclscope.training.config import RunConfig
-from iclscope.training.hardware import Hardware
 from iclscope.training.losses import cross_entropy, squared_error
 from iclscope.training.optimizers import build_optimizers, rate_factor
 from iclscope.training.team import ALONE, Team

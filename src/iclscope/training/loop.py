@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Protocol
 
 from iclscope.errors import NonFiniteError, UserError
+from iclscope.evaluation.summary import summarise
 from iclscope.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.formats import Row
@@ -15,7 +16,7 @@ from iclscope.training.examiner import Examiner
 from iclscope.training.interrupts import deferred_interrupts
 from iclscope.training.learner import Learner
 from iclscope.training.opening import check_same_files, check_same_run, describe_task, restore
-from iclscope.training.records import describe_setup, summarise
+from iclscope.training.records import describe_setup
 from iclscope.training.team import ALONE, Team
 
 _SAVE_SECONDS = 60  # A checkpoint follows every reading, and at most this much other work.
@@ -120,7 +121,9 @@ def _run_steps(
 
 def _publish(learner: Learner, folder: RunFolder, checkpoint: Checkpoint) -> None:
     task, planned = learner.task.description, learner.config.train.steps
-    summary = summarise(checkpoint.rows, task, checkpoint.step, planned, checkpoint.seconds)
+    summary = summarise(
+        checkpoint.rows, task.seen, task.held_out, checkpoint.seconds, checkpoint.step, planned
+    )
     folder.write_results(checkpoint.rows, summary)
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from iclscope.errors import UserError
+from iclscope.hardware import Hardware
 from iclscope.seeds import stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
-from iclscope.training.hardware import Hardware
 
 # Where a container sees its own limit, under cgroups 2 and 1.
 _CGROUP_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from iclscope.errors import UserError
+from iclscope.hardware import Hardware, choose_hardware
 from iclscope.runs.checkpoints import Checkpoint, load_checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.settings import flatten, spelled
@@ -15,7 +16,6 @@ from iclscope.tasks.base import Task
 from iclscope.tasks.custom.source import class_name, find_source, is_custom
 from iclscope.tasks.custom.task import CustomTask
 from iclscope.training.config import RunConfig, parse
-from iclscope.training.hardware import Hardware, choose_hardware
 from iclscope.training.learner import Learner
 from iclscope.training.memory import check_memory
 

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from torch import Tensor, distributed
 
 from iclscope.errors import UserError
+from iclscope.hardware import choose_hardware
 from iclscope.prompts import Prompts
 from iclscope.training.config import RunConfig
-from iclscope.training.hardware import choose_hardware
 
 # The others wait while rank 0 reads, probes and draws, and NCCL's own limit is ten minutes. If a
 # process dies, it is `torchrun` that ends the rest.

@@ -1,6 +1,6 @@
 """What happened in a run whose answers are classes, in plain words."""
 
-from iclscope.monitor import phases
+from iclscope.evaluation import phases
 from iclscope.report import grid
 from iclscope.report.findings.regression import IRREDUCIBLE
 from iclscope.runs.folder import Run

@@ -3,7 +3,7 @@
 import math
 from itertools import takewhile
 
-from iclscope.monitor.rule import SURE_AT_FIRST
+from iclscope.evaluation.phases import SURE_AT_FIRST
 from iclscope.runs.folder import Run
 
 _HEADLINES = {

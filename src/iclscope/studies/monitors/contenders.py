@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iclscope.monitor.phases import Phase, Signal, find_phase
+from iclscope.evaluation.phases import Phase, Signal, find_phase
 from iclscope.monitor.rule import CLASSES, NUMBERS, name_phase
 from iclscope.runs.formats import Row
 

@@ -12,7 +12,7 @@ from typing import get_args
 
 import numpy as np
 
-from iclscope.monitor.phases import Phase
+from iclscope.evaluation.phases import Phase
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 UNTRAINED, LEARNING, MEMORISING, GENERALISING = range(4)

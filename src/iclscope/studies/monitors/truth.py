@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from iclscope.monitor.phases import Phase
+from iclscope.evaluation.phases import Phase
 from iclscope.prompts import Prompts
 from iclscope.seeds import stream
 from iclscope.tasks.base import Task

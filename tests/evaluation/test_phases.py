@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from iclscope.monitor.phases import Events, Signal, find_events, find_phase
+from iclscope.evaluation.phases import Events, Signal, find_events, find_phase
 
 
 def history(held_out, seen=None, aleatoric=None, held_out_aleatoric=None):

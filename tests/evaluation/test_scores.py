@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from iclscope import decompose
-from iclscope.monitor.scores import compare, score_exact, score_model
+from iclscope.evaluation.scores import compare, score_exact, score_model
 from iclscope.prompts import Prompts
 
 PROMPTS = Prompts(

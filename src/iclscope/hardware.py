@@ -5,14 +5,14 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from iclscope.errors import UserError
-from iclscope.training.threads import threaded
+from iclscope.version import __version__
 
 _MIN_SPEEDUP = 2.0  # Of bfloat16 products. Below it, the casts around them eat the gain.
 
@@ -38,6 +38,17 @@ class Hardware:
     def autocast(self) -> torch.autocast:
         kind = torch.device(self.device).type
         return torch.autocast(kind, torch.bfloat16, enabled=self.precision == "bfloat16")
+
+
+@contextmanager
+def threaded(count: int) -> Iterator[None]:
+    """Use so many threads, and afterwards as many as before."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def choose_hardware(device: str, precision: str) -> Hardware:
@@ -101,3 +112,11 @@ def _product_seconds(dtype: torch.dtype) -> float:
 def cpu_name() -> str:
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return str(capabilities.get("cpu_name") or platform.processor() or platform.machine())
+
+
+def versions() -> dict[str, str]:
+    return {
+        "iclscope": __version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+    }

@@ -13,20 +13,21 @@ import torch
 from torch import nn
 
 from iclscope.errors import UserError, suggestion
+from iclscope.evaluation.phases import SURE_AT_FIRST, Phase
+from iclscope.evaluation.summary import summarise
 from iclscope.monitor import stored_weights
 from iclscope.monitor.heads import Mask
 from iclscope.monitor.isolation import undisturbed
-from iclscope.monitor.phases import Phase
+from iclscope.monitor.loggers import make_logger
 from iclscope.monitor.reader import Reader
 from iclscope.monitor.reading import Reading, reading_of
-from iclscope.monitor.rule import SURE_AT_FIRST, name_phase, thresholds_for
+from iclscope.monitor.records import describe_monitored
+from iclscope.monitor.rule import name_phase, thresholds_for
 from iclscope.posteriors.calls import Forward
 from iclscope.posteriors.ivon import IVON
 from iclscope.posteriors.processes import in_group, leads
 from iclscope.runs.formats import Row
 from iclscope.runs.monitored import MonitoredFolder
-from iclscope.training.loggers import make_logger
-from iclscope.training.records import describe_monitored, summarise_monitored
 
 FORMAT_VERSION = 1
 
@@ -246,7 +247,7 @@ class Monitor:
     def _write(self, _: Reading) -> None:
         if self._folder:
             config, setup = describe_monitored(self._reader, self._every)
-            summary = summarise_monitored(self._rows, time.monotonic() - self._began)
+            summary = summarise(self._rows, "seen", "held_out", time.monotonic() - self._began)
             self._folder.write(config, setup, self._rows, summary)
 
     def _send(self, reading: Reading) -> None:

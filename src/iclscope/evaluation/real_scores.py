@@ -5,7 +5,7 @@ import math
 from jaxtyping import Float
 from torch import Tensor
 
-from iclscope.monitor.scores import Metrics
+from iclscope.evaluation.scores import Metrics
 from iclscope.prompts import Prompts
 from iclscope.uncertainty import Variance
 

@@ -17,6 +17,7 @@ UNSURE = 0.8  # AU above this share of the highest so far: nothing is learned ye
 SURE = 0.25  # AU below this share of it: the model is sure of its answers.
 GAP = 10.0  # EU on held-out prompts this many times that on training prompts is a wide gap,
 EXCESS = 0.07  # if their total uncertainty is also higher by this share of the highest AU.
+SURE_AT_FIRST = 0.8  # With less doubt than this at every reading, a `Monitor` missed the start.
 
 
 @dataclass(frozen=True)

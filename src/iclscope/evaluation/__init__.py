@@ -1,0 +1,1 @@
+"""Scoring any predictor: its metrics, its probes, and the events and phase of a run."""
