@@ -1,0 +1,158 @@
+"""What a model's output means: its loss, its scores, a sample from it, and the split of its
+uncertainty. Code that holds a `Likelihood` need not ask whether answers are classes or numbers.
+
+An output is met in three forms. The *outputs* of our models are one tensor, of logits or of a mean
+and a log-variance. A *draw* is the distribution that one set of weights gives: logits, or a pair of
+a mean and a variance. Its *point* is the part that is scored: the logits, or the mean.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from iclscope.uncertainty import Uncertainty, Variance, decompose, decompose_variance, entropy
+
+Split = Uncertainty | Variance
+Each = Float[Tensor, "*batch"]  # One value for each answer.
+
+# The variance's share of the loss. Its gradient then has little say in clipping.
+_VARIANCE_WEIGHT = 0.1
+
+
+class Likelihood(ABC):
+    name: str
+    divergence_name: str  # What metrics call `divergence`.
+
+    @abstractmethod
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
+        """The mean over a batch's answers."""
+
+    @abstractmethod
+    def draw(self, outputs: Tensor) -> Any:
+        """The distribution that one of our models' outputs stands for."""
+
+    @abstractmethod
+    def point(self, prediction: Any) -> Tensor:
+        """Of a draw, or of the mixture of draws that a `Split` describes."""
+
+    @abstractmethod
+    def split(self, draws: Iterable[Any]) -> Split:
+        """The equal mixture of `draws`, with its total, aleatoric and epistemic uncertainty."""
+
+    @abstractmethod
+    def sample(self, draw: Any, generator: torch.Generator) -> Tensor:
+        """One answer from each distribution."""
+
+    @abstractmethod
+    def loss(self, point: Tensor, targets: Tensor) -> Each: ...
+
+    @abstractmethod
+    def divergence(self, exact: Tensor, point: Tensor) -> Each:
+        """How far `point` is from an exact predictor's."""
+
+    @abstractmethod
+    def mean(self, point: Tensor) -> Float[Tensor, "*batch outputs"]:
+        """The expected answer as a vector: class probabilities, or one number."""
+
+    @abstractmethod
+    def defined(self, point: Tensor) -> Bool[Tensor, "*batch"]:
+        """Where there is a prediction at all. An exact predictor can find a prompt impossible."""
+
+    def credit(self, point: Tensor, targets: Tensor) -> Each | None:
+        """The chance that the best guess is right, or None if no guess is ever just right."""
+        return None
+
+
+class Categorical(Likelihood):
+    """Logits over classes, scored by cross-entropy. Uncertainty is entropy, in nats."""
+
+    name, divergence_name = "categorical", "kl"
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
+        return F.cross_entropy(outputs.flatten(0, 1), targets.flatten())
+
+    def draw(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def point(self, prediction: Tensor | Uncertainty) -> Tensor:
+        return prediction.log_probs if isinstance(prediction, Uncertainty) else prediction
+
+    def split(self, draws: Iterable[Tensor]) -> Uncertainty:
+        return decompose(draws)
+
+    def sample(self, draw: Tensor, generator: torch.Generator) -> Tensor:
+        rows = draw.reshape(-1, draw.shape[-1]).softmax(-1)
+        return torch.multinomial(rows, 1, generator=generator).view(draw.shape[:-1])
+
+    def loss(self, point: Tensor, targets: Tensor) -> Each:
+        return -self._log_probs(point).gather(-1, targets[..., None])[..., 0]
+
+    def divergence(self, exact: Tensor, point: Tensor) -> Each:
+        """KL(exact ‖ point)."""
+        log_p, log_q = self._log_probs(exact), self._log_probs(point)
+        cross = -torch.where(log_p.isfinite(), log_p.exp() * log_q, 0).sum(-1)
+        return (cross - entropy(log_p)).clamp(min=0)
+
+    def mean(self, point: Tensor) -> Float[Tensor, "*batch outputs"]:
+        return self._log_probs(point).exp()
+
+    def defined(self, point: Tensor) -> Bool[Tensor, "*batch"]:
+        return point.isfinite().any(-1)
+
+    def credit(self, point: Tensor, targets: Tensor) -> Each:
+        """Ties are broken at random, and no prediction counts as wrong."""
+        top = torch.isclose(point, point.amax(-1, keepdim=True), rtol=0, atol=1e-9)
+        top &= point.isfinite()
+        return top.gather(-1, targets[..., None])[..., 0].double() / top.sum(-1).clamp(min=1)
+
+    def _log_probs(self, point: Tensor) -> Tensor:
+        return torch.where(self.defined(point)[..., None], point.double().log_softmax(-1), point)
+
+
+class Gaussian(Likelihood):
+    """A mean and a variance, scored by the mean's squared error. Uncertainty is variance."""
+
+    name, divergence_name = "gaussian", "distance"
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
+        """The mean learns by squared error. The log-variance learns those errors by a Gaussian
+        likelihood, and passes no gradient back to the mean."""
+        mean, log_variance = outputs.unbind(-1)
+        errors = (mean - targets).square()
+        fit = log_variance + errors.detach() * (-log_variance).exp()
+        return (errors + _VARIANCE_WEIGHT * fit).mean()
+
+    def draw(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_variance = outputs.unbind(-1)
+        return mean, log_variance.exp()
+
+    def point(self, prediction: tuple[Tensor, Any] | Variance) -> Tensor:
+        return prediction.mean if isinstance(prediction, Variance) else prediction[0]
+
+    def split(self, draws: Iterable[tuple[Tensor, Tensor | float]]) -> Variance:
+        return decompose_variance(draws)
+
+    def sample(self, draw: tuple[Tensor, Tensor], generator: torch.Generator) -> Tensor:
+        mean, variance = draw
+        return torch.normal(mean, variance.sqrt(), generator=generator)
+
+    def loss(self, point: Tensor, targets: Tensor) -> Each:
+        return (point.double() - targets).square()
+
+    def divergence(self, exact: Tensor, point: Tensor) -> Each:
+        """Δ, the squared difference of the means."""
+        return self.loss(point, exact)
+
+    def mean(self, point: Tensor) -> Float[Tensor, "*batch outputs"]:
+        return point[..., None]
+
+    def defined(self, point: Tensor) -> Bool[Tensor, "*batch"]:
+        return point.isfinite()
+
+
+CATEGORICAL, GAUSSIAN = Categorical(), Gaussian()
