@@ -28,7 +28,7 @@ TINY = (
 )
 RESULTS = ("metrics.jsonl", "probes/*.json", "step-00000120.safetensors", "*.parquet", "items.csv")
 PRELOAD = ["torch._dynamo", "iclscope.sweeps.sweep", "iclscope.report.page"]
-AUDIT_PRELOAD = ["iclscope.llm.auditing", "transformers.models.gpt2.modeling_gpt2"]
+AUDIT_PRELOAD = ["iclscope.auditing.audit", "transformers.models.gpt2.modeling_gpt2"]
 
 
 def command_for(name, home):

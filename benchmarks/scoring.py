@@ -16,10 +16,10 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
+from iclscope.auditing.data import read_dataset, set_aside
+from iclscope.auditing.design import draw_design
 from iclscope.hardware import choose_hardware, keep_freed_memory
 from iclscope.llm import models, templates
-from iclscope.llm.data import read_dataset, set_aside
-from iclscope.llm.design import draw_design
 from iclscope.llm.scorer import Scorer
 from iclscope.llm.tokens import Encoder
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from iclscope.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from iclscope.llm.auditing import Audit, audit
+    from iclscope.auditing.audit import Audit, audit
     from iclscope.monitor.monitor import Monitor
     from iclscope.monitor.reading import Reading
     from iclscope.posteriors.ensemble import Ensemble
@@ -33,7 +33,7 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without PyTorch.
 _HOMES = {
-    "Audit": "llm.auditing",
+    "Audit": "auditing.audit",
     "Ensemble": "posteriors.ensemble",
     "IVON": "posteriors.ivon",
     "LastLayerLaplace": "posteriors.laplace",
@@ -41,7 +41,7 @@ _HOMES = {
     "Monitor": "monitor.monitor",
     "Reading": "monitor.reading",
     "Uncertainty": "uncertainty",
-    "audit": "llm.auditing",
+    "audit": "auditing.audit",
     "decompose": "uncertainty",
     "load_model": "training.loading",
     "load_readings": "training.loading",

@@ -72,8 +72,8 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Audit a language model's few-shot prompt on your data. The same command again resumes."""
+    from iclscope.auditing import audit as auditing
     from iclscope.hardware import keep_freed_memory
-    from iclscope.llm import auditing
 
     keep_freed_memory()
     name = re.sub(r"[^\w.]+", "-", f"audit-{data.name}-{Path(model).name}")[:80]
@@ -117,7 +117,7 @@ def _progress() -> Iterator[Callable[[int, int, float], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    from iclscope.llm.jobs import in_lines, progress_line
+    from iclscope.auditing.jobs import in_lines, progress_line
 
     console = Console(stderr=True)
     columns = (BarColumn(bar_width=None), TextColumn("{task.description}"))

@@ -1,1 +1,1 @@
-"""Pretrained language models: scoring, and the audit of a few-shot prompt."""
+"""Scoring answers with pretrained language models."""

@@ -9,13 +9,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from iclscope.auditing.data import shuffled
+from iclscope.auditing.estimates import Estimate, clustered_difference
+from iclscope.auditing.jobs import Job, in_lines
 from iclscope.errors import UserError
 from iclscope.files.grid import Wanted
 from iclscope.files.tables import read_table
 from iclscope.intervals import wilson
-from iclscope.llm.data import shuffled
-from iclscope.llm.estimates import Estimate, clustered_difference
-from iclscope.llm.jobs import Job, in_lines
 from iclscope.llm.models import load
 from iclscope.llm.scorer import Scorer
 from iclscope.llm.tokens import Encoder, Query

@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from iclscope.auditing.data import Dataset, Item, shuffled
+from iclscope.auditing.design import Design, Prompt
+from iclscope.auditing.jobs import Job, Progress
+from iclscope.auditing.risk import laplace_epistemic
 from iclscope.errors import UserError
-from iclscope.llm.data import Dataset, Item, shuffled
-from iclscope.llm.design import Design, Prompt
-from iclscope.llm.jobs import Job, Progress
-from iclscope.llm.risk import laplace_epistemic
 from iclscope.llm.scorer import Scorer
 from iclscope.llm.templates import Prompter
 

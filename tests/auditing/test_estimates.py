@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from iclscope.llm.estimates import (
+from iclscope.auditing.estimates import (
     auroc,
     clustered_difference,
     crossed_mean,

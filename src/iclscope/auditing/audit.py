@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import iclscope
+from iclscope.auditing.data import Dataset, Source, read_dataset, set_aside
+from iclscope.auditing.design import Design, draw_design
+from iclscope.auditing.folder import AuditFolder
+from iclscope.auditing.jobs import Progress
+from iclscope.auditing.labels import Names
+from iclscope.auditing.measuring import fit_to_window, measure
+from iclscope.auditing.questions import Questions
 from iclscope.errors import UserError
 from iclscope.llm import models, templates
-from iclscope.llm.data import Dataset, Source, read_dataset, set_aside
-from iclscope.llm.design import Design, draw_design
-from iclscope.llm.folder import AuditFolder
-from iclscope.llm.jobs import Progress
-from iclscope.llm.labels import Names
-from iclscope.llm.measuring import fit_to_window, measure
-from iclscope.llm.questions import Questions
 from iclscope.llm.scorer import Scorer
 from iclscope.llm.tokens import Encoder
 from iclscope.report.audit.advice import advice, cautions

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from iclscope.llm.data import Item
-from iclscope.llm.design import draw_design
-from iclscope.llm.measuring import Measurements
-from iclscope.llm.questions import Questions
+from iclscope.auditing.data import Item
+from iclscope.auditing.design import draw_design
+from iclscope.auditing.measuring import Measurements
+from iclscope.auditing.questions import Questions
 from iclscope.report.audit.advice import advice
 
 TRUTH = [0, 1] * 100

@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
+from iclscope.auditing.data import read_dataset, set_aside
+from iclscope.auditing.design import draw_design
+from iclscope.auditing.labels import resolve
 from iclscope.errors import UserError
-from iclscope.llm.data import read_dataset, set_aside
-from iclscope.llm.design import draw_design
-from iclscope.llm.labels import resolve
 
 
 def named(typed, names=None):

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from iclscope.auditing.labels import Names, resolve
 from iclscope.errors import UserError
 from iclscope.files.grid import Table, Wanted, folded
 from iclscope.files.tables import read_table, table_of
-from iclscope.llm.labels import Names, resolve
 from iclscope.seeds import stream
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from iclscope.llm.risk import laplace_epistemic, prompt_risks
+from iclscope.auditing.risk import laplace_epistemic, prompt_risks
 from iclscope.llm.scorer import Scores
 from iclscope.llm.tokens import Query
 from iclscope.posteriors.laplace import LastLayerLaplace

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from iclscope.llm.data import Item, interleaved, shuffled
+from iclscope.auditing.data import Item, interleaved, shuffled
 from iclscope.llm.templates import Shot
 
 CORRUPTIONS = (0.5, 1.0)

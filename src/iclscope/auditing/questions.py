@@ -12,10 +12,10 @@ from jaxtyping import Float
 from scipy.special import log_softmax, logsumexp
 from torch import Tensor
 
+from iclscope.auditing.estimates import Estimate, auroc, crossed_mean, share, share_difference
+from iclscope.auditing.measuring import Measurements
+from iclscope.auditing.risk import prompt_risks
 from iclscope.intervals import student
-from iclscope.llm.estimates import Estimate, auroc, crossed_mean, share, share_difference
-from iclscope.llm.measuring import Measurements
-from iclscope.llm.risk import prompt_risks
 
 FEWEST_TO_RANK = 5  # Errors, and right answers, below which an AUROC is not given.
 
