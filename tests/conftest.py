@@ -25,7 +25,7 @@ SHAPED = [
 ]
 with install_import_hook(
     [f"iclscope.{name}" for name in SHAPED],
-    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
+    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True, is_random=False))",
 ):
     from iclscope.cli.app import main
     from iclscope.report.page import write_report

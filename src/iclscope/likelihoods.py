@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from iclscope.prompts import Layout
 from iclscope.uncertainty import Uncertainty, Variance, decompose, decompose_variance, entropy
 
 Split = Uncertainty | Variance
@@ -43,6 +44,10 @@ class Likelihood(ABC):
     @abstractmethod
     def split(self, draws: Iterable[Any]) -> Split:
         """The equal mixture of `draws`, with its total, aleatoric and epistemic uncertainty."""
+
+    @abstractmethod
+    def spread(self, draw: Any) -> Each:
+        """The uncertainty of one draw."""
 
     @abstractmethod
     def sample(self, draw: Any, generator: torch.Generator) -> Tensor:
@@ -84,6 +89,9 @@ class Categorical(Likelihood):
 
     def split(self, draws: Iterable[Tensor]) -> Uncertainty:
         return decompose(draws)
+
+    def spread(self, draw: Tensor) -> Each:
+        return entropy(self._log_probs(draw))
 
     def sample(self, draw: Tensor, generator: torch.Generator) -> Tensor:
         rows = draw.reshape(-1, draw.shape[-1]).softmax(-1)
@@ -137,6 +145,9 @@ class Gaussian(Likelihood):
     def split(self, draws: Iterable[tuple[Tensor, Tensor | float]]) -> Variance:
         return decompose_variance(draws)
 
+    def spread(self, draw: tuple[Tensor, Tensor]) -> Each:
+        return draw[1]
+
     def sample(self, draw: tuple[Tensor, Tensor], generator: torch.Generator) -> Tensor:
         mean, variance = draw
         return torch.normal(mean, variance.sqrt(), generator=generator)
@@ -156,3 +167,7 @@ class Gaussian(Likelihood):
 
 
 CATEGORICAL, GAUSSIAN = Categorical(), Gaussian()
+
+
+def likelihood_of(layout: Layout) -> Likelihood:
+    return GAUSSIAN if layout.real else CATEGORICAL

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jaxtyping import Bool, Float, Real
 from torch import Tensor
+
+from iclscope.uncertainty import Uncertainty, Variance
 
 Tokens = Real[Tensor, "batch length fields"]
 
@@ -56,3 +59,28 @@ class Prompts:
     subsets: Mapping[str, Bool[Tensor, " batch"]] = field(default_factory=dict)
     scored: int = 1
     unit: float = 1
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Prompts to score, with the exact predictors that are right for how they were drawn.
+
+    A reference that knows how its entropy splits gives an `Uncertainty` for the queries alone,
+    and one for real numbers gives a `Variance` at every answer.
+    Where every answer counts, as in a document, `sequence_loss` is the exact predictor's mean loss
+    over all the answers of the first so many prompts.
+    With `compare_early`, a model is placed between the references by all its answers: after a long
+    context they either agree or are not both defined, so the early answers tell them apart.
+    """
+
+    prompts: Prompts
+    references: Mapping[str, Predictor | Callable[[Tokens], Uncertainty | Variance]]
+    sequence_loss: Callable[[int], float] | None = None
+    compare_early: bool = False
+
+
+class Query(NamedTuple):
+    """A batch of prompts to score. With `query_only`, a model may skip all answers but the last."""
+
+    tokens: Tokens
+    query_only: bool

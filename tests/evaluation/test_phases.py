@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from iclscope.evaluation.phases import Events, Signal, find_events, find_phase
+from iclscope.evaluation.phases import Events, Signal, Timeline
 
 
 def history(held_out, seen=None, aleatoric=None, held_out_aleatoric=None):
@@ -28,7 +28,7 @@ def history(held_out, seen=None, aleatoric=None, held_out_aleatoric=None):
     ],
 )
 def test_events(epistemic, events):
-    assert find_events(history(epistemic)) == events
+    assert Timeline(history(epistemic)).events == events
 
 
 @pytest.mark.parametrize(
@@ -46,11 +46,11 @@ def test_events(epistemic, events):
     ],
 )
 def test_phases(signals, phase):
-    assert find_phase(signals) == phase
+    assert Timeline(signals).phase == phase
 
 
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=12), st.sampled_from([2**-20, 2**10]))
 def test_events_are_ordered_and_free_of_scale(values, scale):
-    events = find_events(history(values))
-    assert events == find_events(history([value * scale for value in values]))
+    events = Timeline(history(values)).events
+    assert events == Timeline(history([value * scale for value in values])).events
     assert events.eu_collapse is None or events.eu_collapse > events.eu_peak > 0

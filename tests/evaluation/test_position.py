@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from iclscope.evaluation.position import memorisation
+from iclscope.evaluation.metrics import memorisation
 from iclscope.training.examiner import Examiner
 from iclscope.training.exams import ClassExam
 from iclscope.training.opening import restore

@@ -128,7 +128,8 @@ def test_a_regressors_noise_is_given_or_its_own_or_its_training_error():
     model.finish = lambda m, h: (m.head(h), m.other(h).exp())
     reading = Monitor(model, seen=x.repeat(2, 1), held_out=x).observe(0)
     assert reading.aleatoric == pytest.approx(model(x)[1].mean().item())
-    assert reading.total == reading.aleatoric + reading.epistemic > reading.aleatoric
+    assert reading.total == pytest.approx(reading.aleatoric + reading.epistemic)
+    assert reading.epistemic > 0
 
 
 def test_one_logit_is_read_as_two_classes():

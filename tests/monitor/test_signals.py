@@ -7,8 +7,8 @@ import torch
 from scipy.stats import entropy
 from torch import nn
 
+from iclscope.evaluation.metrics import standard_error
 from iclscope.monitor import rivals, signals
-from iclscope.monitor.reader import clustered_error
 from iclscope.monitor.rule import BARE_NUMBERS, CLASSES, NUMBERS, name_phase
 
 
@@ -51,7 +51,7 @@ def test_like_sets_seldom_shift_and_constant_features_never_do():
 
 def test_copies_within_a_prompt_do_not_narrow_the_error():
     values = torch.randn(30, dtype=torch.float64)
-    error = clustered_error(values.repeat_interleave(7), torch.arange(30).repeat_interleave(7))
+    error = standard_error(values.repeat_interleave(7), torch.arange(30).repeat_interleave(7))
     assert error == pytest.approx(values.std().item() / math.sqrt(30))
 
 

@@ -52,8 +52,8 @@ def test_ivon_spreads_a_linear_model_by_its_own_variances():
 
 def test_the_wrong_kind_of_prediction_is_named():
     model, x = nn.Linear(3, 2), torch.randn(5, 3)
-    with pytest.raises(ValueError, match="Call predict_variance"):
-        LastLayerLaplace(model, model, noise_variance=1).fit(x).predict(x)
+    regressor = LastLayerLaplace(model, model, noise_variance=1).fit(x)
+    assert_close(vars(regressor.predict(x)), vars(regressor.predict_variance(x)))
     with pytest.raises(ValueError, match="with a noise_variance"):
         LastLayerLaplace(model, model).fit(x).predict_variance(x)
     with pytest.raises(ValueError, match="not positive"):

@@ -4,7 +4,8 @@ Low EU means nothing by itself, since it is also low before learning starts. So 
 a reading with the run's own past, or held-out prompts with training prompts.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,35 +38,51 @@ class Events:
     eu_collapse: int | None
 
 
-def find_events(history: Sequence[Signal]) -> Events:
-    """The highest held-out EU that follows a rise, if it has since fallen, and its collapse."""
-    values = [signal.held_out_epistemic for signal in history]
-    risen, lowest = [], values[0]
-    for index, value in enumerate(values):
-        if value > RISE * lowest:
-            risen.append(index)
-        lowest = min(lowest, value)
-    peak = max(risen, key=values.__getitem__, default=None)
-    if peak is None or values[-1] > FALL * values[peak]:
-        return Events(None, None)
-    last_high = max(i for i, value in enumerate(values) if value >= COLLAPSE * values[peak])
-    collapsed = last_high + 1 < len(history)
-    return Events(history[peak].step, history[last_high + 1].step if collapsed else None)
+class Timeline:
+    """The events and the phase of the signals so far, which come in the order of their steps.
 
+    `highest` is the signal with the most held-out EU of those that follow a rise. It is the peak
+    once EU has fallen from it.
+    """
 
-def find_phase(history: Sequence[Signal]) -> Phase:
-    """The phase at the last reading of `history`."""
-    now = history[-1]
-    highest = max(signal.seen_aleatoric for signal in history)
-    if now.seen_aleatoric >= UNSURE * highest:
-        return "untrained"
-    if now.seen_aleatoric > SURE * highest:
-        return "learning"
-    # A ratio alone misleads once EU on training prompts is nearly zero.
-    excess = (now.held_out_epistemic - now.seen_epistemic) + (
-        now.held_out_aleatoric - now.seen_aleatoric
-    )
-    if now.held_out_epistemic > GAP * now.seen_epistemic and excess > EXCESS * highest:
-        return "memorising"
-    collapsed = find_events(history).eu_collapse is not None
-    return "generalising" if collapsed and now.held_out_aleatoric <= SURE * highest else "learning"
+    def __init__(self, signals: Iterable[Signal] = ()) -> None:
+        self.highest: Signal | None = None
+        self._lowest_eu, self._highest_au = math.inf, -math.inf
+        self._low_since: int | None = None
+        for signal in signals:
+            self.add(signal)
+
+    def add(self, signal: Signal) -> None:
+        self._now, value = signal, signal.held_out_epistemic
+        most = self.highest.held_out_epistemic if self.highest else -math.inf
+        if value > max(most, RISE * self._lowest_eu):
+            self.highest = signal
+        if value >= COLLAPSE * most:
+            self._low_since = None
+        elif self._low_since is None:
+            self._low_since = signal.step
+        self._lowest_eu = min(self._lowest_eu, value)
+        self._highest_au = max(self._highest_au, signal.seen_aleatoric)
+
+    @property
+    def events(self) -> Events:
+        peak = self.highest
+        if peak is None or self._now.held_out_epistemic > FALL * peak.held_out_epistemic:
+            return Events(None, None)
+        return Events(peak.step, self._low_since)
+
+    @property
+    def phase(self) -> Phase:
+        now, highest = self._now, self._highest_au
+        if now.seen_aleatoric >= UNSURE * highest:
+            return "untrained"
+        if now.seen_aleatoric > SURE * highest:
+            return "learning"
+        # A ratio alone misleads once EU on training prompts is nearly zero.
+        excess = (now.held_out_epistemic - now.seen_epistemic) + (
+            now.held_out_aleatoric - now.seen_aleatoric
+        )
+        if now.held_out_epistemic > GAP * now.seen_epistemic and excess > EXCESS * highest:
+            return "memorising"
+        sure = now.held_out_aleatoric <= SURE * highest
+        return "generalising" if sure and self.events.eu_collapse is not None else "learning"

@@ -23,3 +23,17 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def append_durably(path: Path, content: bytes, start: int) -> None:
+    """Write `content` from byte `start` on, in place of whatever a killed writer left there. A
+    reader needs some other file to tell it how much of this one counts."""
+    try:
+        with path.open("r+b" if start else "wb") as file:
+            file.seek(start)
+            file.write(content)
+            file.truncate()
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error

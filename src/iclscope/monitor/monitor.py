@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from iclscope.errors import UserError, suggestion
+from iclscope.evaluation.history import History
 from iclscope.evaluation.phases import SURE_AT_FIRST, Phase
-from iclscope.evaluation.summary import summarise
 from iclscope.monitor import stored_weights
 from iclscope.monitor.heads import Mask
 from iclscope.monitor.isolation import undisturbed
@@ -126,7 +126,7 @@ class Monitor:
         with undisturbed(self._reader.model):  # Importing a logger can draw random numbers.
             self._log = make_logger(log, path)
         self._every, self._patience = every, patience
-        self._rows: list[Row] = []
+        self._rewind([])
         self._began, self._due = time.monotonic(), -math.inf
 
     def observe(self, step: int) -> Reading:
@@ -225,29 +225,40 @@ class Monitor:
                 f"This is not a Monitor's state of format {FORMAT_VERSION}. Load one from "
                 "Monitor.state_dict(), and upgrade iclscope if a newer release wrote it."
             )
-        self._rows = copy.deepcopy(state_dict["rows"])
+        self._rewind(copy.deepcopy(state_dict["rows"]))
         self._began = time.monotonic() - state_dict["seconds"]
         if self._every and self._rows:
             self._due = 0  # Keep to the cadence, with no extra reading at the start.
 
+    @property
+    def _rows(self) -> list[Row]:
+        return self._history.rows
+
+    def _rewind(self, rows: list[Row]) -> None:
+        self._history = History("seen", "held_out", rows)
+        self._highest = max((row["doubt"] for row in rows[::2]), default=-math.inf)
+
     def _read(self, step: int) -> Reading:
         figures = self._reader.read()
-        if not all(math.isfinite(v) for split in figures.values() for v in split.values()):
+        if not all(
+            v is not None and math.isfinite(v) for split in figures.values() for v in split.values()
+        ):
             raise ValueError("Its figures overflow. Check that the model has not diverged.")
-        past = [row for row in self._rows if row["step"] < step]
+        if self._rows and step <= self._rows[-1]["step"]:
+            self._rewind([row for row in self._rows if row["step"] < step])
         seen, held_out = figures["seen"], figures["held_out"]
-        highest = max(row["doubt"] for row in [*past[::2], seen])
+        highest = self._highest = max(self._highest, seen["doubt"])
         bounds = thresholds_for(self._reader.likelihood, self._reader.tap.varies)
         phase = name_phase(seen["doubt"], held_out["doubt"], highest, held_out["shift"], bounds)
         unlabelled = {"phase": phase, "accuracy": None, "loss": None}
         rows = [{"step": step, "split": name, **unlabelled, **own} for name, own in figures.items()]
-        self._rows = past + rows
+        self._history.add(rows)
         return reading_of(*rows)
 
     def _write(self, _: Reading) -> None:
         if self._folder:
             config, setup = describe_monitored(self._reader, self._every)
-            summary = summarise(self._rows, "seen", "held_out", time.monotonic() - self._began)
+            summary = self._history.summary(time.monotonic() - self._began)
             self._folder.write(config, setup, self._rows, summary)
 
     def _send(self, reading: Reading) -> None:

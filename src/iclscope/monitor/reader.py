@@ -1,7 +1,6 @@
-"""One reading of any model, on seen and on held-out prompts."""
+"""Any model's seen and held-out prompts as cases for the evaluator, and its doubt on them."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,16 +9,20 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from iclscope.errors import NonFiniteError, UserError
+from iclscope.evaluation.evaluator import Case, Evaluator
+from iclscope.evaluation.metrics import Metrics
+from iclscope.likelihoods import CATEGORICAL, GAUSSIAN, Likelihood
 from iclscope.monitor import signals
 from iclscope.monitor.batches import collect, size, take
 from iclscope.monitor.heads import Mask, Tap, Tapped, find_tap
 from iclscope.monitor.isolation import undisturbed, unwrapped
 from iclscope.monitor.likelihoods import aligned_targets, choose_likelihood
+from iclscope.posteriors.base import Posterior
 from iclscope.posteriors.calls import Forward, call, evaluating
-from iclscope.posteriors.ivon import IVON, UnlearnedCurvatureWarning
-from iclscope.posteriors.laplace import LastLayerLaplace, SaturatedWarning
+from iclscope.posteriors.ivon import IVON
+from iclscope.posteriors.ivon_posterior import IVONPosterior
+from iclscope.posteriors.laplace import LastLayerLaplace
 from iclscope.seeds import stream
-from iclscope.uncertainty import Uncertainty, Variance
 
 FEWEST = 4  # Positions in each of the three sets.
 _POSITIONS = 4096  # The most in each.
@@ -82,28 +85,28 @@ class Reader:
         if self.likelihood != "gaussian" or noise_variance is not None:
             self.tap = replace(self.tap, varies=False)
 
-    def read(self) -> dict[str, dict[str, float]]:
+    def read(self) -> dict[str, dict[str, Any]]:
         """The figures of each split, at the model's present weights."""
-        with undisturbed(self.model), warnings.catch_warnings():
-            for lasting in (SaturatedWarning, UnlearnedCurvatureWarning):  # The report gives them.
-                warnings.simplefilter("ignore", lasting)
+        with undisturbed(self.model):
             fitted, seen, held_out = self.positions()
-            head = self._head_copy()
-            noise = self._noise_of(fitted)
-            laplace = None
-            if self.posterior is None:
-                laplace = LastLayerLaplace(head, head, self._prior, noise_variance=noise)
-                laplace.fit(fitted.features, total=self._total)
-                fit = {
-                    "prior_precision": laplace.prior_precision or 0,
-                    "positions": laplace.positions,
+            head, noise = self._head_copy(), self._noise_of(fitted)
+            sets = {"seen": seen, "held_out": held_out}
+            broad, scored = (
+                {
+                    name: _select(own, slice(max(fewest, logits // head.out_features)))
+                    for name, own in sets.items()
                 }
-            else:
-                fit = {"initial_curvature_share": self.posterior.initial_share()}
+                for logits, fewest in (_FOR_DOUBT, _FOR_SAMPLING)
+            )
+            likelihood = CATEGORICAL if noise is None else GAUSSIAN
+            evaluator = Evaluator(
+                likelihood, None, self._posterior(likelihood, head, noise), self.samples
+            )
+            cases = {name: Case([(name, own)], own.prompts) for name, own in scored.items()}
             shift = signals.feature_shift(fitted.features, seen.features, held_out.features)
             return {
-                name: self._score(name, positions, head, laplace, noise) | fit | {"shift": shift}
-                for name, positions in (("seen", seen), ("held_out", held_out))
+                name: metrics | self._signals(broad[name], metrics, head) | {"shift": shift}
+                for name, metrics in evaluator.read(cases, [("fitted", fitted)]).items()
             }
 
     def positions(self) -> tuple[Positions, Positions, Positions]:
@@ -180,62 +183,46 @@ class Reader:
         copy.out_features = len(copy.weight)
         return copy
 
-    def _score(
-        self,
-        name: str,
-        positions: Positions,
-        head: nn.Linear,
-        laplace: LastLayerLaplace | None,
-        noise: float | None,
-    ) -> dict[str, float]:
-        broad, scored = (
-            _select(positions, slice(max(fewest, logits // head.out_features)))
-            for logits, fewest in (_FOR_DOUBT, _FOR_SAMPLING)
-        )
-        mean, count = head(broad.features), len(scored.prompts)
-        if laplace is None:
-            split = self._sample_weights(name, count, noise)
-        elif noise is None:
-            split = laplace.predict(scored.features, self.samples)
-        else:
-            split = laplace.predict_variance(scored.features)
-        epistemic = split.epistemic.reshape(count, -1).mean(1).double().cpu()
-        if noise is None:
-            aleatoric, (doubt, plain) = split.aleatoric.mean().item(), signals.class_doubt(mean)
-        else:
-            plain = aleatoric = scored.noise.mean().item() if self.tap.varies else noise
-            doubt = signals.real_doubt(mean, plain)
-        return {
-            "prompts": len(broad.prompts.unique()),
-            "total": aleatoric + epistemic.mean().item(),
-            "aleatoric": aleatoric,
-            "epistemic": epistemic.mean().item(),
-            "epistemic_se": clustered_error(epistemic, scored.prompts),
-            "plain": plain,
-            "doubt": doubt,
-        }
+    def _posterior(self, likelihood: Likelihood, head: nn.Linear, noise: float | None) -> Posterior:
+        """Of batches that are the name of a set, and some of its positions."""
 
-    def _sample_weights(self, name: str, count: int, noise: float | None) -> Uncertainty | Variance:
-        """Under IVON every draw has features of its own."""
+        def draw(outputs: Tensor, positions: Positions) -> Any:
+            if noise is None:
+                return outputs
+            variance = (
+                positions.noise.to(outputs)[:, None]
+                if self.tap.varies
+                else outputs.new_tensor(noise)
+            )
+            return outputs, variance.expand_as(outputs)
 
-        def forward(*_: Any) -> Tensor:
-            positions = self._halves()[1] if name == "seen" else self._gather(name, _POSITIONS)
-            return self._head_copy()(positions.features[:count])
+        def from_features(head: nn.Module, batch: tuple[str, Positions]) -> Any:
+            return draw(head(batch[1].features), batch[1])
 
-        assert self.posterior is not None
-        if noise is None:
-            return self.posterior.predict(self.model, None, self.samples, forward=forward)
-        return self.posterior.predict_variance(
-            self.model, None, self.samples, noise_variance=noise, forward=forward
+        def from_inputs(_: nn.Module, batch: tuple[str, Positions]) -> Any:
+            """Under IVON every draw has features of its own."""
+            name, scored = batch
+            again = self._halves()[1] if name == "seen" else self._gather(name, _POSITIONS)
+            return draw(self._head_copy()(again.features[: len(scored.prompts)]), scored)
+
+        if self.posterior is not None:
+            return IVONPosterior(self.posterior, self.model, from_inputs, likelihood)
+        return LastLayerLaplace(
+            head,
+            head,
+            self._prior,
+            forward=from_features,
+            likelihood=likelihood.name,
+            total=self._total,
         )
 
-
-def clustered_error(values: Float[Tensor, " n"], groups: Int[Tensor, " n"]) -> float:
-    """The standard error of a mean, where values of one group need not be independent."""
-    distinct, index = groups.unique(return_inverse=True)
-    sums = values.new_zeros(len(distinct)).index_add_(0, index, values - values.mean())
-    correction = len(distinct) / max(1, len(distinct) - 1)
-    return math.sqrt(correction * sums.square().sum().item()) / len(values)
+    def _signals(self, positions: Positions, metrics: Metrics, head: nn.Linear) -> Metrics:
+        outputs, plain = head(positions.features), metrics["aleatoric"] or 0
+        if self.likelihood == "gaussian":
+            doubt = signals.real_doubt(outputs, plain)
+        else:
+            doubt, plain = signals.class_doubt(outputs)
+        return {"prompts": len(positions.prompts.unique()), "plain": plain, "doubt": doubt}
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -206,16 +206,9 @@ class IVON(torch.optim.Optimizer):
         forward: Forward | None = None,
     ) -> Uncertainty:
         """`decompose` over `samples` draws. The same `seed` gives the same noise."""
-        self._warn_if_unlearned()
-
-        def predictions() -> Iterator[Tensor]:
-            for draw in range(samples):
-                with self._perturbed(seed, "predict", draw):
-                    logits = logits_of((forward or call)(model, x))
-                yield logits
-
+        outputs = predictive(self, model, lambda m: (forward or call)(m, x), samples, seed)
         with evaluating(model):
-            return decompose(predictions())
+            return decompose(map(logits_of, outputs))
 
     def predict_variance(
         self,
@@ -232,16 +225,9 @@ class IVON(torch.optim.Optimizer):
         With `noise_variance` the model gives the mean. Without it, the model gives a pair: the
         mean and its own variance.
         """
-        self._warn_if_unlearned()
-
-        def predictions() -> Iterator[tuple[Tensor, Tensor | float]]:
-            for draw in range(samples):
-                with self._perturbed(seed, "predict", draw):
-                    output = (forward or call)(model, x)
-                yield moments_of(output, noise_variance)
-
+        outputs = predictive(self, model, lambda m: (forward or call)(m, x), samples, seed)
         with evaluating(model):
-            return decompose_variance(predictions())
+            return decompose_variance(moments_of(output, noise_variance) for output in outputs)
 
     def initial_share(self) -> float:
         """The share of the curvature that is still `hess_init`: the median of β₂ᵗh₀/h."""
@@ -410,6 +396,17 @@ class IVON(torch.optim.Optimizer):
                 UnlearnedCurvatureWarning,
                 stacklevel=3,
             )
+
+
+def predictive(
+    optimizer: IVON, model: nn.Module, run: Callable[[nn.Module], Any], samples: int, seed: int
+) -> Iterator[Any]:
+    """`run(model)` under each of so many draws. Between two, the weights are the mean again."""
+    optimizer._warn_if_unlearned()
+    for draw in range(samples):
+        with optimizer._perturbed(seed, "predict", draw):
+            output = run(model)
+        yield output
 
 
 def _buffers(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:

@@ -1,6 +1,5 @@
 """A run folder: its files, and who may write them. `docs/files.md` describes the format."""
 
-import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import yaml
 from jinja2 import UndefinedError
 
 from iclscope.errors import UserError
-from iclscope.files.atomic import PARTIAL, write_atomically
+from iclscope.files.atomic import PARTIAL, append_durably, write_atomically
 from iclscope.files.locking import LOCK, sole_writer
 from iclscope.files.yaml_file import read_settings
 from iclscope.runs import formats
@@ -77,6 +76,7 @@ class RunFolder:
         self.rebuild = "Rebuild it with: " + shlex.join(
             ["iclscope", "run", str(self.config_file), "--out", str(path)]
         )
+        self._written: tuple[Sequence[Row], int, int] = (), 0, 0  # Rows, their number and bytes.
         self._discard = f"Delete any copy that is there. {self.rebuild}"
 
     @contextmanager
@@ -128,9 +128,15 @@ class RunFolder:
         formats.write_record(self._setup, setup)
 
     def write_results(self, rows: Sequence[Row], summary: Mapping[str, Any]) -> None:
-        lines = (json.dumps(row, allow_nan=False) + "\n" for row in rows)
-        write_atomically(self._metrics, "".join(lines))
+        """Given the same list again, grown at its end, this writes only the rows that are new."""
+        (before, count, size), self._written = self._written, ((), 0, 0)
+        if rows is before and self._metrics.exists() and self._metrics.stat().st_size == size:
+            append_durably(self._metrics, content := formats.json_lines(rows[count:]), size)
+        else:
+            write_atomically(self._metrics, content := formats.json_lines(rows))
+            size = 0
         formats.write_record(self._summary, summary)
+        self._written = rows, len(rows), size + len(content)
 
     def has_probe(self, kind: str) -> bool:
         return (self._probes / f"{kind}.json").exists()
@@ -146,7 +152,9 @@ class RunFolder:
     def _read(self) -> Run:
         config = self.read_config()
         summary = formats.read_record(self._summary, _SUMMARY, self.rebuild)
-        lines = formats.read_stored(self._metrics, self.rebuild).splitlines()
+        lines = formats.read_stored(self._metrics, self.rebuild).splitlines(keepends=True)
+        if lines and not lines[-1].rstrip().endswith(b"}"):  # It is being written.
+            lines.pop()
         rows = [
             formats.parse_object(line, self._metrics, _ROW, self.rebuild)
             for line in lines

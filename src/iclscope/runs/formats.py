@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,10 @@ def check_version(version: object, path: Path) -> None:
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1, allow_nan=False)
     write_atomically(path, text + "\n")
+
+
+def json_lines(rows: Iterable[Row]) -> bytes:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
 
 
 def read_record(path: Path, required: tuple[str, ...], remedy: str) -> dict[str, Any]:

@@ -38,14 +38,15 @@ class MonitoredFolder:
         rows: Sequence[Row],
         summary: Mapping[str, Any],
     ) -> None:
-        before = self._stored() if self._written is None else self._written
-        if before is None or list(rows[: len(before)]) != list(before):
-            self._set_aside()
-        if self._written is None:
+        """`rows` is the last write's list with more at its end, or else a history of its own."""
+        if rows is not self._written or not self._folder.config_file.exists():
+            before = self._stored()
+            if before is None or list(rows[: len(before)]) != list(before):
+                self._set_aside()
             self._folder.write_config({"monitor": dict(config)})
             self._folder.write_setup(setup)
         self._folder.write_results(rows, summary)
-        self._written = list(rows)
+        self._written = rows
 
     def _stored(self) -> Sequence[Row] | None:
         """None if they cannot be read."""

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from iclscope.evaluation.scores import rank_correlation
+from iclscope.evaluation.metrics import rank_correlation
 from iclscope.intervals import quantiles, student
 from iclscope.studies.base import Claim, Verdict, judge
 

@@ -1,13 +1,12 @@
 """What the training loop asks of a task family."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from iclscope.prompts import Layout, Predictor, Prompts, Tokens
-from iclscope.uncertainty import Uncertainty, Variance
+from iclscope.prompts import Condition, Layout, Prompts
 
 
 @dataclass(frozen=True)
@@ -27,21 +26,6 @@ class Probe:
         """The keywords of `Task.condition` for each row of the sweep."""
         number = int if self.whole else float
         return [*self.cells] or [{kind: number(value)} for value in values or self.values]
-
-
-@dataclass(frozen=True)
-class Condition:
-    """Prompts to score, with the exact predictors that are right for how they were drawn.
-
-    A reference that knows how its entropy splits gives an `Uncertainty` for the queries alone,
-    and one for real numbers gives a `Variance` at every answer.
-    Where every answer counts, as in a document, `sequence_loss` is the exact predictor's mean loss
-    over all the answers of the first so many prompts.
-    """
-
-    prompts: Prompts
-    references: Mapping[str, Predictor | Callable[[Tokens], Uncertainty | Variance]]
-    sequence_loss: Callable[[int], float] | None = None
 
 
 @dataclass(frozen=True)

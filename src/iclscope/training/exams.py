@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from iclscope.evaluation.position import memorisation
+from iclscope.evaluation.metrics import memorisation
 from iclscope.evaluation.real_scores import distance, score_real
 from iclscope.evaluation.scores import Metrics, compare, score_exact, score_model
 from iclscope.tasks.base import Condition

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Protocol
 
 from iclscope.errors import NonFiniteError, UserError
-from iclscope.evaluation.summary import summarise
+from iclscope.evaluation.history import History
 from iclscope.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.formats import Row
@@ -121,9 +121,8 @@ def _run_steps(
 
 def _publish(learner: Learner, folder: RunFolder, checkpoint: Checkpoint) -> None:
     task, planned = learner.task.description, learner.config.train.steps
-    summary = summarise(
-        checkpoint.rows, task.seen, task.held_out, checkpoint.seconds, checkpoint.step, planned
-    )
+    history = History(task.seen, task.held_out, checkpoint.rows)
+    summary = history.summary(checkpoint.seconds, checkpoint.step, planned)
     folder.write_results(checkpoint.rows, summary)
 
 

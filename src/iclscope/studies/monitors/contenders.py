@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iclscope.evaluation.phases import Phase, Signal, find_phase
+from iclscope.evaluation.phases import Phase, Signal, Timeline
 from iclscope.monitor.rule import CLASSES, NUMBERS, name_phase
 from iclscope.runs.formats import Row
 
@@ -33,7 +33,7 @@ def _peak_and_gap(past: Sequence[Row], real: bool) -> Phase:
         (seen_eu, held_out_eu), (seen_au, held_out_au) = row["epistemic"], row["aleatoric"]
         return Signal(row["step"], seen_eu, seen_au, held_out_eu, held_out_au)
 
-    return find_phase([signal(row) for row in past])
+    return Timeline(map(signal, past)).phase
 
 
 MONITOR, EU, ENTROPY, WITH_EU = "Monitor: doubt and shift", "EU", "Plain entropy", "EU and entropy"

@@ -1,0 +1,71 @@
+"""The one shape that every posterior has, and how a run asks for one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from iclscope.likelihoods import Likelihood, Split
+from iclscope.posteriors.calls import Forward
+
+
+@runtime_checkable
+class Posterior(Protocol):
+    """A distribution over a model's weights, which splits a prediction's uncertainty."""
+
+    def fit(self, batches: Iterable[Any]) -> Self:
+        """Catch up with the model's present weights, on training inputs. No label is needed."""
+        ...
+
+    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Split:
+        """The prediction averaged over the weights, with its total, aleatoric and epistemic
+        uncertainty. The same `seed` gives the same noise."""
+        ...
+
+    def predict_with_point(
+        self, x: Any, samples: int = 64, *, seed: int = 0
+    ) -> tuple[Tensor, Split]:
+        """The model's own logits or mean, and `predict`. Some posteriors get both in one pass."""
+        ...
+
+    def diagnostics(self) -> dict[str, float]:
+        """Figures that describe the fit. Every reading stores them."""
+        ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nested dicts of tensors and JSON values."""
+        ...
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a run gives its posterior. `forward(model, batch)` gives a draw of `likelihood`, and
+    each model's read-out is its `head`. `optimizers` are the first model's."""
+
+    models: Sequence[nn.Module]
+    optimizers: Mapping[str, Optimizer]
+    forward: Forward
+    likelihood: Likelihood
+
+
+class PosteriorConfig(ABC):
+    """A posterior's keys, as a frozen dataclass. It may make any of the three numbers a key."""
+
+    phrase: ClassVar[str]  # What a report calls it.
+    optimizer: ClassVar[str | None] = None  # The one that must train the model.
+    members: int = 1  # Models to train.
+    prompts: int = 0  # Training prompts for `fit`.
+    samples: int = 64  # Draws for `predict`.
+
+    @property
+    def passes(self) -> int:
+        """Forward passes that a prediction costs."""
+        return self.members
+
+    @abstractmethod
+    def build(self, training: Training) -> Posterior: ...
