@@ -196,7 +196,7 @@ def test_a_long_prompt_is_refused_or_loses_whole_examples_openly(build, bytewise
         ({"label": "positive"}, [], "only one label, 'positive'"),
         ({"text": "dull " * 600}, ["--shots", 0], "tokens with no example, and the model's window"),
         ({}, ["--shots", 45], "passes the model's window of 512 tokens"),
-        ({}, ["--shots", 48], "more than the 47 labelled texts"),
+        ({}, ["--shots", 48], "more than the 46 labelled texts"),
         ({}, ["--shots", -1], "--shots -1 is out of range"),
         ({}, ["--chat"], "no chat template"),
         ({}, ["--template", "{title} {label}"], "no column named 'title'"),

@@ -84,6 +84,17 @@ def test_a_limit_draws_from_the_whole_of_a_sorted_file(rows):
     assert {item.label for item in data.items} == {0, 1}
 
 
+@pytest.mark.parametrize("limit", [None, 5])
+@pytest.mark.parametrize("rare", [1, 2, 10])
+def test_a_rare_label_is_never_used_up_as_examples(rare, limit):
+    rows = [{"text": f"note {n}", "label": "spam" if n < rare else "ham"} for n in range(100)]
+    for seed in range(4):
+        data = set_aside(read(rows), 80, 16, limit, seed)
+        assert sum(item.label for item in data.items) >= (1 if limit else rare / 2)
+        assert sum(example.label for example in data.examples) >= rare // 2
+        assert len(data.items) == (limit or 67)
+
+
 def test_the_design_changes_one_thing_at_a_time(rows):
     def pairs(prompt):
         return [(fields["text"], label) for fields, label in prompt]

@@ -106,17 +106,20 @@ def set_aside(data: Dataset, most: int, least: int, limit: int | None, seed: int
     """Draw `limit` items at random, and leave as examples only texts that no item has.
 
     With no file of examples, a third of the labelled texts are set aside first, evenly over the
-    labels, but no fewer than `least` and no more than `most`.
+    labels, but no fewer than `least` and no more than `most`. A label gives up over half of its
+    texts only to reach `least`, and its last only if rows with no label are left to score.
     """
     rows, notes = shuffled(data.items, seed, "items"), list(data.notes)
     reserved = set()
     if data.examples is None:
         wanted = {row.key for row in rows if row.label is None}
         free = _distinct(row for row in reversed(rows) if row.key not in wanted)
-        count = min(most, max(least, len(free) // 3), len(free) - (not wanted))
-        by_label = ([r for r in free if r.label == label] for label in range(len(data.labels)))
-        reserved = {row.key for row in interleaved(by_label)[:count]}
-    items = sorted([row for row in rows if row.key not in reserved][:limit], key=lambda r: r.row)
+        groups = [[r for r in free if r.label == label] for label in range(len(data.labels))]
+        spare = interleaved(group[: len(group) // 2] for group in groups)
+        count = min(most, max(least, min(len(free) // 3, len(spare))))
+        spare += interleaved(group[len(group) // 2 : None if wanted else -1] for group in groups)
+        reserved = {row.key for row in spare[:count]}
+    items = _every_label([row for row in rows if row.key not in reserved], limit)
     scored = {item.key for item in items}
     offered = [row for row in data.examples or data.items if row.label is not None]
     examples = _distinct(row for row in offered if row.key not in scored)
@@ -131,6 +134,13 @@ def set_aside(data: Dataset, most: int, least: int, limit: int | None, seed: int
 def interleaved(groups: Iterable[Sequence[Item]]) -> list[Item]:
     """One from each group in turn, so that every beginning is as even as it can be."""
     return [item for turn in zip_longest(*groups) for item in turn if item is not None]
+
+
+def _every_label(rows: list[Item], limit: int | None) -> list[Item]:
+    """The first `limit` rows, but for those that make way for a label that would have none."""
+    firsts = {row.label: row.row for row in reversed(rows) if row.label is not None}
+    needed = set(firsts.values())
+    return sorted(sorted(rows, key=lambda r: r.row not in needed)[:limit], key=lambda r: r.row)
 
 
 def _distinct(rows: Iterable[Item]) -> list[Item]:
