@@ -114,6 +114,8 @@ def test_the_users_other_columns_come_back_even_if_we_use_their_names(audit, row
     row = audit(data, text_column="review", limit=2).rows[0]
     assert row["text"] == rows[row["row"] - 1]["text"]
     assert (row["input_text"], row["input_risk"], row["id"]) == ("t", "r", "i")
+    row = audit([row | {"risk": "a", "input_risk": "b"} for row in rows], limit=2).rows[0]
+    assert (row["input_risk_2"], row["input_risk"]) == ("a", "b")
 
 
 def test_a_data_frame_is_read_like_its_rows(audit, rows):

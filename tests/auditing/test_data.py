@@ -10,7 +10,9 @@ from iclscope.errors import UserError
 
 def named(typed, names=None):
     labels = resolve([(label, f"row {n}") for n, label in enumerate(typed, 2)], names)
-    return [labels.names[labels.index[label]] for label in typed]
+    return [
+        labels.names[labels.index[label]] if label in labels.index else "none" for label in typed
+    ]
 
 
 def read(rows, examples=None):
@@ -34,6 +36,16 @@ def read(rows, examples=None):
         ("10 9", "bad, good", "good bad"),
         ("0 1 2", {0: "bad", 1: "bad", 2: "good"}, "bad bad good"),
         ("hum LOC place", "HUM=person, loc=place", "person place place"),
+        ("1 2 5", "a,b,c,d,e", "a b e"),
+        ("0 2", "a,b,c", "a c"),
+        ("-1 0 1", None, "-1 0 1"),
+        ("-1 0 1", "bad,fair,good", "bad fair good"),
+        ("-1 0 1", "bad,good", "none bad good"),
+        ("-1 0 1 2", None, "none 0 1 2"),
+        ("-1 0 1 2", "-1=a,0=b,1=c,2=d", "a b c d"),
+        ("-1 -1", "bad,good", "none none"),
+        ("yes,but yes no", None, "yes,but yes no"),
+        ("a,b a b", '"a,b",a,b', "a,b a b"),
         ("NA eu", "NA,EU", "NA EU"),
     ],
 )
@@ -51,6 +63,10 @@ def test_labels_become_the_words_that_were_meant(typed, names, expected):
         ("pos neg", "good,bad", "does not name"),
         ("0 1", "0=bad,good", "mixes two forms"),
         ("0 1", "0=bad,0=good", "names a label twice"),
+        ("1 2 3 4", "a,b,c,d,e", "'a' could be 0 or 1"),
+        ("fear,joy joy,fear", None, "a list of labels"),
+        ("8 20 8|20", None, "row 4 has the label '8|20', which seems to be a list"),
+        ("['joy'] ['fear']", None, "a list of labels"),
         ("0 1", "bad,", "empty name"),
         (" ".join(map(str, range(201))), None, "the limit is 200"),
     ],
@@ -58,6 +74,13 @@ def test_labels_become_the_words_that_were_meant(typed, names, expected):
 def test_unclear_labels_are_refused(typed, names, message):
     with pytest.raises(UserError, match=message):
         named(typed.split(), names)
+
+
+def test_a_test_split_of_minus_ones_has_no_labels():
+    examples = [{"text": "a", "label": 0}, {"text": "b", "label": 1}]
+    data = read([{"text": "c", "label": -1}], examples)
+    assert (data.labels, data.items[0].label) == (["0", "1"], None)
+    assert "-1 was read as no label" in data.notes[0]
 
 
 @pytest.mark.parametrize("limit", [None, 10])

@@ -1,14 +1,14 @@
 """The audit of a few-shot prompt, from the user's rows to the page."""
 
 import os
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import iclscope
-from iclscope.auditing.data import Dataset, Source, read_dataset, set_aside
+from iclscope.auditing.data import Dataset, read_dataset, set_aside
 from iclscope.auditing.design import Design, draw_design
 from iclscope.auditing.folder import AuditFolder
 from iclscope.auditing.jobs import Progress
@@ -16,6 +16,8 @@ from iclscope.auditing.labels import Names
 from iclscope.auditing.measuring import fit_to_window, measure
 from iclscope.auditing.questions import Questions
 from iclscope.errors import UserError
+from iclscope.files.grid import unused
+from iclscope.files.tables import Source
 from iclscope.llm import models, templates
 from iclscope.llm.scorer import Scorer
 from iclscope.llm.tokens import Encoder
@@ -59,6 +61,7 @@ def audit(
     label_column: str | None = None,
     label_names: Names | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
     template: str = templates.DEFAULT,
     instruction: str | None = None,
     separator: str = "\n\n",
@@ -97,7 +100,9 @@ def audit(
     _check_ranges(shots, sets, orders, limit, batch_size)
     form = templates.Template(template)
     columns = {name: text_column if name == "text" else name for name in form.fields}
-    dataset = read_dataset(data, examples, columns, label_column, label_names, sheet)
+    dataset = read_dataset(data, examples, columns, label_column, label_names, sheet, encoding)
+    for note in dataset.notes:  # A file that was misread is best known before the wait.
+        say(note)
     least = min(SHOTS, len(dataset.items) // 2) if shots is None else shots
     dataset = set_aside(dataset, sets * (SHOTS if shots is None else shots), least, limit, seed)
     pool, notes = dataset.examples or [], list(dataset.notes)
@@ -210,6 +215,9 @@ def _rows(dataset: Dataset, questions: Questions) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: -row["risk"])
 
 
-def _renamed(cells: Mapping[str, str], taken: Container[str]) -> dict[str, Any]:
+def _renamed(cells: Mapping[str, str], taken: Collection[str]) -> dict[str, Any]:
     """The user's own columns keep their names, unless one of ours has it."""
-    return {f"input_{name}" if name in taken else name: cell for name, cell in cells.items()}
+    return {
+        unused(f"input_{name}", {*taken, *cells}) if name in taken else name: cell
+        for name, cell in cells.items()
+    }

@@ -6,21 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from iclscope.auditing.labels import Names, resolve
 from iclscope.errors import UserError
-from iclscope.files.grid import Table, Wanted, folded
-from iclscope.files.tables import read_table, table_of
+from iclscope.files.grid import Wanted, folded
+from iclscope.files.tables import Source, Table, read_table
 from iclscope.seeds import stream
 
-Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 T = TypeVar("T")
 
 _REMEDY = (
-    "Put a header row above the data, or name the columns with --text-column and --label-column. "
+    "Put a header row above the data, or name the columns with --text-column and --label-column: "
+    "with no header, they are column1, column2 and so on. "
     "Data with no labels needs --examples or --label-names."
 )
 
@@ -63,6 +63,7 @@ def read_dataset(
     label_column: str | None,
     names: Names | None,
     sheet: str | None,
+    encoding: str | None = None,
 ) -> Dataset:
     """`columns` gives the column for each field of the template.
 
@@ -72,22 +73,22 @@ def read_dataset(
     if folded(label) in map(folded, texts):
         raise UserError(f"The column {label!r} is both the text and the label. Name another.")
     unlabelled = examples is not None or (names is not None and label_column is None)
-    tables = [_table(data, "data", texts, label, unlabelled, sheet)]
+    tables = [read_table(data, wanted_of(data, "data", texts, label, unlabelled), sheet, encoding)]
     if examples is not None:
-        tables.append(_table(examples, "examples", texts, label, False, None))
-    notes = [note for table in tables for note in _blank_rows(table, texts)]
+        wanted = wanted_of(examples, "examples", texts, label, False)
+        tables.append(read_table(examples, wanted, encoding=encoding))
+    notes = [note for table in tables for note in table.notes + _blank_rows(table, texts)]
+    cells = (row.get(name, "") for table in tables for row in table.rows.values() for name in texts)
+    if any("\xa0" in cell for cell in cells):
+        notes.append("Some texts hold no-break spaces, which a model does not read as spaces.")
     if not any(label in row for row in tables[0].rows.values()):
         notes.append(f"{tables[0].source} has no column {label!r}, so its rows have no label.")
     kept = [{n: row for n, row in t.rows.items() if any(map(row.get, texts))} for t in tables]
-    labels = resolve(
-        [
-            (row[label], f"{table.source}, row {number}")
-            for table, rows in zip(tables, kept, strict=True)
-            for number, row in rows.items()
-            if row.get(label)
-        ],
-        names,
+    typed, *shown = (
+        [(row[label], f"{table.source}, row {n}") for n, row in rows.items() if row.get(label)]
+        for table, rows in zip(tables, kept, strict=True)
     )
+    labels = resolve(typed, names, *shown)
 
     def item(number: int, row: dict[str, str]) -> Item:
         fields = {field: row.get(column, "") for field, column in columns.items()}
@@ -147,14 +148,12 @@ def _distinct(rows: Iterable[Item]) -> list[Item]:
     return list({row.key: row for row in rows}.values())
 
 
-def _table(
-    source: Source, name: str, texts: list[str], label: str, unlabelled: bool, sheet: str | None
-) -> Table:
+def wanted_of(source: Source, name: str, texts: list[str], label: str, unlabelled: bool) -> Wanted:
+    """The columns to look for. `name` stands for a source that is not a file."""
     required, optional = (texts, [label]) if unlabelled else ([*texts, label], [])
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        return read_table(path, Wanted(str(path), required, optional, _REMEDY), sheet)
-    return table_of(source, Wanted(name, required, optional, _REMEDY))
+        name = str(Path(source).expanduser())
+    return Wanted(name, required, optional, _REMEDY)
 
 
 def _blank_rows(table: Table, texts: Sequence[str]) -> list[str]:

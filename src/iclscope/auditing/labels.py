@@ -1,5 +1,6 @@
 """From the labels as they were typed to the words that the model is asked for."""
 
+import csv
 import re
 import unicodedata
 from collections import Counter
@@ -15,12 +16,17 @@ MAX_LABELS = 200
 Names = Sequence[str] | Mapping[Any, str]
 
 _WHOLE = re.compile(r"\+?(-?\d{1,9})([.,]0{1,2})?")
-_MAYBE_MISSING = {"n/a", "#n/a", "na", "nan", "null", "?"}
+_MAYBE_MISSING = {"n/a", "#n/a", "na", "nan", "null", "<na>", "?", "-100", "-999"}
+_ABSENT = "-1"  # How Hugging Face's data sets mark a row that has no label.
+_LIST = re.compile(r"""\[(\s*('[^']*'|"[^"]*"|\d+)\s*,?)*\]""")
 
 
 @dataclass(frozen=True)
 class Labels:
-    """`names` go in the prompt. `index` gives the place among them of each typed label."""
+    """`names` go in the prompt. `index` gives the place among them of each typed label.
+
+    A typed label that stands for none is not in `index`.
+    """
 
     names: list[str]
     index: dict[str, int]
@@ -28,8 +34,9 @@ class Labels:
 
 
 def parse_names(text: str) -> Names:
-    """`negative,positive` or `0=negative,1=positive`."""
-    parts = [part.strip() for part in text.split(",")]
+    """`negative,positive` or `0=negative,1=positive`. Double quotes keep a name's commas."""
+    cells = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True))
+    parts = [part.strip() for part in cells or [""]]
     pairs = [part.partition("=") for part in parts]
     if not any(key and equals for key, equals, _ in pairs):
         return parts
@@ -42,28 +49,41 @@ def parse_names(text: str) -> Names:
     return names
 
 
-def resolve(typed: Sequence[tuple[str, str]], names: Names | None) -> Labels:
-    """`typed` holds each label cell that is not empty, and where it is, for messages.
+def resolve(
+    typed: Sequence[tuple[str, str]], names: Names | None, examples: Sequence[tuple[str, str]] = ()
+) -> Labels:
+    """`typed` holds each label cell of the data that is not empty, and where it is, for messages.
 
     Labels that differ only in letter case, spacing, or a final `.` or `.0` are one label.
     """
+    names = parse_names(names) if isinstance(names, str) else names
+    notes: list[str] = []
+    own, shown = ({_key(label) for label in dict(cells)} for cells in (typed, examples))
+    typed = [*typed, *examples]
+    if _ABSENT in own | shown and _marks_absence(own, shown, names):
+        typed = [(label, where) for label, where in typed if _key(label) != _ABSENT]
+        notes.append("The label -1 was read as no label. If it is one, name it in --label-names.")
+    elif own | shown == {_ABSENT, "0", "1"} and names is None:
+        notes.append("The label -1 was read as a class. If it means none, leave its cells empty.")
     counts = Counter(label for label, _ in typed)
     place = {_key(label): f"{where} has the label {label[:60]!r}" for label, where in typed[::-1]}
+    if names is None:
+        _check_single(place)
     if len(place) > MAX_LABELS:
         raise UserError(
             f"There are {len(place):,} different labels, and the limit is {MAX_LABELS}. "
             "Check that --label-column names a column of classes."
         )
-    notes: list[str] = []
     if names is None:
         if unclear := sorted(_MAYBE_MISSING & place.keys()):
             raise UserError(
                 f"{place[unclear[0]]}, which may mean that it has none. Leave such cells empty, "
                 "or list all the labels in --label-names if it is one."
             )
-        naming, notes = _usual_spellings(counts)
+        naming, merged = _usual_spellings(counts)
+        notes += merged
     else:
-        naming = _given(parse_names(names) if isinstance(names, str) else names, list(place))
+        naming = _given(names, list(place))
         if unnamed := sorted(place.keys() - naming.keys()):
             raise UserError(
                 f"{place[unnamed[0]]}, which --label-names does not name. Correct the cell, or "
@@ -87,6 +107,36 @@ def _key(label: str) -> str:
 
 def _order(key: str) -> tuple[int, int, str]:
     return (0, int(key), "") if _WHOLE.fullmatch(key) else (1, 0, key)
+
+
+def _marks_absence(own: set[str], shown: set[str], names: Names | None) -> bool:
+    """Whether -1 stands apart from classes that are numbered from 0, and is not one of a scale."""
+    others = (own | shown) - {_ABSENT}
+    if names is not None and _ABSENT in (_key(cell_text(name)) for name in names):
+        return False
+    if isinstance(names, Mapping):
+        return True
+    if own == {_ABSENT} and _ABSENT not in shown:  # A test split.
+        return others != {"1"}
+    if "0" not in others or not all(key.isdecimal() for key in others):
+        return False
+    if names is not None:
+        return len(names) != len(others) + 1
+    return len(others) > 2 or (len(shown) > 1 and _ABSENT not in shown)
+
+
+def _check_single(place: Mapping[str, str]) -> None:
+    """Refuse a label that is a list, or is made of other labels, or is another in a new order."""
+    parts = {key: frozenset(map(str.strip, re.split("[,;|]", key))) - {""} for key in place}
+    orders = Counter(parts.values())
+    for key, found in parts.items():
+        several = any(len(split) > 1 and split <= place.keys() for split in (found, {*key.split()}))
+        if several or _LIST.fullmatch(key) or (len(found) > 1 and orders[found] > 1):
+            raise UserError(
+                f"{place[key]}, which seems to be a list of labels, and a prompt chooses one. Keep "
+                "one in each row, or audit each label by itself as yes or no. If it is one label, "
+                "list them all in --label-names, with double quotes around any that has a comma."
+            )
 
 
 def _usual_spellings(counts: Counter[str]) -> tuple[dict[str, str], list[str]]:
@@ -113,7 +163,7 @@ def _usual_spellings(counts: Counter[str]) -> tuple[dict[str, str], list[str]]:
 
 
 def _given(names: Names, keys: Sequence[str]) -> dict[str, str]:
-    """A list names the numbers from 0, or as many other numbers in rising order, or itself."""
+    """A list names as many numbers in rising order, or those from 0 or from 1, or itself."""
     words = [cell_text(name) for name in (names.values() if isinstance(names, Mapping) else names)]
     if not all(words) or len(words) > MAX_LABELS:
         raise UserError(
@@ -127,5 +177,13 @@ def _given(names: Names, keys: Sequence[str]) -> dict[str, str]:
     if set(numbers) <= itself.keys():
         return itself
     if len(numbers) != len(words):
-        numbers = [str(number) for number in range(len(words))]
+        low, high = int(numbers[0]), int(numbers[-1])
+        if 0 < low <= high < len(words) > 2:  # Two classes are 0 and 1 by custom.
+            raise UserError(
+                f"--label-names gives {len(words)} names for labels that run from {low} to {high}, "
+                f"so {words[0]!r} could be 0 or 1. Give each name its number, as in "
+                f"1={words[0]},2={words[1]},…"
+            )
+        start = int(low > 0 and high == len(words))
+        numbers = [str(number) for number in range(start, start + len(words))]
     return itself | dict(zip(numbers, words, strict=True))

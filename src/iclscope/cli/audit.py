@@ -40,7 +40,12 @@ def audit(
     label_names: Annotated[
         str | None, _option(_DATA, "Such as negative,positive or 0=negative,1=positive.", "A,B,...")
     ] = None,
-    sheet: Annotated[str | None, _option(_DATA, "The sheet of an xlsx DATA.", "NAME")] = None,
+    sheet: Annotated[
+        str | None, _option(_DATA, "DATA's sheet in xlsx, or key in JSON.", "NAME")
+    ] = None,
+    encoding: Annotated[
+        str | None, _option(_DATA, "Such as cp1252 or gbk. By default, it is detected.", "NAME")
+    ] = None,
     template: Annotated[
         str, _option(_PROMPT, r"One example. \n is a new line, and {NAME} any column.")
     ] = r"Text: {text}\nLabel: {label}",
@@ -86,6 +91,7 @@ def audit(
             label_column=label_column,
             label_names=label_names,
             sheet=sheet,
+            encoding=encoding,
             template=_unescaped(template),
             instruction=instruction and _unescaped(instruction),
             separator=_unescaped(separator),

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from iclscope.cli.display import paragraph, print_table, printable
+from iclscope.cli.oracle import Encoding
 from iclscope.cli.output import AsJson, emit
 from iclscope.errors import UserError
 
@@ -27,6 +28,13 @@ def linear(
     design: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own n × d matrix, as CSV or .npy.")
     ] = None,
+    header: Annotated[
+        bool | None, typer.Option(help="Whether its first row of numbers is a header.")
+    ] = None,
+    row_names: Annotated[
+        bool | None, typer.Option(help="Whether its first column only names the rows.")
+    ] = None,
+    encoding: Encoding = None,
     dim: Annotated[
         int | None, typer.Option(metavar="D", help="d of the Gaussian design. By default, 400.")
     ] = None,
@@ -46,11 +54,13 @@ def linear(
 
     if beside and not out:
         raise UserError("--beside draws a figure. Pass --out as well, to say where.")
+    if design is None and (header, row_names, encoding) != (None, None, None):
+        raise UserError("--header, --row-names and --encoding describe a file. Pass --design too.")
     if design is None:
         ratio = 0.5 if ratio is None else ratio
         matrix = delay.gaussian_design(ratio, dim, seed)
     elif ratio is None and dim is None:
-        matrix = read_matrix(design.expanduser())
+        matrix = read_matrix(design.expanduser(), header, row_names, encoding)
     else:
         raise UserError("--design has a size of its own. Leave --ratio and --dim out.")
     found = delay.study_delay(matrix, tolerance, Precisions(data_precision, prior_precision), ratio)

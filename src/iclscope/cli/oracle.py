@@ -17,6 +17,10 @@ Concepts = Annotated[Path, typer.Argument(metavar="CONCEPTS", help="A mixture's 
 Smoothing = Annotated[
     float, typer.Option(metavar="S", help="Replace each transition T by (1 - S)·T + S/states.")
 ]
+Encoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Such as cp1252 or gbk. By default, it is detected."),
+]
 
 
 @app.command()
@@ -33,6 +37,7 @@ def hmm(
         Path | None,
         typer.Option(metavar="FILE", help="A new file for each document's results, as JSON Lines."),
     ] = None,
+    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Score documents or prompts under a mixture of HMMs."""
@@ -45,9 +50,9 @@ def hmm(
     keep_freed_memory()
     if out and out.expanduser().exists():
         raise UserError(f"{out} exists, and would be lost. Remove it, or pass another --out.")
-    exact = Filter(read_mixture(concepts.expanduser()), smoothing, restart)
+    exact = Filter(read_mixture(concepts.expanduser(), encoding), smoothing, restart)
     records = score_documents(
-        exact, read_documents(documents.expanduser(), exact.mixture.vocabulary)
+        exact, read_documents(documents.expanduser(), exact.mixture.vocabulary, encoding)
     )
     if out:
         lines = (json.dumps(record, allow_nan=False) + "\n" for record in records)

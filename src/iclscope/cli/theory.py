@@ -6,7 +6,7 @@ import typer
 
 from iclscope.cli.display import paragraph, print_table
 from iclscope.cli.linear import linear
-from iclscope.cli.oracle import Concepts, Smoothing
+from iclscope.cli.oracle import Concepts, Encoding, Smoothing
 from iclscope.cli.output import AsJson, emit
 
 app = typer.Typer(help="Compute what a theorem says.", no_args_is_help=True)
@@ -40,13 +40,14 @@ def concepts(
         int, typer.Option(metavar="N", help="List up to N prefixes, and past that sample N.")
     ] = 2000,
     seed: Annotated[int, typer.Option(help="For the sampling.")] = 0,
+    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Check the theorems of Xie et al. on a mixture of HMMs."""
     from iclscope.tasks.hmm import read_mixture
     from iclscope.theory.concepts import analyse
 
-    mixture = read_mixture(file.expanduser()).smoothed(smoothing)
+    mixture = read_mixture(file.expanduser(), encoding).smoothed(smoothing)
     emit(as_json, analyse(mixture, length, samples, concept, seed), _print_analysis)
 
 

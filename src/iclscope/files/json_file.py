@@ -1,36 +1,46 @@
 """JSON and JSON Lines."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from iclscope.errors import UserError
-from iclscope.files.text import read_text
+from iclscope.files.text import TextFile
 
 _MAX_CONTAINERS = 4_000_000  # An empty list is two bytes in a file, and about 70 in memory.
 
 
-def read_json(path: Path, limit: int) -> Any:
+@dataclass(frozen=True)
+class JsonLines:
+    """Each line's number and value, to go through as often as `lines` can be."""
+
+    lines: Iterable[str]
+    path: Path
+    lower_keys: bool = False
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        for before, line in enumerate(self.lines):
+            if line.strip():
+                yield before + 1, parse_json(line.rstrip(), self.path, self.lower_keys, before)
+
+
+def read_json(path: Path, limit: int, encoding: str | None = None) -> Any:
     """The one value in a file of at most `limit` bytes, with its keys in lower case."""
-    return _parse(read_text(path, limit), path, 0, lower_keys=True)
+    return parse_json(TextFile(path, limit, encoding).read(), path, lower_keys=True)
 
 
-def is_json_list(text: str) -> bool:
-    return text.lstrip().startswith("[")
+def is_json_lines(lines: Iterable[str]) -> bool:
+    """Whether the first line closes an object, and the next does not go on with a larger one."""
+    top = [line.strip() for line in islice(filter(str.strip, lines), 2)]
+    return (
+        len(top) == 2 and top[0].startswith("{") and top[0].endswith("}") and top[1][0] not in ",]}"
+    )
 
 
-def json_records(text: str, path: Path, lower_keys: bool) -> Iterator[tuple[int, Any]]:
-    """Each value of a JSON list or of JSON Lines, with its place in the list or its line."""
-    if is_json_list(text):
-        yield from enumerate(_parse(text, path, 0, lower_keys), 1)
-        return
-    for before, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n")):
-        if line.strip():
-            yield before + 1, _parse(line, path, before, lower_keys)
-
-
-def _parse(text: str, path: Path, lines_before: int, lower_keys: bool) -> Any:
+def parse_json(text: str, path: Path, lower_keys: bool = False, lines_before: int = 0) -> Any:
     def lower(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         tree: dict[str, Any] = {}
         for key, value in pairs:

@@ -6,20 +6,20 @@ from typing import Any
 import yaml
 
 from iclscope.errors import UserError
-from iclscope.files.text import read_text
+from iclscope.files.text import TextFile
 
 _MAX_BYTES = 65_536
 _MAX_DEPTH = 8
 _MAX_KEYS = 2_000
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, encoding: str | None = None) -> dict[str, Any]:
     """A file's keys, in lower case, with each value as the text that was typed.
 
     The field that takes a value decides its type, so YAML's own guesses (`1e-3` is text, `010` is
     eight) never apply, and no tag can build an object.
     """
-    text = read_text(path, _MAX_BYTES).replace("\xa0", " ")
+    text = TextFile(path, _MAX_BYTES, encoding).read().replace("\xa0", " ")
     try:
         root = yaml.compose(text, yaml.BaseLoader)
     except yaml.YAMLError as error:

@@ -102,7 +102,7 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no config.yaml. "
                 "Pass a folder that `iclscope run` wrote."
             )
-        tree = read_settings(self.config_file)
+        tree = read_settings(self.config_file, "utf-8")
         formats.check_version(tree.pop("format_version", None), self.config_file)
         if "monitor" in tree:
             self.rebuild = self._discard = "The Monitor writes it again at its next reading."

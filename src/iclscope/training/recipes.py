@@ -101,7 +101,7 @@ def _locate(source: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    tree = read_settings(path)
+    tree = read_settings(path, "utf-8" if path in RECIPES.values() else None)
     check_version(tree.pop("format_version", 1), path)
     return tree
 

@@ -24,9 +24,9 @@ _GINC = ("start", "weight", "entity_transition", "property_transition")
 _GENERAL = ("start", "weight", "transition", "emission")
 
 
-def read_mixture(path: str | Path) -> Mixture:
+def read_mixture(path: str | Path, encoding: str | None = None) -> Mixture:
     """Read and check a mixture. Every message names the entry at fault."""
-    tree = read_json(Path(path), _MAX_BYTES)
+    tree = read_json(Path(path), _MAX_BYTES, encoding)
     try:
         return _parse(tree)
     except UserError as error:

@@ -1,17 +1,18 @@
 """Documents and prompts as the GINC release stores them: JSON Lines, with tokens in `text`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.files.json_file import is_json_list, json_records
-from iclscope.files.text import read_lined_text
+from iclscope.files.json_file import JsonLines, parse_json
+from iclscope.files.text import TextFile
 
 _MAX_BYTES = 2**28
 _MAX_LINES = 1_100_000
@@ -28,19 +29,24 @@ class Document:
     concept: int | None = None
 
 
-def read_documents(path: Path, vocabulary: Sequence[str]) -> list[Document]:
+def read_documents(
+    path: Path, vocabulary: Sequence[str], encoding: str | None = None
+) -> list[Document]:
     """JSON Lines, a JSON list of the same objects, or plain text with a document on each line."""
-    text = read_lined_text(path, _MAX_BYTES, _MAX_LINES)
+    file = TextFile(path, _MAX_BYTES, encoding, lines=_MAX_LINES)
     positions = {token: index for index, token in enumerate(vocabulary)}
-    first = next(iter(text[:1000].split()), "")
-    if (first[:1] in ("{", "[") and first not in positions) or path.suffix.lower().startswith(
-        ".json"
-    ):
-        unit = "item" if is_json_list(text) else "line"
-        records = json_records(text, path, lower_keys=True)
+    for form in ("NFC", "NFD"):  # An accent may be part of its letter, or a character after it.
+        positions = {normalize(form, token): i for token, i in positions.items()} | positions
+    first = next((line[:1000].split() for line in file if line[:1000].strip()), [""])[0]
+    is_json = first[:1] in ("{", "[") and first not in positions
+    unit = "line"
+    records: Iterable[tuple[int, Any]]
+    if not (is_json or path.suffix.lower().startswith(".json")):
+        records = ((n, {"text": line}) for n, line in enumerate(file, 1) if line.strip())
+    elif first.startswith("["):
+        unit, records = "item", enumerate(parse_json(file.read(), path, lower_keys=True), 1)
     else:
-        unit, lines = "line", enumerate(text.splitlines(), 1)
-        records = ((n, {"text": line}) for n, line in lines if line.strip())
+        records = JsonLines(file, path, lower_keys=True)
     documents = [_document(f"{path}, {unit} {n}", record, positions) for n, record in records]
     if not documents:
         raise UserError(f'{path} holds no documents. Write one on each line, as {{"text": "a b"}}.')
