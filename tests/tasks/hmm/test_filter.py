@@ -67,7 +67,7 @@ def entropy(p):
     return -sum(x * math.log(x) for x in p if x > 0)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("path", ["dense", "sparse", "logs"])
 @pytest.mark.parametrize("build", [general, factorial])
 @given(
     seed=st.integers(0, 1000),
@@ -75,10 +75,12 @@ def entropy(p):
     smoothing=st.sampled_from([0.0, 0.2]),
     restart=st.booleans(),
 )
-def test_everything_agrees_with_path_enumeration(build, sparse, seed, tokens, smoothing, restart):
+def test_everything_agrees_with_path_enumeration(build, path, seed, tokens, smoothing, restart):
     mixture = build(seed)
     exact = Filter(mixture, smoothing, restart)
-    exact.sparse = sparse
+    exact.sparse = path == "sparse"
+    if path == "logs":
+        exact._floor = math.inf
     belief = exact(torch.tensor([tokens], dtype=torch.long))
     split, evidence = belief.predict(), by_enumeration(mixture, tokens, smoothing, restart)
     assert belief.log_evidence[0].exp().numpy() == pytest.approx(evidence)
@@ -141,6 +143,30 @@ def test_a_million_tokens_stay_finite_and_cost_the_entropy_rate():
     assert belief.log_evidence.isfinite().all()
     assert belief.posterior.tolist() == [[1, 0]] * 25
     assert -belief.log_probability.sum() / 1e6 == pytest.approx(entropy([0.25, 0.75]), abs=2e-3)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("piece", [700, 50])
+@pytest.mark.parametrize("back", [0.01, 0.0])
+def test_a_state_too_unlikely_for_a_float_can_come_back(sparse, piece, back):
+    """Left to right: 300 b's all but rule out the first state, and then only it fits the a's."""
+    start, moves, emits = (
+        torch.tensor(table, dtype=torch.float64)
+        for table in ([[1, 0]], [[[0.9, 0.1], [0, 1]]], [[[0.99, 0.01], [back, 1 - back]]])
+    )
+    exact = Filter(Mixture(("a", "b"), start[:, 0], start, (moves,), emits, start))
+    exact.sparse, belief = sparse, None
+    tokens = torch.tensor([[1] * 300 + [0] * 400, [0] * 700])
+    for part in tokens.split(piece, 1):
+        belief = exact(part, belief)
+    # A path is the number of tokens that the first state emits.
+    stay = torch.arange(1, 701)
+    first, second = (emits[0, state, tokens].log() for state in (0, 1))
+    after = torch.cat([second[:, 1:].flip(1).cumsum(1).flip(1), torch.zeros(2, 1)], 1)
+    paths = first.cumsum(1) + after + (stay - 1.0).double() * math.log(0.9)
+    paths[:, :-1] += math.log(0.1)
+    assert_close(belief.log_probability, paths.logsumexp(1))
+    assert_close(belief.states[0], belief.states[1])
 
 
 def test_r_n_is_the_log_likelihood_ratio_for_each_example():

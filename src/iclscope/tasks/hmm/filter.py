@@ -3,10 +3,15 @@
 This is the forward algorithm, rescaled at each token, with the evidence summed in logs. It applies
 a transition one factor at a time, and where few states can emit each token it hands the recursion
 to `Lattice`.
+
+Rescaling loses a state that becomes 10³⁰⁰ times less likely than its rivals, though later tokens
+may bring it back, as in a left-to-right model. A sequence that comes near that is read again with
+every state in logs, which is slower.
 """
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -14,7 +19,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.tasks.hmm.lattice import TINY, Lattice
+from iclscope.tasks.hmm.lattice import TINY, Lattice, least_positive
 from iclscope.tasks.hmm.mixture import Mixture, check_smoothing
 from iclscope.uncertainty import Uncertainty, entropy
 
@@ -25,18 +30,24 @@ Likelihoods = Float[Tensor, "batch length concepts"]
 _WORKING = 2**20  # Numbers in one tensor of `pieces`.
 # The lattice pays where a token leaves at most this share of the states, on average.
 _SPARSE = 1 / 16
+_DIGITS = 300  # A float64 keeps its precision down to about 10⁻³⁰⁸.
 
 
 @dataclass(frozen=True)
 class Belief:
-    """What each sequence says so far: log p(tokens | θ), and p(next state | tokens, θ)."""
+    """What each sequence says so far: log p(tokens | θ), and p(next state | tokens, θ).
+
+    `log_states` is there if some of `states` may be too small for a float.
+    """
 
     mixture: Mixture
     log_evidence: Float[Tensor, "batch concepts"]
     states: States
+    log_states: States | None = None
 
     def __getitem__(self, rows: Tensor | slice) -> "Belief":
-        return replace(self, log_evidence=self.log_evidence[rows], states=self.states[rows])
+        logs = None if self.log_states is None else self.log_states[rows]
+        return Belief(self.mixture, self.log_evidence[rows], self.states[rows], logs)
 
     @property
     def log_probability(self) -> Float[Tensor, " batch"]:
@@ -92,6 +103,10 @@ class Filter:
         self.mixture, self.smoothing, self.restart = mixture, smoothing, restart
         self._emission = mixture.emission.permute(2, 0, 1).contiguous()
         self.sparse = (mixture.emission > 0).any(0).double().mean().item() <= _SPARSE
+        # A state that is above the floor at one check cannot underflow before the next.
+        lost = self._digits_lost()
+        self._stride = max(1, int(_DIGITS / 3 / max(lost, 2)))
+        self._floor = 10.0 ** min(1, self._stride * lost - _DIGITS)
 
     def begin(self, batch: int, start: Float[Tensor, "*rows states"] | None = None) -> Belief:
         """The belief before any token. `start`, for all sequences or for each, replaces the
@@ -114,16 +129,17 @@ class Filter:
                 f"Tokens run from {tokens.min()} to {tokens.max()}. Give positions in the "
                 f"vocabulary, from 0 to {len(self.mixture.vocabulary) - 1}."
             )
-        likelihoods = belief.states.new_empty(*tokens.shape, self.mixture.concepts)
-        states, likelihoods[:, 0] = self._observe(belief.states, tokens[:, 0])
-        if self.sparse and tokens.shape[1] > 1:
-            states = self._lattice.advance(states, tokens, likelihoods)
-        else:
-            for t in range(1, tokens.shape[1]):
-                moved = self._move(states, tokens[:, t - 1])
-                states, likelihoods[:, t] = self._observe(moved, tokens[:, t])
-        logs, states = likelihoods.log_(), self._move(states, tokens[:, -1])
-        return Belief(self.mixture, belief.log_evidence + logs.sum(1), states), logs
+        states, logs, frail = self._rescaled(belief.states, tokens)
+        log_states, before = None, belief.log_states
+        if before is not None:
+            frail |= (before.isfinite() & (belief.states == 0)).flatten(1).any(1)
+        if frail.any():
+            log_states, before = states.log(), belief.states.log() if before is None else before
+            size = states[0].numel() * max(factor.shape[1] for factor in self.mixture.factors)
+            for rows in frail.nonzero()[:, 0].split(max(1, _WORKING // size)):
+                log_states[rows], logs[rows] = self._in_logs(before[rows], tokens[rows])
+                states[rows] = log_states[rows].exp()
+        return Belief(self.mixture, belief.log_evidence + logs.sum(1), states, log_states), logs
 
     def pieces(self, tokens: Text) -> Iterator[Belief]:
         """The beliefs after any number of long sequences, a few at a time, in bounded memory."""
@@ -138,6 +154,56 @@ class Filter:
     @cached_property
     def _lattice(self) -> Lattice:
         return Lattice(self.mixture, self.smoothing, self.restart)
+
+    def _digits_lost(self) -> float:
+        """The most powers of ten by which one token can lower a state that stays possible."""
+        mixture = self.mixture
+
+        def digits(table: Tensor) -> float:
+            return -math.log10(least_positive(table).min())
+
+        move = sum(map(digits, mixture.factors))
+        if self.smoothing:
+            move = math.log10(mixture.states) - math.log10(self.smoothing)
+        return max(move, digits(mixture.start) * self.restart) + digits(mixture.emission)
+
+    def _rescaled(
+        self, states: States, tokens: Text
+    ) -> tuple[States, Likelihoods, Bool[Tensor, " batch"]]:
+        """The next states, the log-likelihoods, and the sequences that may have lost a state."""
+        likelihoods = states.new_empty(*tokens.shape, self.mixture.concepts)
+        lowest = least_positive(states)
+        states, likelihoods[:, 0] = self._observe(states, tokens[:, 0])
+        if tokens.shape[1] > 1:
+            lowest = lowest.minimum(least_positive(states))
+        if self.sparse and tokens.shape[1] > 1:
+            states = self._lattice.advance(states, tokens, likelihoods, lowest, self._stride)
+        else:
+            for t in range(1, tokens.shape[1]):
+                moved = self._move(states, tokens[:, t - 1])
+                states, likelihoods[:, t] = self._observe(moved, tokens[:, t])
+                if t % self._stride == 0:
+                    lowest = lowest.minimum(least_positive(states))
+        return self._move(states, tokens[:, -1]), likelihoods.log_(), lowest < self._floor
+
+    def _in_logs(self, states: States, tokens: Text) -> tuple[States, Likelihoods]:
+        """The same recursion, from and to the logarithms of the states."""
+        mixture, emission = self.mixture, self._emission.log()
+        factors = [factor.log()[:, None] for factor in mixture.smoothed(self.smoothing).factors]
+        logs = states.new_empty(*tokens.shape, mixture.concepts)
+        for t, token in enumerate(tokens.T):
+            moved = states + emission[token]
+            total = moved.logsumexp(-1, keepdim=True)
+            logs[:, t] = total[..., 0]
+            moved -= total.nan_to_num(neginf=0)
+            for factor in reversed(factors):
+                last = moved.unflatten(-1, (-1, factor.shape[-1], 1))
+                moved = (last + factor).logsumexp(-2).mT.flatten(-2)
+            states = moved
+            if self.restart:
+                ended = token == mixture.delimiter
+                states[ended], logs[ended, t] = mixture.start.log(), 0
+        return states, logs
 
     def _observe(
         self, states: States, token: Int[Tensor, " batch"]

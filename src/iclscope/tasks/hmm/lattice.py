@@ -43,10 +43,13 @@ class Lattice:
         states: Float[Tensor, "batch concepts states"],
         tokens: Int[Tensor, "batch length"],
         likelihoods: Float[Tensor, "batch length concepts"],
+        lowest: Float[Tensor, " batch"],
+        stride: int,
     ) -> Float[Tensor, "batch concepts states"]:
         """From the posterior at the first token to that at a later one, the last.
 
-        The likelihood of each token after the first is written into `likelihoods`.
+        The likelihood of each token after the first is written into `likelihoods`. Every `stride`
+        tokens, `lowest` is lowered to the least probability of a state that is still possible.
         """
         batch, length, concepts = likelihoods.shape
         edges = self._counts[tokens].double().square().mean().item()
@@ -56,12 +59,15 @@ class Lattice:
             if begin == 1:
                 alpha = states[layers.rows[0], :, layers.states[0]]
             totals = states.new_zeros(len(layers.rows) - 1, batch, concepts)
-            for total, row, source, target, weight in zip(
-                totals, layers.rows[1:], layers.sources, layers.targets, layers.weights, strict=True
+            steps = (totals, layers.rows[1:], layers.sources, layers.targets, layers.weights)
+            for t, (total, row, source, target, weight) in enumerate(
+                zip(*steps, strict=True), begin
             ):
                 flow = alpha.index_select(0, source).mul_(weight)
                 alpha = flow.new_zeros(len(row), concepts).index_add_(0, target, flow)
                 alpha /= total.index_add_(0, row, alpha).index_select(0, row).clamp_(min=TINY)
+                if t % stride == 0:
+                    lowest.scatter_reduce_(0, row, least_positive(alpha), "amin")
             likelihoods[:, begin : begin + span] = totals.transpose(0, 1)
         states = torch.zeros_like(states)
         states[layers.rows[-1], :, layers.states[-1]] = alpha
@@ -99,6 +105,11 @@ class Lattice:
             *(part.split(nodes.tolist()) for part in (cell - position * batch, state)),
             *(part.split(edges) for part in (*ends, weight)),
         )
+
+
+def least_positive(probabilities: Float[Tensor, "rows *rest"]) -> Float[Tensor, " rows"]:
+    """In each row, or 1 where all are zero."""
+    return probabilities.where(probabilities > 0, 1).flatten(1).amin(1)
 
 
 def _starts(sizes: Int[Tensor, " groups"]) -> Int[Tensor, " groups"]:
