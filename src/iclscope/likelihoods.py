@@ -15,8 +15,16 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from iclscope.errors import UserError, suggestion
 from iclscope.prompts import Layout
-from iclscope.uncertainty import Uncertainty, Variance, decompose, decompose_variance, entropy
+from iclscope.uncertainty import (
+    Uncertainty,
+    Variance,
+    decompose,
+    decompose_variance,
+    entropy,
+    float64,
+)
 
 Split = Uncertainty | Variance
 Each = Float[Tensor, "*batch"]  # One value for each answer.
@@ -28,6 +36,8 @@ _VARIANCE_WEIGHT = 0.1
 class Likelihood(ABC):
     name: str
     divergence_name: str  # What metrics call `divergence`.
+    real = False  # Whether answers are numbers, so that a draw has a variance.
+    independent = True  # Whether each of a head's outputs answers a question of its own.
 
     @abstractmethod
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
@@ -68,6 +78,16 @@ class Likelihood(ABC):
     def defined(self, point: Tensor) -> Bool[Tensor, "*batch"]:
         """Where there is a prediction at all. An exact predictor can find a prompt impossible."""
 
+    @abstractmethod
+    def curvature(
+        self, outputs: Float[Tensor, "n outputs"], slopes: Float[Tensor, "n outputs"], dense: bool
+    ) -> Tensor:
+        """Σ J·H·J over the rows of a head's `outputs`: the matrix if `dense`, or its diagonal.
+
+        H is the Hessian of the negative log-likelihood, at unit variance if there is one. J is
+        diagonal, and holds the `slopes` of the outputs against what they are made from.
+        """
+
     def credit(self, point: Tensor, targets: Tensor) -> Each | None:
         """The chance that the best guess is right, or None if no guess is ever just right."""
         return None
@@ -77,6 +97,7 @@ class Categorical(Likelihood):
     """Logits over classes, scored by cross-entropy. Uncertainty is entropy, in nats."""
 
     name, divergence_name = "categorical", "kl"
+    independent = False
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
         return F.cross_entropy(outputs.flatten(0, 1), targets.flatten())
@@ -98,7 +119,7 @@ class Categorical(Likelihood):
         return torch.multinomial(rows, 1, generator=generator).view(draw.shape[:-1])
 
     def loss(self, point: Tensor, targets: Tensor) -> Each:
-        return -self._log_probs(point).gather(-1, targets[..., None])[..., 0]
+        return -_at(self._log_probs(point), targets)
 
     def divergence(self, exact: Tensor, point: Tensor) -> Each:
         """KL(exact ‖ point)."""
@@ -112,20 +133,50 @@ class Categorical(Likelihood):
     def defined(self, point: Tensor) -> Bool[Tensor, "*batch"]:
         return point.isfinite().any(-1)
 
+    def curvature(self, outputs: Tensor, slopes: Tensor, dense: bool) -> Tensor:
+        """H = diag p − ppᵀ."""
+        scaled = outputs.softmax(-1) * slopes
+        if dense:
+            return (scaled * slopes).sum(0).diag() - scaled.T @ scaled
+        return (scaled * (slopes - scaled)).sum(0)
+
     def credit(self, point: Tensor, targets: Tensor) -> Each:
         """Ties are broken at random, and no prediction counts as wrong."""
+        point = float64(point)
         top = torch.isclose(point, point.amax(-1, keepdim=True), rtol=0, atol=1e-9)
         top &= point.isfinite()
-        return top.gather(-1, targets[..., None])[..., 0].double() / top.sum(-1).clamp(min=1)
+        return _at(top, targets).double() / top.sum(-1).clamp(min=1)
 
     def _log_probs(self, point: Tensor) -> Tensor:
-        return torch.where(self.defined(point)[..., None], point.double().log_softmax(-1), point)
+        point = float64(point)
+        return torch.where(self.defined(point)[..., None], point.log_softmax(-1), point)
+
+
+class Bernoulli(Categorical):
+    """One logit z for each yes-or-no question. A draw has it as two classes, (−z/2, z/2)."""
+
+    name, independent = "bernoulli", True
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
+        return F.binary_cross_entropy_with_logits(outputs, targets.to(outputs).view_as(outputs))
+
+    def draw(self, outputs: Tensor) -> Tensor:
+        """A last axis of one logit gives way to the two classes. Any other is kept."""
+        logits = outputs[..., 0] if outputs.ndim > 1 and outputs.shape[-1] == 1 else outputs
+        largest = torch.finfo(logits.dtype).max  # A probability of 0 or 1 has an infinite logit.
+        return torch.stack([-logits, logits], -1).clamp(-largest, largest) / 2
+
+    def curvature(self, outputs: Tensor, slopes: Tensor, dense: bool) -> Tensor:
+        """H = diag p(1 − p)."""
+        diagonal = (outputs.sigmoid() * (-outputs).sigmoid() * slopes.square()).sum(0)
+        return diagonal.diag() if dense else diagonal
 
 
 class Gaussian(Likelihood):
     """A mean and a variance, scored by the mean's squared error. Uncertainty is variance."""
 
     name, divergence_name = "gaussian", "distance"
+    real = True
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
         """The mean learns by squared error. The log-variance learns those errors by a Gaussian
@@ -153,7 +204,7 @@ class Gaussian(Likelihood):
         return torch.normal(mean, variance.sqrt(), generator=generator)
 
     def loss(self, point: Tensor, targets: Tensor) -> Each:
-        return (point.double() - targets).square()
+        return (float64(point) - float64(targets)).square()
 
     def divergence(self, exact: Tensor, point: Tensor) -> Each:
         """Δ, the squared difference of the means."""
@@ -165,9 +216,24 @@ class Gaussian(Likelihood):
     def defined(self, point: Tensor) -> Bool[Tensor, "*batch"]:
         return point.isfinite()
 
+    def curvature(self, outputs: Tensor, slopes: Tensor, dense: bool) -> Tensor:
+        diagonal = slopes.square().sum(0)
+        return diagonal.diag() if dense else diagonal
 
-CATEGORICAL, GAUSSIAN = Categorical(), Gaussian()
+
+CATEGORICAL, BERNOULLI, GAUSSIAN = Categorical(), Bernoulli(), Gaussian()
+LIKELIHOODS = {likelihood.name: likelihood for likelihood in (CATEGORICAL, BERNOULLI, GAUSSIAN)}
+
+
+def likelihood_named(name: str) -> Likelihood:
+    if not isinstance(name, str) or name not in LIKELIHOODS:
+        raise UserError(f"likelihood={name!r} is unknown. {suggestion(str(name), LIKELIHOODS)}")
+    return LIKELIHOODS[name]
 
 
 def likelihood_of(layout: Layout) -> Likelihood:
     return GAUSSIAN if layout.real else CATEGORICAL
+
+
+def _at(values: Tensor, classes: Tensor) -> Tensor:
+    return values.gather(-1, classes.to(values.device)[..., None])[..., 0]

@@ -76,15 +76,12 @@ def decompose_blocks(blocks: Iterable[Float[Tensor, "_samples *batch classes"]])
         if len(block) == 0:
             continue
         home, dtype = block.device, torch.promote_types(block.dtype, torch.float32)
-        log_p = (block.cpu() if home.type == "mps" else block).double().log_softmax(-1)
+        log_p = float64(block).log_softmax(-1)
         log_block = log_p[0] if len(log_p) == 1 else log_p.logsumexp(0)
         if count == 0:
             log_sum, entropy_sum = log_block, entropy(log_p).sum(0)
         elif log_p.shape[1:] != log_sum.shape:
-            raise ValueError(
-                f"Samples of shapes {tuple(log_sum.shape)} and {tuple(log_p.shape[1:])} cannot "
-                "be averaged. Predict on the same inputs with every weight sample."
-            )
+            raise _unlike(log_sum.shape, log_p.shape[1:])
         else:
             log_sum = torch.logaddexp(log_sum, log_block)
             entropy_sum += entropy(log_p).sum(0)
@@ -114,12 +111,13 @@ def decompose_variance(samples: Iterable[tuple[Tensor, Tensor | float]]) -> Vari
     for count, (sample, variance) in enumerate(samples, 1):
         if count == 1:
             home, dtype = sample.device, torch.promote_types(sample.dtype, torch.float32)
-            place = "cpu" if home.type == "mps" else home
-            mean, squares, noise = torch.zeros(3, *sample.shape, dtype=torch.float64, device=place)
-        gap = sample.to(place).double() - mean
+            mean, squares, noise = float64(sample).new_zeros(3, *sample.shape)
+        elif sample.shape != mean.shape:
+            raise _unlike(mean.shape, sample.shape)
+        gap = float64(sample) - mean
         mean += gap / count
         squares += gap**2 * (1 - 1 / count)
-        noise += torch.as_tensor(variance, dtype=torch.float64, device=place)
+        noise += float64(variance).to(noise.device) if isinstance(variance, Tensor) else variance
     if count == 0:
         raise ValueError("There are no samples to average. Ask for at least one.")
     if not (squares + noise).isfinite().all():
@@ -140,3 +138,15 @@ def concatenate(parts: Iterable[Split]) -> Split:
 def entropy(log_probs: Float[Tensor, "*batch classes"]) -> Float[Tensor, "*batch"]:
     """-Σ p log p in nats, with 0·log 0 = 0."""
     return (log_probs.exp() * -log_probs.clamp(min=torch.finfo(log_probs.dtype).min)).sum(-1)
+
+
+def float64(tensor: Tensor) -> Tensor:
+    """Apple's GPUs have no float64, so their tensors move to the CPU."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
+
+
+def _unlike(first: torch.Size, other: torch.Size) -> ValueError:
+    return ValueError(
+        f"Samples of shapes {tuple(first)} and {tuple(other)} cannot be averaged. Predict on the "
+        "same inputs with every weight sample."
+    )

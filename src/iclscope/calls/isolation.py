@@ -1,0 +1,93 @@
+"""Running somebody's model, in the middle of their training, without a trace."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from iclscope.seeds import global_generators_kept
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without DDP, whose forward pass waits for other processes, or the compiler's wrapper."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    original = dict(model.named_children()).get("_orig_mod")
+    return model if original is None else unwrapped(original)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode with no gradients. Afterwards each submodule has its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Evaluate `model` in the precision of its weights, and then put back its modes, its buffers
+    and every global random stream.
+
+    The caller's autocast stays on only for half-precision weights, which may depend on it.
+    """
+    weights = [weight for weight in model.parameters() if not weight.is_meta]
+    half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
+    buffers = [(b, b.clone()) for b in model.buffers() if not (b.is_sparse or b.is_meta)]
+    with ExitStack() as stack:
+        stack.enter_context(global_generators_kept())
+        stack.enter_context(full_precision())
+        # A cast made here without a gradient would stay in autocast's cache, for training.
+        stack.callback(torch.clear_autocast_cache)
+        for device in {weight.device for weight in weights}:
+            if device.type != "cpu":
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+            if not half:
+                stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(evaluating(model))
+        try:
+            yield
+        finally:
+            for buffer, before in buffers:
+                if not torch.equal(buffer, before):
+                    buffer.resize_as_(before).copy_(before)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Products of float32 numbers in float32, where PyTorch may be set to use TF32 or bfloat16."""
+    backends: Any = torch.backends
+    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    kernels += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    before = [(kernel, kernel.fp32_precision) for kernel in kernels]
+    older = "highest"
+    with suppress(RuntimeError):  # PyTorch has two switches, and raises where they disagree.
+        older = torch.get_float32_matmul_precision()
+    try:
+        if older != "highest":
+            torch.set_float32_matmul_precision("highest")
+        for kernel in kernels:
+            if kernel.fp32_precision not in ("ieee", "none"):
+                kernel.fp32_precision = "ieee"
+        yield
+    finally:
+        if older != "highest":
+            torch.set_float32_matmul_precision(older)
+        for kernel, precision in before:
+            if kernel.fp32_precision != precision:
+                kernel.fp32_precision = precision
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Compiled code would skip new hooks, or compile again for them."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
