@@ -20,7 +20,7 @@ from iclscope.hardware import keep_freed_memory
 from iclscope.seeds import stream
 from iclscope.tasks.hmm import Filter, read_mixture
 from iclscope.tasks.hmm.document_file import read_documents
-from iclscope.training.opening import build_task
+from iclscope.training.config import build_task
 from iclscope.training.recipes import load_config
 
 ROUNDS = 3

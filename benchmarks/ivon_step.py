@@ -17,7 +17,7 @@ from race import measured, race, spoken
 from iclscope import IVON
 from iclscope.hardware import keep_freed_memory
 from iclscope.models import Transformer
-from iclscope.training.opening import build_task
+from iclscope.training.config import build_task
 from iclscope.training.recipes import load_config
 
 SIDES = {"ours": IVON, "peer": ivon.IVON}

@@ -16,8 +16,8 @@ from race import spoken
 
 from iclscope.hardware import keep_freed_memory
 from iclscope.seeds import stream
-from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
+from iclscope.training.trainer import Trainer
 
 TARGET, TURN = 0.9, 100
 RIVAL = [
@@ -29,26 +29,26 @@ RIVAL = [
 
 class Side:
     def __init__(self, keys):
-        config = load_config("grok", ["device=cpu", *keys], first_edition=True)
-        self.learner = restore(config, None)
+        config = load_config("grok-short", ["device=cpu", *keys])
+        self.trainer = Trainer.restore(config, None)
         generator = stream(config.seed, "readings", "ood_val")
-        self.prompts = self.learner.task.condition("ood_val", 1024, generator).prompts
+        self.prompts = self.trainer.task.condition("ood_val", 1024, generator).prompts
         self.steps, self.seconds, self.best = 0, 0.0, 0.0
 
     @property
     def done(self):
-        return self.best >= TARGET or self.steps >= self.learner.config.train.steps
+        return self.best >= TARGET or self.steps >= self.trainer.config.train.steps
 
     def take_turn(self):
         start = time.process_time()
         for _ in range(TURN):
             self.steps += 1
-            self.learner.step(self.steps)
+            self.trainer.step(self.steps)
         self.seconds += time.process_time() - start
         # Scoring a weak model in full would take a third as long as training it.
         count = 1024 if self.best > 0.7 else 128
         with torch.no_grad():
-            logits = self.learner.model(self.prompts.tokens[:count], query_only=True)
+            logits = self.trainer.model(self.prompts.tokens[:count], query_only=True)
         accuracy = (logits[:, 0].argmax(-1) == self.prompts.targets[:count, -1]).float().mean()
         self.best = max(self.best, accuracy.item() if count == 1024 else min(accuracy.item(), 0.8))
 

@@ -21,8 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from iclscope.hardware import keep_freed_memory
 from iclscope.seeds import stream
-from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
+from iclscope.training.trainer import Trainer
 
 ADAMW = "train.optimizer=adamw"
 GRAPHS = {"AdamW, `train.compile=model`": [ADAMW, "train.compile=model"]}
@@ -39,8 +39,8 @@ SQUARE = 2048  # The peak is the quickest round of one square product of this si
 
 
 class Peer:
-    def __init__(self, learner):
-        self.learner, ours = learner, learner.model
+    def __init__(self, trainer):
+        self.trainer, ours = trainer, trainer.model
         shape, layout = ours.config, ours.layout
         rotary = shape.positions == "rotary"
         config = transformers.GPTNeoXConfig(
@@ -57,13 +57,13 @@ class Peer:
             use_cache=False,
             attn_implementation="sdpa",
         )
-        self.model = transformers.GPTNeoXForCausalLM(config).to(learner.hardware.device)
+        self.model = transformers.GPTNeoXForCausalLM(config).to(trainer.hardware.device)
         # `transformers` has no packed tokens, so for those the peer borrows our embedding's code.
         self.embedding = copy.deepcopy(ours.embedding) if layout.fields > 1 else None
         self.copy_weights(ours, rotary)
         extra = self.embedding.parameters() if self.embedding else []
         self.weights = [w for w in (*self.model.parameters(), *extra) if w.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.weights, lr=learner.config.adamw.lr / 100)
+        self.optimizer = torch.optim.AdamW(self.weights, lr=trainer.config.adamw.lr / 100)
 
     @torch.no_grad()
     def copy_weights(self, ours, rotary):
@@ -89,12 +89,12 @@ class Peer:
             output = self.model(inputs_embeds=self.embedding(tokens))
         else:
             output = self.model(input_ids=tokens[..., 0])
-        return output.logits[:, self.learner.task.layout.answers]
+        return output.logits[:, self.trainer.task.layout.answers]
 
     def step(self, step):
-        config, hardware = self.learner.config, self.learner.hardware
+        config, hardware = self.trainer.config, self.trainer.hardware
         generator = stream(config.seed, "batch", step, device=hardware.device)
-        batch = self.learner.task.batch(config.train.batch_size, generator)
+        batch = self.trainer.task.batch(config.train.batch_size, generator)
         with hardware.autocast():
             logits = self.logits(batch.tokens)
         F.cross_entropy(logits.float().flatten(0, 1), batch.targets.flatten()).backward()
@@ -127,20 +127,20 @@ class ProductClock(TorchDispatchMode):
         return result
 
 
-def product_seconds(learner):
+def product_seconds(trainer):
     with ProductClock() as clock:
-        learner.step(1)
+        trainer.step(1)
     return clock.seconds
 
 
 def compare(recipe, overrides, variants, rounds, steps):
     sides = {
-        name: restore(load_config(recipe, [*overrides, *keys]), None)
+        name: Trainer.restore(load_config(recipe, [*overrides, *keys]), None)
         for name, keys in {"AdamW": [ADAMW], **variants}.items()
     }
-    learner = sides["AdamW"]
-    peer, hardware = Peer(learner), learner.hardware
-    batch = learner.task.batch(learner.config.train.batch_size, stream(0, device=hardware.device))
+    trainer = sides["AdamW"]
+    peer, hardware = Peer(trainer), trainer.hardware
+    batch = trainer.task.batch(trainer.config.train.batch_size, stream(0, device=hardware.device))
     tokens = batch.tokens[:4]
     for side in sides.values():
         torch.testing.assert_close(peer.logits(tokens), side.model(tokens), atol=1e-4, rtol=1e-4)
@@ -150,20 +150,20 @@ def compare(recipe, overrides, variants, rounds, steps):
     if steps == 1:
         entrants["peak"] = lambda: torch.mm(squares[0], squares[1], out=squares[2])
     times = race(entrants, rounds, steps)
-    shape = f"`{recipe}`, {learner.config.task.examples} examples"
+    shape = f"`{recipe}`, {trainer.config.task.examples} examples"
     for name in sides:
         print(times.row(f"Training step, {shape}, {name}", name))
     if steps == 1:
         peak = 2 * SQUARE**3 / min(seconds["peak"] for seconds in times.rounds)
-        rate = product_flops(learner.model, batch) / times.median("AdamW")
+        rate = product_flops(trainer.model, batch) / times.median("AdamW")
         print(f"{rate / 1e9:,.0f} GFLOP/s, which is {rate / peak:.0%} of {peak / 1e9:,.0f}")
-    spent = statistics.median(product_seconds(learner) for _ in range(5))
+    spent = statistics.median(product_seconds(trainer) for _ in range(5))
     print(f"Matrix products take {spoken(spent)} of our step under AdamW.", flush=True)
 
 
 def main(*keys):
     keep_freed_memory()
-    hardware = restore(load_config("grok", keys), None).hardware
+    hardware = Trainer.restore(load_config("grok", keys), None).hardware
     print(f"{hardware.name}, {hardware.precision}, {hardware.threads} threads, ", end="")
     print(f"PyTorch {torch.__version__}, transformers {transformers.__version__}\n")
     for recipe, overrides, *rest in CASES:

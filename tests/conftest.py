@@ -20,7 +20,6 @@ SHAPED = [
     "prompts",
     "theory",
     "posteriors.kronecker",
-    "training.losses",
     "training.muon",
 ]
 with install_import_hook(

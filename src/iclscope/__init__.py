@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 from iclscope.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from iclscope.api.runs import Run, compare, load_model, load_readings, load_run, run
     from iclscope.auditing.audit import Audit, audit
+    from iclscope.evaluation.predictors import evaluate
     from iclscope.monitor.monitor import Monitor
     from iclscope.monitor.reading import Reading
     from iclscope.posteriors.ensemble import Ensemble
     from iclscope.posteriors.ivon import IVON
     from iclscope.posteriors.laplace import LastLayerLaplace
     from iclscope.prompts import Layout
-    from iclscope.training.loading import load_model, load_readings
+    from iclscope.tasks import make_task
     from iclscope.uncertainty import Uncertainty, decompose
 
 __all__ = [
@@ -24,11 +26,17 @@ __all__ = [
     "Layout",
     "Monitor",
     "Reading",
+    "Run",
     "Uncertainty",
     "audit",
+    "compare",
     "decompose",
+    "evaluate",
     "load_model",
     "load_readings",
+    "load_run",
+    "make_task",
+    "run",
 ]
 
 # Imported on first use, so that the command line starts without PyTorch.
@@ -40,11 +48,17 @@ _HOMES = {
     "Layout": "prompts",
     "Monitor": "monitor.monitor",
     "Reading": "monitor.reading",
+    "Run": "api.runs",
     "Uncertainty": "uncertainty",
     "audit": "auditing.audit",
+    "compare": "api.runs",
     "decompose": "uncertainty",
-    "load_model": "training.loading",
-    "load_readings": "training.loading",
+    "evaluate": "evaluation.predictors",
+    "load_model": "api.runs",
+    "load_readings": "api.runs",
+    "load_run": "api.runs",
+    "make_task": "tasks",
+    "run": "api.runs",
 }
 
 

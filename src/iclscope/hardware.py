@@ -1,13 +1,16 @@
 """The device, precision and threads of a run."""
 
 import ctypes
+import os
 import platform
 import re
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -32,8 +35,14 @@ class Hardware:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bfloat16" else torch.float32
 
-    def threaded(self) -> AbstractContextManager[None]:
-        return threaded(self.threads)
+    @contextmanager
+    def in_use(self, strict: bool = True) -> Iterator[None]:
+        """With its threads, and on CUDA with repeatable kernels and true float32."""
+        with threaded(self.threads), ExitStack() as stack:
+            if self.device.startswith("cuda"):
+                stack.enter_context(_deterministic(strict))
+                stack.enter_context(without_tf32())
+            yield
 
     def autocast(self) -> torch.autocast:
         kind = torch.device(self.device).type
@@ -55,10 +64,19 @@ def choose_hardware(device: str, precision: str) -> Hardware:
     """Resolve `auto` in the keys `device` and `train.precision` for this machine."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
-        raise UserError(f"device={device} is not an option. Choose from auto, cpu, cuda, cuda:N.")
+        if fault := _fault_of(device):
+            warnings.warn(f"The GPU is left unused, since {fault}", stacklevel=2)
+            device = "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?", device):
+        raise UserError(
+            f"device={device} is not an option. Choose from auto, cpu, cuda, cuda:N, mps."
+        )
     if device == "cpu":
         name = cpu_name()
+    elif device == "mps":
+        if not torch.backends.mps.is_available():
+            raise UserError("device=mps needs a Mac with Apple silicon. Use device=cpu.")
+        name = "Apple GPU"
     elif (torch.device(device).index or 0) < torch.cuda.device_count():
         name = torch.cuda.get_device_name(device)
     else:
@@ -66,6 +84,8 @@ def choose_hardware(device: str, precision: str) -> Hardware:
             f"device={device} is not available: PyTorch sees {torch.cuda.device_count()} CUDA "
             "devices. Use device=cpu, or install a CUDA build of PyTorch on a machine with a GPU."
         )
+    if device.startswith("cuda") and (fault := _fault_of(device)):
+        raise UserError(f"device={device} cannot be used, since {fault} Or use device=cpu.")
     if precision == "auto":
         precision = "bfloat16" if _bfloat16_pays(device) else "float32"
     return Hardware(device, precision, torch.get_num_threads(), name)
@@ -78,7 +98,7 @@ def typical_seconds(work: Callable[[], object], device: str, budget: float = 0.3
         start = time.perf_counter()
         work()
         if device != "cpu":
-            torch.cuda.synchronize(device)
+            torch.accelerator.synchronize(device)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 
@@ -96,9 +116,46 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**30)
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds float32 to ten bits, in convolutions and in recurrent layers."""
+    backends: Any = torch.backends
+    places = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    with ExitStack() as stack:
+        for place in places:
+            stack.callback(setattr, place, "fp32_precision", place.fp32_precision)
+            place.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def _deterministic(strict: bool) -> Iterator[None]:
+    """Unless `strict`, an operation that has no deterministic kernel only warns."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    options: Any = torch.utils.deterministic
+    before = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("error" if strict else "warn")
+    options.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before[0])
+        options.fill_uninitialized_memory = before[1]
+
+
+def _fault_of(device: str) -> str | None:
+    """PyTorch also lists a GPU that is too old for its build, or for the driver."""
+    try:
+        torch.ones(2, device=device).sum().item()
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        return f"a kernel failed on it ({reason}). Install a PyTorch build that suits the card."
+    return None
+
+
 def _bfloat16_pays(device: str) -> bool:
     if device != "cpu":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+        return device != "mps" and torch.cuda.get_device_capability(device) >= (8, 0)
     # On one thread, so that other work on the machine is unlikely to change the answer.
     with threaded(1):
         return _product_seconds(torch.float32) > _MIN_SPEEDUP * _product_seconds(torch.bfloat16)

@@ -1,7 +1,7 @@
 """What tasks, models and readings agree on: prompts, their layout, and predictors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jaxtyping import Bool, Float, Real
@@ -40,6 +40,10 @@ class Layout:
     @property
     def real(self) -> bool:
         return self.classes == 0
+
+    def _covers(self, other: "Layout") -> bool:
+        """Whether a model that was built for this layout can read the prompts of `other`."""
+        return other.length <= self.length and replace(other, length=self.length) == self
 
     @property
     def answers(self) -> slice:

@@ -7,7 +7,7 @@ PyTorch's global generator, one stream never shifts another, and a checkpoint ne
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -34,3 +34,18 @@ def global_generators_kept() -> Iterator[None]:
         random.setstate(before[0])
         np.random.set_state(before[1])
         torch.set_rng_state(before[2])
+
+
+@contextmanager
+def seeded_globals(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
+    """Inside, other people's code draws from the stream `seed`, as for its dropout on `device`."""
+    place = torch.device(device)
+    with global_generators_kept(), ExitStack() as stack:
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(divmod(seed, 2**32))
+        random.seed(seed)
+        if place.type != "cpu":
+            module = torch.get_device_module(place)
+            stack.callback(module.set_rng_state, module.get_rng_state(place), place)
+            module.set_rng_state(torch.Generator(place).manual_seed(seed).get_state(), place)
+        yield

@@ -57,13 +57,13 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def convert(
-    schema: type, values: Mapping[str, Any], sections: Mapping[str, type]
+    schema: type, values: Mapping[str, Any], sections: Mapping[str, type], prefix: str = ""
 ) -> dict[str, Any]:
     """`values`, by dotted key, each checked and in the type of its field in `schema`.
 
     `sections` replaces the type of a nested field.
     """
-    known = _leaves(schema, sections)
+    known = _leaves(schema, sections, prefix)
     converted = {}
     for key, value in values.items():
         inside = [name for name in known if name.startswith(f"{key}.")]
@@ -79,9 +79,11 @@ def defaults(schema: type, sections: Mapping[str, type]) -> dict[str, Any]:
     return {key: field.default for key, (field, _) in _leaves(schema, sections).items()}
 
 
-def build(schema: type[T], values: Mapping[str, Any], sections: Mapping[str, type]) -> T:
-    """An instance of `schema` from dotted keys."""
-    return _instantiate(schema, convert(schema, values, sections), sections, "")
+def build(
+    schema: type[T], values: Mapping[str, Any], sections: Mapping[str, type], prefix: str = ""
+) -> T:
+    """An instance of `schema` from dotted keys, which all begin with `prefix`."""
+    return _instantiate(schema, convert(schema, values, sections, prefix), sections, prefix)
 
 
 def _leaves(schema: Any, sections: Mapping[str, type], prefix: str = "") -> dict[str, _TypedField]:

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from iclscope.seeds import stream
-from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
+from iclscope.training.trainer import Trainer
 
 
 def test_the_oracle_gives_the_known_losses_and_calibrated_ridge(ask):
@@ -59,12 +59,14 @@ def test_an_untrained_run_claims_nothing(ask, tiny_regression, keys):
 
 
 def test_the_papers_model_takes_steps():
-    learner = restore(load_config("regression-paper", ["device=cpu", "train.warmup=30"]), None)
-    batch = learner.task.batch(4, stream(0))
+    trainer = Trainer.restore(
+        load_config("regression-paper", ["device=cpu", "train.warmup=30"]), None
+    )
+    batch = trainer.task.batch(4, stream(0))
     losses = []
     for step in range(1, 4):
-        losses.append(learner.backward(batch).item())
-        learner.update(step)
+        losses.append(trainer.members[0].backward(batch).item())
+        trainer.members[0].update(step)
     assert losses[-1] < losses[0]
 
 

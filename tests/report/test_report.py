@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 from iclscope.intervals import wilson
-from iclscope.report.figures import classes
+from iclscope.report.figures import trajectory
 from iclscope.report.findings import departures_of, finding
 from iclscope.report.page import write_report
 from iclscope.report.style import logarithmic, styled
@@ -78,7 +78,7 @@ def test_a_departure_is_spelled_as_it_would_be_typed(finished):
 
 def test_the_trajectory_draws_the_stored_readings_and_events(finished):
     run = retold(finished.read(), "generalising", 0.95, eu_peak=4, eu_collapse=12)
-    accuracy, epistemic, aleatoric = classes.trajectory(run).axes
+    accuracy, epistemic, aleatoric = trajectory(run).axes
     assert list(aleatoric.lines[1].get_ydata()) == run.series("ood_val", "aleatoric")
     assert [line.get_xdata()[0] for line in epistemic.lines[2:]] == [4, 12]
     assert [text.get_text() for text in accuracy.texts] == ["EU peak", "EU collapse"]
@@ -89,7 +89,7 @@ def test_the_page_is_whole_offline_and_keeps_text_as_text(finished):
     page = finished.report.read_text(encoding="utf-8")
     assert "<script" not in page
     assert "&lt;script&gt;" in page
-    assert page.count("<img") == 5
+    assert page.count("<img") == 6
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "<td><code>task.p</code></td><td>5</td><td>29</td>" in page
     assert (finished.figures / "trajectory.pdf").read_bytes().startswith(b"%PDF")

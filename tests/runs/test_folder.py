@@ -32,7 +32,7 @@ def test_a_flipped_bit_in_a_checkpoint_is_noticed(finished):
 
 
 def test_the_last_two_checkpoints_are_kept(finished):
-    assert {path.stem for path in finished.checkpoints.iterdir()} == {
+    assert {path.stem for path in finished.checkpoints.glob("step-*")} == {
         "step-00000008",
         "step-00000012",
     }
@@ -55,8 +55,8 @@ def test_a_damaged_result_is_named_and_can_be_rebuilt(finished, tiny_config, nam
 @pytest.mark.parametrize("name", ["config.yaml", "summary.json", "setup.json"])
 def test_a_newer_format_is_refused(finished, name):
     path = finished.path / name
-    path.write_text(path.read_text().replace(": 1", ": 2", 1))
-    with pytest.raises(UserError, match=r"format_version 2.*Upgrade"):
+    path.write_text(path.read_text().replace(": 2", ": 9", 1))
+    with pytest.raises(UserError, match=r"format_version 9.*Upgrade"):
         finished.read()
 
 

@@ -85,8 +85,8 @@ def test_a_sweep_counts_as_finished_and_can_be_widened(ask, sweep):
 def test_a_newer_run_in_a_sweep_is_refused_and_left_as_it_is(cli, sweep, name):
     run = Path("out/runs/tiny_seed=0")
     (path,) = run.glob(name)
-    path.write_text(path.read_text().replace(": 1", ": 2", 1))
-    with pytest.raises(UserError, match=r"format_version 2.*Upgrade"):
+    path.write_text(path.read_text().replace(": 1", ": 9", 1))
+    with pytest.raises(UserError, match=r"format_version 9.*Upgrade"):
         (load_model if name.startswith("checkpoints") else load_readings)(run)
     before = {file: file.read_bytes() for file in run.rglob("*.*") if file.is_file()}
     again = cli("run", run / "config.yaml", "--out", run)

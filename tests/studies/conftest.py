@@ -9,7 +9,7 @@ def paper_plan(ask, monkeypatch):
 
     def plan(name):
         cells = []
-        monkeypatch.setattr(training, "rehearse", lambda found, _: cells.extend(found) or {})
+        monkeypatch.setattr(training, "plan_sweep", lambda found, _: cells.extend(found) or {})
         assert ask("reproduce", name, "--scale", "paper", "--seeds", 0, "--dry-run")["claims"] == []
         return [cell.job.config for cell in cells]
 

@@ -14,7 +14,7 @@ from iclscope.studies.base import Request, judge
 from iclscope.studies.catalogue import STUDIES
 from iclscope.studies.ginc import depth, order
 from iclscope.tasks.hmm.prompting import FewShot
-from iclscope.training.opening import restore
+from iclscope.training.trainer import Trainer
 
 GINC = [name for name in STUDIES if name.startswith("ginc-")]
 
@@ -68,8 +68,8 @@ def test_each_model_of_the_paper_takes_steps_at_its_full_size(config):
         config.task, window=8, examples=0, example_length=3, document_length=9, documents=1
     )
     train = replace(config.train, batch_size=1, precision="float32")
-    learner = restore(replace(config, task=task, train=train), None)
-    first, second = (learner.step(step).item() for step in (1, 2))
+    trainer = Trainer.restore(replace(config, task=task, train=train), None)
+    first, second = (trainer.step(step).item() for step in (1, 2))
     assert config.model.width == 768
     assert second < first
 

@@ -10,7 +10,7 @@ from iclscope.studies.monitors.contenders import CONTENDERS, MONITOR, features_o
 from iclscope.studies.monitors.fitting import GENERALISING, LEARNING, MEMORISING, UNTRAINED
 from iclscope.studies.monitors.scoring import Case, score
 from iclscope.studies.monitors.truth import Labelled, true_phase
-from iclscope.training.opening import build_task
+from iclscope.training.config import build_task
 from iclscope.training.recipes import load_config
 
 
@@ -62,7 +62,7 @@ def test_the_study_runs_on_every_family_and_resumes(ask, monkeypatch, tmp_path):
     monkeypatch.setattr(design, "TUNING_SEEDS", (0,))
     monkeypatch.setattr(fitting, "_RESTARTS", 1)
     monkeypatch.setitem(measuring.LANGEVIN, "steps", 2)
-    monkeypatch.setattr("iclscope.studies.conduct.save_figure", lambda *_: "")
+    monkeypatch.setattr("iclscope.studies.reproduce.save_figure", lambda *_: "")
     arguments = ("reproduce", "monitors", "--seeds", "4", "train.precision=float32")
     result = ask(*arguments)
     assert [row["signal"] for row in result["rows"]] == list(CONTENDERS)
@@ -70,7 +70,7 @@ def test_the_study_runs_on_every_family_and_resumes(ask, monkeypatch, tmp_path):
     assert result["claims"][0]["verdict"] == "inconclusive"  # Too few runs.
     stored = json.loads(next(tmp_path.rglob("signals.json")).read_text())
     assert [row["step"] for row in stored["rows"]] == [0, 2]
-    monkeypatch.delattr(measuring, "learners")
+    monkeypatch.delattr(measuring, "trainers")
     assert ask(*arguments) == result
 
 

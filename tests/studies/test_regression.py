@@ -9,8 +9,8 @@ from iclscope.studies.catalogue import STUDIES
 from iclscope.studies.regression import blur, design, prior, shifts, stopping
 from iclscope.studies.regression.crossing import Threshold, crossing, shift
 from iclscope.training.loop import train
-from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
+from iclscope.training.trainer import Trainer
 
 NAMES = [name for name in STUDIES if name.startswith("regression-")]
 TASKS = (2, 4, 8, 16, 32)
@@ -103,7 +103,9 @@ def test_the_papers_scale_is_planned_and_its_models_take_steps(paper_plan, name)
     assert max(config.task.tasks for config in configs) >= 2**18
     for config in {(c.model, c.task.dim, c.task.prior, c.adamw): c for c in configs}.values():
         few = replace(config.train, batch_size=2, warmup=0, precision="float32")
-        learner = restore(replace(config, task=replace(config.task, tasks=8), train=few), None)
-        before = learner.model.head.weight.clone()
-        assert all(learner.step(step).isfinite() for step in (1, 2))
-        assert not learner.model.head.weight.equal(before)
+        trainer = Trainer.restore(
+            replace(config, task=replace(config.task, tasks=8), train=few), None
+        )
+        before = trainer.model.head.weight.clone()
+        assert all(trainer.step(step).isfinite() for step in (1, 2))
+        assert not trainer.model.head.weight.equal(before)

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from iclscope.runs.checkpoints import Checkpoint
 from iclscope.training import compiling
-from iclscope.training.opening import restore
 from iclscope.training.recipes import load_config
+from iclscope.training.trainer import Trainer
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="No compiler.")
 
@@ -21,8 +21,8 @@ def unchecked_shapes(monkeypatch):
 
 
 def losses(config, steps=3):
-    learner = restore(config, None)
-    return learner, torch.stack([learner.step(step).clone() for step in range(1, steps + 1)])
+    trainer = Trainer.restore(config, None)
+    return trainer, torch.stack([trainer.step(step).clone() for step in range(1, steps + 1)])
 
 
 @needs_compiler
@@ -37,23 +37,23 @@ def test_our_kernel_trains_as_pytorchs_does(tiny_config, layout):
 
 def test_without_a_compiler_the_run_is_the_plain_one_and_says_so(tiny_config, monkeypatch):
     monkeypatch.setattr(compiling, "narrow_attention", lambda width: None)
-    learner, found = losses(tiny_config())
-    assert not learner.hardware.own_attention
+    trainer, found = losses(tiny_config())
+    assert not trainer.hardware.own_attention
     assert torch.equal(found, losses(tiny_config("train.compile=none"))[1])
 
 
 def test_a_run_that_began_on_pytorchs_kernel_stays_on_it(tiny_config):
     hardware = {"device": "cpu", "precision": "float32", "threads": 1, "name": "Another"}
-    checkpoint = Checkpoint(0, 0.0, hardware, [], restore(tiny_config(), None).state())
-    assert not restore(tiny_config(), checkpoint).hardware.own_attention
+    checkpoint = Checkpoint(0, 0.0, hardware, [], Trainer.restore(tiny_config(), None).state())
+    assert not Trainer.restore(tiny_config(), checkpoint).hardware.own_attention
 
 
 @needs_compiler
 @pytest.mark.usefixtures("unchecked_shapes")
 def test_a_compiled_model_trains_as_the_plain_one_does(tiny_config, device):
     keys = f"device={device}", "model.layers=1"
-    learner, found = losses(tiny_config(*keys, "train.compile=model"), 5)
-    assert learner._forward._compiled is not None
+    trainer, found = losses(tiny_config(*keys, "train.compile=model"), 5)
+    assert trainer._forward._compiled is not None
     assert_close(found, losses(tiny_config(*keys), 5)[1], atol=1e-4, rtol=1e-4)
 
 
@@ -106,14 +106,14 @@ def test_the_detector_sees_a_wait():
 def test_a_step_never_waits_for_the_device(words, device):
     recipe, *keys = words.split()
     small = ["model.width=16", "train.batch_size=4", f"device={device}"]
-    learner = restore(load_config(recipe, [*keys, *small]), None)
-    learner.step(1)  # It moves the task's tables to the device.
+    trainer = Trainer.restore(load_config(recipe, [*keys, *small]), None)
+    trainer.step(1)  # It moves the task's tables to the device.
     with Waits() as waits:
-        learner.step(2)
+        trainer.step(2)
     assert waits.found == []
     if device == "cuda":
         torch.cuda.set_sync_debug_mode("error")
         try:
-            learner.step(3)
+            trainer.step(3)
         finally:
             torch.cuda.set_sync_debug_mode("default")

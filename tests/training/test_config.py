@@ -133,8 +133,8 @@ def test_the_default_folder_follows_the_command():
     )
 
 
-def test_the_defaults_are_the_first_edition_of_grok(tmp_path):
-    assert from_file(tmp_path, "seed: 0") == load_config("grok", first_edition=True)
+def test_the_defaults_are_grok_short(tmp_path):
+    assert from_file(tmp_path, "seed: 0") == load_config("grok-short")
 
 
 def test_every_key_is_documented():

@@ -9,7 +9,8 @@ from iclscope import load_model, load_readings
 from iclscope.errors import UserError
 from iclscope.runs.folder import RunFolder
 from iclscope.seeds import stream
-from iclscope.training.opening import build_task, stored_config
+from iclscope.training.config import build_task
+from iclscope.training.resuming import stored_config
 
 STORED = Path(__file__).parents[1] / "runs/format-1"
 

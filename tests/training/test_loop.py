@@ -32,9 +32,9 @@ class InterruptAt:
 
 @pytest.fixture
 def run(tmp_path):
-    def run(config, name, observer=None):
+    def run(config, name, callback=None):
         folder = RunFolder(tmp_path / name)
-        train(config, folder, observer)
+        train(config, folder, callback)
         return folder
 
     return run
@@ -93,7 +93,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome,
         except OSError:
             monkeypatch.setattr(os, "fsync", fsync)
         assert outcome(run(config, f"full-{allowed}")) == expected
-    assert allowed == 2 + 3 * 4 + 2  # Config and set-up, four files a reading, and two probes.
+    assert allowed == 2 + 3 * 7 + 2  # Config and set-up, seven files a reading, and two probes.
 
 
 def test_a_resumed_run_keeps_its_measured_precision_and_threads(tiny_config, run, monkeypatch):

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import iclscope
 from iclscope.auditing.data import Dataset, read_dataset, set_aside
 from iclscope.auditing.design import Design, draw_design
 from iclscope.auditing.folder import AuditFolder
@@ -23,6 +22,7 @@ from iclscope.llm.scorer import Scorer
 from iclscope.llm.tokens import Encoder
 from iclscope.report.audit.advice import advice, cautions
 from iclscope.report.audit.page import write_audit
+from iclscope.version import __version__
 
 SHOTS = 16
 
@@ -161,7 +161,7 @@ def audit(
             "laplace_inputs": measured.laplace_inputs,
             "device": str(model.device),
             "dtype": str(model.dtype).removeprefix("torch."),
-            "version": iclscope.__version__,
+            "version": __version__,
         }
         summary |= {"advice": advice(summary), "notes": cautions(summary) + notes}
         rows = _rows(dataset, questions)

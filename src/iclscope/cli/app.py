@@ -8,13 +8,14 @@ from typing import Annotated
 import typer
 
 import iclscope
-from iclscope.cli import display, oracle, theory
+from iclscope.cli import oracle, theory
 from iclscope.cli.audit import audit
 from iclscope.cli.export import export
 from iclscope.cli.reproduce import reproduce
 from iclscope.cli.runs import probe, run, show
 from iclscope.cli.sweep import sweep
 from iclscope.errors import UserError
+from iclscope.terminal import say
 
 app = typer.Typer(
     help="See when a model starts to learn in context, and how sure it is.",
@@ -76,5 +77,5 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    display.say(f"Error: {message}")
+    say(f"Error: {message}")
     sys.exit(status)

@@ -10,6 +10,7 @@ import typer
 
 from iclscope.cli import display
 from iclscope.cli.output import AsJson, emit, resumable
+from iclscope.terminal import say
 
 _DATA, _PROMPT, _STUDY, _MODEL = "Data", "Prompt", "What is tried", "Model"
 _ASCII = str.maketrans("−“”", '-""')
@@ -107,7 +108,7 @@ def audit(
             batch_size=batch_size,
             trust_remote_code=trust_remote_code,
             progress=progress,
-            say=display.say,
+            say=say,
         )
     emit(as_json, result.summary, _print)
 
@@ -135,7 +136,7 @@ def _progress() -> Iterator[Callable[[int, int, float], None]]:
         bar.start()
 
     try:
-        yield show if console.is_terminal else in_lines(display.say)
+        yield show if console.is_terminal else in_lines(say)
     finally:
         if bar.live.is_started:
             bar.stop()

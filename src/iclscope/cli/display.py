@@ -1,13 +1,9 @@
 """Lines, paragraphs and tables, as the terminal shows them."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-
-def say(message: str) -> None:
-    """A line on standard error, which leaves standard output to the result."""
-    print(printable(message), file=sys.stderr, flush=True)
+from iclscope.terminal import printable
 
 
 def print_table(
@@ -32,8 +28,3 @@ def paragraph(text: str, style: str | None = None) -> None:
     from rich.console import Console
 
     Console(markup=False, emoji=False, highlight=False).print(printable(text), style=style)
-
-
-def printable(text: str) -> str:
-    """Text from a file or a path must not reach the terminal as control codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from iclscope.cli.display import printable, say
 from iclscope.cli.output import AsJson, Overrides, emit
 from iclscope.errors import UserError
 from iclscope.files.folders import is_foreign
+from iclscope.terminal import printable, say
 
 
 def export(

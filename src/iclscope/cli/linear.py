@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from iclscope.cli.display import paragraph, print_table, printable
+from iclscope.cli.display import paragraph, print_table
 from iclscope.cli.oracle import Encoding
 from iclscope.cli.output import AsJson, emit
 from iclscope.errors import UserError
+from iclscope.terminal import printable
 
 _EVENTS = {
     "training_peak": "training EU peaks",

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from iclscope.cli.display import paragraph, print_table, printable, say
+from iclscope.cli.display import paragraph, print_table
 from iclscope.cli.output import AsJson, emit
 from iclscope.errors import UserError
 from iclscope.report.words import metric
+from iclscope.terminal import printable, say
 
 app = typer.Typer(help="Score data with an exact Bayesian predictor.", no_args_is_help=True)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from iclscope.cli.display import say
+from iclscope.terminal import say
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Overrides = Annotated[

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from iclscope.cli.display import paragraph, print_table, printable, say
+from iclscope.cli.display import paragraph, print_table
 from iclscope.cli.output import AsJson, Overrides, emit, resumable
 from iclscope.cli.sweep import Address, DryRun, Gpus, On, Slurm, Threads, Workers, print_plan
 from iclscope.sweeps.placement import Placement
+from iclscope.terminal import printable, say
 
 
 def reproduce(
@@ -48,14 +49,14 @@ def reproduce(
         emit(as_json, {"studies": listed, "claims": []}, _print_list)
         return
     from iclscope.hardware import keep_freed_memory
-    from iclscope.studies.conduct import conduct
+    from iclscope.studies.reproduce import reproduce as run_study
 
     flags = {"seeds": seeds, "data": data, "model": model, "limit": limit, "device": device}
     options = {name: value for name, value in flags.items() if value is not None}
     keep_freed_memory()
     placement = Placement(on.lower(), workers, threads, gpus, address, slurm or ())
     with resumable():
-        record = conduct(
+        record = run_study(
             study, scale, out.expanduser(), options, overrides or (), say, placement, dry_run
         )
     emit(as_json, record, print_plan if dry_run else _print_claims)

@@ -1,28 +1,13 @@
-"""A run's result and its probes, as a record and in the terminal."""
+"""A run's result and its probes, in the terminal."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from iclscope.cli.display import paragraph, print_table, printable
+from iclscope.cli.display import paragraph, print_table
 from iclscope.report.words import duration, metric
-
-if TYPE_CHECKING:
-    from iclscope.runs.folder import Run, RunFolder
+from iclscope.terminal import printable
 
 _METRICS = {"accuracy": "accuracy", "loss": "loss", "aleatoric": "AU", "epistemic": "EU"}
-
-
-def run_record(run: "Run", folder: "RunFolder") -> dict[str, Any]:
-    from iclscope.report.findings import finding
-
-    found = finding(run)
-    return {
-        **run.summary,
-        "finding": str(found),
-        "caveats": found.caveats,
-        "dir": str(folder.path),
-        "report": str(folder.report) if folder.report.exists() else None,
-    }
 
 
 def print_run(record: dict[str, Any]) -> None:
@@ -64,9 +49,7 @@ def _print_metrics(
     """Real-valued answers have no accuracy, so their exact predictors are shown by loss."""
     labelled = list(rows)
     first = labelled[0][1]
-    names = [name for name in _METRICS if name != "accuracy" or first[name] is not None]
-    if "doubt" in first:  # A Monitor's run, which has no labels.
-        names = ["doubt", "aleatoric", "epistemic"]
+    names = [name for name in (*_METRICS, "doubt") if first.get(name) is not None]
 
     def cells(label: str, row: dict[str, Any]) -> list[str]:
         references = (row["references"][name] for name in exact)

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from iclscope.cli.display import paragraph, print_table, printable, say
+from iclscope.cli.display import paragraph, print_table
 from iclscope.cli.output import AsJson, emit, resumable
 from iclscope.errors import UserError
 from iclscope.report.words import duration, metric
 from iclscope.settings import spelled
 from iclscope.sweeps.placement import Placement
+from iclscope.terminal import printable, say
 
 Entry = dict[str, Any]
 
@@ -53,13 +54,13 @@ def sweep(
     """Train every combination of some settings. The same command again resumes."""
     placement = Placement(on.lower(), workers, threads, gpus, address, slurm or ())
     from iclscope.sweeps.grid import expand
-    from iclscope.sweeps.sweep import check_folder, rehearse, run_sweep
+    from iclscope.sweeps.sweep import check_folder, plan_sweep, run_sweep
 
     folder = (out or Path("sweeps", Path(source).stem)).expanduser()
     check_folder(folder)
     cells = expand(source, grid or (), folder / "runs", reports, say)
     if dry_run:
-        emit(as_json, rehearse(cells, placement), print_plan)
+        emit(as_json, plan_sweep(cells, placement), print_plan)
         return
     with resumable():
         record = run_sweep(cells, placement, folder, say)

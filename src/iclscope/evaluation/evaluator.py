@@ -11,7 +11,7 @@ from torch import Tensor
 from iclscope.evaluation.metrics import AnswerKey, Metrics, Prediction, uncertainty_metrics
 from iclscope.likelihoods import Likelihood
 from iclscope.posteriors.base import Posterior
-from iclscope.prompts import Tokens
+from iclscope.prompts import Query, Tokens
 from iclscope.seeds import derive
 
 
@@ -34,7 +34,7 @@ class Evaluator:
     """Scores a posterior on cases, or with no posterior a predictor alone. It changes no weight.
 
     `predictor` takes a case's batch. With a posterior it is only asked for the metrics that need
-    every answer of a prompt, and is then given tokens.
+    every answer of a prompt.
     """
 
     likelihood: Likelihood
@@ -71,7 +71,8 @@ class Evaluator:
         return Prediction.of(self.likelihood, split, point)
 
     def _every_answer(self, tokens: Tokens, case: Case) -> Tensor:
-        assert self.predictor is not None
-        first = case.batches[0].tokens
-        parts = tokens.to(first.device).split(len(first))
-        return Prediction.join(map(self.predictor, parts)).point
+        """A predictor of the query alone gives that one."""
+        queries = [Query(part, False) for part in tokens.split(len(case.batches[0].tokens))]
+        parts = (self.predictor(q) if self.predictor else self._predict(q, 0) for q in queries)
+        points = torch.cat([part.point.cpu() for part in parts])
+        return points if self.likelihood.defined(points).ndim == 2 else points[:, None]

@@ -5,8 +5,8 @@ import os
 import shlex
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -58,8 +58,15 @@ def narrow_attention(head_width: int) -> Attend | None:
     if head_width > _WIDEST:
         return None
     for threading in (["-fopenmp"], []):
-        with suppress(OSError, ValueError, subprocess.SubprocessError):
+        try:
             return partial(_attend_narrowly, _build([f"-DD={head_width}", *threading]), head_width)
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            reason = "it failed" if isinstance(error, subprocess.SubprocessError) else error
+    warnings.warn(
+        f"The C compiler did not build the quicker attention kernel ({reason}), so PyTorch's is "
+        "used. Install a compiler or name it in CC, or set train.compile=none.",
+        stacklevel=2,
+    )
     return None
 
 

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from iclscope.models.config import ModelConfig
+from iclscope.models.config import ModelConfig, check_layout
 from iclscope.models.embedding import Embedding, Projection
 from iclscope.prompts import Layout, Tokens
 
@@ -20,6 +20,7 @@ class SequenceModel(nn.Module):
 
     def __init__(self, config: ModelConfig, layout: Layout) -> None:
         super().__init__()
+        check_layout(config, layout)
         self.config, self.layout = config, layout
 
     def forward(

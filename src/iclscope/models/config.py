@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from iclscope.errors import UserError
+from iclscope.prompts import Layout
 from iclscope.settings import bounded
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    kind: Literal["transformer", "lstm"] = "transformer"
+    kind: str = "transformer"
     layers: int = bounded(2, at_least=1, at_most=256)
     width: int = bounded(64, at_least=2, at_most=16384)
     heads: int = bounded(8, at_least=1)
@@ -33,14 +34,6 @@ class ModelConfig:
                 "context. Raise model.layers, or leave model.first_attention out."
             )
 
-    def check_real(self) -> None:
-        """Refuse what cannot be built for real-valued answers."""
-        if self.tied:
-            raise UserError(
-                "model.tied=true shares a table of answers, and real numbers have none. "
-                "Leave model.tied out."
-            )
-
     @property
     def block_weights(self) -> int:
         if self.kind == "lstm":
@@ -51,3 +44,11 @@ class ModelConfig:
     @property
     def head_width(self) -> int:
         return self.width // self.heads
+
+
+def check_layout(config: ModelConfig, layout: Layout) -> None:
+    if config.tied and layout.real:
+        raise UserError(
+            "model.tied=true shares a table of answers, and real numbers have none. "
+            "Leave model.tied out."
+        )

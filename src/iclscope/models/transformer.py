@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Complex, Float, Int
 from torch import Tensor, nn
 
-from iclscope.models.attention import Attend, attend
+from iclscope.models.attention import Attend, Keys, Queries, attend
 from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Embedding, Stream, make_embedding
@@ -40,13 +40,32 @@ class Transformer(SequenceModel):
     def features(
         self, tokens: Tokens, query_only: bool = False
     ) -> Float[Tensor, "batch answers width"]:
-        x, turns, lookup = self.embedding(tokens), None, self._lookup(tokens)
-        if self.config.positions == "rotary":
-            turns = rotations(x.shape[1], self.config.head_width, x.device)
+        x, lookup = self.embedding(tokens), self._lookup(tokens)
+        turns = self._turns(x)
         *early, last = self.blocks
         for block in early:
             x, lookup = block(x, turns, _ALL, lookup), None
         return self.norm(last(x, turns, _LAST if query_only else self.layout.answers))
+
+    @torch.no_grad()
+    def attention(self, tokens: Tokens) -> Float[Tensor, "layers batch heads length length"]:
+        """How much each position attends to each, in every layer that has attention."""
+        patterns = []
+
+        def recording(q: Queries, k: Keys, v: Keys, keep: slice) -> Queries:
+            scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+            patterns.append((scores + torch.full_like(scores, -torch.inf).triu(1)).softmax(-1))
+            return torch.einsum("bhqk,bkhd->bqhd", patterns[-1], v)
+
+        x = self.embedding(tokens)
+        turns = self._turns(x)
+        for block in self.blocks:
+            x = block(x, turns, _ALL, kernel=recording)
+        return torch.stack(patterns)
+
+    def _turns(self, x: Stream) -> Turns | None:
+        rotary = self.config.positions == "rotary"
+        return rotations(x.shape[1], self.config.head_width, x.device) if rotary else None
 
     def _lookup(self, tokens: Tokens) -> Lookup | None:
         """Where the first block's input is rows of a small table, it can project just the table."""
@@ -74,12 +93,17 @@ class Block(nn.Module):
         self.down = nn.Linear(hidden, width, bias=False)
 
     def forward(
-        self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None = None
+        self,
+        x: Stream,
+        turns: Turns | None,
+        keep: slice,
+        lookup: Lookup | None = None,
+        kernel: Attend | None = None,
     ) -> Float[Tensor, "batch kept width"]:
         """The block's output at the positions `keep`, which attend to all that precede them."""
         kept = x if keep == _ALL else x[:, keep]
         if self.attends:
-            kept = kept + self._attention(x, turns, keep, lookup)
+            kept = kept + self._attention(x, turns, keep, lookup, kernel or self.attend)
         # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
         h = _cast_once(self.mlp_norm(kept).flatten(0, 1))
         if self.gated:
@@ -88,7 +112,7 @@ class Block(nn.Module):
         return kept + self.down(self.up(h).relu_()).view_as(kept)
 
     def _attention(
-        self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None
+        self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None, kernel: Attend
     ) -> Float[Tensor, "batch kept width"]:
         if lookup:
             rows, h = lookup[0], self.attention_norm(lookup[1])
@@ -99,7 +123,7 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in parts)
         if turns is not None:
             q, k = rotate(q, turns[keep]), rotate(k, turns)
-        return self.mix(self.attend(q, k, v, keep).flatten(2))
+        return self.mix(kernel(q, k, v, keep).flatten(2))
 
 
 def _cast_once(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

@@ -14,10 +14,11 @@ from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
 from iclscope.files.folders import is_foreign
 from iclscope.files.locking import sole_writer
-from iclscope.report.figures.shared import column
+from iclscope.report.figures import column
 from iclscope.report.findings import finding
 from iclscope.report.style import PALETTE, WIDTH, remove_figure, render, save_figure, styled
-from iclscope.runs.folder import Run, RunFolder, distinct_names
+from iclscope.report.words import TERMS, terms_of
+from iclscope.runs.folder import Results, RunFolder, distinct_names
 from iclscope.runs.formats import read_record, write_record
 from iclscope.settings import flatten
 
@@ -25,23 +26,10 @@ _RECORD = "comparison.json"
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
 _MAX_RUNS = len(PALETTE) * len(_DASHES)
 _LABEL = 44  # Characters of a name that a legend has room for.
-# Entropies and variances share no axis, so each kind of answer has a figure of its own.
-_PANELS = {
-    "classes": {
-        "accuracy": "Accuracy",
-        "loss": "Loss (nats)",
-        "epistemic": "EU (nats)",
-        "aleatoric": "AU (nats)",
-    },
-    "numbers": {
-        "loss": "Squared error",
-        "epistemic": "EU (variance)",
-        "aleatoric": "AU (variance)",
-    },
-}
+_PANELS = ("accuracy", "loss", "epistemic", "aleatoric")
 
 
-def write_comparison(folders: Sequence[RunFolder], runs: Sequence[Run], out: Path) -> Path:
+def write_comparison(folders: Sequence[RunFolder], runs: Sequence[Results], out: Path) -> Path:
     """Write the page and its figures into `out`, and return the page. The runs are only read."""
     if len(runs) > _MAX_RUNS:
         raise UserError(
@@ -62,9 +50,11 @@ def write_comparison(folders: Sequence[RunFolder], runs: Sequence[Run], out: Pat
     with sole_writer(out, "comparison"), styled():
         write_record(out / _RECORD, {"runs": [str(folder.path) for folder in folders]})
         images = {}
-        for kind, panels in _PANELS.items():
-            lines = {i: run for i, run in enumerate(runs) if run.real == (kind == "numbers")}
+        # Entropies and variances share no axis, so each kind of answer has a figure of its own.
+        for kind, terms in {terms.answers: terms for terms in TERMS.values()}.items():
+            lines = {i: run for i, run in enumerate(runs) if terms_of(run).answers == kind}
             if lines:
+                panels = {metric: terms.labels[metric] for metric in _PANELS}
                 images[kind] = save_figure(_figure(lines, labels, panels), out / "figures", kind)
             else:
                 remove_figure(out / "figures", kind)
@@ -73,18 +63,18 @@ def write_comparison(folders: Sequence[RunFolder], runs: Sequence[Run], out: Pat
     return out / "report.html"
 
 
-def _entry(name: str, folder: RunFolder, run: Run, out: Path) -> dict[str, Any]:
+def _entry(name: str, folder: RunFolder, run: Results, out: Path) -> dict[str, Any]:
     place = Path(os.path.relpath(folder.report.resolve(), out.resolve())).as_posix()
     return {
         "name": name,
         "link": quote(place) if folder.report.exists() else None,
         "summary": run.summary,
-        "last": run.summary["final"][run.setup["task"]["held_out"]],
+        "last": run.last,
         "finding": finding(run),
     }
 
 
-def _differing(runs: Sequence[Run]) -> dict[str, list[str]]:
+def _differing(runs: Sequence[Results]) -> dict[str, list[str]]:
     """Each run's value of every key that is not the same in all."""
     configs = [flatten(run.config) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
@@ -102,7 +92,7 @@ def _labels(names: Sequence[str], keys: dict[str, list[str]]) -> list[str]:
     return [f"{number}: {name}" for number, name in enumerate(short, 1)]
 
 
-def _figure(runs: dict[int, Run], labels: Sequence[str], panels: dict[str, str]) -> Figure:
+def _figure(runs: dict[int, Results], labels: Sequence[str], panels: dict[str, str]) -> Figure:
     """Each run's held-out readings. A panel that no run has values for is left out."""
     rows = {i: run.rows_of(run.setup["task"]["held_out"]) for i, run in runs.items()}
     shown = [m for m in panels if any(np.isfinite(column(r, m)).any() for r in rows.values())]

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from iclscope.errors import UserError
-from iclscope.report.figures.shared import note_departures, step_axis
+from iclscope.report.figures import note_departures, step_axis
 from iclscope.report.style import (
     BLUE,
     DASHED,
@@ -21,7 +21,7 @@ from iclscope.report.style import (
     save_figure,
     styled,
 )
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.theory import linear
 from iclscope.theory.delay import Delay, gaussian_design, peak_delay, transitions
 
@@ -32,9 +32,9 @@ _SIDES = {"training": GREY, "population": BLUE}
 _DOTS: dict[str, Any] = {"linestyle": "none", "marker": "o", "markersize": 3}
 
 
-def write_figures(delay: Delay, seed: int, run: Run | None, folder: Path) -> list[Path]:
+def write_figures(delay: Delay, seed: int, run: Results | None, folder: Path) -> list[Path]:
     """Each as a PDF, which is returned, and a PNG."""
-    if run and (run.real or run.monitored):
+    if run and not run.has("accuracy"):
         raise UserError(f"{run.name} has no accuracy to draw. Pass a run of grok as --beside.")
     with styled():
         drawn = {"linear": four_panels(delay, seed)}
@@ -79,7 +79,7 @@ def four_panels(delay: Delay, seed: int) -> Figure:
     return figure
 
 
-def beside(delay: Delay, run: Run) -> Figure:
+def beside(delay: Delay, run: Results) -> Figure:
     """Only the shapes compare: the two have different clocks, and different meanings of EU."""
     figure, task = Figure(figsize=(WIDTH, 4.6)), run.setup["task"]
     (ours, theirs), (our_eu, their_eu) = figure.subplots(2, 2, sharex="col")

@@ -1,67 +1,45 @@
-"""`report.html`, one file that needs no network, and its figures as files for a paper."""
+"""A run's `report.html`, one file that needs no network, and its figures as files for a paper.
+
+There is one report. Each figure, row and sentence is there if the folder holds its metrics.
+"""
+
+from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from iclscope.errors import UserError, suggestion
 from iclscope.evaluation import phases
 from iclscope.files.atomic import write_atomically
-from iclscope.report.figures import classes, monitored, regression, shared
-from iclscope.report.findings import finding, kind_of
-from iclscope.report.style import render, save_figure, styled
-from iclscope.runs.folder import Run, RunFolder
+from iclscope.report.figures import figures_of
+from iclscope.report.findings import finding
+from iclscope.report.style import render, save_figure, showable, styled
+from iclscope.report.words import terms_of
+from iclscope.runs.folder import Results, RunFolder
 from iclscope.settings import flatten
 
 
-def write_report(run: Run, folder: RunFolder) -> None:
-    kind = kind_of(run)
+def write_report(run: Results, folder: RunFolder) -> None:
+    write_atomically(folder.report, render_report(run, folder.figures))
+
+
+def render_report(run: Results, files: Path | None = None) -> str:
+    """The page. Its figures are also saved in the folder `files`."""
     with styled():
-        drawn = _FIGURES[kind](run)
-        if any(row.get("memorisation") is not None for row in run.rows):
-            drawn["position"] = shared.position(run)
-        images = {name: save_figure(figure, folder.figures, name) for name, figure in drawn.items()}
-    page = render(
-        f"{kind}.html.jinja",
+        images = {name: save_figure(draw(), files, name) for name, draw in figures_of(run).items()}
+    return render(
+        "run.html.jinja",
         run=run,
         task=run.setup["task"],
+        terms=terms_of(run),
         images=images,
         finding=finding(run),
-        rule=run.setup["thresholds"] if run.monitored else phases,
+        phases=phases,
         config=flatten(run.config),
     )
-    write_atomically(folder.report, page)
 
 
-def _class_figures(run: Run) -> dict[str, Figure]:
-    drawn = {"trajectory": classes.trajectory(run), "splits": classes.splits(run)}
-    if "sequence_loss" in run.rows[0]:
-        drawn["distance"] = classes.distance(run)
-    for kind in run.probes:
-        drawn[f"probe-{kind}"] = classes.grid(run) if kind == "grid" else classes.probe(run, kind)
-    return drawn
-
-
-def _custom_figures(run: Run) -> dict[str, Figure]:
-    if run.real:
-        drawn = _real_figures(run)
-        return {"loss": drawn.pop("trajectory"), **drawn}
-    drawn = {"loss": regression.trajectory(run), "trajectory": classes.trajectory(run)}
-    return drawn | {f"probe-{kind}": classes.probe(run, kind) for kind in run.probes}
-
-
-def _real_figures(run: Run) -> dict[str, Figure]:
-    drawn = {
-        "trajectory": regression.trajectory(run),
-        "uncertainty": regression.uncertainty(run),
-    }
-    return drawn | {f"probe-{kind}": regression.probe(run, kind) for kind in run.probes}
-
-
-def _monitored_figures(run: Run) -> dict[str, Figure]:
-    return {"trajectory": monitored.trajectory(run)}
-
-
-_FIGURES = {
-    "classes": _class_figures,
-    "custom": _custom_figures,
-    "monitored": _monitored_figures,
-    "regression": _real_figures,
-}
+def draw_figure(run: Results, name: str) -> Figure:
+    if name not in (figures := figures_of(run)):
+        raise UserError(f"{name} is not a figure of this run. {suggestion(name, figures)}")
+    with styled():
+        return showable(figures[name]())

@@ -87,13 +87,21 @@ def footnote(figure: Figure, text: str) -> None:
     figure.supxlabel(text, fontsize=6.5, color="#666666")
 
 
-def save_figure(figure: Figure, folder: Path, name: str) -> str:
-    """Write `name.pdf` and `name.png`, and return the SVG in base64, for a page."""
+def save_figure(figure: Figure, folder: Path | None, name: str) -> str:
+    """Return the SVG in base64, for a page. In `folder`, write `name.pdf` and `name.png`."""
     image = base64.b64encode(_encode(figure, "svg")).decode()
     figure.set_layout_engine("none")  # Laid out once, for all three formats.
-    for suffix in _PRINTED:
-        write_atomically(folder / f"{name}.{suffix}", _encode(figure, suffix))
+    if folder:
+        for suffix in _PRINTED:
+            write_atomically(folder / f"{name}.{suffix}", _encode(figure, suffix))
     return image
+
+
+def showable(figure: Figure) -> Figure:
+    """With its ticks made in the present style, and able to show itself in a notebook."""
+    figure.draw_without_rendering()
+    vars(figure)["_repr_png_"] = lambda: _encode(figure, "png")
+    return figure
 
 
 def remove_figure(folder: Path, name: str) -> None:

@@ -16,6 +16,7 @@ from iclscope.files.locking import LOCK, sole_writer
 from iclscope.files.yaml_file import read_settings
 from iclscope.runs import formats
 from iclscope.runs.formats import Row
+from iclscope.runs.migrations import complete_setup
 
 _LITTER = {LOCK, f".config.yaml{PARTIAL}", ".DS_Store"}
 _SETUP = ("task", "references", "departures", "hardware", "versions", "weights", "posterior")
@@ -24,7 +25,7 @@ _ROW = ("step", "split", "prompts", "accuracy", "aleatoric", "epistemic", "epist
 
 
 @dataclass(frozen=True)
-class Run:
+class Results:
     """All that was measured, which is all that a report may read."""
 
     name: str
@@ -35,60 +36,56 @@ class Run:
     probes: dict[str, dict[str, Any]]
 
     @property
-    def real(self) -> bool:
-        """Whether the answers are real numbers, which have no accuracy."""
-        if self.monitored:
-            return self.config["monitor"]["likelihood"] == "gaussian"
-        return self.rows[0]["accuracy"] is None
+    def last(self) -> Row:
+        """The latest reading of the held-out split."""
+        return self.summary["final"][self.setup["task"]["held_out"]]
 
     @property
-    def monitored(self) -> bool:
-        """Whether a `Monitor` wrote it, of somebody's own model and with no labels."""
-        return "monitor" in self.config
+    def score(self) -> str:
+        """The metric to judge it by: the accuracy, or the loss where there is none."""
+        return "accuracy" if self.has("accuracy") else "loss"
 
-    @property
-    def custom(self) -> bool:
-        """Whether its task was a user's own class."""
-        return "task_sha256" in self.setup
-
-    def distance_to(self, predictor: str) -> str:
-        """The metric that says how far the model is from an exact predictor."""
-        return f"{'distance' if self.real else 'kl'}_{predictor}"
+    def has(self, metric: str) -> bool:
+        """Whether any split's latest reading holds a value of it."""
+        return any(row.get(metric) is not None for row in self.summary["final"].values())
 
     def rows_of(self, split: str) -> list[Row]:
         return [row for row in self.rows if row["split"] == split]
 
     def series(self, split: str, metric: str) -> list[Any]:
-        return [row[metric] for row in self.rows_of(split)]
+        return [row.get(metric) for row in self.rows_of(split)]
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        """`path` is for messages. A change of working directory does not move the files."""
+        self.path, self._root = path, path.absolute()
+        self.rebuild = "Rebuild it with: " + shlex.join(
+            ["iclscope", "run", str(path / "config.yaml"), "--out", str(path)]
+        )
+        path = self._root
         self.config_file = path / "config.yaml"
         self.checkpoints = path / "checkpoints"
+        self.weights = path / "weights"
         self.figures = path / "figures"
         self.report = path / "report.html"
         self._setup = path / "setup.json"
         self._metrics = path / "metrics.jsonl"
         self._summary = path / "summary.json"
         self._probes = path / "probes"
-        self.rebuild = "Rebuild it with: " + shlex.join(
-            ["iclscope", "run", str(self.config_file), "--out", str(path)]
-        )
         self._written: tuple[Sequence[Row], int, int] = (), 0, 0  # Rows, their number and bytes.
         self._discard = f"Delete any copy that is there. {self.rebuild}"
 
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Hold the folder against other writers."""
-        foreign = {entry.name for entry in self.path.glob("*")} - _LITTER
-        if self.path.is_file() or (foreign and not self.config_file.exists()):
+        foreign = {entry.name for entry in self._root.glob("*")} - _LITTER
+        if self._root.is_file() or (foreign and not self.config_file.exists()):
             raise UserError(
                 f"{self.path} exists and is not a run folder. Pass a new or empty one as --out."
             )
-        self.path.mkdir(parents=True, exist_ok=True)
-        with sole_writer(self.path, "process"):
+        self._root.mkdir(parents=True, exist_ok=True)
+        with sole_writer(self._root, "process"):
             yield
 
     def write_config(self, config: Mapping[str, Any]) -> None:
@@ -124,6 +121,29 @@ class RunFolder:
     def read_setup(self) -> dict[str, Any]:
         return formats.read_record(self._setup, _SETUP, self._discard)
 
+    def setup_so_far(self) -> dict[str, Any]:
+        """Empty if there is none that can be read."""
+        try:
+            return self.read_setup()
+        except UserError:
+            return {}
+
+    def finished_steps(self) -> int | None:
+        """The step at which the run ended, if it did and its readings are whole."""
+        try:
+            summary, _ = self.read_readings()
+        except UserError:
+            return None
+        return summary["steps"] if summary["steps"] == summary["planned_steps"] else None
+
+    def check_in_place(self) -> None:
+        """Writing on would begin a second folder, with half of the run in each."""
+        if not self.config_file.exists():
+            raise UserError(
+                f"{self.path} was moved or deleted during the run, which has stopped. If it was "
+                "moved, repeat the command with its new place as --out, to resume."
+            )
+
     def write_setup(self, setup: Mapping[str, Any]) -> None:
         formats.write_record(self._setup, setup)
 
@@ -138,19 +158,25 @@ class RunFolder:
         formats.write_record(self._summary, summary)
         self._written = rows, len(rows), size + len(content)
 
-    def has_probe(self, kind: str) -> bool:
-        return (self._probes / f"{kind}.json").exists()
+    def has_probe(self, kind: str, step: int) -> bool:
+        try:
+            return (
+                formats.read_record(self._probes / f"{kind}.json", (), "").get("step", step) == step
+            )
+        except UserError:
+            return False
 
     def write_probe(self, probe: Mapping[str, Any]) -> None:
+        self.check_in_place()
         formats.write_record(self._probes / f"{probe['probe']}.json", probe)
 
-    def read(self) -> Run:
+    def read(self) -> Results:
         """Safe while the run is being written: rows that are ahead of the summary are left out."""
         with as_written([self]):
             return self._read()
 
-    def _read(self) -> Run:
-        config = self.read_config()
+    def read_readings(self) -> tuple[dict[str, Any], list[Row]]:
+        """The summary and the rows."""
         summary = formats.read_record(self._summary, _SUMMARY, self.rebuild)
         lines = formats.read_stored(self._metrics, self.rebuild).splitlines(keepends=True)
         if lines and not lines[-1].rstrip().endswith(b"}"):  # It is being written.
@@ -163,11 +189,19 @@ class RunFolder:
         rows = [row for row in rows if row["step"] <= summary["steps"]]
         if any(row not in rows[-len(summary["final"]) :] for row in _final_rows(summary)):
             raise formats.damaged(self._metrics, self.rebuild)
+        return summary, rows
+
+    def _read(self) -> Results:
+        config, (summary, rows) = self.read_config(), self.read_readings()
         probes = {
             path.stem: formats.read_record(path, ("label", "split", "rows"), self._discard)
             for path in sorted(self._probes.glob("[!.]*.json"))
         }
-        return Run(self.path.resolve().name, config, self.read_setup(), summary, rows, probes)
+        # A run that trains on has no probes of its present weights until it ends again.
+        step = summary["planned_steps"]
+        probes = {kind: probe for kind, probe in probes.items() if probe.get("step", step) == step}
+        complete_setup(setup := self.read_setup(), config)
+        return Results(self._root.resolve().name, config, setup, summary, rows, probes)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Row = dict[str, Any]
 
@@ -24,9 +24,9 @@ def check_version(version: object, path: Path) -> None:
             f"{path} has no valid format_version, so iclscope did not write it as it stands. "
             "Check the path, or restore the file from a copy."
         )
-    if str(version) != str(FORMAT_VERSION):
+    if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise NewerFormatError(
-            f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}. "
+            f"{path} has format_version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade iclscope to open it."
         )
 

@@ -32,7 +32,7 @@ class Request:
     dry_run: bool = False
 
 
-class Rehearsed(Exception):
+class DryRun(Exception):
     """Ends a dry run at the point where the study would start to train."""
 
     def __init__(self, plan: dict[str, Any]) -> None:

@@ -1,24 +1,29 @@
 """The training runs behind a study. Each is an ordinary run folder."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
 
 from iclscope.errors import UserError
+from iclscope.models import model_config
 from iclscope.report.findings import departures_of
-from iclscope.runs.folder import Run, RunFolder
-from iclscope.settings import flatten
-from iclscope.studies.base import Rehearsed, Request
+from iclscope.runs.folder import Results, RunFolder
+from iclscope.runs.migrations import FORMERLY
+from iclscope.studies.base import DryRun, Request
 from iclscope.sweeps.grid import cells_of
 from iclscope.sweeps.jobs import Job
-from iclscope.sweeps.sweep import rehearse, run_sweep
+from iclscope.sweeps.sweep import plan_sweep, run_sweep
 from iclscope.training.config import RunConfig
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
+from iclscope.training.resuming import reopen
+from iclscope.training.trainer import Trainer
+from iclscope.user_code import class_name, is_custom
 
 Name = TypeVar("Name")
 
 _ADJUSTABLE = {"readings.prompts"}  # The user's value outranks a study's.
+_STEMS = {now: then for then, now in FORMERLY.items()}  # So that earlier runs are found again.
 
 
 def plan(
@@ -31,27 +36,33 @@ def plan(
     """Each variant's config and folder at each seed. The user's settings outrank `base`.
 
     A folder is named for what differs from the recipe, so equal runs of two studies are one run.
-    It is the first edition, so that a retuning changes neither the runs nor their folders.
+    A backbone of the user's takes the transformer's place, without the study's keys that it lacks.
     """
+    overrides = dict.fromkeys(variants, request.overrides)
+    if is_custom(own := parse_overrides(request.overrides).get("model.kind")):
+        base, variants, overrides = _for_backbone(str(own), base, variants, request.overrides)
     varied = {
         "seed",
         "task",
         "task.family",
         *(key for settings in variants.values() for key in parse_overrides(settings)),
     }
-    if clash := (varied - _ADJUSTABLE) & parse_overrides(request.overrides).keys():
+    if (
+        clash := (varied - _ADJUSTABLE - ({"model.kind"} if is_custom(own) else set()))
+        & parse_overrides(request.overrides).keys()
+    ):
         fix = "Use --seeds." if "seed" in clash else "Leave it out."
         raise UserError(f"The study itself sets {min(clash)}. {fix}")
     device = [f"device={request.options['device']}"] if "device" in request.options else []
-    usual = flatten(asdict(load_config(recipe, first_edition=True)))
+    usual = load_config(recipe).flat()
 
-    def entry(settings: Sequence[str], seed: int) -> tuple[RunConfig, Path]:
-        keys = [*base, *settings, *request.overrides, *device, f"seed={seed}"]
-        config = load_config(recipe, keys, first_edition=True)
-        changed = [f"{k}={v}" for k, v in flatten(asdict(config)).items() if usual.get(k) != v]
-        return config, request.runs / default_folder(recipe, changed).name
+    def entry(name: Name, seed: int) -> tuple[RunConfig, Path]:
+        keys = [*base, *variants[name], *overrides[name], *device, f"seed={seed}"]
+        config = load_config(recipe, keys)
+        changed = [f"{k}={v}" for k, v in config.flat().items() if usual.get(k) != v]
+        return config, request.runs / default_folder(_STEMS.get(recipe, recipe), changed).name
 
-    return {name: [entry(settings, seed) for seed in seeds] for name, settings in variants.items()}
+    return {name: [entry(name, seed) for seed in seeds] for name in variants}
 
 
 def train_all(
@@ -64,7 +75,7 @@ def train_all(
     jobs = {path: Job(config, path, reports) for own in planned.values() for config, path in own}
     cells = cells_of(list(jobs.values()))
     if request.dry_run:
-        raise Rehearsed(rehearse(cells, request.placement))
+        raise DryRun(plan_sweep(cells, request.placement))
     record = run_sweep(cells, request.placement, request.folder, request.say)
     if failed := [run for run in record["runs"] if run["error"]]:
         raise UserError(
@@ -74,6 +85,36 @@ def train_all(
     return {name: [RunFolder(path) for _, path in own] for name, own in planned.items()}
 
 
-def departures(runs: Sequence[Run], varied: Sequence[str] = ()) -> list[str]:
+def departures(runs: Sequence[Results], varied: Sequence[str] = ()) -> list[str]:
     """How the first run departs from its paper, less the keys that the study varies."""
-    return departures_of(runs[0], but=varied)
+    kinds = {run.config["model"]["kind"] for run in runs}
+    own = [f"{class_name(k)} stands in for the transformer" for k in kinds if is_custom(k)]
+    return [*own, *departures_of(runs[0], but=[*varied, *["model.kind"] * len(own)])]
+
+
+def _for_backbone(
+    kind: str, base: Sequence[str], variants: Mapping[Name, Sequence[str]], typed: Sequence[str]
+) -> tuple[list[str], dict[Name, list[str]], dict[Name, Sequence[str]]]:
+    """The base, each variant, and the user's keys for it. A key that the variants differ in stays,
+    so that a class without it is refused. A variant of another architecture is left as it is."""
+    keys = {f"model.{field.name}" for field in fields(model_config(kind))}
+    shared = set.intersection(*map(set, variants.values()))
+
+    def fits(setting: str) -> bool:
+        return not setting.startswith("model.") or setting.partition("=")[0] in keys
+
+    kept: dict[Name, list[str]] = {}
+    overrides: dict[Name, Sequence[str]] = {}
+    for name, settings in variants.items():
+        if parse_overrides(settings).get("model.kind", "transformer") == "transformer":
+            kept[name] = [s for s in settings if fits(s) or s not in shared]
+            overrides[name] = typed
+        else:
+            kept[name] = list(settings)
+            overrides[name] = [s for s in typed if not s.lower().startswith("model")]
+    return list(filter(fits, base)), kept, overrides
+
+
+def reopened(request: Request, folder: RunFolder) -> Trainer:
+    """One of the study's runs, at its last weights."""
+    return reopen(folder, model=parse_overrides(request.overrides).get("model.kind"))[0]

@@ -4,13 +4,12 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from iclscope.hardware import choose_hardware
 from iclscope.sweeps.jobs import Job, step_size
 from iclscope.tasks.base import Task
-from iclscope.training.config import RunConfig
+from iclscope.training.config import RunConfig, build_task
 from iclscope.training.costs import Costs, measure_costs
 from iclscope.training.memory import check_memory
-from iclscope.training.opening import build_task
+from iclscope.training.trainer import hardware_for
 
 _MEASURED = 12  # Shapes that are timed. Each of the others is scaled from the nearest in size.
 
@@ -37,15 +36,21 @@ def estimate(jobs: Sequence[Job], threads: int) -> list[float]:
 
 def _shape(config: RunConfig, task: Task) -> Hashable:
     """All that the time of a step or a reading depends on."""
-    train, samples = config.train, (config.ivon.samples, config.laplace.samples)
-    step = (train.batch_size, train.at_once, train.optimizer, train.precision, config.device)
-    reading = (config.posterior, config.readings.prompts, config.laplace.prompts, samples)
+    train, method = config.train, config.method
+    step = (train.batch_size, train.pass_size, train.optimizer, train.precision, config.device)
+    reading = (
+        config.readings.prompts,
+        config.posterior,
+        method.passes,
+        method.prompts,
+        method.samples,
+    )
     return task.layout, replace(config.model, init_std=None), step, reading
 
 
 def _measure(config: RunConfig, task: Task, threads: int) -> Costs:
-    hardware = choose_hardware("cpu" if config.device == "cpu" else "auto", config.train.precision)
-    hardware = replace(hardware, threads=threads, own_attention=config.train.compile == "attention")
+    here = replace(config, device="cpu" if config.device == "cpu" else "auto")
+    hardware = replace(hardware_for(here), threads=threads)
     check_memory(config, task, hardware)
-    with hardware.threaded():
+    with hardware.in_use(strict=False):
         return measure_costs(config, task, hardware)

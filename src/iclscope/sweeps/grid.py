@@ -3,19 +3,19 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from iclscope.errors import UserError
-from iclscope.settings import flatten, spelled
+from iclscope.runs.folder import RunFolder
+from iclscope.settings import spelled
 from iclscope.sweeps.jobs import Job, Say
-from iclscope.training.config import RunConfig
-from iclscope.training.editions import KEPT, began_on_first_edition
-from iclscope.training.opening import build_task
-from iclscope.training.recipes import default_folder, load_config, parse_overrides
+from iclscope.training.config import RunConfig, build_task
+from iclscope.training.recipes import Request, default_folder, parse_overrides
+from iclscope.training.resuming import OWN_SETTINGS, config_for, other_code, stored_keys
 
 MAX_RUNS = 10_000
 
@@ -40,22 +40,36 @@ def expand(
 ) -> list[Cell]:
     """Every combination, the last key varying fastest. A value that works in none is refused.
 
-    New runs join the recipe's edition that the begun ones have, so that they all compare.
+    A run that is already under `runs` keeps its folder and its settings, and new ones take the
+    settings of the nearest that has begun, so that they all compare.
     """
     axes = _axes(arguments)
     varied = [key for key, values in axes.items() if len(values) > 1]
-    cells, points = [], list(product(*([f"{k}={v}" for v in vs] for k, vs in axes.items())))
+    points = list(product(*([f"{k}={v}" for v in vs] for k, vs in axes.items())))
     paths = [runs / default_folder(source, point).name for point in points]
-    if earlier := any(map(partial(began_on_first_edition, source), points, paths)):
-        say(KEPT.format(path=runs.parent))
-    for point, path in zip(points, paths, strict=True):
+    requests = [Request(source, parse_overrides(point)) for point in points]
+    begun = {
+        path: (request, _kept(request, path))
+        for path, request in zip(paths, requests, strict=True)
+        if RunFolder(path).config_file.exists()
+    }
+    if outdated := any(kept for _, kept in begun.values()):
+        say(OWN_SETTINGS.format(path=runs.parent))
+    strays, cells = _Strays(set(runs.glob("*")) - set(paths)), []
+    for path, request in zip(paths, requests, strict=True):
         try:
-            config = load_config(source, point, first_edition=earlier)
+            config = request.config
+            if outdated:
+                typed = request.typed.items()
+                _, kept = max(begun.values(), key=lambda own: len(own[0].typed.items() & typed))
+                config = config.with_keys(config.flat() | kept)
             build_task(config)
         except UserError as error:
-            cells.append(Cell(path, _pick(parse_overrides(point), varied), None, str(error)))
+            cells.append(Cell(path, _pick(request.typed, varied), None, str(error)))
         else:
-            cells.append(Cell(path, _pick(_keys(config), varied), Job(config, path, reports)))
+            path = path if path in begun else strays.holding(config) or path
+            job = Job(config, path, reports, origin=request.origin)
+            cells.append(Cell(path, _pick(config.flat(), varied), job))
     _check_values(points, cells)
     _check_distinct(cells)
     return cells
@@ -63,7 +77,7 @@ def expand(
 
 def cells_of(jobs: Sequence[Job]) -> list[Cell]:
     """Any jobs as a grid, over the keys in which they differ."""
-    configs = [_keys(job.config) for job in jobs]
+    configs = [job.config.flat() for job in jobs]
     varied = [key for key in configs[0] if len({config.get(key) for config in configs}) > 1]
     return [Cell(j.path, _pick(c, varied), j) for j, c in zip(jobs, configs, strict=True)]
 
@@ -87,8 +101,30 @@ def _axes(arguments: Sequence[str]) -> dict[str, Sequence[object]]:
     return axes
 
 
-def _keys(config: RunConfig) -> dict[str, Any]:
-    return flatten(asdict(config))
+def _kept(request: Request, path: Path) -> dict[str, Any]:
+    """The settings in which the run at `path` differs from what its request gives today."""
+    try:
+        stored, fresh = config_for(request, RunFolder(path)).flat(), request.config.flat()
+    except UserError:
+        return {}
+    return {key: value for key, value in stored.items() if fresh[key] != value}
+
+
+class _Strays:
+    """Runs under other names than the grid gives them, as after it has gained a key."""
+
+    def __init__(self, paths: set[Path]) -> None:
+        self._paths = sorted(paths)
+        self._by_kind: dict[tuple[type, type], dict[RunConfig, Path]] = {}
+
+    def holding(self, config: RunConfig) -> Path | None:
+        if (kind := (type(config.task), type(config.model))) not in self._by_kind:
+            found = self._by_kind[kind] = {}
+            for path in self._paths:
+                with suppress(UserError, OSError):
+                    if not other_code(config, keys := stored_keys(RunFolder(path))):
+                        found[replace(config.with_keys(keys), device="auto")] = path
+        return self._by_kind[kind].get(replace(config, device="auto"))
 
 
 def _pick(values: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:

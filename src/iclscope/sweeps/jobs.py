@@ -8,24 +8,24 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from iclscope.errors import UserError
 from iclscope.files.locking import BusyError
 from iclscope.hardware import keep_freed_memory
+from iclscope.models import block_weights
 from iclscope.report.words import duration
 from iclscope.runs.checkpoints import saved_steps
-from iclscope.runs.folder import Run, RunFolder
+from iclscope.runs.folder import Results, RunFolder
 from iclscope.runs.formats import Row
-from iclscope.settings import flatten
 from iclscope.tasks.base import Task
-from iclscope.training.config import RunConfig, parse
+from iclscope.training.config import RunConfig, build_task, parse
 from iclscope.training.costs import Costs
-from iclscope.training.learner import Learner
-from iclscope.training.loop import train
-from iclscope.training.opening import build_task, check_runnable, check_same_files, check_same_run
+from iclscope.training.loop import check_runnable, train
+from iclscope.training.resuming import check_same_files, check_same_run
+from iclscope.training.trainer import Trainer
 
 Say = Callable[[str], None]
 
@@ -40,15 +40,16 @@ class Job:
     path: Path
     report: bool = True
     name: str = "The run"  # For messages.
+    origin: dict[str, Any] | None = None  # How it was asked for.
 
     def ticket(self, threads: int) -> str:
-        plain = {"config": flatten(asdict(self.config)), "path": str(self.path.absolute())}
+        plain = {"config": self.config.flat(), "path": str(self.path.absolute())}
         return json.dumps(vars(self) | plain | {"threads": threads})
 
     def saved_step(self) -> int:
         return max(saved_steps(RunFolder(self.path).checkpoints), default=0)
 
-    def stored_run(self) -> Run | None:
+    def stored_run(self) -> Results | None:
         """What has been measured so far. None if the folder is another run's, or cannot be read:
         what is wrong with it is for a worker to name."""
         folder = RunFolder(self.path)
@@ -58,7 +59,7 @@ class Job:
         except (UserError, OSError):
             return None
 
-    def finished_run(self) -> Run | None:
+    def finished_run(self) -> Results | None:
         """The stored run, if nothing is left to do."""
         folder = RunFolder(self.path)
         run = None if self.report and not folder.report.exists() else self.stored_run()
@@ -86,7 +87,12 @@ Report = tuple[Job, Result | None]  # There is no result if the worker died.
 
 def step_size(config: RunConfig, task: Task) -> int:
     """Weights × tokens, to which the time of a step is roughly proportional."""
-    return config.model.block_weights * task.layout.length * config.train.batch_size
+    return (
+        block_weights(config.model)
+        * config.method.members
+        * task.layout.length
+        * config.train.batch_size
+    )
 
 
 def serve(ticket: str, say: Say = lambda _: None) -> str:
@@ -100,7 +106,13 @@ def work(ticket: str, say: Say) -> str:
     """Finish a run. Its failure is an answer, so that the sweep goes on."""
     asked = json.loads(ticket)
     try:
-        job = Job(parse(asked["config"]), Path(asked["path"]), asked["report"], asked["name"])
+        job = Job(
+            parse(asked["config"]),
+            Path(asked["path"]),
+            asked["report"],
+            asked["name"],
+            asked.get("origin"),
+        )
         _finish(job, say)
         result = Result("finished")
     except Exception as error:
@@ -111,15 +123,17 @@ def work(ticket: str, say: Say) -> str:
 
 def _finish(job: Job, say: Say) -> None:
     """A worker of an earlier, killed sweep may still hold the folder, so this waits its turn."""
-    task = check_runnable(job.config)
-    long = job.config.train.steps * step_size(job.config, task) > _LONG
     folder, waited = RunFolder(job.path), False
+    task = check_runnable(job.config, folder)
+    long = job.config.train.steps * step_size(job.config, task) > _LONG
     while True:
         try:
             with folder.lock():
                 if not job.finished_run():
                     folder.report.unlink(missing_ok=True)  # `show` may have drawn it mid-run.
-                    train(job.config, folder, _Progress(job, say) if long else None)
+                    train(
+                        job.config, folder, _Progress(job, say) if long else None, origin=job.origin
+                    )
                     _draw(job, folder)
             return
         except BusyError:
@@ -140,7 +154,7 @@ class _Progress:
     def __init__(self, job: Job, say: Say) -> None:
         self._job, self._say, self._said_at = job, say, time.monotonic()
 
-    def started(self, learner: Learner, step: int, costs: Costs) -> None:
+    def started(self, trainer: Trainer, step: int, costs: Costs) -> None:
         if (seconds := costs.remaining(self._job.config, step)) > _QUIET_SECONDS:
             self._say(f"{self._job.name}: about {duration(seconds)}.")
 

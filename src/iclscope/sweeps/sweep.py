@@ -14,7 +14,7 @@ from iclscope.files.atomic import write_atomically
 from iclscope.files.folders import is_foreign
 from iclscope.files.locking import sole_writer
 from iclscope.report.style import render
-from iclscope.runs.folder import Run, RunFolder
+from iclscope.runs.folder import Results, RunFolder
 from iclscope.runs.formats import read_record, write_record
 from iclscope.sweeps import local
 from iclscope.sweeps.driver import execute
@@ -23,7 +23,7 @@ from iclscope.sweeps.grid import Cell
 from iclscope.sweeps.jobs import Result, Say
 from iclscope.sweeps.placement import Placement
 from iclscope.sweeps.table import readings, write_table
-from iclscope.training.opening import check_runnable
+from iclscope.training.loop import check_runnable
 
 RECORD, TABLE, PAGE = "sweep.json", "results.parquet", "runs.html"
 _SHOWN = ("accuracy", "loss", "aleatoric", "epistemic")
@@ -37,7 +37,7 @@ class _Digest(NamedTuple):
     measured: bool
 
 
-def rehearse(cells: Sequence[Cell], placement: Placement) -> dict[str, Any]:
+def plan_sweep(cells: Sequence[Cell], placement: Placement) -> dict[str, Any]:
     """The grid and its cost. Nothing is written."""
     jobs = [cell.job for cell in cells if cell.job and not cell.job.finished_run()]
     seconds = {job.path: s for job, s in zip(jobs, estimate(jobs, placement.threads), strict=True)}
@@ -57,8 +57,8 @@ def run_sweep(cells: Sequence[Cell], placement: Placement, out: Path, say: Say) 
     jobs = [replace(cell.job, name=cell.name) for cell in cells if cell.job]
     if placement.on == "local":
         # Each worker checks its own run. Here, before any has begun, one seed stands for all.
-        for config in {replace(job.config, seed=0): job.config for job in jobs}.values():
-            check_runnable(config)
+        for job in {replace(job.config, seed=0): job for job in jobs}.values():
+            check_runnable(job.config, RunFolder(job.path))
     if (out / RECORD).exists():
         read_record(out / RECORD, ("runs",), "Delete it, and repeat the command.")
     out.mkdir(parents=True, exist_ok=True)
@@ -87,7 +87,7 @@ def _finished(cells: Iterable[Cell]) -> dict[Path, _Digest]:
     return {cell.path: _digest(cell, Result("finished"), run) for cell, run in runs if run}
 
 
-def _digest(cell: Cell, result: Result, run: Run | None) -> _Digest:
+def _digest(cell: Cell, result: Result, run: Results | None) -> _Digest:
     label = {"run": cell.path.name, "status": result.status, **cell.settings}
     return _Digest(_entry(cell, result) | _final(run), readings(label, run), run is not None)
 
@@ -122,10 +122,9 @@ def _entry(cell: Cell, result: Result) -> dict[str, Any]:
     return {"dir": str(cell.path), "settings": settings, **vars(result)}
 
 
-def _final(run: Run | None) -> dict[str, Any]:
+def _final(run: Results | None) -> dict[str, Any]:
     """The last reading of the held-out split."""
     if run is None:
         return {"steps": 0, "phase": None, "held_out": dict.fromkeys(_SHOWN)}
-    last = run.summary["final"][run.setup["task"]["held_out"]]
-    shown = {name: last[name] for name in _SHOWN}
+    shown = {name: run.last[name] for name in _SHOWN}
     return {"steps": run.summary["steps"], "phase": run.summary["phase"], "held_out": shown}

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from iclscope.files.atomic import write_atomically
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.runs.formats import FORMAT_VERSION
 
 
-def readings(label: Mapping[str, Any], run: Run | None) -> pa.Table:
+def readings(label: Mapping[str, Any], run: Results | None) -> pa.Table:
     """A row for each step and split, or one row for a run that has no reading."""
     rows = run.rows if run else [{"step": None, "split": None}]
     marked = [{**label, "final": row["step"] == rows[-1]["step"], **row} for row in rows]

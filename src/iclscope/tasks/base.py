@@ -1,12 +1,18 @@
-"""What the training loop asks of a task family."""
+"""What every task family has: prompts for named splits, and their exact predictors."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from torch import Tensor
 
-from iclscope.prompts import Condition, Layout, Prompts
+from iclscope.errors import UserError, suggestion
+from iclscope.prompts import Condition, Layout, Predictor, Prompts, Tokens
+from iclscope.seeds import stream
+from iclscope.uncertainty import Variance
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Description:
     `seen` is the split that training draws from, and `held_out` the one that tests generalisation.
     `splits`, `subsets` and `references` map names to phrases, `paper` maps config keys to the
     paper's values, and `files` maps the user's files that the task read to their SHA-256.
+    `titles` has the names that some exact predictors go by, and `unit` names `Prompts.unit`.
     """
 
     summary: str
@@ -46,29 +53,92 @@ class Description:
     paper: Mapping[str, object]
     references: Mapping[str, str]
     files: Mapping[str, str] = field(default_factory=dict)
+    titles: Mapping[str, str] = field(default_factory=dict)
+    unit: str = ""
 
 
-class Task(Protocol):
-    """Draws prompts for a named split, and names its exact predictors."""
+class Task(ABC):
+    """Draws prompts for a named split, and names its exact predictors.
+
+    Attributes:
+        layout: How its prompts are written.
+        seed: It fixes the seen tasks, and the prompts of a reading.
+        reading_size: The prompts of each split in a reading.
+    """
+
+    layout: Layout
+    description: Description
+    probes: Mapping[str, Probe]
+    seed: int
+    reading_size = 1024
 
     @property
-    def layout(self) -> Layout: ...
+    def splits(self) -> Mapping[str, str]:
+        """Each split's name, with what it holds."""
+        return self.description.splits
 
-    @property
-    def description(self) -> Description: ...
+    def sample(self, split: str, size: int, *, seed: int = 0) -> Prompts:
+        """Prompts of a split: `tokens`, and the `targets` of their answers."""
+        self.check_split(split)
+        if size < 1:
+            raise UserError(f"size={size} is no number of prompts. Ask for at least one.")
+        return self._prompts(split, size, stream(seed, "sample", split))
 
-    @property
-    def probes(self) -> Mapping[str, Probe]: ...
+    def encode(self, inputs: Any, answers: Any, query: Any) -> Tokens:
+        """Examples of your own as tokens: n inputs, their n answers, and one more input.
 
+        Each is a tensor, an array or a list, and may have a batch of prompts as its first axis.
+        The tokens always do.
+        """
+        x, y, last = (torch.as_tensor(part) for part in (inputs, answers, query))
+        if y.ndim == 1:
+            x, y, last = x[None], y[None], last[None]
+        if x.numel() == 0 and y.ndim == 2:
+            x, y = last[:, None][:, :0], y.to(last.dtype)
+        if y.ndim != 2 or x.shape != (*y.shape, *last.shape[1:]) or len(last) != len(y):
+            raise UserError(
+                f"Inputs of shape {tuple(x.shape)}, answers of {tuple(y.shape)} and a query of "
+                f"{tuple(last.shape)} do not go together. Give an answer for each input, and a "
+                "query like one input."
+            )
+        tokens = self._encode(torch.cat([x, last[:, None]], 1), y)
+        if tokens.shape[1] > self.layout.length:
+            raise UserError(
+                f"{y.shape[1]} examples make {tokens.shape[1]} tokens, and the task's prompts have "
+                f"at most {self.layout.length}. Give fewer."
+            )
+        return tokens
+
+    @cached_property
+    def exact(self) -> dict[str, Predictor]:
+        """The exact predictors by name. Each maps tokens to what a model gives at every answer:
+        log-probabilities, or a mean and a log-variance."""
+        condition = self.condition(self.description.held_out, 2, stream(self.seed, "exact"))
+        return {name: partial(_as_model, f) for name, f in condition.references.items()}
+
+    def check_split(self, split: str) -> None:
+        if split not in self.splits:
+            raise UserError(f"{split} is not a split. {suggestion(split, self.splits)}")
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse, before any training, what would fail during it."""
+
+    @abstractmethod
     def batch(self, size: int, generator: torch.Generator) -> Prompts:
         """Training prompts, drawn on the generator's device."""
-        ...
 
+    @abstractmethod
     def condition(
         self, split: str, size: int, generator: torch.Generator, **probed: float
     ) -> Condition:
         """Prompts of `split` to score. A keyword sets the property that a probe sweeps."""
-        ...
+
+    @abstractmethod
+    def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:
+        """From a batch of n + 1 inputs, of which the last is the query, and of n answers."""
+
+    def _prompts(self, split: str, size: int, generator: torch.Generator) -> Prompts:
+        return self.condition(split, size, generator).prompts
 
 
 @runtime_checkable
@@ -80,3 +150,16 @@ class Curriculum(Protocol):
     def lesson(self, step: int, size: int, generator: torch.Generator) -> Prompts:
         """For step 1, 2, …: at least `size` prompts, with about as many tokens as `batch` has."""
         ...
+
+
+def check_symbols(below: int, **parts: Tensor) -> None:
+    for name, part in parts.items():
+        if part.is_floating_point() or ((part < 0) | (part >= below)).any():
+            raise UserError(f"The {name} are not all whole numbers from 0 to {below - 1}.")
+
+
+def _as_model(predictor: Any, tokens: Tensor) -> Tensor:
+    answer = predictor(torch.atleast_3d(tokens))
+    if isinstance(answer, Variance):
+        return torch.stack([answer.mean, answer.total.log()], -1)
+    return answer

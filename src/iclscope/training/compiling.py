@@ -12,6 +12,7 @@ from iclscope.models.attention import narrow_attention
 from iclscope.models.base import SequenceModel
 from iclscope.models.transformer import Transformer
 from iclscope.prompts import Predictor, Tokens
+from iclscope.seeds import seeded_globals
 from iclscope.training.config import TrainConfig
 
 
@@ -34,25 +35,39 @@ class CompiledModel:
     """
 
     def __init__(self, model: SequenceModel, config: TrainConfig, hardware: Hardware) -> None:
-        self._graphs = hardware.device != "cpu" and config.at_once == config.batch_size
+        self._graphs = hardware.device.startswith("cuda") and config.pass_size == config.batch_size
         mode = "reduce-overhead" if self._graphs else "default"
-        self._model = model
+        self._model, self._device, self._tried = model, hardware.device, set[torch.Size]()
         self._compiled: Predictor | None = torch.compile(model, mode=mode, dynamic=False)
 
     def __call__(self, tokens: Tokens) -> Float[Tensor, "batch answers classes"]:
-        if self._compiled is not None and tokens.shape[1] == self._model.layout.length:
-            if self._graphs:
-                torch.compiler.cudagraph_mark_step_begin()
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", ".*code generation for complex operators")
-                    return self._compiled(tokens)
-            except RuntimeError as error:  # What every failure to compile derives from.
-                outputs, self._compiled = self._model(tokens), None  # A real fault recurs here.
-                reason = str(error).strip().partition("\n")[0][:200]
-                warnings.warn(
-                    f"train.compile=model failed ({reason}). The run goes on uncompiled.",
-                    stacklevel=2,
-                )
-                return outputs
-        return self._model(tokens)
+        whole = tokens.shape[1] == self._model.layout.length
+        if whole and tokens.shape not in self._tried:
+            self._try(tokens)
+        return self._run(tokens) if whole else self._model(tokens)
+
+    def _run(self, tokens: Tokens) -> Float[Tensor, "batch answers classes"]:
+        if self._compiled is None:
+            return self._model(tokens)
+        if self._graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        return self._compiled(tokens)
+
+    def _try(self, tokens: Tokens) -> None:
+        """Both passes, since the backward one is only compiled when it is first needed. The trial
+        leaves the gradients, the buffers and the random streams as they were."""
+        self._tried.add(tokens.shape)
+        weights = [weight for weight in self._model.parameters() if weight.requires_grad]
+        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+        try:
+            with seeded_globals(0, self._device), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*code generation for complex operators")
+                torch.autograd.grad(self._run(tokens).sum(), weights, allow_unused=True)
+        except RuntimeError as error:  # What every failure to compile derives from.
+            self._compiled = None  # A real fault recurs in the plain model.
+            reason = str(error).strip().partition("\n")[0][:200]
+            warnings.warn(
+                f"train.compile=model failed ({reason}). The run goes on uncompiled.", stacklevel=2
+            )
+        for buffer, before in buffers:
+            buffer.copy_(before)

@@ -1,15 +1,18 @@
-"""Every key of a run but the task's. `docs/configuration.md` says what each one means."""
+"""Every key of a run. `docs/configuration.md` says what each one means."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, make_dataclass
+from functools import cache
 from typing import Any, Literal
 
-from iclscope import settings
+from iclscope import settings, tasks
 from iclscope.errors import UserError
-from iclscope.models.config import ModelConfig
-from iclscope.settings import bounded
-from iclscope.tasks import find_family
-from iclscope.tasks.custom.source import find_source, is_custom
+from iclscope.models import model_config
+from iclscope.posteriors.base import PosteriorConfig
+from iclscope.posteriors.registry import POSTERIORS
+from iclscope.settings import bounded, file_path, flatten
+from iclscope.tasks.base import Task
+from iclscope.user_code import KEYS, source_of
 
 _MAX_READINGS = 20_000
 
@@ -26,9 +29,17 @@ class TrainConfig:
     clip: float | None = bounded(1.0, above=0)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: Literal["none", "attention", "model"] = "attention"
+    start_from: str | None = file_path()
+    start_step: int | None = bounded(None, at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.start_step is not None and self.start_from is None:
+            raise UserError(
+                "train.start_step is a step of another run. Name it in train.start_from."
+            )
 
     @property
-    def at_once(self) -> int:
+    def pass_size(self) -> int:
         """Prompts in one forward pass."""
         return min(self.micro_batch or self.batch_size, self.batch_size)
 
@@ -49,68 +60,89 @@ class MuonConfig:
 
 
 @dataclass(frozen=True)
-class IVONConfig:
-    lr: float = bounded(0.05, above=0)
-    ess: float = bounded(2e7, above=0)
-    hess_init: float = bounded(0.003, above=0)
-    beta1: float = bounded(0.9, at_least=0, below=1)
-    beta2: float = bounded(0.9993, at_least=0, at_most=1)
-    weight_decay: float = bounded(2e-5, at_least=0)
-    clip_radius: float | None = bounded(0.04, above=0)
-    samples: int = bounded(8, at_least=2, at_most=4096)
-
-
-@dataclass(frozen=True)
-class LaplaceConfig:
-    prompts: int = bounded(96, at_least=1, at_most=65_536)
-    prior_precision: float | None = bounded(None, above=0)
-    samples: int = bounded(64, at_least=2, at_most=4096)
-
-
-@dataclass(frozen=True)
 class ReadingsConfig:
     every: int = bounded(100, at_least=1)
     prompts: int = bounded(1024, at_least=2, at_most=65_536)
+    keep_mb: float = bounded(512.0, at_least=0)
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    task: Any  # The dataclass of the family that `task.family` names.
-    model: ModelConfig
+    """`parse` gives a subclass, which has a section for each of `POSTERIORS` too."""
+
+    task: Any  # The dataclass of the family that `task.family` names,
+    model: Any  # and of the architecture that `model.kind` names.
     train: TrainConfig
     adamw: AdamWConfig
     muon: MuonConfig
-    ivon: IVONConfig
-    laplace: LaplaceConfig
     readings: ReadingsConfig
     seed: int = bounded(0, at_least=0, below=2**53)
     device: str = "auto"
-    posterior: Literal["laplace", "ivon"] = "laplace"
+    posterior: str = "laplace"
 
     def __post_init__(self) -> None:
-        if self.posterior == "ivon" and self.train.optimizer != "ivon":
+        if self.method.optimizer not in (None, self.train.optimizer):
             raise UserError(
-                f"posterior=ivon is learned by the IVON optimiser, but train.optimizer="
-                f"{self.train.optimizer}. Leave train.optimizer out, or use posterior=laplace."
+                f"posterior={self.posterior} is learned by the optimiser {self.method.optimizer}, "
+                f"but train.optimizer={self.train.optimizer}. Leave train.optimizer out, or use "
+                "another posterior."
             )
-        if self.task.family == "regression":
-            self.model.check_real()
         if self.train.steps > _MAX_READINGS * self.readings.every:
             raise UserError(
                 f"train.steps={self.train.steps} at readings.every={self.readings.every} is more "
                 f"than the limit of {_MAX_READINGS:,} readings. Raise readings.every."
             )
 
+    @property
+    def method(self) -> PosteriorConfig:
+        """The section of the posterior in use."""
+        return getattr(self, self.posterior)
+
+    def flat(self) -> dict[str, Any]:
+        """Every value by its dotted key."""
+        return flatten(asdict(self))
+
+    def with_keys(self, keys: Mapping[str, Any]) -> "RunConfig":
+        """The config of `keys`, with this one's family and architecture. It imports nothing."""
+        kinds = {"task": type(self.task), "model": type(self.model)}
+        named = {KEYS["task"]: self.task.family, KEYS["model"]: self.model.kind}
+        return settings.build(type(self), {**keys, **named}, kinds)
+
+
+def schema() -> type[RunConfig]:
+    return _schema(tuple(POSTERIORS.items()))
+
 
 def sections(values: Mapping[str, Any]) -> dict[str, type]:
-    """The type of `RunConfig.task` for the family that `values` name."""
-    return {"task": find_family(str(values.get("task.family", "modular"))).config}
+    """The types of `task` and `model`, for the family and the architecture that `values` name."""
+    return {
+        "task": tasks.task_config(values.get(KEYS["task"], "modular")),
+        "model": model_config(values.get(KEYS["model"], "transformer")),
+    }
+
+
+def spelled_out(values: Mapping[str, Any], kinds: Mapping[str, type]) -> dict[str, Any]:
+    """With the full name of each class of the user's in its key."""
+    sources = filter(None, map(source_of, kinds.values()))
+    return {**values, **{KEYS[source.role]: source.name for source in sources}}
 
 
 def parse(values: Mapping[str, Any]) -> RunConfig:
     """A checked config from dotted keys. Keys that are left out take their defaults."""
-    if str(values.get("posterior")).lower() == "ivon":
-        values = {"train.optimizer": "ivon", **values}
-    if is_custom(family := values.get("task.family")):
-        values = {**values, "task.family": find_source(str(family)).name}
-    return settings.build(RunConfig, values, sections(values))
+    method = POSTERIORS.get(str(values.get("posterior")).lower())
+    if method and method.optimizer:
+        values = {"train.optimizer": method.optimizer, **values}
+    kinds = sections(values)
+    return settings.build(schema(), spelled_out(values, kinds), kinds)
+
+
+def build_task(config: RunConfig) -> Task:
+    return tasks.build_task(config.task, config.seed)
+
+
+@cache
+def _schema(posteriors: tuple[tuple[str, type], ...]) -> type[RunConfig]:
+    options: Any = Literal[tuple(name for name, _ in posteriors)]
+    own = [(name, kind, field(kw_only=True)) for name, kind in posteriors]
+    chosen = ("posterior", options, RunConfig.posterior)
+    return make_dataclass("RunConfig", [chosen, *own], bases=(RunConfig,), frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.hardware import Hardware
+from iclscope.models import activations, block_weights
 from iclscope.seeds import stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
@@ -19,14 +20,14 @@ _CGROUP_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limi
 
 def check_memory(config: RunConfig, task: Task, hardware: Hardware) -> None:
     host = memory = host_memory()
-    if hardware.device != "cpu":
+    if hardware.device.startswith("cuda"):
         memory = torch.cuda.get_device_properties(hardware.device).total_memory
     _check(_training_bytes(config, task), memory, hardware.device)
     # Readings are drawn on the host. Only a size that might not fit is worth measuring.
     layout, prompts = task.layout, config.readings.prompts
     if 8 * prompts * layout.length * (layout.fields + layout.classes) > host:
         _check(
-            {"readings.prompts, or shorten the prompts": prompts * _exam_bytes(task)}, host, "cpu"
+            {"readings.prompts, or shorten the prompts": prompts * _case_bytes(task)}, host, "cpu"
         )
 
 
@@ -47,19 +48,22 @@ def _training_bytes(config: RunConfig, task: Task) -> dict[str, int]:
     """By the keys that lower each."""
     model, train, layout = config.model, config.train, task.layout
     tables = layout.fields * layout.vocabulary * model.width
-    per_token = model.layers * model.width * (6 + model.mlp_ratio) * 2  # In bfloat16.
+    per_token = activations(model) * 2  # In bfloat16.
     logits = 2 * 4 * layout.classes * len(range(layout.length)[layout.answers])
     prompt = 4 * layout.length * layout.fields
     return {
         # With their gradients and one optimiser buffer.
-        "model.width or model.layers": 3 * 4 * (model.block_weights + tables),
-        "train.micro_batch": train.at_once * (layout.length * per_token + logits),
+        "model.width or model.layers": 3
+        * 4
+        * (block_weights(model) + tables)
+        * config.method.members,
+        "train.micro_batch": train.pass_size * (layout.length * per_token + logits),
         "train.batch_size": train.batch_size * prompt,
-        "laplace.prompts": config.laplace.prompts * prompt * (config.posterior == "laplace"),
+        f"{config.posterior}.prompts": config.method.prompts * prompt,
     }
 
 
-def _exam_bytes(task: Task) -> int:
+def _case_bytes(task: Task) -> int:
     """For one held-out prompt and an exact predictor's answers to it."""
     condition = task.condition(task.description.held_out, 2, stream(0, "memory"))
     tokens, predictor = condition.prompts.tokens, next(iter(condition.references.values()), None)

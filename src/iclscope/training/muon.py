@@ -30,7 +30,7 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             lr, momentum = group["lr"], group["momentum"]
             alike = defaultdict(list)
-            for weight in group["params"]:
+            for weight in (w for w in group["params"] if w.grad is not None):
                 state = self.state[weight]
                 if not state:
                     state["momentum"] = torch.zeros_like(weight)

@@ -11,14 +11,20 @@ from iclscope.posteriors.ivon import IVON
 from iclscope.training.config import RunConfig, TrainConfig
 from iclscope.training.muon import Muon
 
+AGAINST_DIVERGENCE = {
+    "muon": "Lower muon.lr and adamw.lr",
+    "adamw": "Lower adamw.lr",
+    "ivon": "Lower ivon.lr or raise ivon.ess",
+}
+
 
 def build_optimizers(
-    config: RunConfig, model: SequenceModel, dtype: torch.dtype
+    config: RunConfig, model: SequenceModel, dtype: torch.dtype, seed: int
 ) -> dict[str, Optimizer]:
-    """Muon takes only the blocks' matrices, and leaves the rest to AdamW. Norms are not decayed,
+    """Muon takes only the blocks' matrices, and leaves the rest to AdamW. Vectors are not decayed,
     except by IVON, where the decay is the prior."""
     if config.train.optimizer == "ivon":
-        ivon = config.ivon
+        ivon: Any = getattr(config, "ivon")  # noqa: B009
         return {
             "ivon": IVON(
                 model.parameters(),
@@ -30,18 +36,20 @@ def build_optimizers(
                 weight_decay=ivon.weight_decay,
                 clip_radius=ivon.clip_radius or math.inf,
                 rescale_lr=False,
-                seed=config.seed,
+                seed=seed,
             )
         }
     optimizers: dict[str, Optimizer] = {}
-    matrices = [weight for weight in model.parameters() if weight.ndim == 2]
-    norms = [weight for weight in model.parameters() if weight.ndim == 1]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     if config.train.optimizer == "muon":
-        inner, muon = set(model.blocks.parameters()), config.muon
-        hidden = [weight for weight in matrices if weight in inner]
-        matrices = [weight for weight in matrices if weight not in inner]
-        optimizers["muon"] = Muon(hidden, muon.lr, muon.weight_decay, muon.momentum, dtype)
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": norms, "weight_decay": 0.0}]
+        inner, muon = {w for w in model.blocks.parameters() if w.ndim == 2}, config.muon
+        if hidden := [weight for weight in weights if weight in inner]:
+            optimizers["muon"] = Muon(hidden, muon.lr, muon.weight_decay, muon.momentum, dtype)
+        weights = [weight for weight in weights if weight not in inner]
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight in weights if weight.ndim >= 2]},
+        {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
+    ]
     optimizers["adamw"] = torch.optim.AdamW(
         groups,
         lr=config.adamw.lr,

@@ -4,7 +4,8 @@ import hashlib
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,84 +13,146 @@ from iclscope import settings
 from iclscope.errors import UserError, suggestion
 from iclscope.files.yaml_file import read_settings
 from iclscope.runs.formats import check_version
-from iclscope.settings import flatten
-from iclscope.tasks.custom.source import is_custom
-from iclscope.training.config import RunConfig, parse, sections
+from iclscope.settings import flatten, spelled
+from iclscope.training.config import RunConfig, parse, schema, sections, spelled_out
+from iclscope.user_code import KEYS, class_name, is_custom
+
+Keys = dict[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
 
 _FOLDER = Path(__file__).parents[1] / "recipes"
 RECIPES = {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
-_FIRST_EDITIONS = {RECIPES[path.stem]: path for path in _FOLDER.glob("first/*.yaml")}
+_SHARED = {"model.width"}  # A user's backbone takes this from the recipe, and no other model key.
 
 
-def load_config(
-    source: str, overrides: Sequence[str] = (), *, first_edition: bool = False
-) -> RunConfig:
-    """Later settings win: the recipe that a file names, then the file, then the overrides.
+@dataclass(frozen=True)
+class Request:
+    """A recipe or a file, and the keys that were `typed` over it.
 
-    A `when` block adds to its own file's settings if its `key=value` holds for the run.
-    Only the overrides can name a user's class, whose keys then replace the recipe's `task.*`.
-    Such a class always gets the recipe's first edition, since a retuning serves the recipe's task.
+    Later settings win: the recipe that a file names, then the file, then the typed keys. A `when`
+    block adds to its own file's settings if its `key=value` holds for the run. Only a typed key can
+    name a user's class, whose own keys then replace the recipe's.
     """
-    typed, paths = parse_overrides(overrides), [_locate(source)]
-    custom = is_custom(typed.get("task.family"))
-    editions = _FIRST_EDITIONS if first_edition or custom else {}
-    files = [_read(editions.get(paths[0], paths[0]))]
-    if "recipe" in files[0]:
-        paths.insert(0, _recipe(str(files[0].pop("recipe") or "An empty name")))
-        files.insert(0, _read(editions.get(paths[0], paths[0])))
-    blocks = [_conditional(file.pop("when", None)) for file in files]
-    plain = [_family_spelled_out(flatten(file)) for file in files]
-    if custom and paths[0] in RECIPES.values():
-        plain[0] = _without_task(plain[0])
-        blocks[0] = {condition: _without_task(block) for condition, block in blocks[0].items()}
-    if "task.family" not in typed and is_custom(named := plain[-1].get("task.family")):
-        raise UserError(
-            f"{paths[-1]} names the code {named}, and only a command can do that. If you trust "
-            f"that code, add {shlex.quote(f'task={named}')} to the command."
+
+    source: str
+    typed: Mapping[str, Any]
+    _instead: str | None = None
+
+    @property
+    def config(self) -> RunConfig:
+        return self._resolved[0]
+
+    @property
+    def recipe(self) -> str | None:
+        """The name of the package's recipe that it starts from."""
+        return next((path.stem for path in self._files if path in RECIPES.values()), None)
+
+    @property
+    def explicit(self) -> set[str]:
+        """The keys that the user set, by typing or in a file."""
+        return self._resolved[1]
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What a run stores of how it was asked for."""
+        return {"recipe": self.recipe, "explicit": sorted(self.explicit)}
+
+    def on_recipe(self, name: str) -> RunConfig:
+        return replace(self, _instead=name).config
+
+    @cached_property
+    def _files(self) -> dict[Path, dict[str, Any]]:
+        paths = [_locate(self.source)]
+        if "recipe" in (tree := _read(paths[0])):
+            paths.insert(0, _recipe(str(tree["recipe"] or "An empty name")))
+        paths[0] = RECIPES[self._instead] if self._instead else paths[0]
+        return {p: {k: v for k, v in _read(p).items() if k != "recipe"} for p in paths}
+
+    @cached_property
+    def _resolved(self) -> tuple[RunConfig, set[str]]:
+        layers = [self._layer(path, tree) for path, tree in self._files.items()]
+        asked = {key: value for plain, _ in layers for key, value in plain.items()} | dict(
+            self.typed
         )
-    asked = {key: value for layer in (*plain, typed) for key, value in layer.items()}
-    family = sections(asked)
-    convert = partial(settings.convert, RunConfig, sections=family)
-    facts = settings.defaults(RunConfig, family) | convert(asked)
-    values: dict[str, Any] = {}
-    for layer, conditional in zip(plain, blocks, strict=True):
-        values |= layer
-        for condition, block in conditional.items():
-            extra = convert(block)  # A mistake in it is reported whether or not it applies.
-            if convert(parse_overrides([condition])).items() <= facts.items():
-                values |= extra
-    return parse(values | typed)
+        kinds = sections(asked)
+        convert = partial(settings.convert, schema(), sections=kinds)
+        facts = settings.defaults(schema(), kinds) | convert(spelled_out(asked, kinds))
+        values: dict[str, Any] = {}
+        explicit = set(self.typed)
+        for path, (plain, blocks) in zip(self._files, layers, strict=True):
+            for condition, block in blocks.items():
+                extra = convert(block)  # A mistake in it is reported whether or not it applies.
+                if convert(parse_overrides([condition])).items() <= facts.items():
+                    plain = plain | extra
+            values |= plain
+            explicit |= set() if path in RECIPES.values() else plain.keys()
+        return parse(values | dict(self.typed)), explicit
+
+    def _layer(self, path: Path, tree: dict[str, Any]) -> tuple[Keys, dict[str, Keys]]:
+        """A file's keys, and its `when` blocks."""
+        plain = _roles_spelled_out(flatten({k: v for k, v in tree.items() if k != "when"}))
+        blocks = _conditional(tree.get("when"))
+        for role, key in KEYS.items():
+            if key not in self.typed and is_custom(named := plain.get(key)):
+                raise UserError(
+                    f"{path} names the code {named}, and only a command can do that. If you trust "
+                    f"that code, add {shlex.quote(f'{role}={named}')} to the command."
+                )
+            if any(is_custom(block.get(key)) for block in blocks.values()):
+                raise UserError(f"{path} names code under `when`. Only a command can name code.")
+            if is_custom(self.typed.get(key)) and path in RECIPES.values():
+                plain = _without(role, plain)
+                blocks = {condition: _without(role, block) for condition, block in blocks.items()}
+        return plain, blocks
 
 
-def default_folder(source: str, overrides: Sequence[str]) -> Path:
+def load_config(source: str, overrides: Overrides = ()) -> RunConfig:
+    return Request(source, parse_overrides(overrides)).config
+
+
+def default_folder(source: str, overrides: Overrides) -> Path:
     """`runs/grok`, or `runs/grok_seed=1`: the same command always finds the same folder."""
     typed = sorted(parse_overrides(overrides).items())
-    parts = [Path(source).stem, *(f"{key}={value}" for key, value in typed if key != "device")]
+    words = {k: class_name(v) if isinstance(v, type) else spelled(v) for k, v in typed}
+    parts = [
+        Path(source).stem,
+        *(f"{key}={word}" for key, word in words.items() if key != "device"),
+    ]
     name = re.sub(r"[^\w.=+-]", "-", "_".join(parts))
     if len(name) > 100:
         name = f"{name[:90]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     return Path("runs", name)
 
 
-def parse_overrides(overrides: Sequence[str]) -> dict[str, str]:
-    values: dict[str, str] = {}
-    for override in overrides:
+def parse_overrides(overrides: Overrides) -> Keys:
+    """Dotted keys, from a dict, which may be nested, or from `KEY=VALUE` strings."""
+    if isinstance(overrides, Mapping):
+        return _roles_spelled_out({key.lower(): v for key, v in flatten(overrides).items()})
+    values: Keys = {}
+    for override in overrides.split() if isinstance(overrides, str) else overrides:
         key, equals, value = (part.strip() for part in override.partition("="))
         if not (key and equals):
             raise UserError(
                 f"{override!r} is not KEY=VALUE. Write it like train.steps=2000, with no spaces."
             )
-        values |= _family_spelled_out({key.lower(): value})
+        values |= _roles_spelled_out({key.lower(): value})
     return values
 
 
-def _family_spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`task=NAME` is short for `task.family=NAME`."""
-    return {"task.family" if key == "task" and v else key: v for key, v in values.items()}
+def _roles_spelled_out(values: Keys) -> Keys:
+    """`task=NAME` is short for `task.family=NAME`, and `model=NAME` for `model.kind=NAME`."""
+    short: dict[Any, str] = KEYS
+    for role, key in short.items():
+        if not isinstance(given := values.get(role, values.get(key)), str | type | None):
+            raise UserError(
+                f"{role} is an instance of {type(given).__name__}. Pass the class itself, and its "
+                f"arguments as {role}.KEY settings."
+            )
+    return {short.get(key, key) if value else key: value for key, value in values.items()}
 
 
-def _without_task(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if not key.startswith("task.")}
+def _without(role: str, values: Keys) -> Keys:
+    return {k: v for k, v in values.items() if k in _SHARED or not k.startswith(f"{role}.")}
 
 
 def _locate(source: str) -> Path:

@@ -121,7 +121,7 @@ def test_noise_replaces_only_the_examples_last_tokens():
     assert changed.nonzero()[:, 0].tolist() == [4, 10]
     assert changed[4] == pytest.approx(0.5, abs=0.1)
     assert clean.targets.equal(noisy.targets)
-    assert task.exact(noisy.tokens[..., 0]).defined.all()
+    assert task.filter(noisy.tokens[..., 0]).defined.all()
 
 
 def test_random_pretraining_is_uniform_and_so_is_its_predictor():

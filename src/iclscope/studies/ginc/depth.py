@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.report.style import PALETTE, WIDTH, key
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import TRANSFORMER, Variants, results
@@ -73,5 +73,5 @@ def run(request: Request) -> Outcome:
     return Outcome([claim], figure, _CAPTION, rows, notes)
 
 
-def _path(run: Run) -> tuple[list[float], list[float]]:
+def _path(run: Results) -> tuple[list[float], list[float]]:
     return run.series("train", "sequence_loss"), run.series("id_val", "accuracy")

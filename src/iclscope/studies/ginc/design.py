@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from iclscope.errors import UserError
-from iclscope.runs.folder import Run, RunFolder
+from iclscope.runs.folder import Results, RunFolder
 from iclscope.runs.formats import Row
 from iclscope.studies.base import Request
 from iclscope.studies.seeds import chosen_seeds
@@ -31,9 +31,9 @@ def finished(request: Request, variants: Variants = BASE) -> dict[str, list[RunF
     return train_all(request, planned)
 
 
-def results(request: Request, variants: Variants = BASE) -> dict[str, list[Run]]:
+def results(request: Request, variants: Variants = BASE) -> dict[str, list[Results]]:
     return {name: [f.read() for f in own] for name, own in finished(request, variants).items()}
 
 
-def grid_of(run: Run) -> list[Row]:
+def grid_of(run: Results) -> list[Row]:
     return run.probes["grid"]["rows"]

@@ -13,15 +13,14 @@ from torch import Tensor
 from iclscope.errors import UserError
 from iclscope.intervals import student
 from iclscope.report.style import BLUE, RED, WIDTH, key
-from iclscope.runs.folder import RunFolder
 from iclscope.seeds import stream
 from iclscope.studies.base import Claim, Outcome, Request, judge
 from iclscope.studies.ginc.design import finished
-from iclscope.studies.training import departures
+from iclscope.studies.training import departures, reopened
 from iclscope.tasks.hmm.config import prompt_length
 from iclscope.tasks.hmm.prompting import FewShot, draw_prompts
 from iclscope.tasks.hmm.task import HMMTask
-from iclscope.training.probing import latest_learner
+from iclscope.training.trainer import Trainer
 
 Answerer = Callable[[Int[Tensor, "batch length"]], Float[Tensor, "batch classes"]]
 
@@ -47,7 +46,7 @@ def run(request: Request) -> Outcome:
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
     for panel, folder, run in zip(panels, folders, runs, strict=True):
         request.say(f"Reordering the examples for {run.name}.")
-        model, exact = _measure(folder)
+        model, exact = _measure(reopened(request, folder))
         for values, shift, colour in ((model, -0.17, BLUE), (exact, 0.17, RED)):
             sets = np.arange(1, _SETS + 1) + shift
             panel.vlines(sets, values.min(1), values.max(1), color=colour, linewidth=0.8)
@@ -88,20 +87,20 @@ def run(request: Request) -> Outcome:
 
 
 @torch.no_grad()
-def _measure(folder: RunFolder) -> tuple[np.ndarray, np.ndarray]:
+def _measure(trainer: Trainer) -> tuple[np.ndarray, np.ndarray]:
     """Sets × orders, for the model and for the exact predictor."""
-    learner, _ = latest_learner(folder)
-    task, config = learner.task, learner.config
+    trainer.model.eval()
+    task, config = trainer.task, trainer.config
     assert isinstance(task, HMMTask)
     if (needed := prompt_length(_EXAMPLES, _LENGTH)) > task.config.window:
         raise UserError(f"This study's prompts have {needed} tokens. Raise task.window to that.")
 
     def model(text: Tensor) -> Tensor:
-        parts = text[..., None].to(learner.hardware.device).split(8 * config.train.at_once)
-        return torch.cat([learner.model(part, query_only=True)[:, 0] for part in parts]).cpu()
+        parts = text[..., None].to(trainer.hardware.device).split(8 * config.train.pass_size)
+        return torch.cat([trainer.model(part, query_only=True)[:, 0] for part in parts]).cpu()
 
     def exact(text: Tensor) -> Tensor:
-        return task.exact(text).predict().log_probs
+        return task.filter(text).predict().log_probs
 
     size, sets = max(1, config.readings.prompts // _QUERIES), []
     for generator in (stream(config.seed, "order", index) for index in range(_SETS)):

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from iclscope.report.grid import by_length, examples_axis, grid_legend
 from iclscope.report.style import DASHED, PALETTE, WIDTH
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.ginc.design import grid_of
 
@@ -17,7 +17,7 @@ CAPTION = (
 )
 
 
-def grid_panels(variants: Mapping[str, Sequence[Run]]) -> tuple[Figure, list[dict[str, Any]]]:
+def grid_panels(variants: Mapping[str, Sequence[Results]]) -> tuple[Figure, list[dict[str, Any]]]:
     """A panel for each variant, and the numbers drawn."""
     figure, rows = Figure(figsize=(WIDTH, 3.4)), []
     panels = figure.subplots(1, len(variants), sharey=True, squeeze=False)[0]
@@ -39,7 +39,7 @@ def grid_panels(variants: Mapping[str, Sequence[Run]]) -> tuple[Figure, list[dic
     return figure, rows
 
 
-def last_cell(runs: Sequence[Run]) -> tuple[str, list[float]]:
+def last_cell(runs: Sequence[Results]) -> tuple[str, list[float]]:
     """The cell with the longest examples and the most of them, and each seed's accuracy there."""
     cell = grid_of(runs[0])[-1]
     return f"k = {cell['length']} and n = {cell['value']}", [

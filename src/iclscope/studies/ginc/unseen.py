@@ -4,14 +4,14 @@ from matplotlib.figure import Figure
 
 from iclscope.report.grid import examples_axis
 from iclscope.report.style import BLUE, DASHED, GREEN, RED, WIDTH
-from iclscope.runs.folder import Run, RunFolder
+from iclscope.runs.folder import Results
 from iclscope.runs.formats import Row
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import FLAT, finished
-from iclscope.studies.training import departures
-from iclscope.training.probing import examined
+from iclscope.studies.training import departures, reopened
+from iclscope.training.trainer import Trainer
 
 _TITLES = {
     "id_val": "Seen concepts",
@@ -29,7 +29,7 @@ def run(request: Request) -> Outcome:
     (folders,) = finished(request).values()
     runs = [folder.read() for folder in folders]
     request.say("Probing the other splits.")
-    probed = list(map(_by_split, folders, runs))
+    probed = [_by_split(reopened(request, f), run) for f, run in zip(folders, runs, strict=True)]
     length = runs[0].config["task"]["example_length"]
     figure, rows, claims = Figure(figsize=(WIDTH, 3.2)), [], []
     panels = figure.subplots(1, len(_TITLES), sharey=True)
@@ -61,10 +61,10 @@ def run(request: Request) -> Outcome:
     return Outcome(claims, figure, caption, rows, departures(runs))
 
 
-def _by_split(folder: RunFolder, run: Run) -> dict[str, list[Row]]:
+def _by_split(trainer: Trainer, run: Results) -> dict[str, list[Row]]:
     """The context probe on each split. The run has stored one of them."""
     stored = run.probes["context"]
-    with examined(folder) as (examiner, _):
+    with trainer.in_use():
         others = (split for split in _TITLES if split != stored["split"])
-        probes = [stored, *(examiner.probe("context", split=split) for split in others)]
+        probes = [stored, *(trainer.probe("context", split=split) for split in others)]
     return {probe["split"]: probe["rows"] for probe in probes}

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from iclscope.report.style import BLUE, RED
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.studies.base import Request
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.training import departures, plan, train_all
 
 Cell = TypeVar("Cell")
 
-RECIPES = {"laptop": "grok", "paper": "grok-paper"}
+RECIPES = {"laptop": "grok-short", "paper": "grok-paper"}
 SEEDS = {"laptop": (4, 5, 6, 7), "paper": (0, 1, 2, 3)}  # The settings were tuned on seeds 0 to 3.
 POSTERIORS = {
     "IVON": ("posterior=ivon",),
@@ -32,7 +32,7 @@ _SIZE = {
 
 def grid(
     request: Request, cells: Mapping[Cell, Sequence[str]], sized: Sequence[str] = ()
-) -> dict[tuple[str, Cell], list[Run]]:
+) -> dict[tuple[str, Cell], list[Results]]:
     """The runs of each posterior at each cell, a run a seed. The user may override `sized`."""
     variants = {
         (name, cell): (*own, *settings)
@@ -45,12 +45,12 @@ def grid(
     return {key: [folder.read() for folder in own] for key, own in folders.items()}
 
 
-def main_runs(request: Request) -> dict[str, list[Run]]:
+def main_runs(request: Request) -> dict[str, list[Results]]:
     """The runs that the trajectory, context and noise studies share."""
     return {name: runs for (name, _), runs in grid(request, {None: ()}).items()}
 
 
-def notes(runs: Sequence[Run], *varied: str) -> list[str]:
+def notes(runs: Sequence[Results], *varied: str) -> list[str]:
     """The departures, less the optimiser's settings, which the paper does not give."""
     found = departures(runs, varied)
     return [note for note in found if not note.startswith(("adamw.", "train.warmup"))]

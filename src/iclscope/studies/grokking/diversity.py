@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 
 from iclscope.intervals import spread
 from iclscope.report.style import BLUE, ORANGE, WIDTH
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim, rank_correlations
 from iclscope.studies.grokking.design import POSTERIORS, grid, notes
@@ -33,7 +33,7 @@ _CAPTION = (
 class _Grid:
     tasks: Sequence[int]
     fractions: Sequence[float]
-    runs: Mapping[tuple[int, float], Sequence[Run]]
+    runs: Mapping[tuple[int, float], Sequence[Results]]
 
     def final(self, metric: str, split: str = "ood_val") -> np.ndarray:
         """Seeds × task counts × fractions."""

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from iclscope.intervals import Z
 from iclscope.report.style import DASHED, GREEN, WIDTH, logarithmic
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import QUANTILES, median_curve
 from iclscope.studies.effects import Effect, effects_claim
@@ -23,7 +23,7 @@ _CAPTION = (
 class _Probed:
     """One probe of some runs. Each metric is seeds × the probe's values."""
 
-    def __init__(self, runs: Sequence[Run], kind: str, start: float) -> None:
+    def __init__(self, runs: Sequence[Results], kind: str, start: float) -> None:
         self.label = runs[0].probes[kind]["label"]
         self._rows = [[r for r in run.probes[kind]["rows"] if r["value"] >= start] for run in runs]
         self.values = [row["value"] for row in self._rows[0]]

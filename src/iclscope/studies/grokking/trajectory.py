@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from iclscope.report.figures.shared import step_axis
+from iclscope.report.figures import step_axis
 from iclscope.report.style import BLUE, GREY, WIDTH
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.curves import QUANTILES, median_curve
 from iclscope.studies.effects import count_claim
@@ -48,11 +48,11 @@ def run(request: Request) -> Outcome:
     return Outcome(claims, figure, _CAPTION, rows, notes(posteriors["Laplace"]))
 
 
-def _events(runs: Sequence[Run], event: str) -> list[int | None]:
+def _events(runs: Sequence[Results], event: str) -> list[int | None]:
     return [run.summary["events"][event] for run in runs]
 
 
-def _claims(name: str, runs: Sequence[Run]) -> list[Claim]:
+def _claims(name: str, runs: Sequence[Results]) -> list[Claim]:
     peaks, collapses, accurate = (
         _events(runs, event) for event in ("eu_peak", "eu_collapse", "accuracy_90")
     )

@@ -17,7 +17,7 @@ INTERVALS = 16  # Between the readings of a run.
 # For each family: its recipe, what its runs share, and each variant's steps and settings.
 FAMILIES: dict[str, tuple[str, str, dict[str, tuple[int, str]]]] = {
     "modular": (
-        "grok",
+        "grok-short",
         "task.p=7 task.examples=16 model.width=48 model.heads=6 train.batch_size=32",
         {
             "many tasks": (2000, "task.tasks=36"),

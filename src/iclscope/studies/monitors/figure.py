@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from iclscope.intervals import wilson
-from iclscope.report.figures.monitored import PHASE_COLOURS
+from iclscope.report.figures import PHASE_COLOURS
 from iclscope.report.style import BLUE, GREY, WIDTH, logarithmic
 from iclscope.runs.formats import Row
 from iclscope.studies.monitors.contenders import MONITOR

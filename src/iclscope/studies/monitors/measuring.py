@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from iclscope.likelihoods import likelihood_of
+from iclscope.models.base import SequenceModel
 from iclscope.monitor import rivals
 from iclscope.monitor.reader import Reader
 from iclscope.monitor.stored_weights import list_checkpoints, load_weights
@@ -14,10 +16,9 @@ from iclscope.posteriors.ensemble import Ensemble
 from iclscope.runs import formats
 from iclscope.seeds import stream
 from iclscope.studies.monitors.design import Trial
-from iclscope.studies.monitors.trajectories import REMEDY, learners, trajectory
+from iclscope.studies.monitors.trajectories import REMEDY, members, trajectory
 from iclscope.studies.monitors.truth import Labelled
-from iclscope.training.learner import Learner
-from iclscope.training.losses import cross_entropy, squared_error
+from iclscope.tasks.base import Task
 
 LANGEVIN: dict[str, Any] = {
     "steps": 100,
@@ -32,10 +33,11 @@ def measured(trial: Trial) -> dict[str, Any]:
     """`rows` has a row a reading, and `seconds` the cost of each signal and of `training`."""
     path = trial.folder / "signals.json"
     if not path.exists():
-        model, twin = learners(trial)
-        training = trajectory(model, trial.folder / "model")
-        bench = _Bench(trial, model, twin)
-        bench.seconds |= {"training": training, "twin": trajectory(twin, trial.folder / "twin")}
+        task, model, twin = members(trial)
+        training = trajectory(model, trial.config, trial.folder / "model")
+        second = trajectory(twin, trial.config, trial.folder / "twin")
+        bench = _Bench(trial, task, model.model.eval(), twin.model)
+        bench.seconds |= {"training": training, "twin": second}
         rows = []
         for step, stored in sorted(list_checkpoints(trial.folder / "model", False).items()):
             load_weights(model.model, stored)
@@ -48,19 +50,23 @@ def measured(trial: Trial) -> dict[str, Any]:
 class _Bench:
     """A signal is a pair, on seen and on held-out prompts, or else one number."""
 
-    def __init__(self, trial: Trial, learner: Learner, twin: Learner) -> None:
+    def __init__(self, trial: Trial, task: Task, model: SequenceModel, twin: SequenceModel) -> None:
         self.seconds: dict[str, float] = {}
-        self._learner, self._model, self._real = learner, learner.model, learner.task.layout.real
-        self._labelled = labelled = Labelled(learner.task, trial.family, trial.config.seed)
+        self._task, self._model, self._seed = task, model, trial.config.seed
+        self._likelihood = likelihood = likelihood_of(task.layout)
+        self._labelled = labelled = Labelled(task, trial.family, trial.config.seed)
         self._tokens = (
             labelled.seen.tokens[: len(labelled.held_out.tokens)],
             labelled.held_out.tokens,
         )
-        forward = _moments if self._real else call
-        self._ensemble = Ensemble([learner.model, twin.model], forward=forward)
+
+        def forward(model: nn.Module, tokens: Tensor) -> Any:
+            return likelihood.draw(call(model, tokens))
+
+        self._ensemble = Ensemble([model, twin], forward=forward, likelihood=likelihood.name)
         self._reader = Reader(
-            learner.model,
-            learner.model.head,
+            model,
+            model.head,
             labelled.seen.tokens,
             labelled.held_out.tokens,
             mask=labelled.mask,
@@ -90,21 +96,14 @@ class _Bench:
         return result
 
     def _disagreement(self, tokens: Tensor) -> float:
-        predict = self._ensemble.predict_variance if self._real else self._ensemble.predict
-        return predict(tokens).epistemic[:, self._labelled.scored].mean().item()
+        return self._ensemble.predict(tokens).epistemic[:, self._labelled.scored].mean().item()
 
     def _learning_coefficient(self) -> float:
-        learner, seed = self._learner, self._learner.config.seed
-        criterion = squared_error if self._real else cross_entropy
+        seed, device = self._seed, self._model.head.weight.device
 
         def loss(step: int) -> Tensor:
-            generator = stream(seed, "langevin batch", step, device=learner.hardware.device)
-            batch = learner.task.batch(_LANGEVIN_BATCH, generator)
-            return criterion(self._model(batch.tokens), batch.targets)
+            generator = stream(seed, "langevin batch", step, device=device)
+            batch = self._task.batch(_LANGEVIN_BATCH, generator)
+            return self._likelihood.training_loss(self._model(batch.tokens), batch.targets)
 
         return rivals.learning_coefficient(self._model, loss, stream(seed, "langevin"), **LANGEVIN)
-
-
-def _moments(model: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    mean, log_variance = call(model, tokens).unbind(-1)
-    return mean, log_variance.exp()

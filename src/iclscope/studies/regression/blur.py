@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.report.style import DASHED, PINK, WIDTH
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.settings import flatten
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
@@ -59,9 +59,9 @@ def run(request: Request) -> Outcome:
     return Outcome([claim], figure, _CAPTION, rows, [*long.departures(), long.budget])
 
 
-def _smoothed(run: Run) -> tuple[float, float]:
+def _smoothed(run: Results) -> tuple[float, float]:
     """Its loss on the prompts of the run's readings, and its width."""
-    config = parse(flatten(run.config))
+    config = parse({k: v for k, v in flatten(run.config).items() if not k.startswith("model.")})
     task = RegressionTask(config.task, config.seed)
     scores = score_estimators(task, config.readings.prompts, config.seed, lambda _: None)
     return scores["smoothed"], scores["width"]

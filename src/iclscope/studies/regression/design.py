@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from iclscope.runs.folder import Run
+from iclscope.runs.folder import Results
 from iclscope.studies.base import Request
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.training import departures, plan, train_all
@@ -65,7 +65,7 @@ class Series:
     """Runs that differ in their number of tasks M, as `runs[seed][M]`."""
 
     tasks: Sequence[int]
-    runs: Sequence[Sequence[Run]]
+    runs: Sequence[Sequence[Results]]
 
     def final(self, metric: str, split: str = "ood_val") -> np.ndarray:
         """Seeds × task counts."""

@@ -1,44 +1,50 @@
 """A user's class as the `Task` that the training loop takes."""
 
 import inspect
-import random
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.prompts import Prompts, Tokens
-from iclscope.seeds import derive, global_generators_kept, stream
-from iclscope.tasks.base import Condition, Description, Probe
+from iclscope.prompts import Condition, Prompts, Tokens
+from iclscope.seeds import derive, seeded_globals, stream
+from iclscope.tasks.base import Description, Probe, Task
 from iclscope.tasks.custom import contract
-from iclscope.tasks.custom.source import Source, blamed_on
 from iclscope.uncertainty import Variance
+from iclscope.user_code import Source, arguments_of, config_class, key_field, source_of
 
 _SPLITS = {"train": "seen tasks", "held_out": "new tasks"}
 _PREDICTORS = {
     "memorising": "Bayesian over the seen tasks",
     "generalising": "Bayesian over all tasks",
 }
-_FEW = 3  # Prompts of a rehearsal.
+_FEW = 3  # Prompts of a trial.
 
 
-class CustomTask:
+@cache
+def custom_config(source: Source) -> type:
+    """The `task.*` keys of a user's class, which are the arguments of its constructor."""
+    return config_class(source, [key_field(source, argument) for argument in arguments_of(source)])
+
+
+class CustomTask(Task):
     """The user's code runs on the CPU with the global generators seeded, so it needs to know of
     neither devices nor streams. All that it returns is checked."""
 
-    def __init__(self, source: Source, config: Any, seed: int) -> None:
-        self.source, self._config, self._seed = source, config, seed
+    def __init__(self, config: Any, seed: int) -> None:
+        source = source_of(config)
+        assert source is not None
+        self._source, self._config, self.seed = source, config, seed
         self._name = name = source.kind.__name__
         keys = {key: value for key, value in asdict(config).items() if key != "family"}
         self._own = own = self._call(derive(seed, "tasks"), source.kind, **keys)
         if not callable(getattr(own, "draw", None)):
             raise UserError(f"{name} cannot draw prompts. Give it a method draw(split, size).")
-        with blamed_on(source.path):
+        with source.blamed():
             self.layout = contract.layout(name, getattr(own, "layout", None))
             splits = contract.splits(name, getattr(own, "splits", _SPLITS))
             self._swept = contract.probes(name, getattr(own, "probes", {}))
@@ -84,11 +90,12 @@ class CustomTask:
             if _takes(predictor, told)
         }
         scored = targets.shape[1] if self.layout.real and "context" not in probed else 1
-        return Condition(Prompts(torch.atleast_3d(tokens), targets, scored=scored), references)
+        prompts = Prompts(torch.atleast_3d(tokens), targets, scored=scored)
+        return Condition(prompts, references, compare_early=not self.layout.real)
 
-    def rehearse(self) -> None:
+    def check(self) -> None:
         """Try all that a run will ask of the class, so that a mistake in it costs no training."""
-        description, generator = self.description, stream(self._seed, "rehearsal")
+        description, generator = self.description, stream(self.seed, "rehearsal")
         settings: list[tuple[str, Mapping[str, Any]]] = [(s, {}) for s in description.splits]
         for kind, probe in self.probes.items():
             settings += [(description.held_out, cell) for cell in probe.settings(kind)]
@@ -96,7 +103,7 @@ class CustomTask:
             condition = self.condition(split, _FEW, generator, **setting)
             for predictor in condition.references.values():
                 predictor(condition.prompts.tokens)
-        twin = CustomTask(self.source, self._config, self._seed)
+        twin = CustomTask(self._config, self.seed)
         ours, theirs = (task.batch(_FEW, generator) for task in (self, twin))
         if not (ours.tokens.equal(theirs.tokens) and ours.targets.equal(theirs.targets)):
             raise UserError(
@@ -104,6 +111,15 @@ class CustomTask:
                 "be resumed or repeated. Draw from the global generators of torch, numpy or "
                 "random, and change no attribute in `draw`."
             )
+
+    def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:
+        if not callable(encode := getattr(self._own, "encode", None)):
+            raise UserError(
+                f"{self._name} does not say how examples become tokens. Give it a method "
+                "encode(inputs, answers, query)."
+            )
+        tokens = self._call(self.seed, encode, inputs[:, :-1], answers, inputs[:, -1])
+        return torch.atleast_3d(torch.as_tensor(tokens))
 
     def _draw(
         self, split: str, size: int, generator: torch.Generator, told: Mapping[str, float]
@@ -114,7 +130,7 @@ class CustomTask:
     def _predict(
         self, name: str, flat: bool, told: Mapping[str, float], tokens: Tokens
     ) -> Tensor | Variance:
-        given, seed = tokens[..., 0] if flat else tokens, derive(self._seed, name)
+        given, seed = tokens[..., 0] if flat else tokens, derive(self.seed, name)
         answer = self._call(seed, self._predictors[name], given.clone(), **told)
         shape = (len(tokens), len(range(tokens.shape[1])[self.layout.answers]))
         if self.layout.real:
@@ -122,10 +138,7 @@ class CustomTask:
         return contract.log_probs(f"{self._name}.{name}", answer, (*shape, self.layout.classes))
 
     def _call(self, seed: int, function: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:
-        with global_generators_kept(), blamed_on(self.source.path):
-            torch.default_generator.manual_seed(seed)
-            np.random.seed(divmod(seed, 2**32))
-            random.seed(seed)
+        with seeded_globals(seed), self._source.blamed():
             return function(*args, **keys)
 
 

@@ -24,8 +24,14 @@ class FewShot:
         return self.optimal.argmax(-1)
 
     def text(self, delimiter: int) -> Int[Tensor, "batch length"]:
-        closed = torch.nn.functional.pad(self.examples, (0, 1), value=delimiter)
-        return torch.cat([closed.flatten(1), self.test], 1)
+        return spell(self.examples, self.test, delimiter)
+
+
+def spell(
+    examples: Int[Tensor, "batch n k"], test: Int[Tensor, "batch k_less_one"], delimiter: int
+) -> Int[Tensor, "batch length"]:
+    closed = torch.nn.functional.pad(examples, (0, 1), value=delimiter)
+    return torch.cat([closed.flatten(1), test], 1)
 
 
 def draw_prompts(

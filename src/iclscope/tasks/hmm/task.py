@@ -4,13 +4,13 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.prompts import Layout, Prompts, Tokens
+from iclscope.prompts import Condition, Layout, Predictor, Prompts, Tokens
 from iclscope.seeds import stream
-from iclscope.tasks.base import Condition, Probe
+from iclscope.tasks.base import Probe, Task, check_symbols
 from iclscope.tasks.hmm import ginc
 from iclscope.tasks.hmm.concept_file import read_mixture
 from iclscope.tasks.hmm.config import MAX_TRANSITIONS, HMMConfig, prompt_length
@@ -18,7 +18,7 @@ from iclscope.tasks.hmm.description import describe
 from iclscope.tasks.hmm.document_file import read_documents
 from iclscope.tasks.hmm.filter import Filter
 from iclscope.tasks.hmm.mixture import Mixture
-from iclscope.tasks.hmm.prompting import FewShot, draw_patternless, draw_prompts, mislabel
+from iclscope.tasks.hmm.prompting import FewShot, draw_patternless, draw_prompts, mislabel, spell
 from iclscope.uncertainty import Uncertainty, concatenate
 
 EXAMPLES, LENGTHS = (0, 1, 2, 4, 8, 16, 32, 64), (3, 5, 8, 10)  # The paper's grid.
@@ -27,9 +27,9 @@ _UNSEEN = 32  # Concepts behind `ood_val`.
 _FAMILY = 256  # Concepts in the generalising predictor's prior. None is seen or held out.
 
 
-class HMMTask:
+class HMMTask(Task):
     def __init__(self, config: HMMConfig, seed: int) -> None:
-        self.config, self._seed = config, seed
+        self.config, self.seed = config, seed
         self.mixture = mixture = (
             read_mixture(config.mixture) if config.mixture else ginc.generate(config, seed)
         )
@@ -64,7 +64,7 @@ class HMMTask:
 
     def draw_corpus(self) -> tuple[Int[Tensor, " n"], Int[Tensor, "n t"], Int[Tensor, "n t"]]:
         """The concept, the tokens and the hidden states of each generated training document."""
-        generator = stream(self._seed, "corpus")
+        generator = stream(self.seed, "corpus")
         concepts = self.pretraining.draw_concepts(self.config.documents, generator)
         return concepts, *self.pretraining.sample(concepts, self.config.document_length, generator)
 
@@ -98,7 +98,7 @@ class HMMTask:
         drawn = self.prompts(split, size, examples, length, generator)
         if noise := probed.get("noise"):
             drawn = mislabel(drawn, noise, self.mixture, generator)
-        references = {"memorising": partial(_predict, self.exact)}
+        references = {"memorising": partial(_predict, self.filter)}
         if split == "ood_val":
             references["generalising"] = partial(_predict, self._family)
         tokens = drawn.text(self.delimiter)[..., None]
@@ -113,7 +113,14 @@ class HMMTask:
         return draw_prompts(source, size, examples, length, generator)
 
     @cached_property
-    def exact(self) -> Filter:
+    def exact(self) -> dict[str, Predictor]:
+        found: dict[str, Predictor] = {"memorising": partial(_predict_each, self.filter)}
+        if "generalising" in self.description.references:
+            found["generalising"] = partial(_predict_each, self._family)
+        return found
+
+    @cached_property
+    def filter(self) -> Filter:
         """The pretraining mixture's predictor, with the configured remedies."""
         return Filter(self.pretraining, self.config.smoothing, self.config.restart)
 
@@ -122,9 +129,21 @@ class HMMTask:
         sample = self._relatives(_FAMILY, "family")
         return Filter(sample, self.config.smoothing, self.config.restart)
 
+    def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:
+        """An input is some tokens, and its answer the next."""
+        check_symbols(self.layout.vocabulary, inputs=inputs, answers=answers)
+        inputs = torch.atleast_3d(inputs).long()
+        examples = torch.cat([inputs[:, :-1], answers.long()[..., None]], -1)
+        return spell(examples, inputs[:, -1], self.delimiter)[..., None]
+
+    def _prompts(self, split: str, size: int, generator: torch.Generator) -> Prompts:
+        if split == "train":
+            return self._documents(size, generator).prompts
+        return super()._prompts(split, size, generator)
+
     def _relatives(self, count: int, name: str) -> Mixture:
         count = min(count, MAX_TRANSITIONS // self.mixture.states**2)
-        return ginc.relatives(self.mixture, self.config, count, self._seed, name)
+        return ginc.relatives(self.mixture, self.config, count, self.seed, name)
 
     def _documents(self, size: int, generator: torch.Generator) -> Condition:
         """No remedy here: the mixture itself wrote them."""
@@ -143,6 +162,14 @@ class HMMTask:
 
 def _predict(exact: Filter, tokens: Tokens) -> Uncertainty:
     return concatenate(belief.predict() for belief in exact.pieces(tokens[..., 0]))
+
+
+def _predict_each(exact: Filter, tokens: Tensor) -> Float[Tensor, "batch length classes"]:
+    belief, following = None, []
+    for token in torch.atleast_3d(tokens).unbind(1):
+        belief = exact(token, belief)
+        following.append(belief.predict().log_probs)
+    return torch.stack(following, 1)
 
 
 def _probes(config: HMMConfig) -> dict[str, Probe]:

@@ -8,6 +8,7 @@ from iclscope.tasks.modular.config import ModularConfig
 _PAPER = {
     "task.p": 29,
     "task.layout": "tokens",
+    "model.kind": "transformer",
     "model.layers": 6,
     "model.width": 512,
     "task.tasks": 256,

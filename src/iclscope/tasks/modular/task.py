@@ -4,8 +4,9 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from iclscope.prompts import Prompts
-from iclscope.tasks.base import Condition, Probe
+from iclscope.errors import UserError
+from iclscope.prompts import Condition, Prompts, Tokens
+from iclscope.tasks.base import Probe, Task, check_symbols
 from iclscope.tasks.modular import curriculum
 from iclscope.tasks.modular.config import ModularConfig
 from iclscope.tasks.modular.description import describe
@@ -14,9 +15,9 @@ from iclscope.tasks.modular.layouts import CODECS, Inputs
 from iclscope.tasks.modular.splits import split_inputs, split_tasks
 
 
-class ModularTask:
+class ModularTask(Task):
     def __init__(self, config: ModularConfig, seed: int) -> None:
-        self.config, self.lessons = config, config.curriculum
+        self.config, self.seed, self.lessons = config, seed, config.curriculum
         self.tasks = split_tasks(config, seed)
         self.inputs = split_inputs(config, seed)
         self.codec = CODECS[config.layout](config.p)
@@ -83,7 +84,14 @@ class ModularTask:
                 "memorising": ExactPredictor(self.codec, self.tasks.seen, noise),
                 "generalising": ExactPredictor(self.codec, torch.arange(config.p**2), noise),
             },
+            compare_early=True,
         )
+
+    def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:
+        if inputs.shape[2:] != (2,):
+            raise UserError("An input of this task is a pair (x, y). Give two numbers for each.")
+        check_symbols(self.config.p, inputs=inputs, answers=answers)
+        return self.codec.encode(inputs.long(), answers.long())
 
     def _seen(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """The seen tasks, the seen inputs, and each of those inputs' line."""

@@ -47,4 +47,6 @@ def describe(config: RegressionConfig) -> Description:
         citation="Raventós et al. 2023",
         paper=_PAPER,
         references=references,
+        titles=references,
+        unit="D",
     )

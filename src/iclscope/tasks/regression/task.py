@@ -8,9 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclscope.prompts import Prompts, Tokens
+from iclscope.errors import UserError
+from iclscope.prompts import Condition, Prompts, Tokens
 from iclscope.seeds import derive, stream
-from iclscope.tasks.base import Condition, Probe
+from iclscope.tasks.base import Probe, Task
 from iclscope.tasks.regression.config import RegressionConfig
 from iclscope.tasks.regression.description import describe
 from iclscope.tasks.regression.estimators import Tasks, dmmse, ridge
@@ -19,9 +20,9 @@ from iclscope.tasks.regression.layouts import CODECS, Inputs, Labels
 from iclscope.uncertainty import Variance
 
 
-class RegressionTask:
+class RegressionTask(Task):
     def __init__(self, config: RegressionConfig, seed: int) -> None:
-        self.config, self._seed = config, seed
+        self.config, self.seed = config, seed
         self.codec = CODECS[config.layout](config.dim)
         self.layout = self.codec.layout(config.examples)
         self.description = describe(config)
@@ -38,7 +39,7 @@ class RegressionTask:
         """The pretraining tasks, or None if they are unlimited. A seed's first M are the same for
         any larger M."""
         count = self.config.tasks
-        return None if count is None else self._new_tasks(count, stream(self._seed, "tasks"))
+        return None if count is None else self._new_tasks(count, stream(self.seed, "tasks"))
 
     def batch(self, size: int, generator: torch.Generator) -> Prompts:
         x, y = self.draw("train", size, generator)
@@ -72,13 +73,18 @@ class RegressionTask:
         estimators = self._estimators(self.config.noise_variance + added)
         return Condition(prompts, {name: partial(self._apply, f) for name, f in estimators.items()})
 
+    def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:
+        if inputs.shape[2:] != (dim := self.config.dim,):
+            raise UserError(f"An input of this task has task.dim={dim} numbers. Give so many.")
+        return self.codec.encode(inputs.float(), torch.nn.functional.pad(answers.float(), (0, 1)))
+
     def _estimators(self, noise: float) -> dict[str, Callable[[Tensor, Tensor], Variance]]:
         found: dict[str, Callable[[Tensor, Tensor], Variance]] = {}
         if self.seen is not None:
             found["memorising"] = partial(dmmse, tasks=self.seen, noise_variance=noise)
         if self.config.prior == "gaussian":
             return found | {"generalising": partial(ridge, noise_variance=noise)}
-        seed = derive(self._seed, "sampler")
+        seed = derive(self.seed, "sampler")
         found["generalising"] = lambda x, y: laplace_prior(x, y, noise, seed)[0]
         return found | {"ridge": partial(ridge, noise_variance=noise)}
 

@@ -8,19 +8,19 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import iclscope
 from iclscope.errors import UserError, suggestion
 from iclscope.files.atomic import write_atomically
 from iclscope.report.style import footnote, render, save_figure, styled
-from iclscope.studies.base import Outcome, Rehearsed, Request, Scale
+from iclscope.studies.base import DryRun, Outcome, Request, Scale
 from iclscope.studies.catalogue import STUDIES
 from iclscope.sweeps.placement import Placement
 from iclscope.sweeps.sweep import PAGE
+from iclscope.version import __version__
 
 FORMAT_VERSION = 1
 
 
-def conduct(
+def reproduce(
     name: str,
     scale: str,
     out: Path,
@@ -44,7 +44,7 @@ def conduct(
         module = import_module(f"iclscope.studies.{STUDIES[name].module}")
         try:
             outcome: Outcome = getattr(module, STUDIES[name].function)(request)
-        except Rehearsed as stop:
+        except DryRun as stop:
             return {"study": name, "scale": scale, "claims": [], **stop.plan}
         if outcome.departures:
             note = f"Departs from the paper: {'; '.join(outcome.departures)}."
@@ -52,7 +52,7 @@ def conduct(
         image = save_figure(outcome.figure, folder, "figure")
     record = {
         "format_version": FORMAT_VERSION,
-        "iclscope": iclscope.__version__,
+        "iclscope": __version__,
         "study": name,
         "scale": scale,
         "claims": [asdict(claim) for claim in outcome.claims],

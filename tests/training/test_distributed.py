@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from iclscope.errors import UserError
-from iclscope.training import team
+from iclscope.training import distributed
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,10 @@ def test_more_processes_than_gpus_are_refused(tiny_config, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
     config = tiny_config("device=cuda")
-    with pytest.raises(UserError, match="Lower --nproc-per-node"), team.assembled(config):
+    with (
+        pytest.raises(UserError, match="Lower --nproc-per-node"),
+        distributed.process_group(config),
+    ):
         pass
 
 
@@ -29,5 +32,5 @@ def test_the_others_will_wait_out_a_long_reading(tiny_config, monkeypatch):
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda _, **k: asked.update(k))
     monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
     monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: None)
-    with team.assembled(tiny_config()):
+    with distributed.process_group(tiny_config()):
         assert asked["timeout"] > timedelta(hours=12)

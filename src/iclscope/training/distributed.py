@@ -21,9 +21,9 @@ _PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """Every process draws the whole batch and takes its share, so the run is that of one process,
-    up to rounding. By default the team is one process, which talks to no other."""
+    up to rounding. By default the group is one process, which talks to no other."""
 
     rank: int = 0
     size: int = 1
@@ -34,7 +34,7 @@ class Team:
         return tokens[self.rank], targets[self.rank]
 
     def total(self, loss: Float[Tensor, ""], weights: Sequence[Tensor]) -> Float[Tensor, ""]:
-        """Sum the loss and the gradients over the team.
+        """Sum the loss and the gradients over the group.
 
         It is one flat sum in place of DDP's buckets, whose layout changes after a process's first
         step, and with it the rounding of a resumed run.
@@ -56,21 +56,25 @@ class Team:
         return int(message)
 
 
-ALONE = Team()
+SINGLE = ProcessGroup()
 
 
 @contextmanager
-def assembled(config: RunConfig) -> Iterator[Team]:
-    """The team that `torchrun` started, if it did. However rank 0 leaves, the others are let go."""
+def process_group(config: RunConfig) -> Iterator[ProcessGroup]:
+    """The group that `torchrun` started, if it did. However rank 0 leaves, the rest are let go."""
     size = int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1 or not distributed.is_available() or not distributed.is_torchelastic_launched():
-        yield ALONE
+    if size == 1 or not _launched():
+        yield SINGLE
         return
     device = choose_hardware(config.device, "float32").device
     if size > config.train.batch_size:
         raise UserError(
             f"train.batch_size={config.train.batch_size} cannot be shared among {size} processes. "
             "Raise it, or start fewer."
+        )
+    if device == "mps":
+        raise UserError(
+            "device=mps is one GPU, which processes cannot share. Run without torchrun."
         )
     if device.startswith("cuda:"):
         raise UserError(f"device={device} would put every process on one GPU. Use device=cuda.")
@@ -82,10 +86,19 @@ def assembled(config: RunConfig) -> Iterator[Team]:
             )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("gloo" if device == "cpu" else "nccl", timeout=_PATIENCE)
-    team = Team(distributed.get_rank(), size, device)
+    group = ProcessGroup(distributed.get_rank(), size, device)
     try:
-        yield team
+        yield group
     finally:
-        if team.rank == 0:
-            team.next_step(0)
+        if group.rank == 0:
+            group.next_step(0)
         distributed.destroy_process_group()
+
+
+def is_follower() -> bool:
+    """Whether `torchrun` started this process, and not as the one that writes and prints."""
+    return _launched() and int(os.environ.get("RANK", 0)) > 0
+
+
+def _launched() -> bool:
+    return distributed.is_available() and distributed.is_torchelastic_launched()

@@ -1,4 +1,4 @@
-# The first edition of grok. Folders, studies and users' tasks depend on it, so it never changes.
+# grok with the paper's 32 examples a prompt, and twice the steps. The studies start from it.
 task:
   p: 11
   tasks: 96

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from iclscope import decompose
-from iclscope.evaluation.scores import compare, score_exact, score_model
-from iclscope.prompts import Prompts
+from iclscope.evaluation.metrics import AnswerKey, Prediction, memorisation
+from iclscope.likelihoods import CATEGORICAL
+from iclscope.prompts import Condition, Prompts
 
 PROMPTS = Prompts(
     torch.zeros(3, 2, 1, dtype=torch.long),
@@ -15,8 +16,18 @@ PROMPTS = Prompts(
 )
 
 
+def key(**exact):
+    return AnswerKey(
+        CATEGORICAL, Condition(PROMPTS, {n: lambda _, e=e: e for n, e in exact.items()})
+    )
+
+
+def grade(logits, split, **exact):
+    return key(**exact).grade(Prediction.of(CATEGORICAL, split, logits).last(1), pytest.fail)
+
+
 def test_ties_share_the_credit_and_undefined_counts_as_wrong():
-    scores = score_exact(torch.tensor([[0.5, 0.5], [0, 1], [0, 0]]).log(), PROMPTS)
+    scores = key(a=torch.tensor([[0.5, 0.5], [0, 1], [0, 0]]).log()).references()["a"]
     assert scores["accuracy"] == pytest.approx(0.5)
     assert scores["undefined"] == pytest.approx(1 / 3)
     assert scores["total"] == pytest.approx(math.log(2) / 2)
@@ -25,7 +36,7 @@ def test_ties_share_the_credit_and_undefined_counts_as_wrong():
 
 def test_the_mean_weights_and_the_posterior_are_scored_apart():
     logits = torch.tensor([[0.8, 0.2]] * 3).log()
-    scores = score_model(logits, decompose(logits.flip(-1)[None]), PROMPTS)
+    scores = grade(logits, decompose(logits.flip(-1)[None]))
     assert (scores["accuracy"], scores["posterior_accuracy"]) == pytest.approx((1 / 3, 2 / 3))
     assert scores["loss"] == pytest.approx(-math.log(0.8 * 0.2 * 0.2) / 3)
 
@@ -33,8 +44,8 @@ def test_the_mean_weights_and_the_posterior_are_scored_apart():
 def test_the_kl_is_from_the_exact_predictor_where_that_is_defined():
     exact = torch.tensor([[1.0, 0.0], [0.25, 0.75], [0.0, 0.0]]).log()
     logits = torch.tensor([[0.5, 0.5], [0.25, 0.75], [0.9, 0.1]]).log() + 3
-    found = compare(logits, decompose(logits[None]), exact, "seen")
-    assert found == {"kl_seen": pytest.approx(math.log(2) / 2)}
+    found = grade(logits, decompose(logits[None]), seen=exact)
+    assert found["kl_seen"] == pytest.approx(math.log(2) / 2)
 
 
 @pytest.mark.parametrize(
@@ -46,4 +57,17 @@ def test_the_two_epistemic_parts_are_compared_by_rank(theirs, expected):
         replace(decompose(logits[None]), epistemic=torch.tensor(values) / 10)
         for values in ([1, 2, 3], theirs)
     )
-    assert compare(logits, ours, exact, "a")["epistemic_correlation_a"] == pytest.approx(expected)
+    assert grade(logits, ours, a=exact)["epistemic_correlation_a"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("along", "expected"), [(0, 0), (0.3, 0.3), (1, 1), (-2, 0), (3, 1)])
+def test_the_position_is_the_projection_on_the_line_between_the_two(along, expected):
+    g, m = torch.randn(2, 50, 3) * torch.tensor([1, 1, 0])
+    aside = torch.randn(50, 3) * torch.tensor([0, 0, 1])
+    assert memorisation(g.lerp(m, along) + aside, m, g) == pytest.approx(expected, abs=1e-6)
+
+
+def test_it_is_undefined_where_the_two_agree_or_never_both_answer():
+    f, g = torch.randn(2, 5, 3)
+    assert memorisation(f, g, g) is None
+    assert memorisation(f[:0], f[:0], g[:0]) is None

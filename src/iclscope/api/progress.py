@@ -8,11 +8,11 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from iclscope.cli.display import say
 from iclscope.report.words import duration, metric
 from iclscope.runs.formats import Row
+from iclscope.terminal import say
 from iclscope.training.costs import Costs
-from iclscope.training.learner import Learner
+from iclscope.training.trainer import Trainer
 
 _TRUST = 3.0  # The first estimate counts as much as this many seconds of the run itself.
 
@@ -38,10 +38,10 @@ class LiveProgress:
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def started(self, learner: Learner, step: int, costs: Costs) -> None:
-        self._config = config = learner.config
+    def started(self, trainer: Trainer, step: int, costs: Costs) -> None:
+        self._config = config = trainer.config
         self._costs = costs
-        self._split, hardware = learner.task.description.held_out, learner.hardware
+        self._split, hardware = trainer.task.description.held_out, trainer.hardware
         planned = costs.remaining(config, step)
         say(
             f"{f'Resuming at step {step:,} of' if step else 'Training for'} "

@@ -1,4 +1,4 @@
-"""`grok` was retuned after a release. What began before that must not change."""
+"""A stored run goes on from its own config, whatever its recipe has become."""
 
 import shutil
 from dataclasses import asdict
@@ -9,8 +9,8 @@ import pytest
 from iclscope.runs.folder import RunFolder
 from iclscope.settings import flatten
 from iclscope.studies import training
-from iclscope.training.opening import stored_config
-from iclscope.training.recipes import load_config
+from iclscope.training.recipes import RECIPES, load_config
+from iclscope.training.resuming import stored_config
 
 STORED = Path(__file__).parents[1] / "runs/format-1/first-edition"
 # The release wrote each folder there from this command, which leaves keys to the recipe.
@@ -29,7 +29,7 @@ def test_the_command_that_began_a_run_resumes_it(cli, tmp_path, posterior):
     keys, before = [*SMALL, f"posterior={posterior}"], folder.config_file.read_bytes()
     assert stored_config(folder) != load_config("grok", keys)
     result = cli("run", "grok", *keys, "--out", folder.path)
-    assert (result.status, "retuned" in result.err) == (0, True)
+    assert (result.status, "keeps the settings" in result.err) == (0, True)
     assert folder.read().series("train", "step") == [0, 2]
     assert folder.config_file.read_bytes() == before
 
@@ -49,11 +49,11 @@ def test_another_command_is_still_refused(cli):
 def test_a_new_folder_gets_the_current_recipe(cli):
     for _ in range(2):
         result = cli("run", "grok", *SMALL, "--out", "run")
-        assert (result.status, "retuned" in result.err) == (0, False)
+        assert (result.status, "keeps the settings" in result.err) == (0, False)
     assert stored_config(RunFolder(Path("run"))) == load_config("grok", SMALL)
 
 
-def test_a_widened_sweep_keeps_to_one_edition(ask):
+def test_a_widened_sweep_keeps_the_settings_of_its_runs(ask):
     sweep = ("sweep", "grok", *SMALL, "--no-reports", "--workers", 0, "--out", "out")
     (planned,) = ask(*sweep, "seed=0", "--dry-run")["runs"]
     Path("out").mkdir()
@@ -67,18 +67,41 @@ def test_a_widened_sweep_keeps_to_one_edition(ask):
 
 def test_a_study_keeps_its_runs_and_their_folders(ask, monkeypatch):
     cells = []
-    monkeypatch.setattr(training, "rehearse", lambda found, _: cells.extend(found) or {})
+    monkeypatch.setattr(training, "plan_sweep", lambda found, _: cells.extend(found) or {})
     ask("reproduce", "grok-noise", "--seeds", 4, "--dry-run")
     # A long name ends in a digest of all that differs from the recipe.
     assert [cell.path.name[-8:] for cell in cells] == ["6e614a2e", "6b55ef62"]
     assert [cell.job.config.ivon.beta1 for cell in cells] == [0.9, 0.9]
 
 
-def test_a_users_task_keeps_its_settings(tiny_markov):
-    config = load_config("grok", tiny_markov[:1])
-    assert (config.train.steps, config.readings.prompts) == (3200, 1024)
-
-
 def test_the_longest_run_that_was_allowed_still_is():
     assert load_config("grok", ["train.steps=1000000"]).train.steps == 10**6
     assert load_config("grok", ["train.steps=2000000", "posterior=ivon"]).train.steps == 2 * 10**6
+
+
+@pytest.mark.parametrize(
+    ("keys", "status"), [([], 0), (["muon.lr=0.5"], 2), (["posterior=ivon"], 2), (["seed=1"], 2)]
+)
+def test_a_run_outlasts_any_retuning_of_its_recipe(cli, monkeypatch, keys, status):
+    assert cli("run", "grok", *SMALL, "--out", "run").status == 0
+    retuned = Path("grok.yaml").absolute()
+    retuned.write_text(RECIPES["grok"].read_text().replace("lr: 0.015", "lr: 0.5\n  momentum: 0.5"))
+    monkeypatch.setitem(RECIPES, "grok", retuned)
+    result = cli("run", "grok", *SMALL, *keys, "--out", "run")
+    assert (result.status, "keeps the settings" in result.err) == (status, status == 0)
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [(["grok", "seed=1"], "grok"), (["grok"], "grok-short")]
+)
+def test_a_command_that_says_less_or_names_another_recipe_is_another_run(cli, refusal, first, then):
+    assert cli("run", *first, *SMALL, "--out", "run").status == 0
+    assert "holds a different run" in refusal("run", then, *SMALL, "--out", "run")
+
+
+def test_a_sweep_that_gains_a_key_keeps_its_finished_runs(ask):
+    sweep = ("sweep", "grok", *SMALL, "--no-reports", "--workers", 0, "--out", "out")
+    (before,) = ask(*sweep)["runs"]
+    plan = ask(*sweep, "muon.lr=1.5e-2,0.03", "--dry-run")["runs"]
+    assert [run["status"] for run in plan] == ["finished", "planned"]
+    assert plan[0]["dir"] == before["dir"]

@@ -4,13 +4,13 @@ from torch.testing import assert_close
 
 from iclscope import hardware
 from iclscope.training.costs import Costs
-from iclscope.training.opening import restore
+from iclscope.training.trainer import Trainer
 
 
 def gradient(config):
-    learner = restore(config, None)
-    loss = learner.backward(learner.task.batch(8, torch.Generator().manual_seed(0)))
-    return loss, torch.cat([weight.grad.flatten() for weight in learner.model.parameters()])
+    trainer = Trainer.restore(config, None)
+    loss = trainer.members[0].backward(trainer.task.batch(8, torch.Generator().manual_seed(0)))
+    return loss, torch.cat([weight.grad.flatten() for weight in trainer.model.parameters()])
 
 
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
@@ -33,11 +33,11 @@ def test_each_optimizer_moves_every_weight_and_learns_a_single_task(tiny_config,
         *f"train.optimizer={optimizer} device={device} train.precision=auto task.p=3 task.tasks=1 "
         "model.tied=true train.steps=150 adamw.lr=0.01".split()
     )
-    learner = restore(config, None)
-    before = [weight.clone() for weight in learner.model.parameters()]
-    losses = [learner.step(step).item() for step in range(1, 151)]
+    trainer = Trainer.restore(config, None)
+    before = [weight.clone() for weight in trainer.model.parameters()]
+    losses = [trainer.step(step).item() for step in range(1, 151)]
     assert losses[-1] < 0.5 * losses[0]
-    assert not any(map(torch.equal, before, learner.model.parameters()))
+    assert not any(map(torch.equal, before, trainer.model.parameters()))
 
 
 @pytest.mark.parametrize(("speedup", "precision"), [(4.0, "bfloat16"), (1.1, "float32")])
@@ -53,10 +53,10 @@ def test_the_estimate_counts_every_step_reading_and_probe(tiny_config):
 
 
 def test_a_curriculum_gives_way_to_the_tasks_own_prompts(tiny_config):
-    learner = restore(tiny_config("task.examples=16", "task.curriculum=20"), None)
+    trainer = Trainer.restore(tiny_config("task.examples=16", "task.curriculum=20"), None)
     shapes = []
-    learner.model.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+    trainer.model.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
     for step in (1, 21):
-        learner.step(step)
-    size = learner.config.train.batch_size
+        trainer.step(step)
+    size = trainer.config.train.batch_size
     assert shapes == [(16 * size // 3, 3), (size, 16)]

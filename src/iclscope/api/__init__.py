@@ -1,0 +1,1 @@
+"""What `iclscope.run` and `iclscope.load_run` do. The commands call the same code."""

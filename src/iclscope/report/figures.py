@@ -1,0 +1,291 @@
+"""The figures of a run, sized for the text width of a paper."""
+
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from iclscope.intervals import Z, wilson
+from iclscope.report.findings import ENOUGH, departures_of
+from iclscope.report.grid import by_length, examples_axis, grid_legend
+from iclscope.report.style import (
+    BLUE,
+    DASHED,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALETTE,
+    PINK,
+    RED,
+    SKY,
+    WIDTH,
+    footnote,
+    logarithmic,
+)
+from iclscope.report.words import terms_of
+from iclscope.runs.folder import Results
+from iclscope.runs.formats import Row
+
+PHASE_COLOURS = {
+    "untrained": "#d9d9d9",
+    "learning": ORANGE,
+    "memorising": RED,
+    "generalising": GREEN,
+}
+_HELD_OUT, _SEEN, _SUBSET = BLUE, GREY, SKY
+_REFERENCES = {"memorising": (RED, (0, (1.5, 1.5))), "generalising": (GREEN, (0, (5, 2)))}
+_EVENTS = {"eu_peak": "EU peak", "eu_collapse": "EU collapse", "accuracy_90": "accuracy 0.90"}
+
+
+def figures_of(run: Results) -> dict[str, Callable[[], Figure]]:
+    """What draws each figure that the run has the metrics for."""
+    drawn: dict[str, Callable[..., Figure]] = {"trajectory": trajectory}
+    if run.has("loss"):
+        drawn["training"] = training
+    if run.has("accuracy"):
+        drawn["splits"] = splits
+    if any(row.get("memorisation") is not None for row in run.rows):
+        drawn["position"] = position
+    for kind, sweep in run.probes.items():
+        drawn[f"probe-{kind}"] = partial(grid if "length" in sweep["rows"][0] else probe, kind=kind)
+    return {name: partial(draw, run) for name, draw in drawn.items()}
+
+
+def trajectory(run: Results) -> Figure:
+    """The score if there are labels, and the uncertainty, on held-out and on training prompts."""
+    task, labels = run.setup["task"], terms_of(run).labels
+    metrics = [m for m in (run.score, "doubt", "shift", "epistemic", "aleatoric") if run.has(m)]
+    heights = [0.5] * run.has("phase") + [3] * (len(metrics) - 1) + [2]
+    figure = Figure(figsize=(WIDTH, min(6.4, 0.65 * sum(heights))))
+    every = figure.subplots(len(heights), 1, sharex=True, height_ratios=heights)
+    panels = dict(zip(metrics, every[-len(metrics) :], strict=True))
+    for split, colour in ((task["seen"], _SEEN), (task["held_out"], _HELD_OUT)):
+        rows, steps = run.rows_of(split), run.series(split, "step")
+        for metric, panel in panels.items():
+            _curve(panel, steps, rows, metric, colour, f"{split}: {task['splits'][split]}")
+    for metric, panel in panels.items():
+        _metric_axis(panel, metric, labels)
+    if "shift" in panels:
+        panels["shift"].axhline(run.setup["thresholds"]["shift"], color=RED, **DASHED)
+        panels["shift"].autoscale(axis="y")
+    if run.has("phase"):
+        _phase_strip(every[0], steps, run.series(task["seen"], "phase"))
+    _mark_events(every, run)
+    step_axis(every[-1], run)
+    every[-1].set_xlabel("Training step")
+    figure.align_ylabels()
+    return _finish(figure, run)
+
+
+def training(run: Results) -> Figure:
+    """For each split: the loss beside the exact predictors', and the distance from each of them."""
+    task, terms = run.setup["task"], terms_of(run)
+    tiers, count = 2 if task["references"] else 1, len(task["splits"])
+    figure = Figure(figsize=(WIDTH, 2.4 * tiers))
+    columns = figure.subplots(tiers, count, sharex=True, sharey="row", squeeze=False).T
+    for panels, (split, phrase) in zip(columns, task["splits"].items(), strict=True):
+        rows, steps = run.rows_of(split), run.series(split, "step")
+        loss = "sequence_loss" if "sequence_loss" in rows[0] else "loss"
+        _curve(panels[0], steps, rows, loss, _HELD_OUT, "model")
+        for name, exact in run.setup["references"][split].items():
+            style = _reference_style(run, name)
+            if exact[loss] is not None:
+                panels[0].axhline(exact[loss], **style)
+            panels[-1].plot(steps, column(rows, terms.divergence(name)), **style)
+        panels[0].set_title(textwrap.fill(f"{split}: {phrase}", 96 // count))
+        step_axis(panels[-1], run, ticks=12 // count - 1)
+        panels[-1].set_xlabel("Training step")
+    _metric_axis(columns[0][0], "loss", terms.labels)
+    if task["references"]:
+        columns[0][1].set_ylabel(terms.labels["divergence"])
+        for panel in columns[:, 1]:
+            logarithmic(panel, "y")
+    figure.align_ylabels()
+    return _finish(figure, run)
+
+
+def splits(run: Results) -> Figure:
+    """Each split's accuracy over training, beside the exact predictors on the same prompts."""
+    task = run.setup["task"]
+    tiers = -(-len(task["splits"]) // 2)
+    figure = Figure(figsize=(WIDTH, 0.8 + 1.9 * tiers))
+    panels = figure.subplots(tiers, 2, sharex=True, sharey=True).flatten()
+    for panel, (split, phrase) in zip(panels, task["splits"].items(), strict=False):
+        rows, steps = run.rows_of(split), run.series(split, "step")
+        _curve(panel, steps, rows, "accuracy", _HELD_OUT, "model")
+        for name, subset in task["subsets"].items():
+            if rows[0][f"prompts_{name}"] >= ENOUGH:
+                values = column(rows, f"accuracy_{name}")
+                panel.plot(steps, values, color=_SUBSET, linewidth=1, label=f"model, on {subset}")
+        for name, metrics in run.setup["references"][split].items():
+            panel.axhline(metrics["accuracy"], **(style := _reference_style(run, name)))
+            if metrics["undefined"] > 0.5:
+                panel.annotate(
+                    f"undefined on {metrics['undefined']:.0%} of prompts",
+                    (0.99, metrics["accuracy"]),
+                    xycoords=panel.get_yaxis_transform(),
+                    xytext=(0, 3),
+                    textcoords="offset points",
+                    ha="right",
+                    fontsize=7,
+                    color=style["color"],
+                )
+        panel.set(title=f"{split}: {phrase}", xlabel="Training step")
+        step_axis(panel, run)
+        _metric_axis(panel, "accuracy", terms_of(run).labels)
+        panel.label_outer()
+    return _finish(figure, run)
+
+
+def position(run: Results) -> Figure:
+    """Where the model stands between the two exact predictors, over training."""
+    figure, task, spare = Figure(figsize=(WIDTH, 2.8)), run.setup["task"], iter((PINK, ORANGE))
+    panel, fixed = figure.subplots(), {task["seen"]: _SEEN, task["held_out"]: _HELD_OUT}
+    for split, phrase in task["splits"].items():
+        values, colour = column(run.rows_of(split), "memorisation"), fixed.get(split) or next(spare)
+        if np.isfinite(values).any():
+            panel.plot(run.series(split, "step"), values, color=colour, label=f"{split}: {phrase}")
+    panel.set_yticks([0, 0.5, 1], ["generalising: 0", "0.5", "memorising: 1"])
+    panel.set(xlabel="Training step", ylim=(-0.04, 1.04))
+    step_axis(panel, run)
+    return _finish(figure, run)
+
+
+def probe(run: Results, kind: str) -> Figure:
+    """The score, EU and AU against one property of the prompt. Beside AU is each exact predictor's
+    whole uncertainty, which AU should match."""
+    sweep, figure = run.probes[kind], Figure(figsize=(WIDTH, 2.7))
+    rows, values = sweep["rows"], [row["value"] for row in sweep["rows"]]
+    score, _, aleatoric = panels = figure.subplots(1, 3, sharex=True)
+    metrics = (run.score, "epistemic", "aleatoric")
+    for panel, metric in zip(panels, metrics, strict=True):
+        _curve(panel, values, rows, metric, _HELD_OUT, f"model on {sweep['split']}")
+        panel.lines[0].set(marker="o", markersize=2.5)
+    for name in rows[0]["references"]:
+        exact, style = [row["references"][name] for row in rows], _reference_style(run, name)
+        score.plot(values, column(exact, run.score), **style)
+        total = np.where(column(exact, "undefined") > 0.5, np.nan, column(exact, "total"))
+        aleatoric.plot(values, total, **style)
+    for panel, metric in zip(panels, metrics, strict=True):
+        _metric_axis(panel, metric, terms_of(run).labels)
+    panels[1].set_xlabel(sweep["label"])
+    return _finish(figure, run)
+
+
+def grid(run: Results, kind: str) -> Figure:
+    """The model beside the exact predictor, against the number and length of the examples."""
+    figure, rows = Figure(figsize=(WIDTH, 5.2)), run.probes[kind]["rows"]
+    accuracy, distance, ours, theirs = panels = figure.subplots(2, 2, sharex=True).flatten()
+    lines, terms = by_length(rows), terms_of(run)
+    for line, colour in zip(lines.values(), PALETTE, strict=False):
+        n, exact = [row["value"] for row in line], [row["references"]["memorising"] for row in line]
+        distance.plot(n, column(line, terms.divergence("memorising")), color=colour)
+        for own, other, metric in ((accuracy, accuracy, "accuracy"), (ours, theirs, "epistemic")):
+            _curve(own, n, line, metric, colour)
+            other.plot(n, column(exact, metric), color=colour, **DASHED)
+    accuracy.set_title("Accuracy")
+    distance.set_title("Distance from the exact predictor")
+    ours.set_title("The model's uncertainty about its weights")
+    theirs.set_title("Exact uncertainty about the concept")
+    labels = terms.labels | {"concept": "Mutual information (nats)"}
+    for panel, metric in zip(
+        panels, ("accuracy", "divergence", "epistemic", "concept"), strict=True
+    ):
+        examples_axis(panel, [row["value"] for row in rows])
+        _metric_axis(panel, metric, labels)
+    for panel in panels[:2]:
+        panel.set_xlabel("")
+    grid_legend(figure, lines)
+    return note_departures(figure, run)
+
+
+def column(rows: Sequence[Row], metric: str) -> np.ndarray:
+    return np.array([row.get(metric) for row in rows], dtype=float)  # None leaves a gap in a line.
+
+
+def step_axis(panel: Axes, run: Results, ticks: int = 6) -> None:
+    panel.set_xlim(0, max(1, run.summary["steps"]))
+    panel.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
+    panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+
+
+def note_departures(figure: Figure, run: Results) -> Figure:
+    if departures := departures_of(run):
+        more = f" and {len(departures) - 4} more" if len(departures) > 4 else ""
+        note = f"Departs from the paper: {', '.join(departures[:4])}{more}."
+        footnote(figure, note)
+    return figure
+
+
+def _curve(
+    panel: Axes, x: list[float], rows: Sequence[Row], metric: str, colour: str, label: str = ""
+) -> None:
+    """With its 95% interval over the prompts, where that is known."""
+    values = column(rows, metric)
+    panel.plot(x, values, color=colour, label=label, marker="o" if len(x) == 1 else None)
+    half = Z * column(rows, f"{metric}_se")
+    band = wilson(values, column(rows, "prompts")) if metric == "accuracy" else None
+    panel.fill_between(x, *band or (values - half, values + half), color=colour, alpha=0.2, lw=0)
+
+
+def _metric_axis(panel: Axes, metric: str, labels: dict[str, str]) -> None:
+    panel.set(
+        ylabel=labels[metric], ylim=(-0.03, 1.04) if metric in ("accuracy", "doubt") else (0, None)
+    )
+
+
+def _reference_style(run: Results, name: str) -> dict[str, Any]:
+    colour, dashes = _REFERENCES.get(name, ("#000000", "-."))
+    label = run.setup["task"]["titles"].get(name, f"exact {name} predictor")
+    return {"color": colour, "linestyle": dashes, "linewidth": 1.2, "label": label}
+
+
+def _finish(figure: Figure, run: Results) -> Figure:
+    keys: dict[str, Any] = {}
+    for panel in figure.axes:
+        handles, labels = panel.get_legend_handles_labels()
+        keys |= dict(zip(labels, handles, strict=True))
+    columns = 2 if len(keys) in (2, 4) else 3
+    figure.legend(keys.values(), keys, loc="outside upper center", ncols=columns)
+    return note_departures(figure, run)
+
+
+def _phase_strip(panel: Axes, steps: list[int], phases: list[str]) -> None:
+    """Each reading colours the steps that are nearer to it than to any other."""
+    edges = [steps[0], *((a + b) / 2 for a, b in pairwise(steps)), max(1, steps[-1])]
+    for phase, colour in PHASE_COLOURS.items():
+        spans = [
+            (a, b - a) for (a, b), p in zip(pairwise(edges), phases, strict=True) if p == phase
+        ]
+        panel.broken_barh(spans, (0, 1), color=colour, label=phase, linewidth=0.3)
+    panel.set(ylim=(0, 1), yticks=[], ylabel="Phase")
+    panel.grid(False)
+
+
+def _mark_events(panels: Any, run: Results) -> None:
+    """A line through every panel, and labels above the first, stacked where they would collide."""
+    span = max(1, run.summary["steps"])
+    events = sorted(
+        (step, name) for name, step in run.summary["events"].items() if step is not None
+    )
+    level, previous = 0, -span
+    for step, name in events:
+        level = level + 1 if step - previous < 0.14 * span else 0
+        previous = step
+        for panel in panels:
+            panel.axvline(step, color="#333333", linewidth=0.7, linestyle=(0, (3, 2)))
+        panels[0].annotate(
+            _EVENTS[name],
+            (step, 1),
+            xycoords=panels[0].get_xaxis_transform(),
+            xytext=(0, 3 + 10 * level),
+            textcoords="offset points",
+            ha="right" if step > 0.93 * span else "center",
+            fontsize=8,
+        )

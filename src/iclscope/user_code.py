@@ -1,0 +1,215 @@
+"""A user's own class, as a task or a model: finding it, its keys, and blaming it for its errors.
+
+This is the only place that runs a user's file. A name that reaches it comes from the user's own
+command or call, never from a config file or a run folder.
+"""
+
+import hashlib
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, make_dataclass
+from functools import cache
+from importlib import import_module
+from itertools import takewhile
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any, Literal, get_args, get_origin
+
+from iclscope.errors import UserError, suggestion
+from iclscope.settings import verbatim
+
+Role = Literal["task", "model"]
+Code = str | type  # A class, or its name.
+
+KEYS: dict[Role, str] = {"task": "task.family", "model": "model.kind"}  # Those that name one.
+_METHODS = {"task": "draw", "model": "forward"}
+_PLAIN = (int, float, bool, str)
+
+
+@dataclass(frozen=True)
+class Source:
+    """`name` finds a file's class again from any working directory, so a worker can be sent it.
+
+    A class that was given as an object has no `file_sha256`: the rest of its script may change.
+    """
+
+    role: Role
+    name: str
+    kind: type
+    path: Path
+    file_sha256: str | None
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """For `setup.json`. The first says whether this is still the code that began a run."""
+        whole = {f"{self.role}_sha256": self.file_sha256} if self.file_sha256 else {}
+        return whole | {f"{self.role}_class_sha256": _class_digest(self.kind)}
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        with _blamed_on(self.path, self.role):
+            yield
+
+
+def is_custom(name: object) -> bool:
+    return isinstance(name, type) or ":" in str(name)
+
+
+def class_name(code: Code) -> str:
+    return code.__name__ if isinstance(code, type) else code.rpartition(":")[2].strip()
+
+
+def source_of(config: object) -> Source | None:
+    """The class behind a section of keys, unless it is one of ours."""
+    return getattr(config, "__source__", None)
+
+
+def find_source(code: Code, role: Role) -> Source:
+    """From a class, `path/to/file.py:Class`, or `module:Class` for a module here or installed."""
+    if isinstance(code, type):
+        file = getattr(sys.modules.get(code.__module__), "__file__", None)
+        path = Path(file or code.__module__)
+        return Source(role, f"{path.resolve() if file else path}:{code.__name__}", code, path, None)
+    place, wanted = code.rpartition(":")[0].strip(), class_name(code)
+    is_module = not place.endswith(".py") and all(map(str.isidentifier, place.split(".")))
+    if not (wanted.isidentifier() and (is_module or place.endswith(".py"))):
+        raise UserError(
+            f"{role}={code} does not name a class. Write it like "
+            f"{role}=my_module:My{role.title()} or {role}=path/to/file.py:My{role.title()}."
+        )
+    path = Path(f"{place.replace('.', '/')}.py" if is_module else place).expanduser().resolve()
+    if path.is_file():
+        place, module = str(path), _run_file(path, path.read_bytes(), role)
+    elif is_module:
+        module = _import_installed(place, path, role)
+        if not getattr(module, "__file__", None):
+            raise UserError(f"{place} is not a Python file. Name the module that has the class.")
+        path = Path(str(module.__file__))
+    else:
+        raise UserError(f"{path} does not exist. Check the path in {role}={code}.")
+    kind, method = getattr(module, wanted, None), _METHODS[role]
+    if not isinstance(kind, type):
+        others = [n for n, k in vars(module).items() if isinstance(k, type) and hasattr(k, method)]
+        hint = suggestion(wanted, others) if others else f"Define one with a `{method}` method."
+        raise UserError(f"{path} has no class {wanted}. {hint}")
+    text = path.read_bytes().replace(b"\r\n", b"\n")
+    return Source(role, f"{place}:{wanted}", kind, path, hashlib.sha256(text).hexdigest())
+
+
+def arguments_of(source: Source) -> list[inspect.Parameter]:
+    """The named arguments of its constructor."""
+    with source.blamed():
+        parameters = inspect.signature(source.kind, eval_str=True).parameters.values()
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def key_field(source: Source, argument: inspect.Parameter) -> tuple[str, Any, Any]:
+    """The dataclass field by which a constructor's argument becomes a key."""
+    name, default, kind = argument.name, argument.default, argument.annotation
+    kind = type(default) if kind is argument.empty else kind
+    own = KEYS[source.role].partition(".")[2]
+    subject = (
+        f"The argument `{name}` of {source.kind.__name__} becomes the key {source.role}.{name}"
+    )
+    if name != name.lower() or name == own:
+        raise UserError(f"{subject}, but keys are lower case and not `{own}`. Rename it.")
+    if default is argument.empty:
+        raise UserError(f"{subject}, and every key has a default. Give it one.")
+    if not (_is_plain(kind) and isinstance(default, (*_PLAIN, type(None)))):
+        raise UserError(
+            f"{subject}, which holds one value. Make it an int, float, bool, str or Literal "
+            "of lower-case words, or one of those | None."
+        )
+    return name, kind, verbatim(default) if str in (kind, *get_args(kind)) else default
+
+
+def config_class(source: Source, fields: list[tuple[str, Any, Any]]) -> type:
+    """The section of keys of a user's class."""
+    named = (KEYS[source.role].partition(".")[2], str, verbatim(source.name))
+    namespace = {"__source__": source}
+    return make_dataclass(source.kind.__name__, [named, *fields], frozen=True, namespace=namespace)
+
+
+def _is_plain(kind: Any) -> bool:
+    options = get_args(kind)
+    if get_origin(kind) is Literal:
+        return all(isinstance(word, str) and word == word.lower() for word in options)
+    return _is_plain(options[0]) if options[1:] == (type(None),) else kind in _PLAIN
+
+
+def _class_digest(kind: type) -> str:
+    """Of the methods that the class, and the classes beside it that it names, define."""
+    digest, seen = hashlib.sha256(), set()
+    waiting: list[Any] = [kind]
+    while waiting:
+        current = waiting.pop(0)
+        if current in seen or getattr(current, "__module__", None) != kind.__module__:
+            continue
+        seen.add(current)
+        if isinstance(current, type):
+            waiting += [*current.__bases__, *filter(inspect.isfunction, vars(current).values())]
+        elif isinstance(current, FunctionType):
+            code = current.__code__
+            text = repr((code.co_code, [c for c in code.co_consts if not inspect.iscode(c)]))
+            with suppress(OSError):  # A class that was typed at a prompt has no source.
+                text = inspect.getsource(current)
+            digest.update(text.encode())
+            named = (current.__globals__.get(name) for name in _names(code))
+            waiting += [thing for thing in named if isinstance(thing, type | FunctionType)]
+    return digest.hexdigest()
+
+
+def _names(code: Any) -> list[str]:
+    inner = (name for part in filter(inspect.iscode, code.co_consts) for name in _names(part))
+    return [*code.co_names, *inner]
+
+
+@contextmanager
+def _blamed_on(path: Path, role: Role) -> Iterator[None]:
+    """Turn an error of the user's code into one message, with the last line that it ran there."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        text = " ".join(str(error).split()).rstrip(".")
+        raise UserError(
+            f"{place}: {type(error).__name__}: {text}. Correct the {role} or its settings."
+        ) from error
+
+
+def _run_file(path: Path, code: bytes, role: Role) -> ModuleType:
+    with _blamed_on(path, role):
+        return _module(path, code)
+
+
+@cache
+def _module(path: Path, code: bytes) -> ModuleType:
+    """Under a name of its own, so that it hides no other module. It can import its neighbours."""
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
+    if (root := str(path.parents[len(packages)])) not in sys.path:
+        sys.path.append(root)
+    module = ModuleType(f"_iclscope_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
+    module.__file__, module.__package__ = str(path), ".".join(p.name for p in packages[::-1])
+    sys.modules[module.__name__] = module
+    exec(compile(code, path, "exec"), vars(module))
+    return module
+
+
+def _import_installed(name: str, local: Path, role: Role) -> ModuleType:
+    with _blamed_on(Path(name), role):
+        try:
+            return import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            raise UserError(
+                f"There is no {local}, and no installed module {name}. Run from the file's "
+                f"folder, or write its path, like {role}=path/to/file.py:My{role.title()}."
+            ) from error
