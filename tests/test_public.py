@@ -12,10 +12,11 @@ import typer
 
 import iclscope
 from iclscope.cli.app import app
+from iclscope.models.config import ModelConfig
 from iclscope.settings import defaults
 from iclscope.studies.catalogue import STUDIES
 from iclscope.tasks import FAMILIES
-from iclscope.training.config import RunConfig
+from iclscope.training.config import schema
 from iclscope.training.recipes import RECIPES
 
 DOCUMENTED = [
@@ -71,7 +72,7 @@ def settings():
     yield from (f"recipe {name}" for name in RECIPES)
     yield from (f"study {name}" for name in STUDIES)
     for name, family in FAMILIES.items():
-        for key, value in defaults(RunConfig, {"task": family.config}).items():
+        for key, value in defaults(schema(), {"task": family.config, "model": ModelConfig}).items():
             yield f"{name if key.startswith('task.') else 'key'} {key} = {value}"
 
 
