@@ -44,7 +44,7 @@ def test_without_a_compiler_the_run_is_the_plain_one_and_says_so(tiny_config, mo
 
 def test_a_run_that_began_on_pytorchs_kernel_stays_on_it(tiny_config):
     hardware = {"device": "cpu", "precision": "float32", "threads": 1, "name": "Another"}
-    checkpoint = Checkpoint(0, 0.0, hardware, [], Trainer.restore(tiny_config(), None).state())
+    checkpoint = Checkpoint(0, 0.0, hardware, [], Trainer.restore(tiny_config(), None).state_dict())
     assert not Trainer.restore(tiny_config(), checkpoint).hardware.own_attention
 
 
@@ -53,7 +53,7 @@ def test_a_run_that_began_on_pytorchs_kernel_stays_on_it(tiny_config):
 def test_a_compiled_model_trains_as_the_plain_one_does(tiny_config, device):
     keys = f"device={device}", "model.layers=1"
     trainer, found = losses(tiny_config(*keys, "train.compile=model"), 5)
-    assert trainer._forward._compiled is not None
+    assert trainer.members[0]._forward._compiled is not None
     assert_close(found, losses(tiny_config(*keys), 5)[1], atol=1e-4, rtol=1e-4)
 
 

@@ -104,9 +104,7 @@ def _take_steps(
 ) -> None:
     config, hardware, task = trainer.config, trainer.hardware, trainer.task.description
     steps, every = config.train.steps, config.readings.every
-    first = (
-        checkpoint.step + 1 if checkpoint else 0
-    )  # Step 0 is the reading of the initial weights.
+    first = checkpoint.step + 1 if checkpoint else 0  # Step 0 only reads the initial weights.
     history = History(task.seen, task.held_out, checkpoint.rows if checkpoint else ())
     readings = len(history.steps) + len(range(-(-first // every) * every, steps, every)) + 1
     checkpoints = CheckpointWriter(folder.checkpoints)
