@@ -248,6 +248,8 @@ def shrunk(tiny_untasked, tiny_ginc):
             if given["source"] == "ginc":
                 keys |= parse_overrides(small_hmm)
             kept = parse_overrides(own).keys() - {"train.steps"}
+            if ":" in str(parse_overrides(own).get("model.kind")):
+                del keys["model.heads"]
             added = [f"{key}={value}" for key, value in keys.items() if key not in kept]
             if name == "run" and not given["out"]:
                 added += ["--out", default_folder(given["source"], own)]
@@ -338,7 +340,7 @@ def test_the_tutorial(follow, page):
 @follows("docs/training.md")
 def test_training(follow, page):
     follow(page)
-    assert len(list(Path("runs").glob("*/report.html"))) == 6
+    assert len(list(Path("runs").glob("*/report.html"))) == 9
 
 
 @follows("docs/monitor.md")
@@ -365,6 +367,7 @@ def test_extending(follow, page, ask):
     follow(page)
     (run,) = Path("runs").glob("*Shift*")
     assert list(ask("show", run)["final"]) == ["train", "held_out"]
+    assert len(list(Path("runs").glob("regression*/report.html"))) == 2
 
 
 @follows("docs/commands.md")
