@@ -20,7 +20,7 @@ def test_a_run_reports_the_exact_predictor_and_its_distance(cli, ask, refusal, t
     assert record["final"]["ood_val"]["kl_generalising"] > 0
     assert record["finding"].startswith("The model shows no clear learning in context")
     assert f"{record['final']['id_val']['kl_memorising']:.2f} nats" in record["finding"]
-    assert {"probe-grid.png", "distance.pdf"} <= {p.name for p in Path("run/figures").iterdir()}
+    assert {"probe-grid.png", "training.pdf"} <= {p.name for p in Path("run/figures").iterdir()}
     stored = RunFolder(Path("run")).read().probes["grid"]["rows"]
     assert ask("probe", "run", "grid")["rows"] == stored
     assert max(row["value"] * (row["length"] + 1) + row["length"] - 1 for row in stored) <= 54

@@ -86,7 +86,9 @@ def trajectory(run: Results) -> Figure:
 def training(run: Results) -> Figure:
     """For each split: the loss beside the exact predictors', and the distance from each of them."""
     task, terms = run.setup["task"], terms_of(run)
-    tiers, count = 2 if task["references"] else 1, len(task["splits"])
+    distances = [terms.divergence(name) for name in task["references"]]
+    measured = any(row.get(distance) for row in run.rows for distance in distances)
+    tiers, count = 1 + measured, len(task["splits"])
     figure = Figure(figsize=(WIDTH, 2.4 * tiers))
     columns = figure.subplots(tiers, count, sharex=True, sharey="row", squeeze=False).T
     for panels, (split, phrase) in zip(columns, task["splits"].items(), strict=True):
@@ -97,12 +99,13 @@ def training(run: Results) -> Figure:
             style = _reference_style(run, name)
             if exact[loss] is not None:
                 panels[0].axhline(exact[loss], **style)
-            panels[-1].plot(steps, column(rows, terms.divergence(name)), **style)
+            if measured:
+                panels[1].plot(steps, column(rows, terms.divergence(name)), **style)
         panels[0].set_title(textwrap.fill(f"{split}: {phrase}", 96 // count))
         step_axis(panels[-1], run, ticks=12 // count - 1)
         panels[-1].set_xlabel("Training step")
     _metric_axis(columns[0][0], "loss", terms.labels)
-    if task["references"]:
+    if measured:
         columns[0][1].set_ylabel(terms.labels["divergence"])
         for panel in columns[:, 1]:
             logarithmic(panel, "y")

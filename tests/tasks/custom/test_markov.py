@@ -59,7 +59,7 @@ def test_a_model_learns_it_in_context_and_the_report_says_so(ask, tiny_markov):
     assert f"{exact:.3f} for the generalising predictor" in result["finding"]
     page = Path("run/report.html").read_text(encoding="utf-8")
     assert ("A task is a Markov chain" in page, "paper" in page) == (True, False)
-    assert Path("run/figures/loss.pdf").read_bytes().startswith(b"%PDF")
+    assert Path("run/figures/training.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
