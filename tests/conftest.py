@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -166,6 +167,25 @@ def outcome():
         return {f.name: f.read_bytes() for f in [*files, *folder.path.glob("probes/*.json")]}
 
     return read
+
+
+class InterruptAt:
+    def __init__(self, step, signals=(signal.SIGINT,)):
+        self.step, self.signals = step, signals
+
+    def started(self, *_):
+        pass
+
+    def advanced(self, step, rows):
+        if step == self.step:
+            for number in self.signals:
+                signal.raise_signal(number)
+
+
+@pytest.fixture(scope="session")
+def interrupt_at():
+    """Makes a callback of `train` that presses Ctrl-C after a step."""
+    return InterruptAt
 
 
 @dataclass

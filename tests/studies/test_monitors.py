@@ -70,7 +70,7 @@ def test_the_study_runs_on_every_family_and_resumes(ask, monkeypatch, tmp_path):
     assert result["claims"][0]["verdict"] == "inconclusive"  # Too few runs.
     stored = json.loads(next(tmp_path.rglob("signals.json")).read_text())
     assert [row["step"] for row in stored["rows"]] == [0, 2]
-    monkeypatch.delattr(measuring, "trainers")
+    monkeypatch.delattr(measuring, "members")
     assert ask(*arguments) == result
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from iclscope.sweeps import on_ray, on_slurm
 from iclscope.sweeps.jobs import Job
-from iclscope.training.learner import Learner
+from iclscope.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and /proc")
 
@@ -133,16 +133,16 @@ def test_slurm_jobs_are_picked_up_by_the_next_driver_and_resubmitted_if_they_die
 @pytest.fixture
 def signalled(monkeypatch):
     """Have this process sent a signal during step 6 of a run."""
-    step = Learner.step
+    step = Trainer.step
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGUSR2)}
 
     def arrange(number):
-        def stepping(learner, count, team):
+        def stepping(trainer, count, group):
             if count == 6:
                 signal.raise_signal(number)
-            return step(learner, count, team)
+            return step(trainer, count, group)
 
-        monkeypatch.setattr(Learner, "step", stepping)
+        monkeypatch.setattr(Trainer, "step", stepping)
 
     yield arrange
     for number, handler in handlers.items():

@@ -185,5 +185,5 @@ def test_a_bad_request_is_refused_before_anything_is_written(refusal, arguments,
 def test_another_folder_and_a_newer_sweep_are_left_alone(refusal, finished):
     assert "is not a sweep" in refusal("sweep", "grok", "--out", finished.path)
     Path("newer").mkdir()
-    Path("newer/sweep.json").write_text('{"format_version": 2}')
+    Path("newer/sweep.json").write_text('{"format_version": 99}')
     assert "Upgrade iclscope" in refusal("sweep", "grok", "--out", "newer")

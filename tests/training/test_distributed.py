@@ -19,6 +19,7 @@ def _under_torchrun(monkeypatch):
 def test_more_processes_than_gpus_are_refused(tiny_config, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
+    monkeypatch.setattr("iclscope.hardware._fault_of", lambda _: None)
     config = tiny_config("device=cuda")
     with (
         pytest.raises(UserError, match="Lower --nproc-per-node"),

@@ -17,19 +17,6 @@ from iclscope.training.loop import train
 from iclscope.training.recipes import load_config
 
 
-class InterruptAt:
-    def __init__(self, step, signals=(signal.SIGINT,)):
-        self.step, self.signals = step, signals
-
-    def started(self, *_):
-        pass
-
-    def advanced(self, step, rows):
-        if step == self.step:
-            for number in self.signals:
-                signal.raise_signal(number)
-
-
 @pytest.fixture
 def run(tmp_path):
     def run(config, name, callback=None):
@@ -50,11 +37,11 @@ def run(tmp_path):
     ],
 )
 def test_an_interrupted_run_resumes_bit_for_bit(
-    tiny_config, run, outcome, tmp_path, keys, signals, saved
+    tiny_config, run, outcome, tmp_path, keys, signals, saved, interrupt_at
 ):
     config = tiny_config(*keys.split())
     with pytest.raises(KeyboardInterrupt):
-        run(config, "broken", InterruptAt(5, signals))
+        run(config, "broken", interrupt_at(5, signals))
     assert RunFolder(tmp_path / "broken").read().summary["steps"] == saved
     assert outcome(run(config, "broken")) == outcome(run(config, "whole"))
 
@@ -62,12 +49,12 @@ def test_an_interrupted_run_resumes_bit_for_bit(
 @pytest.mark.parametrize("kind", ["transformer", "lstm"])
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
 def test_both_models_learn_documents_under_both_posteriors_and_resume(
-    tiny_ginc, run, outcome, kind, posterior
+    tiny_ginc, run, outcome, kind, posterior, interrupt_at
 ):
     keys = f"model.kind={kind}", f"posterior={posterior}", "train.steps=60", "readings.every=30"
     config = load_config("ginc", [*tiny_ginc, *keys])
     with pytest.raises(KeyboardInterrupt):
-        run(config, "broken", InterruptAt(5))
+        run(config, "broken", interrupt_at(5))
     whole = run(config, "whole")
     assert outcome(run(config, "broken")) == outcome(whole)
     first, _, last = whole.read().rows_of("train")
@@ -96,11 +83,13 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome,
     assert allowed == 2 + 3 * 7 + 2  # Config and set-up, seven files a reading, and two probes.
 
 
-def test_a_resumed_run_keeps_its_measured_precision_and_threads(tiny_config, run, monkeypatch):
+def test_a_resumed_run_keeps_its_measured_precision_and_threads(
+    tiny_config, run, monkeypatch, interrupt_at
+):
     config, threads = tiny_config("train.precision=auto"), torch.get_num_threads()
     monkeypatch.setattr(hardware, "_bfloat16_pays", lambda _: True)
     with pytest.raises(KeyboardInterrupt):
-        run(config, "run", InterruptAt(5))
+        run(config, "run", interrupt_at(5))
     monkeypatch.setattr(hardware, "_bfloat16_pays", lambda _: False)
     torch.set_num_threads(threads + 1)
     used = load_checkpoint(run(config, "run").checkpoints).hardware

@@ -50,7 +50,7 @@ def run(
     from iclscope.training.distributed import process_group
     from iclscope.training.loop import check_runnable, follow, train
     from iclscope.training.recipes import Request, default_folder, parse_overrides
-    from iclscope.training.resuming import OWN_SETTINGS, config_for
+    from iclscope.training.resuming import OWN_SETTINGS, check_same_run, config_for
 
     typed = parse_overrides(settings) | parse_overrides(
         {role: code for role, code in (("model", model), ("task", task)) if code}
@@ -65,6 +65,7 @@ def run(
             follow(config, folder, group)
             return result
         if config != request.config:
+            check_same_run(config, folder, may_extend=True)
             say(OWN_SETTINGS.format(path=folder.path))
         with folder.lock(), LiveProgress(folder.path) as bar:
             train(config, folder, bar if progress else None, group, request.origin)

@@ -28,6 +28,7 @@ def evaluate(
     *,
     prompts: int | None = None,
     seed: int | None = None,
+    samples: int = 64,
 ) -> dict[str, Metrics]:
     """A dict of metrics for each split. With `run.task`, the prompts are the run's own.
 
@@ -39,6 +40,7 @@ def evaluate(
         task: From `make_task`, or a run's `task`.
         prompts: How many to score in each split.
         seed: Other prompts than those of the task's own seed.
+        samples: Draws of the weights, for a posterior.
     """
     if not isinstance(task, Task):
         raise UserError(
@@ -48,7 +50,9 @@ def evaluate(
         raise UserError(f"prompts={prompts} is too few to score. Ask for at least 2.")
     layout, seed = task.layout, task.seed if seed is None else seed
     if isinstance(predictor, Posterior):
-        evaluator = Evaluator(likelihood_of(layout), posterior=predictor, seed=seed)
+        evaluator = Evaluator(
+            likelihood_of(layout), posterior=predictor, samples=samples, seed=seed
+        )
     elif callable(predictor):
         evaluator = Evaluator(likelihood_of(layout), partial(_predict, predictor, layout))
     else:

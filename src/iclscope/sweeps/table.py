@@ -10,7 +10,8 @@ import pyarrow.parquet
 
 from iclscope.files.atomic import write_atomically
 from iclscope.runs.folder import Results
-from iclscope.runs.formats import FORMAT_VERSION
+
+FORMAT_VERSION = 1
 
 
 def readings(label: Mapping[str, Any], run: Results | None) -> pa.Table:

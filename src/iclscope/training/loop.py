@@ -12,7 +12,6 @@ from iclscope.hardware import choose_hardware, versions
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
 from iclscope.models.backbone import check_backbone
-from iclscope.models.config import check_layout
 from iclscope.runs.checkpoints import Checkpoint, CheckpointWriter, load_checkpoint, saved_steps
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.formats import Row
@@ -44,14 +43,14 @@ def check_runnable(config: RunConfig, folder: RunFolder | None = None) -> Task:
     """Refuse a device or a size that this machine lacks, or a user's class that does not work,
     before a folder is made for the run. Returns the task that it built."""
     task, hardware = build_task(config), choose_hardware(config.device, "float32")
-    check_layout(config.model, task.layout)
     check_memory(config, task, hardware)
     task.check()
     if source_of(config.model):
         with hardware.in_use(strict=False):
             check_backbone(config.model, task.layout.length, hardware.device)
+    model = build_model(config.model, task.layout, stream(0, "trial"))
     if config.train.start_from and not (folder and folder.config_file.exists()):
-        _warm_start(config, [build_model(config.model, task.layout, stream(0, "trial"))])
+        _warm_start(config, [model])
     return task
 
 
