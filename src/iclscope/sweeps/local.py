@@ -44,7 +44,7 @@ def run(
         for thread in threads:
             thread.start()
         for _ in jobs:
-            if isinstance(report := reports.get(), BaseException):
+            if isinstance(report := _next(reports), BaseException):
                 raise report
             yield report
     finally:
@@ -59,6 +59,13 @@ def at_once(jobs: Sequence[Job], placement: Placement) -> int:
     """By default, a worker for each GPU if the runs use them, and else for each group of cores."""
     by_gpu = len(_gpus(jobs)) if placement.workers is None else 0
     return min(len(jobs), by_gpu or placement.fitting)
+
+
+def _next(reports: "queue.SimpleQueue[Report | BaseException]") -> Report | BaseException:
+    """In short waits, since on Windows Ctrl-C does not end one."""
+    while True:
+        with suppress(queue.Empty):
+            return reports.get(timeout=0.5)
 
 
 def _gpus(jobs: Sequence[Job]) -> list[str]:
@@ -88,13 +95,15 @@ class _Worker:
 
     def do(self, job: Job) -> Result | None:
         """None if the process died."""
-        with self._lock, suppress(BrokenPipeError):
+        with self._lock:
             if self.dismissed:
                 return None
             self._process = self._process or self._start()
             assert self._process.stdin
-            self._process.stdin.write(f"{job.ticket(self._threads)}\n".encode())
-            self._process.stdin.flush()
+            ticket = f"{job.ticket(self._threads)}\n".encode()
+            with suppress(OSError):  # A closed pipe, which on Windows is no `BrokenPipeError`.
+                self._process.stdin.write(ticket)
+                self._process.stdin.flush()
         assert self._process
         while (line := self._process.stdout.readline()).endswith(b"\n"):  # type: ignore[union-attr]
             kind, text = json.loads(line)
@@ -106,7 +115,7 @@ class _Worker:
 
     def dismiss(self) -> None:
         """The worker saves the step that it is on, and ends."""
-        with self._lock, suppress(BrokenPipeError):
+        with self._lock, suppress(OSError):
             self.dismissed = True
             if self._process and self._process.stdin:
                 self._process.stdin.close()
@@ -115,15 +124,16 @@ class _Worker:
         with self._lock:
             process, self._process = self._process, None
         if process:
-            with suppress(BrokenPipeError), process:
+            with suppress(OSError), process:
                 pass  # Leaving closes its pipes, and waits for it.
 
     def _start(self) -> subprocess.Popen[bytes]:
-        # In a session of its own, so that Ctrl-C reaches it once, through `dismiss`.
+        # In a process group of its own, so that Ctrl-C reaches it once, through `dismiss`.
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "iclscope.sweeps.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self._environment,
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )

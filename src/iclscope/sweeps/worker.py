@@ -5,28 +5,35 @@ import json
 import os
 import queue
 import signal
-import sys
 import threading
 from contextlib import suppress
 
 
 def main() -> None:
-    from iclscope.sweeps.jobs import serve
-
+    # Nothing else may touch the pipe of tickets. On Windows, loading SciPy inspects standard
+    # input, and would wait for as long as a thread is reading it.
+    orders = os.fdopen(os.dup(0), encoding="utf-8")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Whatever else prints, down to C libraries, goes to standard error.
     channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
+
+    from iclscope.sweeps.jobs import serve
+
     tickets: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
     def listen() -> None:
         """The input ends when the driver stops or dies. The run then saves its step."""
-        for line in sys.stdin:
+        for line in orders:
             tickets.put(line)
         _thread.interrupt_main()
         tickets.put(None)
 
     def send(kind: str, text: str) -> None:
-        print(json.dumps([kind, text]), file=channel, flush=True)
+        try:
+            print(json.dumps([kind, text]), file=channel, flush=True)
+        except OSError as error:  # On Windows, a closed pipe is "invalid argument".
+            raise BrokenPipeError from error
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` leaves it ignored.
     threading.Thread(target=listen, daemon=True).start()
