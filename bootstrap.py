@@ -8,7 +8,10 @@ python3 bootstrap.py dev          only the set-up for tests, linters and benchma
 
 import hashlib
 import os
+import platform
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import venv
@@ -19,49 +22,106 @@ HOME = Path(os.environ.get("ICLSCOPE_VENV", ROOT / ".venv")).resolve()
 PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 PEERS = ROOT / "tests" / "peers.txt"
 
-TORCH = "torch==2.13.0"
-CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
+TESTED = "torch==2.13.0"
+OLDEST = "torch>=2.11"  # For a Python or a system that the tested release has no build for.
+WHEELS = ("--only-binary", ":all:")  # So that nothing needs a compiler.
 
 
 def say(message):
     print(message, file=sys.stderr, flush=True)
 
 
-def attempt(*command):
-    """Whether the command succeeds. What it prints is dropped."""
-    return subprocess.run(command, capture_output=True, check=False).returncode == 0
+def call(*command):
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+
+
+def pip(*arguments):
+    return call(PYTHON, "-m", "pip", "install", "--quiet", *WHEELS, *arguments)
+
+
+def uv(*arguments):
+    if call(PYTHON, "-m", "uv", "--version").returncode:
+        check(pip("uv"))
+    options = ("--python", PYTHON, "--no-binary", "iclscope", *WHEELS)  # It would not build ours.
+    return call(PYTHON, "-m", "uv", "pip", "install", *options, *arguments)
 
 
 def install(*arguments):
-    command = [PYTHON, "-m", "pip", "install", "--quiet", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    """uv is minutes quicker on the `dev` extra, but ignores pip's settings, so it is opt-in."""
+    if os.environ.get("ICLSCOPE_INSTALLER") == "uv" and not (done := uv(*arguments)).returncode:
+        return done
+    return pip(*arguments)
+
+
+def check(done, advice="Check the network and the disk, and try again."):
     if done.returncode:
         say("\n".join(done.stderr.splitlines()[-15:]))
-        sys.exit("Error: pip failed, as above. Check the network and the disk, and try again.")
+        sys.exit(f"Error: the installation failed, as above. {advice}")
+
+
+def cuda_backend():
+    """The build for this machine's NVIDIA GPUs, in uv's words, or None if it has none.
+
+    uv's `auto` goes by the driver alone. CUDA 12.6 is the last build for cards older than Turing.
+    """
+    if not shutil.which("nvidia-smi") or call("nvidia-smi", "-L").returncode:
+        return None
+    cards = call("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").stdout
+    is_old = any(float(card) < 7.5 for card in re.findall(r"^\d+\.\d$", cards, re.MULTILINE))
+    return "cu126" if is_old else "auto"
+
+
+def torch_sources():
+    """The ways to install PyTorch here, best first, each as an installer and its arguments.
+
+    PyPI's build has no CUDA on Windows. On Linux it has gigabytes of it, for recent cards only.
+    """
+
+    def from_pytorch(backend):
+        return [(uv, release, f"--torch-backend={backend}") for release in (TESTED, OLDEST)]
+
+    from_pypi = [(install, release) for release in (TESTED, OLDEST)]
+    if chosen := os.environ.get("ICLSCOPE_TORCH", "").lower():
+        return from_pypi if chosen == "pypi" else from_pytorch(chosen)
+    if backend := cuda_backend():
+        return from_pytorch(backend) + from_pypi * (sys.platform == "linux" and backend == "auto")
+    if sys.platform == "linux":
+        return [(pip, f"{TESTED}+cpu"), *from_pytorch("cpu")]  # pip's own sources may have it.
+    return from_pypi
 
 
 def install_torch():
-    """On Linux the default build brings gigabytes of CUDA, which only an NVIDIA GPU can use."""
-    has_gpu = shutil.which("nvidia-smi") and attempt("nvidia-smi", "-L")
-    if has_gpu or sys.platform != "linux":
-        install(TORCH)
-    elif not attempt(PYTHON, "-m", "pip", "install", f"{TORCH}+cpu"):  # From pip's own sources.
-        install(f"{TORCH}+cpu", "--extra-index-url", CPU_BUILDS)
-
-
-def install_project(extra):
-    """uv is minutes quicker on the `dev` extra, but ignores pip's settings, so it is opt-in."""
-    target = ["--editable", f"{ROOT}[{extra}]" if extra else ROOT]
-    if os.environ.get("ICLSCOPE_INSTALLER") == "uv":
-        install("uv")
-        if attempt(PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, *target):
+    """A PyTorch that is already there stays, since somebody may have chosen it."""
+    if not call(PYTHON, "-c", "import importlib.metadata as m; m.version('torch')").returncode:
+        return
+    if sys.platform == "darwin" and platform.machine() == "x86_64":
+        sys.exit(
+            f"Error: iclscope needs {OLDEST}, and PyTorch has had no build for Intel Macs since "
+            "2.2. If this Mac has Apple silicon, run this with an arm64 Python."
+        )
+    for installer, *arguments in torch_sources():
+        if not (done := installer(*arguments)).returncode:
             return
-        say("uv failed. Trying pip.")
-    install(*target)
+    check(
+        done,
+        f"PyTorch may have no build for Python {platform.python_version()} on this system: see "
+        "https://pytorch.org/get-started/locally. If download.pytorch.org is out of reach, set "
+        "ICLSCOPE_TORCH=pypi to take PyPI's build, which on Linux is several gigabytes.",
+    )
+
+
+def install_optional():
+    """Ray and the peers come late to a new Python. The tests that need a missing one skip."""
+    missing = ["ray"] if install("--editable", f"{ROOT}[ray]").returncode else []
+    if install("--no-deps", "--requirement", PEERS).returncode:
+        peers = re.findall(r"^[^#\s]+", PEERS.read_text(encoding="utf-8"), re.MULTILINE)
+        missing += [peer for peer in peers if install("--no-deps", peer).returncode]
+    if missing:
+        say(f"Tests will skip where they need these, which did not install: {', '.join(missing)}.")
 
 
 def extra_for(arguments):
-    """The extra that a command needs, or "" for none. `dev` includes the others."""
+    """The extra that a command needs, or "" for none."""
     if arguments[0] in ("test", "dev"):
         return "dev"
     for backend in ("ray", "slurm"):
@@ -74,20 +134,24 @@ def extra_for(arguments):
 def set_up(extra):
     """Do nothing if the environment was already made from these requirements."""
     requirements = (ROOT / "pyproject.toml").read_bytes() + PEERS.read_bytes()
-    digest = hashlib.sha256(requirements + f"{TORCH} {ROOT}".encode()).hexdigest()[:12]
+    digest = hashlib.sha256(requirements + f"{TESTED} {ROOT}".encode()).hexdigest()[:12]
     ready = {name: HOME / f"ready-{name or 'core'}-{digest}" for name in ("", extra, "dev")}
-    if ready[extra].exists() or ready["dev"].exists():
+    if ready[extra].exists() or (ready["dev"].exists() and extra != "ray"):
         return
     say(f"Setting up {HOME}. This takes a minute or two, once.")
-    if not (PYTHON.exists() and attempt(PYTHON, "-m", "pip", "--version")):
+    if not PYTHON.exists() or call(PYTHON, "-m", "pip", "--version").returncode:
         try:
             venv.create(HOME, with_pip=True, symlinks=os.name != "nt")
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(f"Error: {HOME} could not be made ({error}). On Debian, install python3-venv.")
     install_torch()
-    install_project(extra)
+    check(
+        install("--editable", f"{ROOT}[{extra}]" if extra else ROOT),
+        "Check the network and the disk. If a package has no build for this Python, remove "
+        f"{HOME} and run this with an older one.",
+    )
     if extra == "dev":
-        install("--no-deps", "--requirement", PEERS)
+        install_optional()
     ready[""].touch()
     ready[extra].touch()
 
@@ -108,6 +172,7 @@ def main(arguments):
     else:
         command = [PYTHON, "-P", "-m", "iclscope", *arguments]  # -P: import nothing from here.
     if os.name == "nt":
+        signal.signal(signal.SIGINT, lambda *_: None)  # Or Ctrl-C would kill it as it saves.
         sys.exit(subprocess.call(command))
     os.execv(PYTHON, command)  # So that Ctrl-C and kill reach the run itself.
 

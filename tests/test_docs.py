@@ -214,7 +214,8 @@ def test_a_wrong_command_would_be_caught(command, complaint):
 def test_every_extra_that_a_page_installs_exists():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     manual = "".join((ROOT / page).read_text(encoding="utf-8") for page in PAGES)
-    named = set(re.findall(r"iclscope\[([a-z]+)\]", manual))
+    named = set(re.findall(r'"\.\[([a-z]+)\]"', manual))
+    assert not re.search(r"install (-\S+ )*['\"]?iclscope\b", manual), "It is not on PyPI."
     assert named
     assert named <= project["optional-dependencies"].keys()
 

@@ -158,5 +158,5 @@ def test_an_unknown_model_gets_one_line_from_the_real_command(rows, write_csv, t
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(UserError, match=r"needs transformers.*pip install 'iclscope\[llm\]'"):
+    with pytest.raises(UserError, match=r"needs transformers.*pip install .*[/.].*\[llm\]"):
         load("gpt2")
