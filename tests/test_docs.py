@@ -16,7 +16,7 @@ import typer.main
 from markdown_it import MarkdownIt
 
 from iclscope.cli.app import app
-from iclscope.monitor import rule
+from iclscope.monitor import signals
 from iclscope.studies.catalogue import STUDIES
 from iclscope.sweeps.grid import expand
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
@@ -416,7 +416,7 @@ def test_every_page_with_python_is_followed():
 
 def test_the_monitors_thresholds_are_those_in_use():
     page = (ROOT / "docs/maths.md").read_text(encoding="utf-8")
-    for classes, numbers in zip(rule.CLASSES, rule.NUMBERS, strict=True):
+    for classes, numbers in zip(signals.CLASSES, signals.NUMBERS, strict=True):
         assert f"| {classes} | {numbers} |".replace("inf", "not used") in page
 
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from iclscope import IVON, LastLayerLaplace, Monitor
-from iclscope.monitor.batches import collect
-from iclscope.monitor.reader import Reader
+from iclscope.monitor.cases import Cases, collect
+from iclscope.monitor.reading import Sampling, measure
 
 
 class Wrapped(nn.Module):
@@ -24,8 +24,8 @@ class Wrapped(nn.Module):
         return self.finish(self, self.body(x).tanh())
 
 
-def count(reader):
-    return [len(positions.prompts) for positions in reader.positions()]
+def count(cases):
+    return [len(positions.prompts) for positions in cases.positions()]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def count(reader):
 )
 def test_every_container_gives_all_its_prompts(classifier, hold):
     x, y = torch.randn(48, 4), torch.randint(3, (48,))
-    fitted, seen, _ = Reader(classifier, None, hold(x, y), x).positions()
+    fitted, seen, _ = Cases(classifier, None, hold(x, y), x).positions()
     kept = torch.cat([fitted.features, seen.features]).sum(1).sort().values
     torch.testing.assert_close(kept, classifier.eval()[:-1](x).sum(1).sort().values)
     assert not set(fitted.prompts.tolist()) & set(seen.prompts.tolist())
@@ -53,7 +53,7 @@ def test_every_container_gives_all_its_prompts(classifier, hold):
 
 def test_an_endless_loader_is_cut_at_the_limit(classifier):
     endless = itertools.repeat(torch.randn(7, 4))
-    assert count(Reader(classifier, None, endless, endless, limit=20)) == [10, 10, 10]
+    assert count(Cases(classifier, None, endless, endless, limit=20)) == [10, 10, 10]
 
 
 @pytest.mark.parametrize(
@@ -68,12 +68,12 @@ def test_an_endless_loader_is_cut_at_the_limit(classifier):
 )
 def test_the_head_is_found(finish, prompts):
     model = Wrapped(finish)
-    assert Reader(model, None, **prompts).tap.head is model.head
+    assert Cases(model, None, **prompts).head.layer is model.head
 
 
 def test_only_the_position_that_the_model_returns_counts():
     model, x = Wrapped(lambda m, h: m.head(h)[:, -1]), torch.randn(20, 5, 4)
-    _, _, held_out = Reader(model, None, x.repeat(2, 1, 1), x).positions()
+    _, _, held_out = Cases(model, None, x.repeat(2, 1, 1), x).positions()
     expected = model.body(x[:, -1]).tanh()
     torch.testing.assert_close(held_out.features.sum(0), expected.sum(0))
 
@@ -82,28 +82,30 @@ def test_a_model_of_two_inputs_takes_two_items_of_a_tuple():
     model = nn.ModuleDict({"head": nn.Linear(4, 3)})
     model.forward = lambda a, b: model.head(a * b)
     batch = (*torch.randn(2, 16, 4), torch.randint(3, (16,)))
-    assert count(Reader(model, None, batch, batch)) == [8, 8, 8]
+    assert count(Cases(model, None, batch, batch)) == [8, 8, 8]
 
 
 def test_a_language_model_is_read_at_its_unmasked_positions(gpt2):
     ids, mask = torch.randint(20, (16, 8)), (torch.arange(8) < 5).expand(16, 8).long()
     batch = {"input_ids": ids, "attention_mask": mask}
-    reader = Reader(gpt2, None, batch, batch)
-    assert reader.tap.head is gpt2.lm_head
-    assert count(reader) == [40, 40, 40]
+    cases = Cases(gpt2, None, batch, batch)
+    assert cases.head.layer is gpt2.lm_head
+    assert count(cases) == [40, 40, 40]
     repadded = batch | {"input_ids": ids * mask}
-    assert Reader(gpt2, None, repadded, repadded).read() == reader.read()
+    assert measure(Cases(gpt2, None, repadded, repadded)) == measure(cases)
     labelled = batch | {"labels": ids.masked_fill(mask == 0, -100)}
-    assert count(Reader(gpt2, None, labelled, labelled)) == [32, 32, 32]
-    assert count(Reader(gpt2, None, ids, ids, mask=lambda _: torch.arange(8) == 7)) == [8, 8, 8]
+    assert count(Cases(gpt2, None, labelled, labelled)) == [32, 32, 32]
+    assert count(Cases(gpt2, None, ids, ids, mask=lambda _: torch.arange(8) == 7)) == [8, 8, 8]
 
 
 def test_eu_is_that_of_laplace_on_the_fitted_half(classifier, prompts):
-    reader = Reader(classifier, None, **prompts, samples=2000)
-    fitted, _, held_out = reader.positions()
+    cases = Cases(classifier, None, **prompts)
+    fitted, _, held_out = cases.positions()
     laplace = LastLayerLaplace(classifier[-1], classifier[-1]).fit(fitted.features)
     expected = laplace.predict(held_out.features, 2000, seed=1).epistemic.mean().item()
-    assert reader.read()["held_out"]["epistemic"] == pytest.approx(expected, rel=0.03)
+    assert measure(cases, Sampling(samples=2000))["held_out"]["epistemic"] == pytest.approx(
+        expected, rel=0.03
+    )
 
 
 def test_more_training_data_means_less_eu(classifier, prompts):
@@ -134,14 +136,14 @@ def test_a_regressors_noise_is_given_or_its_own_or_its_training_error():
 
 def test_one_logit_is_read_as_two_classes():
     model, x = Wrapped(lambda m, h: m.head(h), outputs=1), torch.randn(64, 4)
-    figures = Reader(model, None, (x.repeat(2, 1), torch.arange(128) % 2), x).read()
+    figures = measure(Cases(model, None, (x.repeat(2, 1), torch.arange(128) % 2), x))
     expected = torch.distributions.Bernoulli(logits=model(x)).entropy().mean().item()
     assert figures["held_out"]["plain"] == pytest.approx(expected)
 
 
 def test_held_out_labels_are_never_read():
     model, x = Wrapped(lambda m, h: m.head(h), outputs=1), torch.randn(64, 4)
-    first, second = (Reader(model, None, (x, x[:, 0]), (x, y)).read() for y in x.T[:2])
+    first, second = (measure(Cases(model, None, (x, x[:, 0]), (x, y))) for y in x.T[:2])
     assert first == second
 
 
@@ -171,7 +173,8 @@ def test_other_precisions_agree(classifier, prompts, dtype, device):
         (lambda m: {"mask": lambda x: x > 0}, "mask has shape.*Return one value"),
         (lambda m: {"likelihood": "gausian"}, "Did you mean gaussian"),
         (lambda m: {"likelihood": "gaussian"}, r"Pass its training targets as seen=\(x, y\)"),
-        (lambda m: {"likelihood": "bernoulli"}, "does not fit a head with 3 outputs"),
+        (lambda m: {"noise_variance": [1.0, 2.0]}, "has 2 values, and the model 3 outputs"),
+        (lambda m: {"posterior": IVON(nn.Linear(1, 1).parameters(), 1, 1)}, "holds none of"),
         (lambda m: {"stop_on": "generalizing"}, "Did you mean generalising"),
         (lambda m: {"every": 0}, "every=0 is out of range"),
         (lambda m: {"log": "tensorboard"}, "together with a folder as out"),
@@ -203,5 +206,5 @@ def test_a_loaders_persistent_workers_keep_their_place():
     loader = DataLoader(torch.arange(8.0), 2, num_workers=1, persistent_workers=True)
     epoch = iter(loader)
     next(epoch)
-    assert len(collect(loader, "seen", None)) == 4
+    assert len(collect(loader, nn.Identity(), "seen", None)) == 4
     assert [batch[0] for batch in epoch] == [2, 4, 6]

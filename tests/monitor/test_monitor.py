@@ -238,3 +238,63 @@ def test_other_formats_go_to_the_users_own_loader(classifier, prompts, tmp_path)
         path.touch()
     Monitor(classifier, **prompts).replay(tmp_path, load=lambda _, path: asked.append(path))
     assert asked == paths
+
+
+def stored_steps(path):
+    return RunFolder(path).read().series("seen", "step")
+
+
+def test_its_folder_survives_a_chdir_and_a_new_name(classifier, prompts, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monitor = Monitor(classifier, **prompts, out="first", log="tensorboard")
+    (tmp_path / "elsewhere").mkdir()
+    with warnings.catch_warnings(action="error"):
+        monitor.observe(0)
+        monkeypatch.chdir("elsewhere")
+        monitor.observe(1)
+        (tmp_path / "first").rename(tmp_path / "second")
+        monitor.observe(2)
+    assert stored_steps(tmp_path / "second") == [0, 1, 2]
+    assert {path.parts[len(tmp_path.parts)] for path in tmp_path.glob("*/*")} == {"second"}
+    (tmp_path / "second").rename(tmp_path / "elsewhere/third")
+    with pytest.warns(UserWarning, match="second was moved away or deleted"):
+        monitor.observe(3)
+    assert stored_steps(tmp_path / "second") == [0, 1, 2, 3]
+
+
+def test_a_step_that_restarts_each_epoch_is_counted_on(classifier, prompts):
+    monitor, resumed = (Monitor(classifier, **prompts, every=2) for _ in range(2))
+    with pytest.warns(UserWarning, match="started again, at 0 after 2") as caught:
+        steps = [reading.step for step in [0, 1, 2] * 3 if (reading := monitor.tick(step))]
+    assert (steps, len(caught)) == ([0, 2, 4, 6, 8], 1)
+    resumed.load_state_dict(json.loads(json.dumps(monitor.state_dict())))
+    resumed.tick(0)
+    resumed.observe(1)
+    assert [reading.step for reading in resumed.history] == [*steps, 10]
+
+
+def test_going_back_says_that_readings_leave_the_history(classifier, prompts):
+    monitor = Monitor(classifier, **prompts, every=1)
+    for step in range(4):
+        monitor.tick(step)
+    with pytest.warns(UserWarning, match="Step 2 comes after step 3"):
+        monitor.tick(2)
+    assert [reading.step for reading in monitor.history] == [0, 1, 2]
+
+
+def test_a_late_reading_writes_no_more_than_an_early_one(classifier, prompts, tmp_path):
+    import psutil
+
+    def written(monitor, step):
+        before = psutil.Process().io_counters().write_chars
+        monitor.observe(step)
+        return psutil.Process().io_counters().write_chars - before
+
+    if not hasattr(getattr(psutil.Process(), "io_counters", tuple)(), "write_chars"):
+        pytest.skip("needs Linux's count of bytes written")
+    monitor = Monitor(classifier, **prompts, out=tmp_path)
+    early = [written(monitor, step) for step in (0, 1)][-1]
+    state = monitor.state_dict()
+    rows = [row | {"step": step} for step in range(500) for row in state["rows"][:2]]
+    monitor.load_state_dict(state | {"rows": rows})
+    assert [written(monitor, step) for step in (500, 501)][-1] < 1.1 * early

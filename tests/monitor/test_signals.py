@@ -9,7 +9,7 @@ from torch import nn
 
 from iclscope.evaluation.metrics import standard_error
 from iclscope.monitor import rivals, signals
-from iclscope.monitor.rule import BARE_NUMBERS, CLASSES, NUMBERS, name_phase
+from iclscope.monitor.signals import BARE_NUMBERS, CLASSES, NUMBERS, name_phase
 
 
 def test_doubt_is_conditional_over_marginal_entropy():

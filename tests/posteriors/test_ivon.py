@@ -281,3 +281,27 @@ def test_no_two_tensors_of_a_state_share_memory():
     states = optimizer.state_dict()["state"].values()
     tensors = [state[name] for state in states for name in ("momentum", "hess")]
     assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 8
+
+
+def test_a_model_that_its_draws_would_not_change_is_refused():
+    model, optimizer = pair()
+    with pytest.raises(ValueError, match="holds none of this model's weights"):
+        optimizer.predict(copy.deepcopy(model), X)
+    with pytest.raises(ValueError, match="all frozen"):
+        optimizer.predict_variance(model.requires_grad_(False), X, noise_variance=1)
+
+
+def test_one_cycle_sets_its_rate_and_its_momentum():
+    (cycled, optimizer), (by_hand, other) = pair(), pair()
+    guide = torch.optim.Adam(network().parameters())
+    schedules = [torch.optim.lr_scheduler.OneCycleLR(o, 0.1, 10) for o in (optimizer, guide)]
+    for _ in range(9):
+        group = guide.param_groups[0]
+        other.param_groups[0] |= {"lr": group["lr"], "beta1": group["betas"][0]}
+        fit(cycled, optimizer, 1)
+        fit(by_hand, other, 1)
+        guide.step()
+        for schedule in schedules:
+            schedule.step()
+    assert torch.equal(flat(cycled), flat(by_hand))
+    assert "momentum" not in other.param_groups[0]

@@ -24,15 +24,17 @@ from torch import Tensor, nn
 from iclscope.calls.batches import Forward, Mask, call, supervised, virtual_tokens
 from iclscope.calls.isolation import uncompiled
 from iclscope.calls.links import Link, links_behind, pattern
-from iclscope.calls.outputs import is_pair, predictions_in
+from iclscope.calls.outputs import implied, is_pair, moments_of, predictions_in, require_fit
 from iclscope.errors import NonFiniteError, UserError
+from iclscope.likelihoods import Likelihood
 
 _CHECKED = 64  # Positions of a pass that are compared.
+_NO_LAYER = "head is not an nn.Linear of this model."
 _WRAPPED = ("base_layer", "original_module", "token_adapter")  # Where PEFT keeps a layer.
 
 
 class Pass(NamedTuple):
-    """One batch at the head. `logits` and `output` are the model's, if the pass made them."""
+    """One batch at the head. `logits` are the model's own, if the pass made them."""
 
     features: Float[Tensor, "*batch d"]
     logits: Float[Tensor, "*batch outputs"] | None
@@ -48,7 +50,7 @@ class Readout(nn.Module):
         self, weight: Float[Tensor, "outputs d"], bias: Float[Tensor, " outputs"] | None, link: Link
     ) -> None:
         super().__init__()
-        self.link, self.linear = link, nn.Linear(*weight.shape[::-1], False, "meta")
+        self.link, self.linear = link, nn.Linear(weight.shape[1], len(weight), False, "meta")
         for name, value in (("weight", weight), ("bias", bias)):
             if value is not None:
                 wide = value.detach().to(torch.promote_types(value.dtype, torch.float32))
@@ -114,9 +116,7 @@ class Head:
         self.layer: nn.Module = next(around, layer)
         self.name = next((k for k, part in model.named_modules() if part is self.layer), None)
         if self.name is None or _sizes(self.layer) is None:
-            raise UserError(
-                f"head is not an nn.Linear of this model. {_advice(layers, [*layers][-1:])}"
-            )
+            raise UserError(f"{_NO_LAYER} {_advice(layers, [*layers][-1:])}")
         self.model, self.forward, self.every_position = model, forward or call, False
         self._route: _Route | None = None
         self._sample: tuple[Tensor, Tensor] | None = None  # Some features, and the layer's result.
@@ -125,12 +125,13 @@ class Head:
     @property
     def link(self) -> Link:
         """Until a pass has shown otherwise, the layer's result is taken for the logits."""
-        return self._route.link if self._route else Link.identity(self.sizes[1])
+        return self._route.link if self._route else Link.identity(self.shape[0])
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        """Of the layer's input and its result."""
-        return _sizes(self.layer) or (0, 0)
+    def shape(self) -> tuple[int, int]:
+        """Of the layer's weights, with its bias as one more column."""
+        inputs, outputs = _sizes(self.layer) or (0, 0)
+        return outputs, inputs + _has_bias(self.layer)
 
     @property
     def picks(self) -> bool:
@@ -175,6 +176,8 @@ class Head:
         """With the layer's present weights, which it may share. Those of an adapter are merged,
         and `check` compares them with the last pass, so they must not have changed since."""
         link, layer = self.link, self.layer
+        weight: Any
+        bias: Any
         if _is_plain(layer):
             weight, bias = layer.weight, layer.bias
         else:
@@ -182,8 +185,36 @@ class Head:
         kept = len(link.scale)
         return Readout(weight[:kept], None if bias is None else bias[:kept], link)  # type: ignore[index]
 
-    def marked(self, batch: Any, seen: Pass, mask: Mask | None) -> Bool[Tensor, "*batch"]:
-        """The positions of `seen` that count: by `mask(batch)`, or else by the batch's entries."""
+    def likelihood(self, asked: Likelihood | None, seen: Pass) -> Likelihood:
+        """`asked` if it can be the model's, or with None that of a classifier like this one."""
+        link, outputs = self.link, len(self.link.scale)
+        sigmoid = link.ending == "sigmoid"
+        likelihood = asked or implied(self.model, seen.output, outputs == 1, sigmoid)
+        require_fit(likelihood, outputs, link.normalises, sigmoid)
+        rows = [p for p in predictions_in(seen.output)[:1] if p.ndim > 1 and p.shape[-1] > 1]
+        if not asked and outputs == 1 and rows and not sigmoid:
+            raise UserError(
+                "head has one output, and the model returns several of its results for a prompt. "
+                "If each is a logit of its own, pass likelihood='bernoulli', or for regression "
+                "noise_variance. If they are rivals, use IVON or an Ensemble."
+            )
+        return likelihood
+
+    def variance(self, batch: Any, seen: Pass) -> Tensor:
+        """The second of the (mean, variance) pair that the model returns, in the mean's shape."""
+        output = self.forward(self.model, batch) if seen.picked else seen.output
+        variance = moments_of(output, None)[1]
+        if variance.numel() != seen.features.shape[:-1].numel() * len(self.link.scale):
+            raise UserError(
+                "The model does not give a variance for each output of head. Pass noise_variance."
+            )
+        return variance
+
+    def marked(
+        self, batch: Any, seen: Pass, mask: Mask | None, *, broadcast: bool = False
+    ) -> Bool[Tensor, "*batch"]:
+        """The positions of `seen` that count: by `mask(batch)`, or else by the batch's entries.
+        With `broadcast`, one prompt's mask serves for all."""
         shape = seen.features.shape[:-1]
         if mask is None:
             keep = supervised(self.model, batch, shape)
@@ -194,12 +225,19 @@ class Head:
         given, virtual = keep.shape, virtual_tokens(self.model, batch, shape)
         if virtual and given[-1:] == (shape[1] - virtual,):
             keep = nn.functional.pad(keep, (virtual, 0))
-        if keep.shape != shape:
+        if keep.shape != shape and not (broadcast and keep.shape == shape[1:]):
             raise UserError(
                 f"The mask has shape {tuple(given)}, but the head predicts at {tuple(shape)} "
                 "positions. Return one value for each of those."
             )
-        return keep
+        return keep.expand(shape)
+
+    def suit(self, batch: Any, seen: Pass, mask: Mask | None) -> Pass:
+        """A mask for all the layer's positions overrules the model's own choice among them."""
+        if mask and seen.picked and torch.as_tensor(mask(batch)).shape != seen.picked[0].shape:
+            self.every_position = True
+            return self.run(batch)
+        return seen
 
     def _trace(
         self, batch: Any, *, stop: bool = False, put: Callable[[Tensor], Tensor] | None = None
@@ -364,8 +402,23 @@ class Head:
         )
 
 
-def find_head(model: nn.Module, batch: Any, forward: Forward | None = None) -> Head:
-    """The one layer whose result the model returns. `batch` should be small."""
+def find_head(
+    model: nn.Module, batch: Any, forward: Forward | None = None, layer: Any = None
+) -> Head:
+    """Check `layer`, or with None find the one whose result the model returns. `batch` should be
+    small."""
+    if layer is None:
+        return _search(model, batch, forward)
+    try:
+        head = Head(model, layer, forward)
+    except UserError:
+        found = _search(model, batch, forward).layer
+        raise UserError(f"{_NO_LAYER} {_advice(linear_layers(model), [found])}") from None
+    head.run(batch)
+    return head
+
+
+def _search(model: nn.Module, batch: Any, forward: Forward | None) -> Head:
     layers = linear_layers(model)
     results, output = _results(model, list(layers), forward or call, batch)
     if not results:
@@ -375,7 +428,8 @@ def find_head(model: nn.Module, batch: Any, forward: Forward | None = None) -> H
             "No nn.Linear clearly gives the model's output, so the head was not found. "
             + _advice(layers, [*results][-1:])
         )
-    found, refusals = [], []
+    found: list[Head] = []
+    refusals = []
     exact = [layer for layer, result in results.items() if _returned(result, output)]
     for layer in dict.fromkeys(exact[::-1] + [*results][:-4:-1]):
         if len(found) == len(predictions):

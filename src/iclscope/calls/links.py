@@ -43,6 +43,12 @@ class Link:
     def normalises(self) -> bool:
         return self.ending in ("softmax", "log_softmax")
 
+    @property
+    def keeps_shifts(self) -> bool:
+        """Whether adding one number to every z adds one number to every logit."""
+        live = self.scale[self.scale != 0]
+        return not self.cap and torch.allclose(live, live[0], rtol=1e-5, atol=0)
+
     def __call__(self, z: Float[Tensor, "*batch outputs"]) -> Float[Tensor, "*batch outputs"]:
         if not self.changes:
             return z

@@ -19,6 +19,7 @@ from iclscope.uncertainty import float64
 Noise = Float[Tensor, "*outputs"]  # One variance, or one for each output, in float64.
 
 _PROBLEMS = {"regression": GAUSSIAN, "multi_label_classification": BERNOULLI}
+_PRODUCTS = ("linear", "matmul", "__matmul__", "addmm", "mm", "einsum")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 
 
@@ -210,7 +211,7 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
-        if name in ("linear", "matmul", "addmm", "einsum", *_CONVOLUTIONS) and result.ndim:
+        if name in (*_PRODUCTS, *_CONVOLUTIONS) and result.ndim:
             self.convolved, self.sigmoid = name in _CONVOLUTIONS, False
             self.width, self.count = result.shape[1 if self.convolved else -1], result.numel()
         elif name in ("sigmoid", "sigmoid_", "special_expit"):

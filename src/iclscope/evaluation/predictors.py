@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from iclscope.calls.isolation import evaluating
 from iclscope.errors import UserError
 from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
 from iclscope.evaluation.metrics import Metrics, Prediction
 from iclscope.likelihoods import Split, likelihood_of
 from iclscope.posteriors.base import Posterior
-from iclscope.posteriors.calls import evaluating
 from iclscope.prompts import Layout, Query
 from iclscope.tasks.base import Task
 

@@ -72,4 +72,5 @@ class MonitorCallback(TrainerCallback):
 
     def _keep(self, state: Any, reading: object) -> None:
         if self.monitor and reading:
-            state.stateful_callbacks[_KEY] = self.monitor.state_dict()
+            # `Trainer` copies it when it saves a checkpoint.
+            state.stateful_callbacks[_KEY] = self.monitor._shared_state()

@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from iclscope.calls.isolation import evaluating
 from iclscope.errors import UserError
 from iclscope.llm import layouts
 from iclscope.llm.tokens import Query, Tokens, shared_length
-from iclscope.posteriors.calls import evaluating
 
 _WINDOWS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
 _LOCAL_WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")

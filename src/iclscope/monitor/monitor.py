@@ -6,25 +6,26 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
 from torch import nn
 
+from iclscope.calls.batches import Forward, Mask
+from iclscope.calls.isolation import undisturbed
 from iclscope.errors import UserError, suggestion
 from iclscope.evaluation.history import History
 from iclscope.evaluation.phases import SURE_AT_FIRST, Phase
+from iclscope.hardware import Hardware, cpu_name, versions
 from iclscope.monitor import stored_weights
-from iclscope.monitor.heads import Mask
-from iclscope.monitor.isolation import undisturbed
+from iclscope.monitor.cases import Cases
 from iclscope.monitor.loggers import make_logger
-from iclscope.monitor.reader import Reader
-from iclscope.monitor.reading import Reading, reading_of
-from iclscope.monitor.records import describe_monitored
-from iclscope.monitor.rule import name_phase, thresholds_for
-from iclscope.posteriors.calls import Forward
-from iclscope.posteriors.ivon import IVON
+from iclscope.monitor.reading import Reading, Sampling, measure, reading_of
+from iclscope.monitor.signals import name_phase, thresholds_for
+from iclscope.posteriors.ivon import IVON, require_held
 from iclscope.posteriors.processes import in_group, leads
 from iclscope.runs.formats import Row
 from iclscope.runs.monitored import MonitoredFolder
@@ -40,6 +41,10 @@ class FailedReadingWarning(UserWarning):
     """A reading, or writing it down, failed. Training goes on."""
 
 
+class StepOrderWarning(UserWarning):
+    """A step came before one that was already given."""
+
+
 class Monitor:
     """Says whether a model is untrained, learning, memorising or generalising, with no label.
 
@@ -49,7 +54,8 @@ class Monitor:
 
     Args:
         model: A classifier, a causal language model or a regressor.
-        head: The `nn.Linear` that makes the prediction. With None it is found.
+        head: The `nn.Linear`, or adapter around one, that makes the prediction. With None it is
+            found. Each reading checks it against a plain forward pass.
         seen: Prompts that the model is trained on: a batch, a list of batches, a data set or a
             loader. A batch is a tensor, a tuple or a dict, with prompts along the first dimension.
         held_out: Prompts that it is not trained on.
@@ -62,9 +68,10 @@ class Monitor:
         mask: `mask(batch)` marks the positions that count. By default, those that the batch does
             not exclude by a mask entry or a label of -100.
         forward: `forward(model, batch)` runs the model, if passing on the batch will not do.
-        likelihood: "categorical", "bernoulli" (one logit) or "gaussian". With None it is inferred.
-        noise_variance: A regressor's noise. By default, the variance that it returns beside its
-            mean, or else its squared error on the targets in `seen`.
+        likelihood: "categorical", "bernoulli" (yes-or-no logits) or "gaussian". With None it is
+            inferred.
+        noise_variance: A regressor's noise, or one for each output. By default, the variance that
+            it returns beside its mean, or else its squared error on the targets in `seen`.
         prior_precision: Of the last-layer Laplace posterior. With None, by marginal likelihood.
         total: The positions in all the training data, to which Laplace scales its curvature.
         posterior: The `IVON` that trains the model, to take EU from in place of Laplace.
@@ -87,7 +94,7 @@ class Monitor:
         mask: Mask | None = None,
         forward: Forward | None = None,
         likelihood: str | None = None,
-        noise_variance: float | None = None,
+        noise_variance: Any = None,
         prior_precision: float | None = None,
         total: float | None = None,
         posterior: IVON | None = None,
@@ -98,7 +105,7 @@ class Monitor:
         for phase in self._stop_on - set(get_args(Phase)):
             raise UserError(f"stop_on={phase!r} is no phase. {suggestion(phase, get_args(Phase))}")
         _check_above(0, every=every, patience=patience, limit=limit, total=total)
-        _check_above(0, noise_variance=noise_variance, prior_precision=prior_precision)
+        _check_above(0, prior_precision=prior_precision)
         _check_above(1, samples=samples)
         if not isinstance(model, nn.Module):
             raise UserError(f"model is a {type(model).__name__}. Pass an nn.Module.")
@@ -106,32 +113,46 @@ class Monitor:
             raise UserError("mask is not a function. Pass mask=lambda batch: ...")
         if not isinstance(posterior, IVON | None):
             raise UserError("posterior is not an IVON. Pass that optimiser, or None for Laplace.")
-        path = None if out is None else Path(out).expanduser()
-        self._folder = MonitoredFolder(path) if path else None
-        self._reader = Reader(
+        if posterior:
+            require_held(posterior, model)
+        self._folder = None if out is None else MonitoredFolder(Path(out).expanduser())
+        self._sampling = Sampling(posterior, samples, prior_precision, total)
+        self._cases = cases = Cases(
             model,
             head,
             seen,
             held_out,
             likelihood=likelihood,
             noise_variance=noise_variance,
-            prior_precision=prior_precision,
-            total=total,
-            posterior=posterior,
             mask=mask,
             forward=forward,
-            samples=samples,
             limit=limit,
         )
-        with undisturbed(self._reader.model):  # Importing a logger can draw random numbers.
-            self._log = make_logger(log, path)
+        self._bounds = thresholds_for(cases.likelihood, cases.varies)
+        with undisturbed(cases.model):  # Importing a logger can draw random numbers.
+            self._log = make_logger(log, self._folder)
         self._every, self._patience = every, patience
         self._rewind([])
+        # The first and the last step that `tick` was given, and what is added to a step.
+        self._ticks: dict[str, int] = {"offset": 0}
+        self._replayed = False  # Whether the last reading was of a checkpoint.
         self._began, self._due = time.monotonic(), -math.inf
 
     def observe(self, step: int) -> Reading:
         """Read the model now. A step that is not past the last one takes the history back to it."""
-        began, step = time.monotonic(), int(step)
+        return self._observe(int(step) + self._ticks["offset"])
+
+    def _observe(self, step: int, replayed: bool = False) -> Reading:
+        began, repeatable = time.monotonic(), replayed or self._replayed
+        self._replayed = replayed
+        if not repeatable and self._rows and step < self._rows[-1]["step"]:
+            warnings.warn(
+                f"Step {step:,} comes after step {self._rows[-1]['step']:,}, so the readings from "
+                "there on leave the history. Unless training has gone back, pass a step that "
+                "counts on across epochs.",
+                StepOrderWarning,
+                stacklevel=3,
+            )
         try:
             reading = self._read(step)
         except Exception as error:
@@ -149,13 +170,17 @@ class Monitor:
         return reading
 
     def tick(self, step: int) -> Reading | None:
-        """Call after every step. It reads the model if that is due, and on rank 0 only."""
+        """Call after every step. It reads the model if that is due, and on rank 0 only.
+
+        If `step` starts again, as a count within each epoch does, it is counted on from the last.
+        """
+        step = self._counted(int(step))
         if self._every and self._due > -math.inf:
             due = step % self._every == 0
         else:
             due = time.monotonic() >= self._due
         restarted = bool(self._rows) and step < self._rows[-1]["step"]
-        return self.observe(step) if (due or restarted) and leads() else None
+        return self._observe(step) if (due or restarted) and leads() else None
 
     @property
     def history(self) -> list[Reading]:
@@ -173,7 +198,7 @@ class Monitor:
         last = [row["phase"] for row in self._rows[-2 * self._patience :: 2]]
         stop = len(last) == self._patience and set(last) <= self._stop_on
         if in_group():
-            answer = torch.tensor(int(stop), device=self._reader.tap.head.weight.device)
+            answer = torch.tensor(int(stop), device=self._weight.device)
             torch.distributed.broadcast(answer, 0)
             return bool(answer)
         return stop
@@ -187,10 +212,11 @@ class Monitor:
 
         Args:
             checkpoints: A folder of files or subfolders with a step in their names, such as
-                `step-100.safetensors` or `checkpoint-100/`, or a dict from step to path.
+                `step-100.safetensors` or `checkpoint-100/`, or a dict from step to path. A folder
+                may be what `save_pretrained` wrote, of a model or of a PEFT adapter.
             load: `load(model, path)` loads one that is not in safetensors.
         """
-        if self._reader.posterior is not None:
+        if self._sampling.ivon:
             raise UserError("Weights alone do not hold IVON's curvature. Leave posterior out.")
         if not isinstance(checkpoints, Mapping):
             folder = Path(checkpoints).expanduser()
@@ -198,12 +224,12 @@ class Monitor:
         paths = {step: Path(checkpoints[step]) for step in sorted(checkpoints)}
         for path in () if load else paths.values():
             stored_weights.check_loadable(path)
-        model, readings = self._reader.model, []
+        model, readings = self._cases.model, []
         own = copy.deepcopy(model.state_dict())
         try:
             for step, path in paths.items():
                 (load or stored_weights.load_weights)(model, path)
-                readings.append(self.observe(step))
+                readings.append(self._observe(step, replayed=True))
         finally:
             model.load_state_dict(own)
         if self._rows and self._rows[0]["step"] and self._rows[0]["doubt"] < SURE_AT_FIRST:
@@ -216,8 +242,7 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         """The history, in plain JSON values."""
-        rows, seconds = copy.deepcopy(self._rows), time.monotonic() - self._began
-        return {"format_version": FORMAT_VERSION, "seconds": seconds, "rows": rows}
+        return copy.deepcopy(self._shared_state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if state_dict.get("format_version") != FORMAT_VERSION or "rows" not in state_dict:
@@ -227,6 +252,7 @@ class Monitor:
             )
         self._rewind(copy.deepcopy(state_dict["rows"]))
         self._began = time.monotonic() - state_dict["seconds"]
+        self._ticks = dict(state_dict.get("ticks", {"offset": 0}))
         if self._every and self._rows:
             self._due = 0  # Keep to the cadence, with no extra reading at the start.
 
@@ -234,12 +260,41 @@ class Monitor:
     def _rows(self) -> list[Row]:
         return self._history.rows
 
+    @property
+    def _weight(self) -> torch.Tensor:
+        """One of the head's, or of the model's if the head has none."""
+        return next(chain(self._cases.head.layer.parameters(), self._cases.model.parameters()))
+
+    def _shared_state(self) -> dict[str, Any]:
+        """`state_dict` with no copy made, so that its cost does not grow with the history."""
+        seconds = time.monotonic() - self._began
+        return {
+            "format_version": FORMAT_VERSION,
+            "seconds": seconds,
+            "rows": self._rows,
+            "ticks": self._ticks,
+        }
+
+    def _counted(self, step: int) -> int:
+        ticks = self._ticks
+        if step <= ticks.setdefault("first", step) and step < ticks.get("last", step):
+            if not ticks["offset"]:
+                warnings.warn(
+                    f"The step has started again, at {step:,} after {ticks['last']:,}, and the "
+                    "Monitor counts on from there. For a new run, make a new Monitor.",
+                    StepOrderWarning,
+                    stacklevel=3,
+                )
+            ticks["offset"] += ticks["last"] + 1 - step
+        ticks["last"] = step
+        return step + ticks["offset"]
+
     def _rewind(self, rows: list[Row]) -> None:
         self._history = History("seen", "held_out", rows)
         self._highest = max((row["doubt"] for row in rows[::2]), default=-math.inf)
 
     def _read(self, step: int) -> Reading:
-        figures = self._reader.read()
+        figures = measure(self._cases, self._sampling)
         if not all(
             v is not None and math.isfinite(v) for split in figures.values() for v in split.values()
         ):
@@ -248,8 +303,9 @@ class Monitor:
             self._rewind([row for row in self._rows if row["step"] < step])
         seen, held_out = figures["seen"], figures["held_out"]
         highest = self._highest = max(self._highest, seen["doubt"])
-        bounds = thresholds_for(self._reader.likelihood, self._reader.tap.varies)
-        phase = name_phase(seen["doubt"], held_out["doubt"], highest, held_out["shift"], bounds)
+        phase = name_phase(
+            seen["doubt"], held_out["doubt"], highest, held_out["shift"], self._bounds
+        )
         unlabelled = {"phase": phase, "accuracy": None, "loss": None}
         rows = [{"step": step, "split": name, **unlabelled, **own} for name, own in figures.items()]
         self._history.add(rows)
@@ -257,13 +313,39 @@ class Monitor:
 
     def _write(self, _: Reading) -> None:
         if self._folder:
-            config, setup = describe_monitored(self._reader, self._every)
             summary = self._history.summary(time.monotonic() - self._began)
-            self._folder.write(config, setup, self._rows, summary)
+            self._folder.write(*self._described(), self._rows, summary)
+
+    def _described(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The config and the set-up of the folder."""
+        model, weight = self._cases.model, self._weight
+        posterior = "ivon" if self._sampling.ivon else "laplace"
+        config = {
+            "model": type(model).__name__,
+            "head": self._cases.head.name,
+            "likelihood": self._cases.likelihood.name,
+            "posterior": posterior,
+            "samples": int(self._sampling.samples),
+            "every": self._every and int(self._every),
+        }
+        name = torch.cuda.get_device_name(weight.device) if weight.is_cuda else cpu_name()
+        precision, bounds = str(weight.dtype).removeprefix("torch."), self._bounds._asdict()
+        splits = {"seen": "training prompts", "held_out": "held-out prompts"}
+        hardware = Hardware(str(weight.device), precision, torch.get_num_threads(), name)
+        return config, {
+            "task": {"splits": splits, "seen": "seen", "held_out": "held_out"},
+            "posterior": posterior,
+            "weights": sum(part.numel() for part in model.parameters()),
+            "thresholds": {k: v if math.isfinite(v) else None for k, v in bounds.items()},
+            "references": {},
+            "departures": [],
+            "hardware": asdict(hardware),
+            "versions": versions(),
+        }
 
     def _send(self, reading: Reading) -> None:
         if self._log:
-            with undisturbed(self._reader.model):
+            with undisturbed(self._cases.model):
                 self._log(reading)
 
 
@@ -275,4 +357,4 @@ def _check_above(floor: int, **values: float | None) -> None:
 
 def _warn(what: str, error: Exception) -> None:
     message = f"{what}, and training goes on. {type(error).__name__}: {error}"
-    warnings.warn(message, FailedReadingWarning, stacklevel=3)
+    warnings.warn(message, FailedReadingWarning, stacklevel=4)

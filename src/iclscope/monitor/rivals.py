@@ -7,16 +7,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from iclscope.uncertainty import entropy
+from iclscope.uncertainty import entropy, float64
 
 
 def weight_norm(model: nn.Module) -> float:
-    return math.sqrt(sum(w.detach().double().square().sum().item() for w in model.parameters()))
+    return math.sqrt(sum(float64(w.detach()).square().sum().item() for w in model.parameters()))
 
 
 def spectral_entropy(features: Float[Tensor, "n d"]) -> float:
     """The entropy of the eigenvalues of the features' covariance, as a share of log d."""
-    values = torch.linalg.eigvalsh(features.double().T.cov()).clamp(min=1e-300)
+    values = torch.linalg.eigvalsh(float64(features).T.cov()).clamp(min=1e-300)
     return entropy((values / values.sum()).log()).item() / math.log(len(values))
 
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from iclscope.calls.batches import Forward
 from iclscope.likelihoods import Likelihood, Split
-from iclscope.posteriors.calls import Forward
 
 
 @runtime_checkable

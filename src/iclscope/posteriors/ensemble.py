@@ -1,17 +1,22 @@
 """A posterior whose samples are separately trained models (Lakshminarayanan et al. 2017)."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
 
 from torch import Tensor, nn
 
-from iclscope.likelihoods import CATEGORICAL, GAUSSIAN, Split
+from iclscope.calls.batches import Forward, batches_to_predict, call
+from iclscope.calls.isolation import undisturbed
+from iclscope.calls.outputs import OutputForm, checked_options, output_form
+from iclscope.likelihoods import GAUSSIAN, Split
 from iclscope.posteriors.base import PosteriorConfig, Training
-from iclscope.posteriors.calls import Forward, call, evaluating, logits_of, moments_of
+from iclscope.posteriors.draws import joined, split_draws
 from iclscope.settings import bounded
-from iclscope.uncertainty import Variance, decompose_variance
+from iclscope.uncertainty import Variance
+
+_ALIKE = "The members are copies, or share their weights. Train each from a seed of its own."
 
 
 class Ensemble:
@@ -23,7 +28,8 @@ class Ensemble:
     Args:
         models: Two or more modules with outputs of one shape, on one device.
         forward: `forward(model, batch)` runs a member, as for `LastLayerLaplace`.
-        likelihood: "gaussian" if each member gives a (mean, variance) pair.
+        likelihood: "categorical", "bernoulli" for yes-or-no logits, or "gaussian" for a (mean,
+            variance) pair. With None, one logit or a final sigmoid means "bernoulli".
     """
 
     def __init__(
@@ -33,7 +39,8 @@ class Ensemble:
         forward: Forward | None = None,
         likelihood: str | None = None,
     ) -> None:
-        self._likelihood = GAUSSIAN if likelihood == "gaussian" else CATEGORICAL
+        self._asked, _ = checked_options(likelihood, None)
+        self._forms: dict[nn.Module, OutputForm] = {}
         listed = not isinstance(models, nn.Module) or isinstance(models, nn.ModuleList)
         self._models, self._forward = list(models) if listed else [], forward or call
         if len(set(self._models)) < max(2, len(self._models)):
@@ -54,14 +61,14 @@ class Ensemble:
         self, x: Any, samples: int = 64, *, seed: int = 0
     ) -> tuple[Tensor, Split]:
         """The first member's logits or mean, and `predict`."""
-        real = self._likelihood is GAUSSIAN
-        draws = (moments_of(out, None) if real else logits_of(out) for out in self._outputs(x))
-        first = next(draws)
-        return self._likelihood.point(first), self._likelihood.split(chain([first], draws))
+        return self._predict(x, self._form)
 
-    def predict_variance(self, x: Any, *, noise_variance: float | None = None) -> Variance:
+    def predict_variance(self, x: Any, *, noise_variance: Any = None) -> Variance:
         """For real-valued outputs. Without `noise_variance`, each gives a (mean, variance) pair."""
-        return decompose_variance(moments_of(out, noise_variance) for out in self._outputs(x))
+        form = OutputForm(GAUSSIAN, checked_options(None, noise_variance, zero=True)[1])
+        split = self._predict(x, lambda *_: form)[1]
+        assert isinstance(split, Variance)
+        return split
 
     def diagnostics(self) -> dict[str, float]:
         return {"members": len(self._models)}
@@ -79,11 +86,26 @@ class Ensemble:
         for index, model in enumerate(self._models):
             model.load_state_dict(state_dict[str(index)])
 
-    def _outputs(self, x: Any) -> Iterator[Any]:
-        for model in self._models:
-            with evaluating(model):
-                output = self._forward(model, x)
-            yield output
+    def _predict(
+        self, x: Any, form_of: Callable[[nn.Module, Any], OutputForm]
+    ) -> tuple[Tensor, Split]:
+        def draws(batch: Any) -> Iterator[Any]:
+            for model in self._models:
+                with undisturbed(model):
+                    draw = form_of(model, batch)(self._forward(model, batch))
+                yield draw
+
+        def predicted(batch: Any) -> tuple[Tensor, Split]:
+            first = next(rest := draws(batch))
+            likelihood = form_of(self._models[0], batch).likelihood
+            return split_draws(likelihood, chain([first], rest), _ALIKE)
+
+        return joined(map(predicted, batches_to_predict(x, self._models[0], self._forward)))
+
+    def _form(self, model: nn.Module, batch: Any) -> OutputForm:
+        if model not in self._forms:
+            self._forms[model] = output_form(model, self._forward, batch, self._asked)
+        return self._forms[model]
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,32 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from iclscope.posteriors.calls import Forward, call, evaluating, logits_of, moments_of
+from iclscope.calls.batches import Forward, batches_to_predict, call
+from iclscope.calls.isolation import undisturbed
+from iclscope.calls.outputs import OutputForm, checked_options, output_form
+from iclscope.errors import UserError
+from iclscope.likelihoods import GAUSSIAN, Likelihood, Split
+from iclscope.posteriors.draws import joined, split_draws
 from iclscope.posteriors.packs import Flat, Pack, alike, wide
 from iclscope.posteriors.processes import in_group
 from iclscope.seeds import stream
-from iclscope.uncertainty import Uncertainty, Variance, decompose, decompose_variance
+from iclscope.uncertainty import Variance
 
 FORMAT_VERSION = 1
 
 Group = dict[str, Any]
+
+_UNUSED = (
+    "Either the weights that IVON holds take no part in the forward pass, as when an adapter is "
+    "disabled or merged, or their noise is lost in rounding. Then lower ess, or use float32."
+)
 
 
 class UnlearnedCurvatureWarning(UserWarning):
@@ -74,7 +85,7 @@ class IVON(torch.optim.Optimizer):
         lr: The learning rate.
         ess: λ, usually the number of training examples. A larger one means less noise.
         hess_init: h₀, the curvature at the start.
-        beta1: β₁, the gradient's momentum.
+        beta1: β₁, the gradient's momentum. `OneCycleLR` and `CyclicLR` can cycle it.
         beta2: β₂. The curvature forgets h₀ over about 1/(1 − β₂) steps.
         weight_decay: δ. The prior's precision is λδ.
         mc_samples: Draws a step. Above 1, each block is a draw of its own and they are averaged.
@@ -121,6 +132,8 @@ class IVON(torch.optim.Optimizer):
             "rescale_lr": rescale_lr,
         }
         super().__init__(params, defaults)
+        # Schedulers look here for a momentum, and then set it in each group under this name.
+        self.defaults["momentum"] = beta1
         self._mc_samples, self._sync = mc_samples, sync
         self._seed = torch.initial_seed() if seed is None else seed
         self._seed_agreed = seed is not None
@@ -132,6 +145,7 @@ class IVON(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         _check({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        self.param_groups[-1].pop("momentum", None)
 
     @contextmanager
     def sampled_params(self, train: bool = False) -> Iterator[None]:
@@ -204,11 +218,16 @@ class IVON(torch.optim.Optimizer):
         *,
         seed: int = 0,
         forward: Forward | None = None,
-    ) -> Uncertainty:
-        """`decompose` over `samples` draws. The same `seed` gives the same noise."""
-        outputs = predictive(self, model, lambda m: (forward or call)(m, x), samples, seed)
-        with evaluating(model):
-            return decompose(map(logits_of, outputs))
+        likelihood: str | None = None,
+    ) -> Split:
+        """`decompose` over `samples` draws. The same `seed` gives the same noise.
+
+        The model may end in a softmax or a sigmoid. `likelihood` is as for `Ensemble`.
+        """
+        asked, run = checked_options(likelihood, None)[0], forward or call
+        return self._predict(
+            model, x, run, lambda batch: output_form(model, run, batch, asked), samples, seed
+        )
 
     def predict_variance(
         self,
@@ -216,18 +235,19 @@ class IVON(torch.optim.Optimizer):
         x: Any,
         samples: int = 64,
         *,
-        noise_variance: float | None = None,
+        noise_variance: Any = None,
         seed: int = 0,
         forward: Forward | None = None,
     ) -> Variance:
         """`predict` for real-valued outputs.
 
-        With `noise_variance` the model gives the mean. Without it, the model gives a pair: the
-        mean and its own variance.
+        With `noise_variance`, one number or one for each output, the model gives the mean. Without
+        it, the model gives a pair: the mean and its own variance.
         """
-        outputs = predictive(self, model, lambda m: (forward or call)(m, x), samples, seed)
-        with evaluating(model):
-            return decompose_variance(moments_of(output, noise_variance) for output in outputs)
+        form = OutputForm(GAUSSIAN, checked_options(None, noise_variance, zero=True)[1])
+        split = self._predict(model, x, forward or call, lambda _: form, samples, seed)
+        assert isinstance(split, Variance)
+        return split
 
     def initial_share(self) -> float:
         """The share of the curvature that is still `hess_init`: the median of β₂ᵗh₀/h."""
@@ -276,6 +296,26 @@ class IVON(torch.optim.Optimizer):
     @property
     def _distributed(self) -> bool:
         return self._sync and in_group()
+
+    def _predict(
+        self,
+        model: nn.Module,
+        x: Any,
+        forward: Forward,
+        form_of: Callable[[Any], OutputForm],
+        samples: int,
+        seed: int,
+    ) -> Split:
+        """Every batch meets the same draws of the weights."""
+        require_held(self, model)
+        self._warn_if_unlearned()
+        form, parts = None, []
+        with undisturbed(model):
+            for batch in batches_to_predict(x, model, forward):
+                form = form or form_of(batch)
+                run = partial(_drawn, form, forward, model, batch)
+                parts.append(predictive(self, form.likelihood, run, samples, seed))
+        return joined(parts)[1]
 
     def _agree_on_seed(self) -> None:
         """DDP averages ĝ but not ĥ, so processes with different noise would drift apart."""
@@ -332,8 +372,10 @@ class IVON(torch.optim.Optimizer):
                         means[pack] = weights.clone()
                         weights.addcdiv_(noise, inverse_std)
                     scores[part] = noise.mul_(inverse_std)
+            torch.clear_autocast_cache()  # Its casts are of the weights as they were.
             yield scores
         finally:
+            torch.clear_autocast_cache()
             with torch.no_grad():
                 for pack, mean in means.items():
                     pack.assign(mean)
@@ -399,14 +441,37 @@ class IVON(torch.optim.Optimizer):
 
 
 def predictive(
-    optimizer: IVON, model: nn.Module, run: Callable[[nn.Module], Any], samples: int, seed: int
-) -> Iterator[Any]:
-    """`run(model)` under each of so many draws. Between two, the weights are the mean again."""
-    optimizer._warn_if_unlearned()
-    for draw in range(samples):
-        with optimizer._perturbed(seed, "predict", draw):
-            output = run(model)
-        yield output
+    optimizer: IVON, likelihood: Likelihood, run: Callable[[], Any], samples: int, seed: int
+) -> tuple[Tensor, Split]:
+    """`split_draws` of `run()` under each of so many draws of the weights."""
+
+    def draws() -> Iterator[Any]:
+        for index in range(samples):
+            with optimizer._perturbed(seed, "predict", index):
+                draw = run()
+            yield draw
+
+    return split_draws(likelihood, draws(), _UNUSED)
+
+
+def require_held(optimizer: IVON, model: nn.Module) -> None:
+    """Refuse a model that the optimiser's draws would leave as it is."""
+    own = set(model.parameters())
+    if any(weight in own for _, weight in optimizer._trainable()):
+        return
+    if any(weight in own for group in optimizer.param_groups for weight in group["params"]):
+        raise UserError(
+            "The weights that IVON holds are all frozen, and it draws only those that require a "
+            "gradient, so EU would be 0. Call requires_grad_() on those that it trained."
+        )
+    raise UserError(
+        "IVON holds none of this model's weights, so EU would be 0. Pass the model whose "
+        "parameters it was given. For a copy, make an IVON on it and call load_state_dict."
+    )
+
+
+def _drawn(form: OutputForm, forward: Forward, model: nn.Module, batch: Any) -> Any:
+    return form(forward(model, batch))
 
 
 def _buffers(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
@@ -435,10 +500,11 @@ def _update(part: _Part, grad: Flat, curvature: Flat) -> None:
     decay, step = group["weight_decay"], part.states[0]["step"] + 1
     for state in part.states:
         state["step"] = step
-    momentum.lerp_(grad, 1 - group["beta1"])
+    beta1: float = group.get("momentum", group["beta1"])
+    momentum.lerp_(grad, 1 - beta1)
     change = curvature.sub_(hess).mul_(1 - group["beta2"])
     hess.addcdiv_(change * change, torch.add(hess, decay, out=grad), value=0.5).add_(change)
-    debias = 1 - group["beta1"] ** step if group["debias"] else 1
+    debias = 1 - beta1**step if group["debias"] else 1
     rate = group["lr"] * (group["hess_init"] + decay if group["rescale_lr"] else 1)
     with pack.editing() as mean:
         newton = torch.div(momentum, debias, out=change).add_(mean, alpha=decay)

@@ -1,45 +1,48 @@
 """The Gaussian that the IVON optimiser has learned, as a `Posterior` of one model."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from torch import Tensor, nn
 
+from iclscope.calls.batches import Forward
+from iclscope.calls.isolation import undisturbed
 from iclscope.likelihoods import Likelihood, Split
 from iclscope.posteriors.base import PosteriorConfig, Training
-from iclscope.posteriors.calls import Forward, evaluating
-from iclscope.posteriors.ivon import IVON, UnlearnedCurvatureWarning, predictive
+from iclscope.posteriors.ivon import IVON, predictive, require_held
 from iclscope.settings import bounded
 
 
 @dataclass(frozen=True)
 class IVONPosterior:
-    """`forward(model, batch)` gives a draw of `likelihood`."""
+    """`forward(model, batch)` gives a draw of `likelihood`. In place of the optimiser's warning
+    that its curvature is unlearned, `diagnostics` has the figure."""
 
     optimizer: IVON
     model: nn.Module
     forward: Forward
     likelihood: Likelihood
 
+    def __post_init__(self) -> None:
+        require_held(self.optimizer, self.model)
+
     def fit(self, batches: Iterable[Any]) -> Self:
         """Training has already fitted it."""
         return self
 
     def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Split:
-        draws = predictive(self.optimizer, self.model, lambda m: self.forward(m, x), samples, seed)
-        with evaluating(self.model):
-            return self.likelihood.split(draws)
+        with undisturbed(self.model):
+            run = partial(self.forward, self.model, x)
+            return predictive(self.optimizer, self.likelihood, run, samples, seed)[1]
 
     def predict_with_point(
         self, x: Any, samples: int = 64, *, seed: int = 0
     ) -> tuple[Tensor, Split]:
-        with evaluating(self.model), warnings.catch_warnings():
-            # Early readings are bound to draw this warning. `diagnostics` shows if it lasts.
-            warnings.simplefilter("ignore", UnlearnedCurvatureWarning)
+        with undisturbed(self.model):
             point = self.likelihood.point(self.forward(self.model, x))
-            return point, self.predict(x, samples, seed=seed)
+        return point, self.predict(x, samples, seed=seed)
 
     def diagnostics(self) -> dict[str, float]:
         return {"initial_curvature_share": self.optimizer.initial_share()}

@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from iclscope.likelihoods import Likelihood
+
 _PRIOR_RANGE = (1e-8, 1e12)
 _BLOCK = 2**22  # Eigenvalue products held at once.
 
@@ -26,26 +28,23 @@ class Factors:
 
 
 class Curvature:
-    """Running sums for F = Σφφᵀ and G = (1/N)Σ(diag p − ppᵀ), or for G's diagonal."""
+    """Running sums for F = Σφφᵀ and for G, the likelihood's mean curvature, or G's diagonal."""
 
-    def __init__(self, classes: int, width: int, diagonal: bool) -> None:
-        self.positions = 0
+    def __init__(self, likelihood: Likelihood, classes: int, width: int, diagonal: bool) -> None:
+        self.likelihood, self.positions = likelihood, 0
+        self._dense = not (diagonal or likelihood.independent)
         self.features = torch.zeros(width, width, dtype=torch.float64)
-        self.classes = torch.zeros((classes,) if diagonal else (classes, classes)).double()
+        self.classes = torch.zeros((classes, classes) if self._dense else (classes,)).double()
 
-    def add(self, features: Float[Tensor, "n d"], probs: Float[Tensor, "n classes"]) -> None:
+    def add(
+        self,
+        features: Float[Tensor, "n d"],
+        outputs: Float[Tensor, "n classes"],
+        slopes: Float[Tensor, "n classes"],
+    ) -> None:
         self.positions += len(features)
         self.features += (features.T @ features).cpu()
-        if self.classes.ndim == 1:
-            self.classes += (probs * (1 - probs)).sum(0).cpu()
-        else:
-            self.classes += (probs.sum(0).diag() - probs.T @ probs).cpu()
-
-    def add_gaussian(self, features: Float[Tensor, "n d"], noise_variance: float) -> None:
-        """Under Gaussian noise G is I/σ², which is diagonal."""
-        self.positions += len(features)
-        self.features += (features.T @ features).cpu()
-        self.classes += len(features) / noise_variance
+        self.classes += self.likelihood.curvature(outputs, slopes, self._dense).cpu()
 
     def factors(self) -> Factors:
         """Both matrices are singular in ordinary use, so rounding below zero is clamped."""

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from iclscope.calls.isolation import evaluating
 from iclscope.errors import UserError
 from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
@@ -19,7 +20,6 @@ from iclscope.hardware import Hardware, choose_hardware
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
 from iclscope.posteriors.base import Posterior, Training
-from iclscope.posteriors.calls import evaluating
 from iclscope.prompts import Predictor, Prompts, Query, Tokens
 from iclscope.runs.checkpoints import Checkpoint
 from iclscope.runs.formats import Row

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iclscope.evaluation.phases import Phase, Signal, Timeline
-from iclscope.monitor.rule import CLASSES, NUMBERS, name_phase
+from iclscope.monitor.signals import CLASSES, NUMBERS, name_phase
 from iclscope.runs.formats import Row
 
 
@@ -51,7 +51,7 @@ CONTENDERS = {
     "Ensemble and doubt": Contender(("ensemble", "doubt"), ("twin", "ensemble")),
     "Learning coefficient": Contender(("llc",), ("llc",)),
 }
-# The features behind the four thresholds of `monitor.rule`.
+# The features behind the four thresholds of `monitor.signals`.
 MONITOR_SLOTS = (
     ["doubt: seen / highest"],
     ["doubt: gap / highest"],

@@ -11,7 +11,7 @@ from iclscope.sweeps.placement import Placement
 from iclscope.training.config import RunConfig
 
 TUNING_SEEDS = (0, 1, 2, 3)
-SCORING_SEEDS = (8, 9, 10, 11)  # Seeds 4 to 7 had a part in choosing `rule.Thresholds.clear`.
+SCORING_SEEDS = (8, 9, 10, 11)  # Seeds 4 to 7 had a part in choosing `signals.Thresholds.clear`.
 INTERVALS = 16  # Between the readings of a run.
 
 # For each family: its recipe, what its runs share, and each variant's steps and settings.

@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from iclscope.calls.batches import call
 from iclscope.likelihoods import likelihood_of
 from iclscope.models.base import SequenceModel
 from iclscope.monitor import rivals
-from iclscope.monitor.reader import Reader
+from iclscope.monitor.cases import Cases
+from iclscope.monitor.reading import measure
 from iclscope.monitor.stored_weights import list_checkpoints, load_weights
-from iclscope.posteriors.calls import call
 from iclscope.posteriors.ensemble import Ensemble
 from iclscope.runs import formats
 from iclscope.seeds import stream
@@ -64,7 +65,7 @@ class _Bench:
             return likelihood.draw(call(model, tokens))
 
         self._ensemble = Ensemble([model, twin], forward=forward, likelihood=likelihood.name)
-        self._reader = Reader(
+        self._cases = Cases(
             model,
             model.head,
             labelled.seen.tokens,
@@ -75,8 +76,8 @@ class _Bench:
 
     def read(self) -> dict[str, Any]:
         model, labelled = self._model, self._labelled
-        splits = self._timed("reading", self._reader.read).values()
-        _, *sets = self._timed("features", self._reader.positions)
+        splits = self._timed("reading", lambda: measure(self._cases)).values()
+        _, *sets = self._timed("features", self._cases.positions)
         return {
             "skill": [labelled.skill(model, p) for p in (labelled.seen, labelled.held_out)],
             **{k: [s[k] for s in splits] for k in ("epistemic", "aleatoric", "plain", "doubt")},
