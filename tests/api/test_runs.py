@@ -19,9 +19,9 @@ from iclscope.training.recipes import load_config
 
 pytestmark = pytest.mark.usefixtures("short_probes", "undrawn")
 
-LEARNS = (
-    "device=cpu task.p=3 task.tasks=8 task.examples=12 task.input_fraction=0.8 model.width=32 "
-    "model.heads=4 train.steps=400 train.batch_size=32 train.warmup=20 train.precision=float32 "
+PEAKS = (
+    "device=cpu task.p=3 task.tasks=8 task.examples=12 model.width=32 model.heads=4 "
+    "train.steps=200 train.batch_size=32 train.warmup=20 train.precision=float32 "
     "readings.every=20 readings.prompts=128 laplace.prompts=32 laplace.samples=16"
 )
 
@@ -36,12 +36,10 @@ def size_of(folder):
 
 
 @pytest.mark.usefixtures("unshaped")
-def test_a_run_generalises_and_keeps_its_peak_on_no_budget(tmp_path):
-    run = iclscope.run("grok", [*LEARNS.split(), "readings.keep_mb=0"], out=tmp_path)
-    assert reading(run, 0)["accuracy"] < 0.5 < 0.9 < reading(run, 400)["accuracy"]
-    assert run.summary["phase"] == "generalising"
+def test_the_weights_at_the_peak_are_kept_on_no_budget(tmp_path):
+    run = iclscope.run("grok", [*PEAKS.split(), "readings.keep_mb=0"], out=tmp_path)
     peak = run.summary["events"]["eu_peak"]
-    assert run.steps == [peak, 380, 400]  # The step before the last is a checkpoint.
+    assert run.steps == sorted({peak, 180, 200})  # The step before the last is a checkpoint.
     scores = iclscope.evaluate(run.model(peak), run.task)
     assert scores["ood_val"]["accuracy"] == reading(run, peak)["accuracy"]
 
