@@ -128,7 +128,9 @@ def extra_for(arguments):
         if f"--on {backend}" in " ".join(arguments).lower().replace("=", " "):
             return backend
     lambada = arguments[0] == "reproduce" and "lambada" in map(str.lower, arguments)
-    return "llm" if arguments[0] == "audit" or lambada else ""
+    if any(word.partition("=")[0] == "--server" for word in arguments):
+        return "server"
+    return "llm" if arguments[0] in ("audit", "predict") or lambada else ""
 
 
 def set_up(extra):

@@ -59,9 +59,9 @@ def main():
     shots = draw_design(data.examples, len(data.labels), options.shots, 1, 1, seed=0).grid[0][0]
     model, tokenizer = models.load(options.model, hardware.device, "float32")
     template = templates.Template(templates.DEFAULT)
-    prompter = templates.Prompter(Encoder(tokenizer), template, data.labels, chat=False)
+    prompter = templates.Prompter(template, data.labels)
     items = [item.fields for item in data.items]
-    prompts = [prompter.text(shots, item) for item in items]
+    prompts = [prompter.request(shots, item).prompt for item in items]
     requests = [
         Instance("loglikelihood", {}, (prompt, label), 0)
         for prompt in prompts
@@ -69,7 +69,8 @@ def main():
     ]
 
     def ours(size):
-        return Scorer(model, size).score(list(prompter.queries(shots, items))).log_probs
+        asked = (prompter.request(shots, item) for item in items)
+        return Scorer(model, size).score(list(map(Encoder(tokenizer).query, asked))).log_probs
 
     results = {
         ("iclscope", size): timed(lambda s=size: ours(s)) for size in (None, *options.batch_sizes)

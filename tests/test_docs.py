@@ -31,7 +31,16 @@ TEACHING = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("tutorial", "training", "audit", "sweeps", "extending", "files", "commands")
+        for name in (
+            "tutorial",
+            "training",
+            "audit",
+            "predict",
+            "sweeps",
+            "extending",
+            "files",
+            "commands",
+        )
     ),
 ]
 
@@ -356,6 +365,14 @@ def test_monitoring(follow, page, ask):
 def test_auditing(follow, page):
     shutil.copy("examples/reviews.csv", "reviews.csv")
     assert len(follow(page)["result"].rows) == 20
+
+
+@follows("docs/predict.md")
+@pytest.mark.usefixtures("distilgpt2", "unprinted")
+def test_predicting(follow, page):
+    shutil.copy("examples/reviews.csv", "reviews.csv")
+    assert follow(page)["result"].summary["answered"] == 1
+    assert len(Path("labelled.csv").read_bytes().splitlines()) == 49
 
 
 @follows("docs/sweeps.md")

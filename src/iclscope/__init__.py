@@ -8,6 +8,7 @@ from iclscope.version import __version__ as __version__
 if TYPE_CHECKING:
     from iclscope.api.runs import Run, compare, load_model, load_readings, load_run, run
     from iclscope.auditing.audit import Audit, audit
+    from iclscope.auditing.predict import Predictions, predict
     from iclscope.evaluation.predictors import evaluate
     from iclscope.monitor.monitor import Monitor
     from iclscope.monitor.reading import Reading
@@ -25,6 +26,7 @@ __all__ = [
     "LastLayerLaplace",
     "Layout",
     "Monitor",
+    "Predictions",
     "Reading",
     "Run",
     "Uncertainty",
@@ -36,6 +38,7 @@ __all__ = [
     "load_readings",
     "load_run",
     "make_task",
+    "predict",
     "run",
 ]
 
@@ -47,6 +50,7 @@ _HOMES = {
     "LastLayerLaplace": "posteriors.laplace",
     "Layout": "prompts",
     "Monitor": "monitor.monitor",
+    "Predictions": "auditing.predict",
     "Reading": "monitor.reading",
     "Run": "api.runs",
     "Uncertainty": "uncertainty",
@@ -58,6 +62,7 @@ _HOMES = {
     "load_readings": "api.runs",
     "load_run": "api.runs",
     "make_task": "tasks",
+    "predict": "auditing.predict",
     "run": "api.runs",
 }
 

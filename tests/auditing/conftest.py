@@ -1,5 +1,7 @@
 """An audit is tested on the tiny models and tokenizers that the scorers are."""
 
+import pytest
+
 from tests.llm.conftest import (  # noqa: F401
     build,
     bytewise,
@@ -8,5 +10,11 @@ from tests.llm.conftest import (  # noqa: F401
     plain,
     rows,
     saved,
+    serve,
     write_csv,
 )
+
+
+@pytest.fixture
+def _no_figures(monkeypatch):
+    monkeypatch.setattr("iclscope.report.audit.figures.draw", lambda _: {})

@@ -2,6 +2,7 @@ import csv
 import html
 import json
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -18,11 +19,6 @@ ODD = ["<script>alert(1)</script>", "=SUM(A1)", "{label}", "<|endoftext|>", '@a,
 @pytest.fixture
 def audit(gpt, bytewise):
     return lambda data, **options: iclscope.audit(data, gpt, tokenizer=bytewise, **SMALL | options)
-
-
-@pytest.fixture
-def _no_figures(monkeypatch):
-    monkeypatch.setattr("iclscope.report.audit.figures.draw", lambda _: {})
 
 
 def test_each_items_probabilities_are_those_of_the_saved_prompt(audit, rows, gpt, bytewise, plain):
@@ -63,8 +59,8 @@ def test_the_command_writes_a_page_and_a_csv_in_which_text_stays_text(
     page = (tmp_path / "o/report.html").read_text(encoding="utf-8")
     assert not re.search("<script|<b>\\$|https?://", page)
     assert all(text in html.unescape(page) for text in ODD)
-    assert page.index(html.escape(summary["advice"][0]["verdict"])) < page.index("<h2")
-    assert page.count("<img") == 4
+    assert page.index(html.escape(summary["headline"][0]["verdict"])) < page.index("<h2")
+    assert page.count("<img") == 5
 
 
 @pytest.mark.usefixtures("_no_figures")
@@ -86,7 +82,8 @@ def test_the_flags_reach_the_prompt(cli, saved, rows, write_csv):
 def test_the_terminal_gets_the_advice(cli, saved, rows, write_csv):
     result = cli("audit", write_csv(rows), "--model", saved, "--limit", 8, *FLAGS)
     assert result.status == 0
-    assert re.search(r"Accuracy on 8 items: \d+% \(.*\nItems: .*items.csv\nReport: ", result.out)
+    assert re.match(r"The model .* the majority baseline", result.out)
+    assert re.search(r"predictor.json\nItems: .*items.csv\nReport: ", result.out)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +193,11 @@ def test_a_long_prompt_is_refused_or_loses_whole_examples_openly(build, bytewise
     ("change", "flags", "message"),
     [
         ({"label": "positive"}, [], "only one label, 'positive'"),
-        ({"text": "dull " * 600}, ["--shots", 0], "tokens with no example, and the model's window"),
+        (
+            {"text": "dull " * 600},
+            ["--shots", 0],
+            "the model's window of 512 tokens with no example",
+        ),
         ({}, ["--shots", 45], "passes the model's window of 512 tokens"),
         ({}, ["--shots", 48], "more than the 46 labelled texts"),
         ({}, ["--shots", -1], "--shots -1 is out of range"),
@@ -222,3 +223,29 @@ def test_an_audit_does_not_write_over_its_own_data(audit, rows, tmp_path):
     audit(rows, out=tmp_path)
     with pytest.raises(UserError, match="would write over"):
         audit(tmp_path / "items.csv", out=tmp_path)
+
+
+def test_uneven_labels_are_all_scored_and_lead_with_balanced_accuracy(audit):
+    rows = [{"text": f"a warm film {n}", "label": "spam" if n < 10 else "ham"} for n in range(100)]
+    result = audit(rows, sets=5, shots=4, orders=1)
+    assert {row["label"] for row in result.rows} == {"ham", "spam"}
+    assert "majority baseline in balanced accuracy" in result.summary["headline"][0]["verdict"]
+    tested = [row for row in result.rows if row["used_to"] == "test"]
+    right = [
+        [r["chosen"] == name for r in tested if r["label"] == name] for name in ("ham", "spam")
+    ]
+    expected = sum(sum(own) / len(own) for own in right) / 2
+    assert result.summary["chosen"]["balanced"]["value"] == pytest.approx(expected)
+
+
+def test_copies_of_a_text_count_once(audit, rows):
+    once, often = (audit(rows[::4] * n, examples=rows[1::4]).summary for n in (1, 10))
+    assert often["chosen"]["interval"] == pytest.approx(once["chosen"]["interval"])
+    assert often["order"]["changed"] == pytest.approx(once["order"]["changed"])
+
+
+def test_labels_in_any_script_are_drawn_without_boxes(audit, rows, tmp_path):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph")
+        audit(rows, label_names={"negative": "消极", "positive": "よい"}, limit=4, out=tmp_path)
+    assert "消极" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -39,12 +39,12 @@ def biased(prompt, x):
     return 2 * x + 3
 
 
-def summary_of(predictor, truth=TRUTH):
+def summary_of(predictor, truth=TRUTH, sets=5):
     def under(prompts, x=X):
         logits = torch.tensor(np.array([predictor(prompt, x) for prompt in prompts]))
         return torch.stack([0 * logits, logits], -1).log_softmax(-1)
 
-    design = draw_design(POOL, 2, shots=8, sets=5, orders=3, seed=0)
+    design = draw_design(POOL, 2, shots=8, sets=sets, orders=3, seed=0)
     measured = Measurements(
         torch.stack([under(orders) for orders in design.grid]),
         torch.stack([under(orders, np.zeros(3)) for orders in design.grid]),
@@ -83,9 +83,15 @@ def test_a_predictor_that_ignores_its_examples_is_found_out():
 
 
 def test_copying_the_last_label_makes_order_matter_and_examples_harmful():
-    _, verdicts = summary_of(recent)
+    _, verdicts = summary_of(recent, sets=10)
     assert "do harm" in verdicts[0]
     assert verdicts[1].startswith("Order matters")
+
+
+def test_order_is_not_said_to_matter_beside_an_interval_that_reaches_zero():
+    summary, verdicts = summary_of(recent, sets=2)
+    assert summary["order"]["changed"]["low"] == 0 < summary["order"]["changed"]["value"]
+    assert "cannot tell" in verdicts[1]
 
 
 def test_calibration_takes_a_constant_bias_out_exactly():

@@ -5,10 +5,20 @@ import torch
 from torch.testing import assert_close
 
 from iclscope.auditing.risk import laplace_epistemic, prompt_risks
-from iclscope.llm.scorer import Scores
+from iclscope.calls.heads import Readout
+from iclscope.calls.links import Link
+from iclscope.llm.interface import Scores
 from iclscope.llm.tokens import Query
 from iclscope.posteriors.laplace import LastLayerLaplace
 from iclscope.uncertainty import decompose
+
+
+def readout(head):
+    return Readout(head.weight, head.bias, Link.identity(head.out_features))
+
+
+def scores_of(log_probs, features):
+    return Scores(log_probs, log_probs <= 0, log_probs > 0, features)
 
 
 def test_disagreement_is_put_down_to_sets_or_to_order():
@@ -48,8 +58,10 @@ def test_laplace_eu_over_a_tree_of_labels_is_the_mutual_information_of_the_whole
         forks.append(normal.sample((8000,)).log_softmax(-1))
     expected = decompose(torch.cat([forks[0][..., :1], forks[0][..., 1:] + forks[1]], -1))
 
-    scores = Scores(expected.log_probs, expected.log_probs > 0, features.flatten(0, 1))
-    found = laplace_epistemic(head, [query] * count, scores, [query] * count, scores, seed=0)
+    scores = scores_of(expected.log_probs, features.flatten(0, 1))
+    found = laplace_epistemic(
+        readout(head), [query] * count, scores, [query] * count, scores, seed=0
+    )
     assert_close(found.float(), expected.epistemic, rtol=0.12, atol=0)
 
 
@@ -58,8 +70,8 @@ def test_laplace_eu_is_highest_far_from_the_inputs_it_was_fitted_to():
 
     def scored(features):
         even = torch.zeros(len(features), 2)
-        return [query] * len(features), Scores(even, even > 0, features)
+        return [query] * len(features), scores_of(even, features)
 
     known = scored(torch.randn(200, 2) * torch.tensor([1, 0.01]))
-    near, far = laplace_epistemic(head, *scored(torch.eye(2)), *known, seed=0)
+    near, far = laplace_epistemic(readout(head), *scored(torch.eye(2)), *known, seed=0)
     assert far > 5 * near

@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-from sklearn.linear_model import Ridge
 
 from iclscope import evaluate, make_task
 from iclscope.errors import UserError
@@ -40,7 +39,8 @@ def test_examples_of_ones_own_get_scikit_learns_ridge(layout):
     task = make_task("regression", dim=3, layout=layout)
     x, y, query = torch.randn(5, 3), torch.randn(5), torch.randn(3)
     mean = task.exact["generalising"](task.encode(x.numpy(), y.tolist(), query))[0, -1, 0]
-    expected = Ridge(alpha=0.25, fit_intercept=False).fit(x, y).predict(query[None])
+    ridge = pytest.importorskip("sklearn.linear_model").Ridge
+    expected = ridge(alpha=0.25, fit_intercept=False).fit(x, y).predict(query[None])
     assert mean.item() == pytest.approx(expected.item(), abs=1e-5)
 
 

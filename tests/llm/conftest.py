@@ -2,12 +2,16 @@
 
 import csv
 import itertools
+from contextlib import ExitStack
 
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from tests.llm.servers import serving
+
+KEY = "sk-made-up-0123456789"
 VOCABULARY = 400
 WORDS = {
     "positive": ["lovely", "warm", "funny", "great"],
@@ -133,3 +137,13 @@ def write_csv(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Starts a stand-in for a kind of server. Retries do not wait."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
+    with ExitStack() as stack:
+        yield lambda kind="vllm": stack.enter_context(serving(kind))

@@ -51,11 +51,11 @@ def test_the_loaded_model_is_the_saved_one_in_shards_too(folder, gpt):
     [
         ("bert", "encoder-only"),
         ("distilbert", "encoder-only"),
-        ("t5", "encoder-decoder"),
+        ("whisper", "another kind"),
         ("vit", "another kind"),
     ],
 )
-def test_a_model_that_is_not_causal_is_refused_from_its_config_alone(tmp_path, kind, message):
+def test_a_model_that_writes_no_text_is_refused_from_its_config_alone(tmp_path, kind, message):
     transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
     with pytest.raises(UserError, match=message):
         load(str(tmp_path))

@@ -6,10 +6,8 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch.testing import assert_close
 
-from iclscope.llm.models import load
-from iclscope.llm.scorer import Scorer
+from iclscope.llm.access import Access
 from iclscope.llm.templates import DEFAULT, Prompter, Template
-from iclscope.llm.tokens import Encoder
 
 LABELS = ["good", "very good", "very unconvincing"]
 SHOTS = [({"text": "A joy."}, 0)]
@@ -22,15 +20,14 @@ def test_a_pretrained_model_agrees_with_plain_passes(name, plain):
     if not isinstance(weights, str):
         pytest.skip(f"{name} has not been downloaded")
     folder = weights.removesuffix("model.safetensors")
-    model, tokenizer = load(folder, "cpu")
-    prompter = Prompter(Encoder(tokenizer), Template(DEFAULT), LABELS, instruction="")
-    queries = list(prompter.queries(SHOTS, ITEMS))
-    scorer = Scorer(model)
-    assert (scorer.shares, scorer.packs) == (True, True)
-    found = scorer.score(queries).log_probs
+    model = Access(folder, device="cpu").local(None, None, None)
+    prompter = Prompter(Template(DEFAULT), LABELS, instruction="", chat=model.chat)
+    requests = [prompter.request(SHOTS, item) for item in ITEMS]
+    found = model.score(requests).log_probs
+    assert (model.scorer.shares, model.scorer.packs) == (True, True)
 
     untouched = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    prompt, start = prompter.text(SHOTS, ITEMS[1]), len(queries[1].context)
-    wholes = [tokenizer.encode(prompt + label) for label in LABELS]
+    prompt, start = model.text(requests[1]), len(model.encoder.query(requests[1]).context)
+    wholes = [model.encoder.tokenizer.encode(prompt + label) for label in LABELS]
     expected = [plain(untouched, whole[:start], whole[start:]) for whole in wholes]
     assert_close(found[1], torch.tensor(expected), atol=1e-3, rtol=0)

@@ -72,7 +72,8 @@ def test_the_prefix_and_each_context_are_read_once(gpt):
     ):
         scorer.score(asked)
     stems = 4  # 21, 21 22, 26 and 26 27.
-    assert sum(read) == 100 + sum(len(query.context) - 100 + stems for query in asked)
+    assert sum(read[:-1]) == 100 + sum(len(query.context) - 100 + stems for query in asked)
+    assert read[-1] == max(query.length for query in asked)  # The plain pass that checks them.
 
 
 def test_greedy_means_that_generation_writes_the_whole_answer(gpt):

@@ -1,54 +1,62 @@
 """The audit of a few-shot prompt, from the user's rows to the page."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from iclscope.auditing import predictor
+from iclscope.auditing.choice import Choice, candidates
 from iclscope.auditing.data import Dataset, read_dataset, set_aside
 from iclscope.auditing.design import Design, draw_design
 from iclscope.auditing.folder import AuditFolder
-from iclscope.auditing.jobs import Progress
 from iclscope.auditing.labels import Names
-from iclscope.auditing.measuring import fit_to_window, measure
+from iclscope.auditing.measuring import fit_to_window, measure, requests_of
+from iclscope.auditing.progress import Progress
 from iclscope.auditing.questions import Questions
+from iclscope.auditing.rows import audit_rows
 from iclscope.errors import UserError
-from iclscope.files.grid import unused
 from iclscope.files.tables import Source
-from iclscope.llm import models, templates
-from iclscope.llm.scorer import Scorer
-from iclscope.llm.tokens import Encoder
+from iclscope.llm import templates
+from iclscope.llm.access import Access, check_range
+from iclscope.llm.interface import LanguageModel
+from iclscope.llm.local import LocalModel
+from iclscope.llm.served import ServedModel
+from iclscope.llm.store import Store
 from iclscope.report.audit.advice import advice, cautions
+from iclscope.report.audit.headline import headline
 from iclscope.report.audit.page import write_audit
 from iclscope.version import __version__
 
 SHOTS = 16
 
-_RANGES = {
-    "shots": (0, 1000),
-    "sets": (1, 100),
-    "orders": (1, 100),
-    "limit": (1, 10**9),
-    "batch-size": (1, 10**9),
-}
+_RANGES = {"shots": (0, 1000), "sets": (1, 100), "orders": (1, 100), "limit": (1, 10**9)}
 
 
 @dataclass(frozen=True)
 class Audit:
-    """`summary` is what `iclscope audit --json` prints. `rows` are the items, riskiest first."""
+    """`summary` is what `iclscope audit --json` prints. `rows` are the items, riskiest first.
+
+    `predictor` is what `predictor.json` holds.
+    """
 
     summary: dict[str, Any]
     rows: list[dict[str, Any]] = field(repr=False)
+    predictor: dict[str, Any] | None = field(default=None, repr=False)
 
     @property
     def accuracy(self) -> float | None:
-        """Of the reported prompt, on the items that have a label."""
+        """Of the first prompt, on the items that have a label."""
         return self.summary["accuracy"]
 
     def __str__(self) -> str:
-        return "\n".join(f"{part['verdict']} {part['evidence']}" for part in self.summary["advice"])
+        parts = [*self.summary.get("headline", ()), *self.summary["advice"]]
+        return "\n".join(f"{part['verdict']} {part['evidence']}" for part in parts)
 
 
 def audit(
@@ -76,17 +84,22 @@ def audit(
     dtype: str = "auto",
     batch_size: int | None = None,
     trust_remote_code: bool = False,
+    server: str | None = None,
+    concurrency: int = 8,
+    timeout: float = 120,
     progress: Progress | None = None,
     say: Callable[[str], None] | None = None,
 ) -> Audit:
-    """Ask of a few-shot prompt whether more examples help, whether their order matters, whether
-    the model reads their labels, whether it is biased to one, and which answers are unsafe.
+    """Choose a few-shot prompt and test it. Also ask whether more examples help, whether their
+    order matters, whether the model reads their labels, whether it is biased to one, and which
+    answers are unsafe.
 
     The arguments are the flags of `iclscope audit`, which `docs/audit.md` describes, and these:
 
     Args:
         data: A file, dictionaries, or a pandas data frame. So is `examples`.
-        model: A name on the hub, a folder, or a loaded causal model, which stays where it is.
+        model: A name on the hub, a folder, or a loaded model, which stays where it is. With
+            `server`, the name that the server knows.
         tokenizer: Needed with a loaded model.
         out: A folder for the page and the CSV, from which the same call resumes. With None,
             nothing is written.
@@ -97,7 +110,13 @@ def audit(
         ValueError: For a mistake in the input, with the cause and the fix.
     """
     say = say or (lambda _: None)
-    _check_ranges(shots, sets, orders, limit, batch_size)
+    for (name, (low, high)), value in zip(
+        _RANGES.items(), (shots, sets, orders, limit), strict=True
+    ):
+        check_range(name, value, low, high)
+    access = Access(
+        model, tokenizer, server, device, dtype, batch_size, trust_remote_code, concurrency, timeout
+    )
     form = templates.Template(template)
     columns = {name: text_column if name == "text" else name for name in form.fields}
     dataset = read_dataset(data, examples, columns, label_column, label_names, sheet, encoding)
@@ -115,39 +134,49 @@ def audit(
     if folder:
         folder.check([data, examples])
 
-    name, model, tokenizer = models.obtain(model, tokenizer, device, dtype, trust_remote_code)
-    scorer = Scorer(model, batch_size)
-    prompter = templates.Prompter(
-        Encoder(tokenizer), form, dataset.labels, instruction, separator, chat
-    )
-    design, overflow = fit_to_window(
-        lambda count: draw_design(pool, len(dataset.labels), count, sets, orders, seed),
-        min(SHOTS, len(pool)) if shots is None else shots,
-        dataset,
-        prompter,
-        scorer.window,
-    )
-    if overflow and shots is not None:
-        raise UserError(f"{overflow} Use --shots {design.shots}, or a model with a longer window.")
-    if overflow:
-        notes.append(f"{overflow} The audit uses that many, and no text was cut.")
-    notes += _design_notes(design, dataset.labels)
-    say(
-        f"Auditing {name} on {len(dataset.items):,} items, under "
-        f"{sum(1 for _ in design.prompts())} prompts of up to {design.shots} examples "
-        f"({model.device}, {str(model.dtype).removeprefix('torch.')})."
-    )
-    if not scorer.shares:
-        say("This model cannot reuse the examples' cache, so every prompt is read in full.")
-
-    with folder.lock() if folder else nullcontext():
-        scores = folder.scores if folder else None
-        measured = measure(
-            design, dataset, prompter, scorer, seed, scores, progress or (lambda *_: None)
+    with ExitStack() as held:
+        scorer: LanguageModel
+        if server is None:
+            scorer = access.local(chat, *(folder.scores, folder.began) if folder else (None, None))
+        else:  # Its first reply is kept already, so the folder is taken at once.
+            if folder:
+                held.enter_context(folder.lock())
+            store = held.enter_context(closing(Store(folder.replies if folder else None)))
+            scorer = held.enter_context(access.served(chat, store))
+        prompter = templates.Prompter(
+            form, dataset.labels, instruction, separator, scorer.chat, scorer.literal
         )
-        questions = Questions(measured, [item.label for item in dataset.items], design.shots)
+        design, overflow = fit_to_window(
+            lambda count: draw_design(pool, len(dataset.labels), count, sets, orders, seed),
+            min(SHOTS, len(pool)) if shots is None else shots,
+            dataset,
+            prompter,
+            scorer,
+        )
+        if overflow and shots is not None:
+            raise UserError(
+                f"{overflow} Use --shots {design.shots}, or a model with a longer window."
+            )
+        if overflow:
+            notes.append(f"{overflow} The audit uses that many, and no text was cut.")
+        if folder and server is None:
+            held.enter_context(folder.lock())
+        for line in _plan(scorer, design, dataset, prompter):
+            say(line)
+
+        measured = measure(design, dataset, prompter, scorer, seed, progress)
+        truth, (counted, copies) = [item.label for item in dataset.items], _counted(dataset)
+        questions = Questions(measured, truth, design.shots, counted)
+        choice = Choice(
+            list(candidates(measured.tried)),
+            np.array([-1 if label is None else label for label in truth]),
+            np.array([index for index in counted if truth[index] is not None], int),
+            seed,
+        )
+        slots, described = {name: f"{{{name}}}" for name in form.fields}, scorer.describe()
         summary = {
-            "model": name,
+            "model": scorer.name,
+            "server": measured.served and {"url": described["server"], **measured.served},
             "data": dataset.source,
             "items": len(dataset.items),
             "labels": dataset.labels,
@@ -155,24 +184,64 @@ def audit(
             "sets": len(design.grid),
             "orders": len(design.grid[0]),
             "seed": seed,
-            "chat": prompter.chat,
-            "prompt": prompter.text(design.grid[0][0], {n: f"{{{n}}}" for n in form.fields}),
+            "chat": scorer.chat,
+            "prompt": scorer.text(prompter.request(design.grid[0][0], slots)),
             **questions.summary(),
-            "laplace_inputs": measured.laplace_inputs,
-            "device": str(model.device),
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "chosen": choice.summary(),
+            "laplace_inputs": None if measured.laplace is None else measured.laplace_inputs,
+            "device": described.get("device"),
+            "dtype": described.get("dtype"),
             "version": __version__,
         }
-        summary |= {"advice": advice(summary), "notes": cautions(summary) + notes}
-        rows = _rows(dataset, questions)
-        summary |= write_audit(summary, rows, folder.path) if folder else {}
-    return Audit(summary, rows)
+        chosen = prompter.request(choice.best.tried.prompt, slots)
+        summary["chosen"]["prompt"] = scorer.text(chosen).rstrip("" if scorer.chat else " ")
+        notes = cautions(summary) + notes + copies + _design_notes(design, dataset.labels)
+        summary |= {"headline": headline(summary), "advice": advice(summary), "notes": notes}
+        rows = audit_rows(dataset, questions, choice, measured.tried[0].items if server else None)
+        noise = measured.served["noise"] if measured.served else 0
+        made = predictor.build(
+            choice, scorer, prompter, dataset, columns, label_column or "label", noise
+        )
+        if folder:
+            summary["predictor"] = str(predictor.save(made, folder.path))
+            summary |= write_audit(summary, rows, folder.path)
+    return Audit(summary, rows, made)
 
 
-def _check_ranges(*values: int | None) -> None:
-    for (flag, (low, high)), value in zip(_RANGES.items(), values, strict=True):
-        if value is not None and not low <= value <= high:
-            raise UserError(f"--{flag} {value} is out of range. Use {low} to {high:,}.")
+def _plan(
+    model: LanguageModel, design: Design, data: Dataset, prompter: templates.Prompter
+) -> list[str]:
+    """What is about to be done, and at what cost."""
+    about = model.describe()
+    where = about.get("route") or f"{about['device']}, {about['dtype']}"
+    lines = [
+        f"Auditing {model.name} on {len(data.items):,} items, under "
+        f"{sum(1 for _ in design.prompts())} prompts of up to {design.shots} examples ({where})."
+    ]
+    if isinstance(model, ServedModel):
+        lines.append(model.cost(requests_of(design, data, prompter)))
+    if isinstance(model, LocalModel) and (model.encoder.seq2seq or not model.scorer.shares):
+        lines.append(
+            "This model cannot reuse the examples' cache, so every prompt is read in full."
+        )
+    return lines
+
+
+def _counted(data: Dataset) -> tuple[list[int], list[str]]:
+    """Copies of a text are one piece of evidence: the first that has a label. And notes on them."""
+    first: dict[tuple[str, ...], int] = {}
+    for index, item in sorted(enumerate(data.items), key=lambda pair: pair[1].label is None):
+        first.setdefault(item.key, index)
+    notes = []
+    if len(first) < len(data.items):
+        notes.append(
+            f"The {len(data.items):,} items hold {len(first):,} different texts, and each counts "
+            "once in every figure."
+        )
+    pairs = {(item.key, item.label) for item in data.items if item.label is not None}
+    if split := sum(count > 1 for count in Counter(key for key, _ in pairs).values()):
+        notes.append(f"Texts whose copies have different labels: {split:,}. The first counts.")
+    return sorted(first.values()), notes
 
 
 def _design_notes(design: Design, labels: Sequence[str]) -> list[str]:
@@ -190,34 +259,5 @@ def _design_notes(design: Design, labels: Sequence[str]) -> list[str]:
     present = {label for _, label in design.grid[0][0]}
     if absent := [name for index, name in enumerate(labels) if index not in present]:
         some = ", ".join(map(repr, absent[:8])) + ", …" * (len(absent) > 8)
-        notes.append(f"The reported prompt has no example of {some}.")
+        notes.append(f"The first prompt has no example of {some}.")
     return notes
-
-
-def _rows(dataset: Dataset, questions: Questions) -> list[dict[str, Any]]:
-    names, rows = dataset.labels, []
-    for index, item in enumerate(dataset.items):
-        answers = {kind: names[chosen[index]] for kind, chosen in questions.answers.items()}
-        label = None if item.label is None else names[item.label]
-        ours = {
-            "label": label,
-            "prediction": answers["prediction"],
-            "correct": None if label is None else label == answers["prediction"],
-            **{name: float(scores[index]) for name, scores in questions.risks.items()},
-            **answers,
-            **{
-                f"p({name})": float(p)
-                for name, p in zip(names, questions.probs[index], strict=True)
-            },
-        }
-        row = {"row": item.row} | _renamed(item.fields, ["row", *ours]) | ours
-        rows.append(row | _renamed(item.others, row))
-    return sorted(rows, key=lambda row: -row["risk"])
-
-
-def _renamed(cells: Mapping[str, str], taken: Collection[str]) -> dict[str, Any]:
-    """The user's own columns keep their names, unless one of ours has it."""
-    return {
-        unused(f"input_{name}", {*taken, *cells}) if name in taken else name: cell
-        for name, cell in cells.items()
-    }

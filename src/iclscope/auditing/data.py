@@ -42,13 +42,17 @@ class Item:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`examples` is None until some are set aside, unless they came in a file of their own."""
+    """`examples` is None until some are set aside, unless they came in a file of their own.
+
+    `label_cells` gives the name of each label as it was typed.
+    """
 
     source: str
     labels: list[str]
     items: list[Item]
     examples: list[Item] | None
     notes: list[str]
+    label_cells: dict[str, str]
 
 
 def shuffled(values: Sequence[T], seed: int, *name: str | int) -> list[T]:
@@ -100,7 +104,8 @@ def read_dataset(
     if lone := [name for index, name in enumerate(labels.names) if counts[index] == 1]:
         notes.append(f"Only one row has the label {' or '.join(map(repr, lone))}. Is it a slip?")
     pool = given[0] if given else None
-    return Dataset(tables[0].source, labels.names, items, pool, labels.notes + notes)
+    typed_as = {folded(cell): labels.names[index] for cell, index in labels.index.items()}
+    return Dataset(tables[0].source, labels.names, items, pool, labels.notes + notes, typed_as)
 
 
 def set_aside(data: Dataset, most: int, least: int, limit: int | None, seed: int) -> Dataset:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 
 from iclscope.auditing.data import Item, interleaved, shuffled
 from iclscope.llm.templates import Shot
@@ -17,7 +17,7 @@ Prompt = list[Shot]
 class Design:
     """Every list has an entry for each set of examples, so that comparisons are paired.
 
-    `grid[s][o]` is set s in order o, and `grid[0][0]` is the prompt whose answers are reported.
+    `grid[s][o]` is set s in order o, and `grid[0][0]` is the first prompt, that of items.csv.
     `fewer[k]` holds k of each set's examples, and `corrupted[f]` the first order of each set with
     the share f of its labels wrong.
     """
@@ -30,9 +30,12 @@ class Design:
     def shots(self) -> int:
         return len(self.grid[0][0])
 
+    def offered(self) -> Iterator[Prompt]:
+        """The prompts that one might use: those whose labels are right."""
+        return chain(*self.grid, *self.fewer.values())
+
     def prompts(self) -> Iterator[Prompt]:
-        for group in (*self.grid, *self.fewer.values(), *self.corrupted.values()):
-            yield from group
+        return chain(self.offered(), *self.corrupted.values())
 
 
 def draw_design(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from scipy import stats
 
@@ -57,6 +57,21 @@ def share(values: ArrayLike) -> Estimate:
     if len(table) == 1:
         low = high = mean
     return Estimate(mean, min(low, float(bounds[0])), max(high, float(bounds[1]))).within(0, 1)
+
+
+def balanced_share(
+    right: Bool[np.ndarray, " items"], labels: Int[np.ndarray, " items"]
+) -> Estimate:
+    """The mean over labels of the share that is right.
+
+    Each side of the interval adds the labels' own Wilson margins in quadrature, as in Newcombe's
+    interval for a difference.
+    """
+    counts = np.bincount(labels)
+    shares = np.bincount(labels, right)[counts > 0] / counts[counts > 0]
+    below, above = (np.linalg.norm(end - shares) for end in wilson(shares, counts[counts > 0]))
+    mean = float(shares.mean())
+    return Estimate(mean, float(mean - below / len(shares)), float(mean + above / len(shares)))
 
 
 def share_difference(first: ArrayLike, second: ArrayLike) -> Estimate:

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import date
+from functools import cached_property
 from pathlib import Path
 
 from iclscope.errors import UserError
 from iclscope.files.folders import is_foreign
 from iclscope.files.locking import sole_writer
+from iclscope.runs.formats import read_record, write_record
 
 
 class AuditFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.scores = path / "scores"
-        self._marker = self.scores / ".audit"
+        self.replies = self.scores / "replies.sqlite"
+        self._marker, self._began = self.scores / ".audit", self.scores / "began.json"
 
     def check(self, inputs: Iterable[object]) -> None:
         """Refuse to write among somebody else's files, or over the data."""
@@ -30,10 +34,18 @@ class AuditFolder:
             ):
                 raise UserError(f"This audit would write over {source}. Pass another --out.")
 
+    @cached_property
+    def began(self) -> date:
+        """The day of the first audit here, for a chat template that prints the date."""
+        with suppress(ValueError, TypeError):
+            return date.fromisoformat(read_record(self._began, ("date",), "")["date"])
+        return date.today()
+
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Hold the folder against other writers."""
         self.scores.mkdir(parents=True, exist_ok=True)
         self._marker.touch()
         with sole_writer(self.path, "audit"):
+            write_record(self._began, {"date": self.began.isoformat()})
             yield

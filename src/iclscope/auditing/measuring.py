@@ -1,25 +1,33 @@
 """Fitting an audit's prompts to the model's window, and scoring every item under each."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import chain, combinations
+from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclscope.auditing.data import Dataset, Item, shuffled
+from iclscope.auditing.choice import Tried
+from iclscope.auditing.data import Dataset, shuffled
 from iclscope.auditing.design import Design, Prompt
-from iclscope.auditing.jobs import Job, Progress
+from iclscope.auditing.estimates import share
+from iclscope.auditing.progress import Progress, Tally
 from iclscope.auditing.risk import laplace_epistemic
 from iclscope.errors import UserError
-from iclscope.llm.scorer import Scorer
-from iclscope.llm.templates import Prompter
+from iclscope.llm.interface import Advance, LanguageModel, Request, Scores, drift
+from iclscope.llm.local import LocalModel
+from iclscope.llm.served import ServedModel
+from iclscope.llm.templates import Fields, Prompter
+from iclscope.llm.tokens import Query
 
 EMPTY_INPUTS = ("N/A", "", "[MASK]")  # Zhao et al.'s content-free inputs.
 
 _FEWEST_KNOWN, _MOST_KNOWN = 10, 100  # Inputs that the Laplace posterior is fitted to.
+_REPEATED, _REPEATS = 20, 2  # Items that a server is asked about again, and how often.
+_MOST_UNDECIDED = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,81 +38,153 @@ class Measurements:
     empty: Float[Tensor, "sets orders inputs labels"]
     fewer: dict[int, Float[Tensor, "_sets items labels"]]
     corrupted: dict[float, Float[Tensor, "sets items labels"]]
-    laplace: Float[Tensor, " items"]
+    laplace: Float[Tensor, " items"] | None
     laplace_inputs: int  # Spare examples that it was fitted to. 0 if it took the items instead.
+    tried: Sequence[Tried] = ()  # The prompts with right labels, beginning with the first.
+    served: dict[str, Any] | None = None  # How much a server's replies vary, and what they lack.
 
 
 def fit_to_window(
-    draw: Callable[[int], Design], shots: int, data: Dataset, prompter: Prompter, window: int
+    draw: Callable[[int], Design],
+    shots: int,
+    data: Dataset,
+    prompter: Prompter,
+    model: LanguageModel,
 ) -> tuple[Design, str | None]:
     """The design with the most examples that fit, up to `shots`, and why if that is fewer."""
-    bare = prompter.queries([], (item.fields for item in data.items))
-    length, longest = max(zip((q.length for q in bare), range(len(data.items)), strict=True))
+    bare = [prompter.request([], item.fields) for item in data.items]
+    sizes = list(map(model.size, bare))
+    longest = max(range(len(bare)), key=lambda index: (sizes[index], index))
     item = data.items[longest]
-    if length > window:
+    if window := model.overflow(bare[longest]):
         raise UserError(
-            f"{data.source}, row {item.row} makes a prompt of {length:,} tokens with no example, "
-            f"and the model's window is {window:,}. Shorten the text or the instruction, or use a "
-            "model with a longer window."
+            f"{data.source}, row {item.row} makes a prompt that passes {window} with no example. "
+            "Shorten the text or the instruction, or use a model with a longer window."
         )
-    inputs = [item.fields, *_empty_inputs(item)]
+    inputs = [item.fields, *empty_inputs(item.fields)]
 
-    def overflows(count: int) -> bool:
-        queries = (q for prompt in draw(count).prompts() for q in prompter.queries(prompt, inputs))
-        return any(query.length > window for query in queries)
+    def overflow(count: int) -> str | None:
+        requests = (prompter.request(p, fields) for p in draw(count).prompts() for fields in inputs)
+        return model.overflow(max(requests, key=model.size))
 
-    if not overflows(shots):
+    if not (window := overflow(shots)):
         return draw(shots), None
-    fitting = max(0, bisect_left(range(shots), True, key=overflows) - 1)
+    fitting = max(0, bisect_left(range(shots), True, key=lambda n: bool(overflow(n))) - 1)
     return draw(fitting), (
-        f"With {shots:,} examples, the prompt for the longest item (row {item.row}) passes the "
-        f"model's window of {window:,} tokens, which holds {fitting:,}."
+        f"With {shots:,} examples, the prompt for the longest item (row {item.row}) passes "
+        f"{window}, which holds {fitting:,}."
     )
+
+
+def requests_of(design: Design, data: Dataset, prompter: Prompter) -> Iterator[Request]:
+    """All that an audit asks of any model."""
+    items = [item.fields for item in data.items]
+    for prompts, inputs in ((design.prompts(), items), (design.offered(), empty_inputs(items[0]))):
+        yield from (prompter.request(prompt, fields) for prompt in prompts for fields in inputs)
 
 
 def measure(
     design: Design,
     data: Dataset,
     prompter: Prompter,
-    scorer: Scorer,
+    model: LanguageModel,
     seed: int,
-    folder: Path | None,
-    progress: Progress,
+    progress: Progress | None,
 ) -> Measurements:
-    items, empties = [item.fields for item in data.items], _empty_inputs(data.items[0])
-    first = design.grid[0][0]
-    spare = [e.fields for e in data.examples or () if (e.fields, e.label) not in first]
-    known = list(prompter.queries(first, shuffled(spare, seed, "known")[:_MOST_KNOWN]))
-    known = [query for query in known if query.length <= scorer.window]
-    known = known if len(known) >= _FEWEST_KNOWN else []
-    total = len(items) * sum(1 for _ in design.prompts()) + len(known)
-    job = Job(scorer, total + len(empties) * sum(map(len, design.grid)), folder, progress)
+    items = [item.fields for item in data.items]
+    first, offered, empties = design.grid[0][0], list(design.offered()), empty_inputs(items[0])
+    total = len(items) * sum(1 for _ in design.prompts()) + len(empties) * len(offered)
 
-    queries = list(prompter.queries(first, items))
-    scores = job.score(queries, features=True)
-    fitted = (known, job.score(known, features=True)) if known else (queries, scores)
-    laplace = laplace_epistemic(scorer.head, queries, scores, *fitted, seed)
+    def asked(prompt: Prompt, inputs: Iterable[Fields] = items) -> list[Request]:
+        return [prompter.request(prompt, fields) for fields in inputs]
 
-    def under(prompt: Prompt) -> Tensor:
-        return job.score(prompter.queries(prompt, items)).log_probs
+    laplace, known = None, []
+    if isinstance(model, LocalModel):
+        spare = [e.fields for e in data.examples or () if (e.fields, e.label) not in first]
+        known = asked(first, shuffled(spare, seed, "known")[:_MOST_KNOWN])
+        known = [request for request in known if not model.overflow(request)]
+        known = known if len(known) >= _FEWEST_KNOWN else []
+        tally = Tally(total + len(known), progress)
+        scores, laplace = _with_laplace(model, asked(first), known, seed, tally)
+    else:
+        scores = model.score(asked(first), tally := Tally(total, progress))
+        _check_listed(scores, model.name)
 
-    def with_empties(prompt: Prompt) -> Tensor:
-        answers = scores.log_probs if prompt is first else under(prompt)
-        return torch.cat([answers, job.score(prompter.queries(prompt, empties)).log_probs])
+    def tried(prompt: Prompt) -> Tried:
+        answers = scores if prompt is first else model.score(asked(prompt), tally)
+        return Tried(prompt, answers, model.score(asked(prompt, empties), tally))
 
-    def each(prompts: Sequence[Prompt], score: Callable[[Prompt], Tensor] = under) -> Tensor:
-        return torch.stack([score(prompt) for prompt in prompts])
+    def stacked(parts: Iterable[Scores]) -> Tensor:
+        return torch.stack([part.log_probs for part in parts])
 
-    grid = torch.stack([each(orders, with_empties) for orders in design.grid])
+    grid = [[tried(prompt) for prompt in orders] for orders in design.grid]
+    fewer = {size: [tried(prompt) for prompt in group] for size, group in design.fewer.items()}
+    corrupted = {
+        wrong: [model.score(asked(prompt), tally) for prompt in group]
+        for wrong, group in design.corrupted.items()
+    }
+    every = [one for group in (*grid, *fewer.values()) for one in group]
+    served = None
+    if isinstance(model, ServedModel):
+        all_scores = Scores.join([*(t.items for t in every), *chain(*corrupted.values())])
+        served = _noise(model, shuffled(asked(first), seed, "repeats")[:_REPEATED]) | {
+            "bounded": (~all_scores.exact).any(-1).double().mean().item(),
+            "undecided": _undecided(all_scores).double().mean().item(),
+            "empty_exact": all(one.empty.exact.all() for orders in grid for one in orders),
+        }
     return Measurements(
-        grid[:, :, : len(items)],
-        grid[:, :, len(items) :],
-        {size: each(prompts) for size, prompts in design.fewer.items()},
-        {wrong: each(prompts) for wrong, prompts in design.corrupted.items()},
+        torch.stack([stacked(one.items for one in orders) for orders in grid]),
+        torch.stack([stacked(one.empty for one in orders) for orders in grid]),
+        {size: stacked(one.items for one in group) for size, group in fewer.items()},
+        {wrong: stacked(group) for wrong, group in corrupted.items()},
         laplace,
         len(known),
+        every,
+        served,
     )
 
 
-def _empty_inputs(item: Item) -> list[dict[str, str]]:
-    return [dict.fromkeys(item.fields, text) for text in EMPTY_INPUTS]
+def empty_inputs(fields: Iterable[str]) -> list[dict[str, str]]:
+    return [dict.fromkeys(fields, text) for text in EMPTY_INPUTS]
+
+
+def _with_laplace(
+    model: LocalModel, items: list[Request], known: list[Request], seed: int, advance: Advance
+) -> tuple[Scores, Float[Tensor, " items"] | None]:
+    def scored(requests: list[Request]) -> tuple[list[Query], Scores]:
+        queries = list(map(model.encoder.query, requests))
+        return queries, model.score_tokens(queries, advance, features=True)
+
+    queries, scores = scored(items)
+    fitted = scored(known) if known else (queries, scores)
+    try:
+        readout = model.scorer.readout(queries[0])
+    except UserError:  # The scores are the model's own all the same, and the audit says what lacks.
+        return scores, None
+    return scores, laplace_epistemic(readout, queries, scores, *fitted, seed)
+
+
+def _undecided(scores: Scores) -> Bool[Tensor, " queries"]:
+    """Whether a label that the server did not list could be the answer."""
+    return ~scores.exact.gather(1, scores.log_probs.argmax(-1, keepdim=True))[:, 0]
+
+
+def _check_listed(scores: Scores, name: str) -> None:
+    """Asked after one prompt, before the others are paid for."""
+    if (undecided := _undecided(scores).double().mean().item()) > _MOST_UNDECIDED:
+        raise UserError(
+            f"For {undecided:.0%} of the items, no label is among the tokens that the server "
+            f"lists, so {name} would rather write something else. Try another --template or "
+            "--instruction, other --label-names, or --chat for a model that is tuned to chat."
+        )
+
+
+def _noise(model: ServedModel, requests: Sequence[Request]) -> dict[str, Any]:
+    """How the replies to one request differ: in nats, and in the answer that they give."""
+    draws = [model.score(requests, draw=draw).log_probs for draw in range(1 + _REPEATS)]
+    pairs = list(combinations(draws, 2))
+    changed = torch.stack([a.argmax(-1) != b.argmax(-1) for a, b in pairs]).double().mean(0)
+    return {
+        "noise": sum(drift(a, b) for a, b in pairs) / len(pairs),
+        "changed_by_repeat": share(changed.numpy()).record(),
+    }

@@ -12,53 +12,86 @@ from jaxtyping import Float
 from scipy.special import log_softmax, logsumexp
 from torch import Tensor
 
-from iclscope.auditing.estimates import Estimate, auroc, crossed_mean, share, share_difference
+from iclscope.auditing.estimates import (
+    Estimate,
+    auroc,
+    balanced_share,
+    crossed_mean,
+    share,
+    share_difference,
+)
 from iclscope.auditing.measuring import Measurements
 from iclscope.auditing.risk import prompt_risks
 from iclscope.intervals import student
 
 FEWEST_TO_RANK = 5  # Errors, and right answers, below which an AUROC is not given.
+UNEVEN = 2  # Labels are uneven if one is so many times as common as another.
 
 Record = dict[str, Any]
 LogProbs = Float[np.ndarray, "*prompts items labels"]
 
 
 class Questions:
-    """Probabilities are normalised over the labels. `truth` holds None for an item with none."""
+    """Probabilities are normalised over the labels.
 
-    def __init__(self, measured: Measurements, truth: Sequence[int | None], shots: int) -> None:
-        self._labelled = np.flatnonzero([label is not None for label in truth])
-        self._truth = np.array([label for label in truth if label is not None], int)
-        self._mass = measured.grid[0, 0].double().exp().sum(-1).mean().item()
-        self._grid = grid = _normalised(measured.grid)
-        self._curve = {k: _normalised(scores) for k, scores in measured.fewer.items()}
-        self._curve[shots] = grid[:, 0]
-        self._corrupted = {f: _normalised(scores) for f, scores in measured.corrupted.items()}
+    `probs`, `answers` and `risks` are of every item. An answer is −1 where a server left it open.
+
+    Args:
+        truth: Each item's label, or None.
+        counted: The items that the summary counts, one for each text. By default, all.
+    """
+
+    def __init__(
+        self,
+        measured: Measurements,
+        truth: Sequence[int | None],
+        shots: int,
+        counted: Sequence[int] | None = None,
+    ) -> None:
+        whole = _normalised(measured.grid)
         self._empty = log_softmax(logsumexp(_normalised(measured.empty), axis=2), axis=-1)
-        self._calibrated = log_softmax(grid - self._empty[:, :, None], axis=-1)
-        self.probs = np.exp(grid[0, 0])
+        calibrated = log_softmax(whole - self._empty[:, :, None], axis=-1)
+        self.probs = np.exp(whole[0, 0])
         self.answers = {
-            "prediction": grid[0, 0].argmax(-1),
-            "consensus": np.exp(grid).mean((0, 1)).argmax(-1),
-            "calibrated": self._calibrated[0, 0].argmax(-1),
+            "prediction": whole[0, 0].argmax(-1),
+            "consensus": np.exp(whole).mean((0, 1)).argmax(-1),
+            "calibrated": calibrated[0, 0].argmax(-1),
         }
+        if measured.tried:
+            listed = measured.tried[0].items.exact.numpy()
+            for answers in self.answers.values():
+                answers[~listed[np.arange(len(answers)), answers]] = -1
         risks = prompt_risks(measured.grid) | {"laplace": measured.laplace}
-        self.risks = {name: scores.numpy() for name, scores in risks.items()}
+        self.risks = {name: scores.numpy() for name, scores in risks.items() if scores is not None}
+
+        rows = list(range(len(truth)) if counted is None else counted)
+        self._labelled = np.flatnonzero([truth[row] is not None for row in rows])
+        self._truth = np.array([truth[row] for row in rows if truth[row] is not None], int)
+        self._mass = measured.grid[0, 0, rows].double().exp().sum(-1).mean().item()
+        self._grid, self._calibrated = whole[:, :, rows], calibrated[:, :, rows]
+        self._curve = {k: _normalised(scores[:, rows]) for k, scores in measured.fewer.items()}
+        self._curve[shots] = self._grid[:, 0]
+        self._corrupted = {f: _normalised(s[:, rows]) for f, s in measured.corrupted.items()}
+        self._answers = {name: answers[rows] for name, answers in self.answers.items()}
+        self._risks = {name: scores[rows] for name, scores in self.risks.items()}
 
     def summary(self) -> Record:
-        graded = len(self._truth) > 0
-        accuracies = {
-            name: share(answers[self._labelled] == self._truth).record()
-            for name, answers in self.answers.items()
-            if graded
-        }
+        counts = np.bincount(self._truth, minlength=self._grid.shape[-1])
+        right = {name: a[self._labelled] == self._truth for name, a in self._answers.items()}
+        graded: Record = dict.fromkeys(("accuracy", "accuracies", "balanced_accuracy", "majority"))
+        if len(self._truth):
+            graded = {
+                "accuracy": float(right["prediction"].mean()),
+                "accuracies": {name: share(values).record() for name, values in right.items()},
+                "balanced_accuracy": balanced_share(right["prediction"], self._truth).record(),
+                "majority": counts.max().item() / len(self._truth),
+            }
         return {
+            "distinct": self._grid.shape[2],
             "labelled": len(self._truth),
-            "accuracy": accuracies["prediction"]["value"] if graded else None,
-            "accuracies": accuracies or None,
-            "majority": np.bincount(self._truth).max().item() / len(self._truth)
-            if graded
-            else None,
+            "label_counts": counts.tolist(),
+            "uneven": bool(counts.any() and counts.max() >= UNEVEN * counts.min()),
+            **graded,
             "label_mass": self._mass,
             "examples": self._examples(),
             "order": self._order(),
@@ -134,7 +167,7 @@ class Questions:
             "empty_over_prompts": [
                 Estimate(p.mean(), *student(p)).within(0, 1).record() for p in by_set.T
             ],
-            "predicted": _shares(self.answers["prediction"], labels),
+            "predicted": _shares(self._answers["prediction"], labels),
             "true": _shares(self._truth, labels) if len(self._truth) else None,
             "raw": self._quality(self._grid),
             "calibrated": self._quality(self._calibrated),
@@ -143,10 +176,10 @@ class Questions:
         }
 
     def _ranking(self, answers: str) -> Record | None:
-        wrong = self.answers[answers][self._labelled] != self._truth
+        wrong = self._answers[answers][self._labelled] != self._truth
         if min(wrong.sum(), (~wrong).sum()) < FEWEST_TO_RANK:
             return None
-        risks: Mapping[str, np.ndarray] = self.risks
+        risks: Mapping[str, np.ndarray] = self._risks
         if answers == "consensus":  # `risk` is of an answer, so it follows the one that is judged.
             risks = {**risks, "risk": 1 - np.exp(self._grid).mean((0, 1)).max(-1)}
         risks = {name: scores[self._labelled] for name, scores in risks.items()}
@@ -196,4 +229,4 @@ def _differ(first: LogProbs, second: LogProbs) -> np.ndarray:
 
 
 def _shares(labels: np.ndarray, count: int) -> list[float]:
-    return (np.bincount(labels, minlength=count) / len(labels)).tolist()
+    return (np.bincount(labels[labels >= 0], minlength=count) / len(labels)).tolist()

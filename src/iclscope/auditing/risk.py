@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
-from iclscope.llm.scorer import Scores
+from iclscope.calls.heads import Readout
+from iclscope.llm.interface import Scores
 from iclscope.llm.tokens import Query, Tokens
 from iclscope.posteriors.laplace import LastLayerLaplace
 from iclscope.uncertainty import decompose, entropy
@@ -42,7 +42,7 @@ def prompt_risks(
 
 
 def laplace_epistemic(
-    head: Any,
+    readout: Readout,
     queries: Sequence[Query],
     scores: Scores,
     known_queries: Sequence[Query],
@@ -61,8 +61,8 @@ def laplace_epistemic(
     for (stem, tokens), places in _rows_by_fork(queries).items():
         features = scores.features[[row for _, row in places]]
         rows = [row for _, row in known[stem, tokens]]
-        layer = _restricted(head, list(tokens))
-        posterior = LastLayerLaplace(layer, layer)
+        fork = readout.restricted(tokens).cpu()
+        posterior = LastLayerLaplace(fork, fork.linear)
         posterior.fit(known_scores.features[rows] if rows else features)
         epistemic = posterior.predict(features, _SAMPLES, seed=seed).epistemic
         items = [item for item, _ in places]
@@ -78,10 +78,3 @@ def _rows_by_fork(queries: Iterable[Query]) -> dict[Fork, list[tuple[int, int]]]
     for row, (item, query, stem) in enumerate(forks):
         found[stem, tuple(query.stems[stem])].append((item, row))
     return found
-
-
-def _restricted(head: Any, tokens: list[int]) -> nn.Linear:
-    layer = nn.Linear(head.in_features, len(tokens), head.bias is not None, device="meta")
-    rows = {name: value.detach()[tokens].float().cpu() for name, value in head.named_parameters()}
-    layer.load_state_dict(rows, assign=True)
-    return layer

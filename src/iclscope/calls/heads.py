@@ -183,7 +183,7 @@ class Head:
         else:
             weight, bias = self._measured(check)
         kept = len(link.scale)
-        return Readout(weight[:kept], None if bias is None else bias[:kept], link)  # type: ignore[index]
+        return Readout(weight[:kept], None if bias is None else bias[:kept], link)
 
     def likelihood(self, asked: Likelihood | None, seen: Pass) -> Likelihood:
         """`asked` if it can be the model's, or with None that of a classifier like this one."""

@@ -11,6 +11,7 @@ import iclscope
 from iclscope.cli import oracle, theory
 from iclscope.cli.audit import audit
 from iclscope.cli.export import export
+from iclscope.cli.predict import predict
 from iclscope.cli.reproduce import reproduce
 from iclscope.cli.runs import probe, run, show
 from iclscope.cli.sweep import sweep
@@ -45,6 +46,7 @@ app.command()(show)
 app.command()(probe)
 app.command()(sweep)
 app.command()(audit)
+app.command()(predict)
 app.command()(reproduce)
 app.command()(export)
 app.add_typer(oracle.app, name="oracle")

@@ -1,20 +1,22 @@
 """Writes that a reader, or a restart after a crash, sees whole or not at all."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 PARTIAL = ".partial"
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    """Replace `path` with `content`. On any failure it keeps what it held."""
+def write_atomically(path: Path, content: bytes | str | Iterator[str]) -> None:
+    """Replace `path` with `content` or its pieces. On any failure it keeps what it held."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.unlink(missing_ok=True)  # Left by a killed writer.
         with partial.open("xb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            for piece in [content] if isinstance(content, bytes | str) else content:
+                file.write(piece.encode() if isinstance(piece, str) else piece)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

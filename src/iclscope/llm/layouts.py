@@ -1,4 +1,4 @@
-"""Two ways to lay a batch of queries out for one forward pass, after a prefix that is cached."""
+"""Ways to lay a batch of queries out for one forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,18 +58,34 @@ def packed(queries: Sequence[Query], skip: int, dtype: torch.dtype) -> Layout:
     return Layout(inputs, torch.tensor(places))
 
 
+def branches(query: Query) -> tuple[list[Tokens], list[int]]:
+    """The longest stems, and for each of the query's stems one of those that it begins."""
+    longest: list[Tokens] = []
+    row: dict[Tokens, int] = {}
+    for stem in reversed(query.stems):  # A stem comes after all that it begins.
+        if stem not in row:
+            row |= {stem[:end]: len(longest) for end in range(len(stem) + 1)}
+            longest.append(stem)
+    return longest, [row[stem] for stem in query.stems]
+
+
 def padded(queries: Sequence[Query], skip: int) -> Layout:
     """A row for each longest stem, padded on the right, where no position is shifted by it."""
-    rows: list[Tensor] = []
+    rows: list[Tokens] = []
     places = []
     for query in queries:
-        row: dict[Tokens, int] = {}
-        for stem in reversed(query.stems):  # A stem comes after all that it begins.
-            if stem not in row:
-                row |= {stem[:end]: len(rows) for end in range(len(stem) + 1)}
-                rows.append(torch.tensor(query.context[skip:] + stem))
-        places += [(row[stem], len(query.context) - skip + len(stem) - 1) for stem in query.stems]
-    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    ends = torch.tensor([skip + len(row) for row in rows])
-    mask = (torch.arange(skip + tokens.shape[1]) < ends[:, None]).long()
+        longest, homes = branches(query)
+        for stem, home in zip(query.stems, homes, strict=True):
+            places.append((len(rows) + home, len(query.context) - skip + len(stem) - 1))
+        rows += [query.context[skip:] + stem for stem in longest]
+    tokens, mask = stacked(rows, skip)
     return Layout({"input_ids": tokens, "attention_mask": mask}, torch.tensor(places))
+
+
+def stacked(
+    rows: Sequence[Tokens], skip: int = 0
+) -> tuple[Int[Tensor, "rows length"], Int[Tensor, "rows skip_and_length"]]:
+    """Rows padded on the right, and their attention mask after `skip` cached tokens."""
+    tokens = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
+    ends = torch.tensor([skip + len(row) for row in rows])
+    return tokens, (torch.arange(skip + tokens.shape[1]) < ends[:, None]).long()

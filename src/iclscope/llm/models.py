@@ -1,17 +1,15 @@
-"""Loading a causal language model, and saying plainly why one cannot be."""
+"""Loading a language model or its adapter, and saying plainly why one cannot be."""
 
 import errno
 import json
 import logging
 import os
-import zlib
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
-
-import torch
 
 from iclscope.errors import UserError, suggestion
 from iclscope.files.extras import require
@@ -20,7 +18,8 @@ from iclscope.hardware import choose_hardware
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 # A config can name kernels on the hub, which are code too.
 _OWN_KERNELS = {"attn_implementation": None, "experts_implementation": None}
-_EXAMPLES = "such as gpt2 or HuggingFaceTB/SmolLM2-135M-Instruct"
+_ADAPTER = "adapter_config.json"
+_EXAMPLES = "such as gpt2 or google/flan-t5-small"
 
 
 def obtain(
@@ -36,9 +35,12 @@ def obtain(
             "Pass a name or a folder, or pass tokenizer= as well."
         )
     name = model.config.name_or_path or type(model).__name__
-    _check_causal(model.config, name)
+    _check_generative(model.config, name)
     if model.get_output_embeddings() is None:
-        raise UserError(f"{name} has no output layer. Load it with AutoModelForCausalLM.")
+        raise UserError(
+            f"{name} has no output layer. Load it with AutoModelForCausalLM, or for an "
+            "encoder-decoder with AutoModelForSeq2SeqLM."
+        )
     return name, model, tokenizer
 
 
@@ -47,77 +49,166 @@ def load(
 ) -> tuple[Any, Any]:
     """A model and its tokenizer, from the hub or a folder. Weights come from safetensors only.
 
-    With `dtype="auto"`, a CPU computes in float32 and a GPU in the type that was saved.
+    An adapter's folder gives its base model with the adapter on it. With `dtype="auto"`, a CPU
+    computes in float32 and a GPU in the type that was saved.
     """
     if dtype not in _DTYPES:
         raise UserError(f"--dtype {dtype} is not an option. {suggestion(dtype, _DTYPES)}")
     device = choose_hardware(device, "float32").device
+    dtype = "float32" if (dtype, device) == ("auto", "cpu") else dtype
+    with _explained(name), _quiet(require("transformers", "llm")), _no_conversion():
+        source, local = _located(name)
+        if _has_adapter(name, source, local) and not _file(source, "config.json", local):
+            model, tokenizer = _adapted(name, source, local, dtype, trust_remote_code)
+        else:
+            model = _model(name, source, local, dtype, trust_remote_code)
+            tokenizer = _tokenizer(name, source, local, trust_remote_code)
+    return model.to(device), tokenizer
+
+
+def _model(name: str, source: str, local: bool, dtype: str, trust: bool) -> Any:
     transformers = require("transformers", "llm")
-    source = _source(name)
-    local = Path(source).is_dir() or _hub_is_out_of_reach(source)
-    access = {"trust_remote_code": trust_remote_code, "local_files_only": local}
-    with _explained(name), _quiet(transformers), _no_conversion():
-        config = transformers.AutoConfig.from_pretrained(source, **access)
-        _check_causal(config, name)
-        if not all(file.endswith(".safetensors") for file in _named_weights(source, config, local)):
-            raise UserError(_no_safetensors(name))
-        if not trust_remote_code and getattr(config, "activation_function", None) == "gelu_new":
-            config.activation_function = "gelu_pytorch_tanh"  # The same, in one operation.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **access)
-        if not tokenizer.encode("a b", add_special_tokens=False):
-            raise UserError(f"{name} has no tokenizer. Save one there with save_pretrained.")
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            source,
-            config=config,
-            dtype="float32" if (dtype, device) == ("auto", "cpu") else dtype,
-            use_safetensors=True,
-            output_loading_info=True,
-            **{} if trust_remote_code else _OWN_KERNELS,
-            **access,
-        )
+    access = {"trust_remote_code": trust, "local_files_only": local}
+    config = transformers.AutoConfig.from_pretrained(source, **access)
+    _check_generative(config, name)
+    if not all(file.endswith(".safetensors") for file in _named_weights(source, config, local)):
+        raise UserError(_no_safetensors(name))
+    if not trust and getattr(config, "activation_function", None) == "gelu_new":
+        config.activation_function = "gelu_pytorch_tanh"  # The same, in one operation.
+    kind = "AutoModelForSeq2SeqLM" if is_seq2seq(config) else "AutoModelForCausalLM"
+    model, loading = getattr(transformers, kind).from_pretrained(
+        source,
+        config=config,
+        dtype=dtype,
+        use_safetensors=True,
+        output_loading_info=True,
+        **{} if trust else _OWN_KERNELS,
+        **access,
+    )
     if missing := sorted(loading["missing_keys"]):
         raise UserError(
             f"{name} lacks weights that a language model needs, such as {missing[0]}. "
             f"Use a model that was saved for text generation, {_EXAMPLES}."
         )
-    return model.to(device), tokenizer
+    return model
 
 
-def _check_causal(config: Any, name: str) -> None:
+def _tokenizer(name: str, source: str, local: bool, trust: bool) -> Any:
+    tokenizer = require("transformers", "llm").AutoTokenizer.from_pretrained(
+        source, trust_remote_code=trust, local_files_only=local
+    )
+    if not tokenizer.encode("a b", add_special_tokens=False):
+        raise UserError(f"{name} has no tokenizer. Save one there with save_pretrained.")
+    return tokenizer
+
+
+def _has_adapter(name: str, source: str, local: bool) -> bool:
+    """Asked of every model, since `transformers` itself opens an adapter that lies beside one."""
+    if not _file(source, _ADAPTER, local):
+        return False
+    require("peft", "llm")
+    if not _file(source, "adapter_model.safetensors", local):
+        raise UserError(
+            f"The adapter {name} has no adapter_model.safetensors, and a pickle such as "
+            "adapter_model.bin is never opened. Save it again with a recent peft."
+        )
+    return True
+
+
+def _adapted(name: str, source: str, local: bool, dtype: str, trust: bool) -> tuple[Any, Any]:
+    """The tokenizer is the adapter's own if it has one, since tuning may have added tokens."""
+    peft = require("peft", "llm")
+    folder = str(Path(_file(source, _ADAPTER, local) or "").parent)
+    config = peft.PeftConfig.from_pretrained(folder)
+    in_python = "Load it in Python, and pass it to iclscope.audit with its tokenizer."
+    if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        raise UserError(
+            f"The adapter {name} is for {config.task_type}, and does not write text. "
+            "Use one whose task_type is CAUSAL_LM or SEQ_2_SEQ_LM."
+        )
+    if config.peft_type == "XLORA":
+        raise UserError(
+            f"The adapter {name} names further files, which are not opened. {in_python}"
+        )
+    if not (base := config.base_model_name_or_path):
+        raise UserError(f"The adapter {name} does not name its base model. {in_python}")
+    try:
+        with _explained(base):
+            home = _located(base)
+            _has_adapter(base, *home)
+            model = _model(base, *home, dtype, trust)
+    except UserError as error:
+        raise UserError(
+            f"The adapter {name} needs the model that base_model_name_or_path names in its "
+            f"{_ADAPTER}. {error}"
+        ) from error
+    if _file(source, "tokenizer_config.json", local):
+        tokenizer = _tokenizer(name, source, local, trust)
+    else:
+        tokenizer = _tokenizer(base, *home, trust)
+    if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    if any("missing adapter keys" in str(warning.message) for warning in caught):
+        raise UserError(
+            f"The adapter {name} lacks weights for some layers of {base}. "
+            f"Check base_model_name_or_path in its {_ADAPTER}, and that its files are whole."
+        )
+    return model, tokenizer
+
+
+def is_seq2seq(config: Any) -> bool:
+    return bool(getattr(config, "is_encoder_decoder", False))
+
+
+def _check_generative(config: Any, name: str) -> None:
     """`transformers` would load BERT as a causal model, and its answers would mean nothing."""
     transformers = require("transformers", "llm")
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if getattr(config, "is_encoder_decoder", False):
-        kind = "an encoder-decoder model"
-    elif masked and not getattr(config, "is_decoder", False):
+    own = getattr(config, "auto_map", {})
+    kind = "another kind of model"
+    if is_seq2seq(config):
+        known = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        if "AutoModelForSeq2SeqLM" in own or type(config) in known:
+            return
+    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    ):
         kind = "an encoder-only model"
-    elif custom or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    elif "AutoModelForCausalLM" in own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return
-    else:
-        kind = "another kind of model"
     raise UserError(
-        f"{name} is {kind} ({config.model_type}), which does not continue a prompt. "
-        f"Use a causal language model, {_EXAMPLES}."
+        f"{name} is {kind} ({config.model_type}), which does not answer a prompt. "
+        f"Use a causal or encoder-decoder language model, {_EXAMPLES}."
     )
 
 
-def fingerprint(model: Any) -> str:
-    """Changes with any weight or setting, whatever name or folder the model came from."""
-    settings = model.config.to_diff_dict()
-    for key in ("_name_or_path", "transformers_version"):
-        settings.pop(key, None)
-    weights = 0
-    for parameter in model.parameters():
-        if not parameter.is_meta:  # Offloaded.
-            content = parameter.detach().reshape(-1).cpu().view(torch.uint8)
-            weights = zlib.crc32(content.numpy().data, weights)
-    return f"{weights:08x}{zlib.crc32(repr(sorted(settings.items())).encode()):08x}"
+def _located(name: str) -> tuple[str, bool]:
+    """Where the model's files are, and whether to look for them on this machine alone.
+
+    A downloaded model is then named by its folder, since `transformers` may still ask the hub.
+    """
+    source = _source(name)
+    if Path(source).is_dir() or not _hub_is_out_of_reach(source):
+        return source, Path(source).is_dir()
+    config = _file(source, "config.json", True) or _file(source, _ADAPTER, True)
+    return str(Path(config).parent) if config else source, True
+
+
+def _file(source: str, name: str, local: bool) -> str | None:
+    """The path of one of a model's files, if it has it. Loading says why a whole model is amiss."""
+    try:
+        return require("transformers.utils", "llm").cached_file(
+            source, name, local_files_only=local
+        )
+    except OSError:
+        return None
 
 
 def _source(name: str) -> str:
     path = Path(name).expanduser()
-    if (path / "config.json").is_file():
+    if (path / "config.json").is_file() or (path / _ADAPTER).is_file():
         return str(path)
     if path.exists() or name.startswith((".", "/", "~")) or not name.strip():
         raise UserError(
@@ -144,13 +235,8 @@ def _named_weights(source: str, config: Any, local: bool) -> list[str]:
     named = getattr(config, "transformers_weights", None)
     if named and not named.endswith(".index.json"):
         return [named]
-    try:
-        index = require("transformers.utils", "llm").cached_file(
-            source, named or "model.safetensors.index.json", local_files_only=local
-        )
-    except OSError:  # The weights are in one file, or else loading them will say what is wrong.
-        return []
-    return list(json.loads(Path(index).read_bytes())["weight_map"].values())
+    index = _file(source, named or "model.safetensors.index.json", local)
+    return list(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else []
 
 
 def _no_safetensors(name: str) -> str:

@@ -1,86 +1,248 @@
-"""The log-probabilities of answers under a causal language model."""
+"""The log-probabilities of answers under a model whose weights are here."""
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
-from iclscope.calls.isolation import evaluating
+from iclscope.calls.heads import Head, Readout
+from iclscope.calls.isolation import uncompiled, undisturbed
 from iclscope.errors import UserError
 from iclscope.llm import layouts
+from iclscope.llm.head import tapped
+from iclscope.llm.interface import Scores, TooLongError
 from iclscope.llm.tokens import Query, Tokens, shared_length
+
+UNLIMITED = 2**31
 
 _WINDOWS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
 _LOCAL_WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")
 _ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
-_UNLIMITED = 2**31
 _CPU_TOKENS, _MAX_TOKENS = 320, 2048  # In one pass. A CPU gains nothing from larger products.
-
-
-@dataclass(frozen=True)
-class Scores:
-    """`greedy` says whether greedy decoding writes the answer.
-
-    `features` holds the output layer's input at each fork of each query, in that order.
-    """
-
-    log_probs: Float[Tensor, "queries answers"]
-    greedy: Bool[Tensor, "queries answers"]
-    features: Float[Tensor, "forks d"]
-
-    @staticmethod
-    def join(parts: Sequence["Scores"]) -> "Scores":
-        return Scores(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+_RECHECK = 1.25  # How much longer than any checked so far a query must be, to be checked too.
+_SAMPLE = 8  # Tokens that show what a model does after its output layer.
 
 
 class Scorer:
-    """Computes the queries' common prefix once, and the rest in batches of like length.
+    """For a causal model: computes the queries' common prefix once, and the rest in batches.
 
-    Not every architecture can share a cache or take a tree as its attention mask. So each shortcut
-    is first tried on a few tokens, and is used only if it agrees with plain forward passes.
+    Not every architecture or adapter can take padding (`batches`), share a cache (`shares`) or
+    take a tree as its attention mask (`packs`). So these shortcuts are compared with plain forward
+    passes, first on a few tokens and then on real queries as they get longer, and are given up one
+    by one until the two agree.
 
     Args:
-        model: A `transformers` causal language model, on any device. It is left as it was.
+        model: A `transformers` or `peft` model, on any device. It is left as it was.
         batch_size: The most queries in one pass. By default, as many as suit the device.
     """
 
     def __init__(self, model: Any, batch_size: int | None = None) -> None:
         self.model, self.head = model, model.get_output_embeddings()
+        present = (weights.device for weights in model.parameters() if not weights.is_meta)
+        self.device = next(present, torch.device("cpu"))  # Offloaded weights are on "meta".
         config = model.config.get_text_config()
-        self.window = next(iter(_sizes(config, _WINDOWS)), _UNLIMITED)
+        adapters = list(getattr(model, "peft_config", {}).values())
+        virtual = max((getattr(a, "num_virtual_tokens", 0) or 0 for a in adapters), default=0)
+        self.window = next(iter(_sizes(config, _WINDOWS)), UNLIMITED) - virtual
+        self.rescales_at = _rescaling_length(config) - virtual
         # A tree mask replaces a model's own, so it serves only where that would hide nothing.
-        self._reach = min(self.window, *_sizes(config, _LOCAL_WINDOWS), _UNLIMITED)
-        self._batch_size = batch_size or _UNLIMITED
-        small = model.device.type == "cpu" and batch_size is None
+        self._reach = min(self.window, *_sizes(config, _LOCAL_WINDOWS), UNLIMITED)
+        self._batch_size = batch_size or UNLIMITED
+        small = self.device.type == "cpu" and batch_size is None
         self._budget = _CPU_TOKENS if small else _MAX_TOKENS
-        arguments = inspect.signature(model.forward).parameters
-        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._arguments = inspect.signature(base.forward).parameters
+        self._cache_name = "cache" if "cache" in self._arguments else "past_key_values"
         self._prefix: tuple[Tokens, Any] = ((), None)
-        self._choose_shortcuts(config.vocab_size, can_pack="position_ids" in arguments)
+        self._checked = 0
+        # These adapters act on the prompt as a whole, so it cannot be fed in parts.
+        whole = virtual or any(getattr(a, "alora_invocation_tokens", None) for a in adapters)
+        # Lily weighs its experts by the mean over a whole pass, so each prompt needs its own.
+        self.batches = not any(a.peft_type == "LILY" for a in adapters)
+        self.shares = self.batches and not whole
+        self.packs = self.shares and "position_ids" in self._arguments
+        self._try_shortcuts(config.vocab_size)
+
+    def length(self, query: Query) -> int:
+        """The positions of the window that a query takes."""
+        return query.length
 
     def score(
         self, queries: Sequence[Query], advance: Callable[[int], None] = lambda _: None
     ) -> Scores:
         """`advance` is told how many queries each forward pass has finished."""
-        if (longest := max(query.length for query in queries)) > self.window:
-            raise UserError(
+        if (longest := max(map(self.length, queries))) > self.window:
+            raise TooLongError(
                 f"A prompt has {longest:,} tokens, and the model reads at most {self.window:,}. "
                 "Shorten it, or use a model with a longer window."
             )
+        distinct = list(dict.fromkeys(queries))
+        with undisturbed(self.model), uncompiled():
+            quick = [query for query in distinct if self.length(query) <= self.rescales_at]
+            found = self._by_shortcuts(quick, advance) if quick and self.batches else {}
+            while found and not self._still_agrees(found):
+                self._give_up_one()
+                found = self._by_shortcuts(quick, lambda _: None) if self.batches else {}
+            for query in distinct:
+                if query not in found:
+                    found[query] = self._plain(query)
+                    advance(1)
+        if len(queries) > len(distinct):
+            advance(len(queries) - len(distinct))
+        return self._finite(Scores.join([found[query] for query in queries]))
+
+    def readout(self, query: Query) -> Readout:
+        """From `Scores.features` to the model's logits, as its plain pass on `query` bears out."""
+        inputs = self._inputs(query.context[-_SAMPLE:], query.answers[0][:1])
+        head = Head(self.model, self.head, lambda model, batch: model(**self._moved(batch)))
+        with undisturbed(self.model):
+            head.run(inputs)
+            return head.readout()
+
+    def _inputs(self, context: Tokens, answer: Tokens) -> dict[str, Any]:
+        """For a plain pass whose last positions predict the answer."""
+        kept = {"logits_to_keep": len(answer)} if "logits_to_keep" in self._arguments else {}
+        return {"input_ids": torch.tensor([context + answer[:-1]]), "use_cache": False, **kept}
+
+    def _plain(self, query: Query) -> Scores:
+        """A pass over each whole sequence, with no cache, mask or padding.
+
+        A model that padding disturbs may be looking ahead, so it gets a pass for each token.
+        """
+        rows: dict[Tokens, tuple[Tensor, Tensor]] = {}
+        stepwise = [(*stem, following[0]) for stem, following in query.stems.items()]
+        for answer in sorted(query.answers, key=len, reverse=True) if self.batches else stepwise:
+            if answer[:-1] not in rows:
+                output, features = self._forward(self._inputs(query.context, answer), lambda x: x)
+                for end in range(len(answer)):
+                    place = end - len(answer)  # From the end, since an adapter may add tokens.
+                    rows.setdefault(answer[:end], (output.logits[0, place], features[0, place]))
+        logits, features = map(torch.stack, zip(*map(rows.__getitem__, query.stems), strict=True))
+        return _read(query, logits.float().log_softmax(-1), features.float().cpu())
+
+    def _by_shortcuts(
+        self, queries: Sequence[Query], advance: Callable[[int], None]
+    ) -> dict[Query, Scores]:
         # The last token of a context predicts the answer, so it is never left in the cache.
         skip = shared_length([query.context[:-1] for query in queries]) if self.shares else 0
-        found: dict[int, Scores] = {}
-        with evaluating(self.model):
-            for indices in self._batches(queries, skip):
-                batch = [queries[index] for index in indices]
-                found.update(zip(indices, self._score_batch(batch, skip), strict=True))
-                advance(len(batch))
-        scores = Scores.join([found[index] for index in range(len(queries))])
+        found: dict[Query, Scores] = {}
+        for batch in self._batches(queries, skip):
+            inputs, places = self._lay_out(batch, skip)
+            rows, columns = places.T  # The output layer, half a small model's work, sees no more.
+            output, features = self._forward(inputs, lambda x, r=rows, c=columns: x[r, c][None])
+            sizes = [len(query.stems) for query in batch]
+            log_probs = output.logits[0].float().log_softmax(-1).split(sizes)
+            scores = map(_read, batch, log_probs, features[0].float().cpu().split(sizes))
+            found.update(zip(batch, scores, strict=True))
+            advance(len(batch))
+        return found
+
+    def _batches(self, queries: Sequence[Query], skip: int) -> Iterator[list[Query]]:
+        """Longest first, so that a lack of memory shows at once."""
+        batch: list[Query] = []
+        used = 0
+        for query in sorted(queries, key=lambda query: -query.length):
+            size, room = self._size(query, skip)
+            if batch and (used + size > room or len(batch) == self._batch_size):
+                yield batch
+                batch, used = [], 0
+            batch.append(query)
+            used += size
+        yield batch
+
+    def _size(self, query: Query, skip: int) -> tuple[int, int]:
+        """The tokens that a query adds to a batch, and those that such a batch holds."""
+        if self.packs and (size := layouts.tree_size(query, skip)) <= self._reach - skip:
+            return size, min(self._budget, self._reach - skip)
+        return query.length * len(query.stems), 4 * self._budget
+
+    def _lay_out(self, batch: Sequence[Query], skip: int) -> tuple[dict[str, Any], Tensor]:
+        """The model's inputs, and each stem's row and column, counted from the last."""
+        if self.packs and skip + sum(layouts.tree_size(q, skip) for q in batch) <= self._reach:
+            layout = layouts.packed(batch, skip, self.model.dtype)
+        else:
+            layout = layouts.padded(batch, skip)
+        rows, width = layout.inputs["input_ids"].shape
+        inputs: dict[str, Any] = {**layout.inputs, "use_cache": skip > 0}
+        if skip:
+            inputs[self._cache_name] = self._cache_of(batch[0].context[:skip], rows)
+        return inputs, layout.places - torch.tensor([0, width])
+
+    def _cache_of(self, prefix: Tokens, rows: int) -> Any:
+        """A copy for one pass, which will add to it. The last prefix's own is kept."""
+        if prefix != self._prefix[0]:
+            self._prefix = ((), None)  # Freed before the next is made.
+            inputs = {"input_ids": torch.tensor([prefix]), "use_cache": True}
+            cache = getattr(self._forward(inputs, lambda x: x[:, -1:])[0], self._cache_name)
+            if not {type(layer).__name__ for layer in cache.layers} <= _ATTENTION_CACHES:
+                raise NotImplementedError("Only a cache of keys and values can be shared.")
+            self._prefix = (prefix, cache)
+        cache = copy.deepcopy(self._prefix[1])
+        if rows > 1:
+            cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
+        return cache
+
+    def _forward(
+        self, inputs: Mapping[str, Any], select: Callable[..., Tensor]
+    ) -> tuple[Any, Tensor]:
+        """The output, and what `select` made of the output layer's input."""
+        with tapped(self.head, select) as seen, _explained_memory(self.device):
+            output = self.model(**self._moved(inputs))
+        return output, seen[-1]
+
+    def _moved(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
+
+    def _try_shortcuts(self, vocabulary: int) -> None:
+        # From the middle of the vocabulary. Untrained tokens, at its ends, magnify rounding.
+        t = tuple((vocabulary // 4 + index) % vocabulary for index in range(14))
+        answers = (t[9:10], t[10:12], t[12:14])
+        trial = [Query(t[:3] + rest, answers) for rest in (t[3:7], t[7:9], t[4:5])]
+        with undisturbed(self.model), uncompiled():
+            try:
+                expected = Scores.join([self._plain(query) for query in trial])
+            except (UserError, MemoryError):
+                raise
+            except Exception as error:  # Each model and adapter raises a kind of its own.
+                raise UserError(
+                    f"{type(self.model).__name__} cannot be run on tokens alone "
+                    f"({type(error).__name__}: {str(error).partition(chr(10))[0]}). "
+                    "Use a model for which model(input_ids) gives logits from its output layer."
+                ) from error
+            self._finite(expected)
+            while self.batches:
+                with suppress(Exception):  # Each architecture refuses in a way of its own.
+                    found = self._by_shortcuts(trial, lambda _: None)
+                    if self._agree(Scores.join([found[q] for q in trial]).log_probs, expected):
+                        return
+                self._give_up_one()
+
+    def _still_agrees(self, found: Mapping[Query, Scores]) -> bool:
+        """A few tokens show nothing of what a model does with many, so the longest is checked."""
+        query = max(found, key=self.length)
+        if self.length(query) <= _RECHECK * self._checked:
+            return True
+        answer = max(query.answers, key=len)
+        expected = self._plain(Query(query.context, (answer,)))
+        if not self._agree(found[query].log_probs[:, query.answers.index(answer)], expected):
+            return False
+        self._checked = self.length(query)
+        return True
+
+    def _agree(self, found: Tensor, expected: Scores) -> bool:
+        rounding = 2e-4 if self.model.dtype.itemsize >= 4 else 3e-2
+        tolerance = rounding * expected.log_probs.abs().max().clamp(min=10)
+        return bool((found - expected.log_probs).abs().max() < tolerance)
+
+    def _give_up_one(self) -> None:
+        self.batches, self.shares, self.packs = self.shares, self.packs, False
+
+    def _finite(self, scores: Scores) -> Scores:
         if not scores.log_probs.isfinite().all():
             raise UserError(
                 f"The model gives NaN or infinite log-probabilities in {self.model.dtype}. "
@@ -88,86 +250,67 @@ class Scorer:
             )
         return scores
 
-    def _batches(self, queries: Sequence[Query], skip: int) -> Iterator[list[int]]:
-        """Longest first, so that a lack of memory shows at once."""
-        batch: list[int] = []
-        used = 0
-        for index in sorted(range(len(queries)), key=lambda index: -queries[index].length):
-            query = queries[index]
-            size, room = layouts.tree_size(query, skip), min(self._budget, self._reach - skip)
-            if not self.packs or size > self._reach - skip:
-                size, room = query.length * len(query.stems), 4 * self._budget
-            if batch and (used + size > room or len(batch) == self._batch_size):
-                yield batch
-                batch, used = [], 0
-            batch.append(index)
-            used += size
-        yield batch
 
-    def _score_batch(self, batch: Sequence[Query], skip: int) -> Iterator[Scores]:
-        if self.packs and skip + sum(layouts.tree_size(q, skip) for q in batch) <= self._reach:
-            layout = layouts.packed(batch, skip, self.model.dtype)
+class Seq2SeqScorer(Scorer):
+    """For an encoder-decoder, whose decoder writes the answer.
+
+    An encoder reads both ways, so examples cannot be cached. `shares` here means that a query's
+    answers share one pass of the encoder.
+    """
+
+    def length(self, query: Query) -> int:
+        return len(query.context)
+
+    def _inputs(self, context: Tokens, answer: Tokens) -> dict[str, Any]:
+        return {"input_ids": torch.tensor([context]), "labels": torch.tensor([answer])}
+
+    def _size(self, query: Query, skip: int) -> tuple[int, int]:
+        return query.length * (1 if self.shares else len(query.answers)), 4 * self._budget
+
+    def _lay_out(self, batch: Sequence[Query], skip: int) -> tuple[dict[str, Any], Tensor]:
+        start = (self._start,)
+        written = layouts.padded([Query(start, query.answers) for query in batch], skip=0)
+        counts = torch.tensor([len(layouts.branches(query)[0]) for query in batch])
+        owners = torch.arange(len(batch)).repeat_interleave(counts)
+        tokens, mask = layouts.stacked([query.context for query in batch])
+        decoded = written.inputs["input_ids"]
+        inputs = {"attention_mask": mask[owners], "decoder_input_ids": decoded, "use_cache": False}
+        if self.shares:
+            with _explained_memory(self.device):
+                read = self.model.get_encoder()(
+                    input_ids=tokens.to(self.device), attention_mask=mask.to(self.device)
+                )
+            inputs["encoder_outputs"] = (read[0][owners],)
         else:
-            layout = layouts.padded(batch, skip)
-        cache = self._cache_of(batch[0].context[:skip], rows=len(layout.inputs["input_ids"]))
-        output, features = self._forward(layout, cache, use_cache=cache is not None)
-        log_probs = output.logits[0].float().log_softmax(-1)
-        sizes = [len(query.stems) for query in batch]
-        return map(_read, batch, log_probs.split(sizes), features.float().cpu().split(sizes))
+            inputs["input_ids"] = tokens[owners]
+        return inputs, written.places - torch.tensor([0, decoded.shape[1]])
 
-    def _cache_of(self, prefix: Tokens, rows: int) -> Any:
-        """A copy for one pass, which will add to it. The last prefix's own is kept."""
-        if not prefix:
-            return None
-        if prefix != self._prefix[0]:
-            self._prefix = ((), None)  # Freed before the next is made.
-            layout = layouts.padded([Query(prefix, ((0,),))], skip=0)
-            output, _ = self._forward(layout, None, use_cache=True)
-            self._prefix = (prefix, getattr(output, self._cache_name))
-        cache = copy.deepcopy(self._prefix[1])
-        if rows > 1:
-            cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
-        return cache
+    @property
+    def _start(self) -> int:
+        return self.model.generation_config.decoder_start_token_id
 
-    def _forward(self, layout: layouts.Layout, cache: Any, use_cache: bool) -> tuple[Any, Tensor]:
-        """The output layer, which is half the work of a small model, sees only `places`."""
-        seen: list[Tensor] = []
 
-        def select(_: object, arguments: tuple[Tensor, ...]) -> Tensor:
-            rows, columns = layout.places.to(arguments[0].device).T
-            seen.append(arguments[0][rows, columns])
-            return seen[0][None]
+@contextmanager
+def _explained_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"{device} is out of memory. Lower --batch-size, or use --dtype bfloat16, fewer "
+            "examples or a smaller model."
+        ) from error
 
-        inputs = {name: tensor.to(self.model.device) for name, tensor in layout.inputs.items()}
-        if cache is not None:
-            inputs[self._cache_name] = cache
-        try:
-            with self.head.register_forward_pre_hook(select):
-                return self.model(**inputs, use_cache=use_cache), seen[0]
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"{self.model.device} is out of memory. Lower --batch-size, or use --dtype "
-                "bfloat16, fewer examples or a smaller model."
-            ) from error
 
-    def _choose_shortcuts(self, vocabulary: int, can_pack: bool) -> None:
-        """Set `shares` and `packs` to the fastest pair that gives a plain pass's answers."""
-        # From the middle of the vocabulary. Untrained tokens, at its ends, magnify rounding.
-        t = tuple((vocabulary // 4 + index) % vocabulary for index in range(14))
-        answers = (t[9:10], t[10:12], t[12:14])
-        trial = [Query(t[:3] + rest, answers) for rest in (t[3:7], t[7:9], t[4:5])]
-        self.shares = self.packs = False
-        expected = self.score(trial).log_probs
-        tolerance = (2e-4 if self.model.dtype.itemsize >= 4 else 2e-2) * expected.abs().max()
-        for self.shares, self.packs in [(True, True)] * can_pack + [(True, False)]:
-            try:
-                error = (self.score(trial).log_probs - expected).abs().max()
-                layers = {type(layer).__name__ for layer in self._prefix[1].layers}
-            except Exception:  # Each architecture refuses in a way of its own.
-                continue
-            if error < tolerance and layers <= _ATTENTION_CACHES:
-                return
-        self.shares = self.packs = False
+def _rescaling_length(config: Any) -> int:
+    """Past this length LongRoPE gives every position another angle, the first ones too.
+
+    So a cache made from a shorter prefix is wrong there, and so is a shorter query in the batch.
+    """
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    key = "original_max_position_embeddings"
+    by_layer = [settings for settings in (rope, *rope.values()) if isinstance(settings, dict)]
+    lengths = [s.get(key) or getattr(config, key) for s in by_layer if "long_factor" in s]
+    return min(lengths, default=UNLIMITED)
 
 
 def _sizes(config: Any, names: Sequence[str]) -> list[int]:
@@ -187,6 +330,7 @@ def _read(
     best = terms == log_probs.amax(-1).cpu()[rows]
     return Scores(
         torch.stack([part.sum() for part in terms.split(lengths)])[None],
+        torch.ones(1, len(lengths), dtype=torch.bool),
         torch.stack([part.all() for part in best.split(lengths)])[None],
         features[[row[stem] for stem in query.forks]],
     )

@@ -3,16 +3,27 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
+
+from jinja2 import TemplateError
 
 from iclscope.errors import UserError
+from iclscope.llm.interface import Messages, Request, as_dicts, spaced
 
 Tokens = tuple[int, ...]
 
-_BREAK = "\ufdd0"  # A Unicode noncharacter, which is reserved for use inside a program.
+# A model that would think first is asked for its answer at once. Other templates ignore this.
+CHAT_OPTIONS = {"enable_thinking": False}
+
+# Unicode noncharacters, which are reserved for use inside a program.
+_BREAK, _ANSWER = "\ufdd0", "\ufdd2"
 _TAIL = 48  # Characters of a prompt that are tokenised again with each answer.
+_OPENING = 8  # Characters by which the opening of a reply is known again.
 _OVERLAP = 2  # Tokens before the cut on which the tail must agree with the whole prompt.
 
 
@@ -51,10 +62,15 @@ def shared_length(sequences: Sequence[Tokens]) -> int:
 
 
 class Encoder:
-    """A Hugging Face tokenizer, used so that no boundary or special token is misplaced."""
+    """A Hugging Face tokenizer, used so that no boundary or special token is misplaced.
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    Args:
+        today: The date for a chat template that prints one.
+        seq2seq: Whether the answers go to a decoder of their own.
+    """
+
+    def __init__(self, tokenizer: Any, today: date | None = None, seq2seq: bool = False) -> None:
+        self.tokenizer, self.today, self.seq2seq = tokenizer, today or date.today(), seq2seq
         self._special = {
             token.content: index
             for index, token in tokenizer.added_tokens_decoder.items()
@@ -62,9 +78,10 @@ class Encoder:
         }
         names = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
         self._names, self._initials = re.compile(f"({names})"), re.compile(f"(?={names})(?s:.)")
-        # What the tokenizer puts before a text. What it puts after one would end the prompt.
+        # What the tokenizer puts before and after a text. The second would end a causal prompt.
         marked, (bare,) = tokenizer("a")["input_ids"], self._plain(["a"])
         self._opening: Tokens = tuple(marked[: marked.index(bare[0])]) if bare else ()
+        self._closing: Tokens = tuple(marked[len(self._opening) + len(bare) :])
 
     def literal(self, text: str) -> str:
         """`text`, marked so that a special token's name in it is encoded as the characters."""
@@ -75,25 +92,72 @@ class Encoder:
         """`text` without the marks of `literal`."""
         return text.replace(_BREAK, "")
 
-    def queries(
-        self, prompts: Sequence[str], answers: Sequence[str], after: str = ""
-    ) -> list[Query]:
-        """A query for each prompt, whose answers are the tokens that `prompt + answer` ends in.
+    def query(self, request: Request) -> Query:
+        """The answers all start at the same position, so their probabilities can be compared."""
+        prompt, answers = request.prompt, request.answers
+        if not isinstance(prompt, str):
+            return self._reply(prompt, answers, request.after)
+        if self.seq2seq:
+            context, *targets = self._encode([prompt.rstrip(), *answers])
+            whole = [self._opening + tokens + self._closing for tokens in (context, *targets)]
+            self._check_distinct(answers, targets)
+            return Query(whole[0], tuple(whole[1:]))
+        # A token that spans the boundary belongs to the answer.
+        (tokens,) = self._encode([prompt])
+        cut, tails = self._continue(prompt, tokens, answers)
+        ended = self._ended(prompt, answers, request.after, cut, tails)
+        return Query(self._opened(tokens[:cut]), ended)
 
-        A token that spans the boundary belongs to the answer, and all answers start at the same
-        position, so their probabilities can be compared. An answer that begins another could never
-        be the less likely, so then each answer also takes the first token of `after`.
+    def rendered(self, messages: Messages, reply: bool = True) -> str:
+        """The chat as its template writes it, and with `reply` the opening of the model's turn."""
+        clock = SimpleNamespace(now=lambda: self.today)  # A template is passed no function of ours.
+        try:
+            with patch("transformers.utils.chat_template_utils.datetime", clock):
+                return self.tokenizer.apply_chat_template(
+                    as_dicts(messages), tokenize=False, add_generation_prompt=reply, **CHAT_OPTIONS
+                )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UserError(
+                f"The model's chat template cannot write these turns ({error}). Use --no-chat."
+            ) from error
+
+    def _reply(self, messages: Messages, answers: Sequence[str], ending: str) -> Query:
+        """The context is what a server would feed the model: the template's tokens and no other.
+
+        A template that writes a space before a finished reply has taught the model to write one.
         """
-        found = []
-        for prompt, tokens in zip(prompts, self._encode(prompts), strict=True):
-            cut, tails = self._continue(prompt, tokens, answers)
-            if len(set(tails)) < len(tails) or not all(tails):
-                raise UserError(_indistinct([self.readable(answer) for answer in answers], tails))
-            if any(b[: len(a)] == a for a, b in pairwise(sorted(tails))):
-                ended = self._encode([prompt + answer + after for answer in answers])
-                tails = [e[cut : cut + len(t) + 1] for e, t in zip(ended, tails, strict=True)]
-            found.append(Query(self._opened(tokens[:cut]), tuple(tails)))
-        return found
+        prompt = self.rendered(messages)
+        finished = self.rendered((*messages, ("assistant", _ANSWER + ending)), reply=False)
+        before, _, after = finished.partition(_ANSWER)
+        bare, with_spaces = spaced(before, answers)
+        if bare[-_OPENING:] == prompt[-_OPENING:]:
+            answers = with_spaces
+        (tokens,) = self._encode([prompt])
+        cut, tails = self._continue(prompt, tokens, answers)
+        if cut < len(tokens):  # The template's last token is fed as it is, so none can span it.
+            prompt, cut, tails = "", 0, self._encode(answers)
+        return Query(tokens, self._ended(prompt, answers, after, cut, tails))
+
+    def _ended(
+        self, prompt: str, answers: Sequence[str], after: str, cut: int, tails: list[Tokens]
+    ) -> tuple[Tokens, ...]:
+        """An answer that begins another could never be the less likely, so then each answer also
+        takes the first token of `after`."""
+        self._check_distinct(answers, tails)
+        if any(b[: len(a)] == a for a, b in pairwise(sorted(tails))):
+            ended = self._encode([prompt + answer + after for answer in answers])
+            return tuple(e[cut : cut + len(t) + 1] for e, t in zip(ended, tails, strict=True))
+        return tuple(tails)
+
+    def _check_distinct(self, answers: Sequence[str], tails: Sequence[Tokens]) -> None:
+        if len(set(tails)) == len(tails) and all(tails):
+            return
+        lost = [a for a, t in zip(answers, tails, strict=True) if not t or tails.count(t) > 1]
+        raise UserError(
+            "The tokenizer drops or cannot tell apart the labels "
+            f"{', '.join(repr(self.readable(answer)) for answer in lost)}. "
+            "Give them other names with --label-names."
+        )
 
     def _continue(
         self, prompt: str, tokens: Tokens, answers: Sequence[str]
@@ -107,7 +171,7 @@ class Encoder:
         return len(tokens) - len(alone) + cut, [sequence[cut:] for sequence in joined]
 
     def _opened(self, tokens: Tokens) -> Tokens:
-        """With the beginning-of-text token once, even if a chat template has written it."""
+        """With the beginning-of-text token once, even if the template has written it."""
         if tokens[: len(self._opening)] != self._opening:
             return self._opening + tokens
         if tokens:
@@ -142,11 +206,3 @@ class Encoder:
             verbose=False,
         )
         return [tuple(ids) for ids in encoded["input_ids"]]
-
-
-def _indistinct(answers: Sequence[str], tails: Sequence[Tokens]) -> str:
-    lost = [a for a, tail in zip(answers, tails, strict=True) if not tail or tails.count(tail) > 1]
-    return (
-        f"The tokenizer drops or cannot tell apart the labels {', '.join(map(repr, lost))}. "
-        "Give them other names with --label-names."
-    )

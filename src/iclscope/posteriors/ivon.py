@@ -500,7 +500,7 @@ def _update(part: _Part, grad: Flat, curvature: Flat) -> None:
     decay, step = group["weight_decay"], part.states[0]["step"] + 1
     for state in part.states:
         state["step"] = step
-    beta1: float = group.get("momentum", group["beta1"])
+    beta1 = group["momentum" if "momentum" in group else "beta1"]
     momentum.lerp_(grad, 1 - beta1)
     change = curvature.sub_(hess).mul_(1 - group["beta2"])
     hess.addcdiv_(change * change, torch.add(hess, decay, out=grad), value=0.5).add_(change)

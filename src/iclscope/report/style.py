@@ -2,7 +2,9 @@
 
 import base64
 import io
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +12,9 @@ import matplotlib.style
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 
 from iclscope.files.atomic import write_atomically
 from iclscope.report.words import duration, metric
@@ -30,6 +34,7 @@ GREY = "#8c8c8c"
 # For an exact predictor or a bound.
 DASHED: dict[str, Any] = {"linestyle": (0, (4, 2)), "linewidth": 1.1}
 
+_FONT = "DejaVu Sans"  # Matplotlib's own.
 _STYLE: dict[Any, Any] = {
     "font.size": 8.5,
     "axes.titlesize": 8.5,
@@ -87,8 +92,41 @@ def footnote(figure: Figure, text: str) -> None:
     figure.supxlabel(text, fontsize=6.5, color="#666666")
 
 
+def fonts_for(text: str) -> list[str] | None:
+    """The usual font and any others that `text` needs, as Chinese does. None if they are absent."""
+    families: list[str] = []
+    lacking = {ord(character) for character in text if character.isprintable()}
+    for family, characters in _fonts():
+        if lacking & characters or not families:
+            families.append(family)
+            lacking -= characters
+        if not lacking:
+            return families
+    return None
+
+
+def _fonts() -> Iterator[tuple[str, frozenset[int]]]:
+    """Sans-serif fonts first. Matplotlib's last resort has a box for every character."""
+    upright = {font.name for font in fontManager.ttflist if font.style == "normal"}
+    for family in sorted(upright, key=lambda name: (name != _FONT, "Sans" not in name, name)):
+        if "lastresort" not in family.lower().replace(" ", ""):
+            yield family, _characters(family)
+
+
+@cache
+def _characters(family: str) -> frozenset[int]:
+    try:
+        font = get_font(findfont(FontProperties(family=[family]), fallback_to_default=False))
+    except (OSError, RuntimeError, ValueError):  # Removed since it was listed, or unreadable.
+        return frozenset()
+    return frozenset(font.get_charmap() if font.scalable else ())
+
+
 def save_figure(figure: Figure, folder: Path | None, name: str) -> str:
     """Return the SVG in base64, for a page. In `folder`, write `name.pdf` and `name.png`."""
+    for text in figure.findobj(Text):
+        if not text.get_text().isascii() and (families := fonts_for(text.get_text())):
+            text.set_fontfamily(families)
     image = base64.b64encode(_encode(figure, "svg")).decode()
     figure.set_layout_engine("none")  # Laid out once, for all three formats.
     if folder:

@@ -11,13 +11,13 @@ from matplotlib.ticker import PercentFormatter
 
 from iclscope.auditing.data import shuffled
 from iclscope.auditing.estimates import Estimate, clustered_difference
-from iclscope.auditing.jobs import Job, in_lines
+from iclscope.auditing.progress import Tally, in_lines
 from iclscope.errors import UserError
 from iclscope.files.grid import Wanted
 from iclscope.files.tables import read_table
 from iclscope.intervals import wilson
-from iclscope.llm.models import load
-from iclscope.llm.scorer import Scorer
+from iclscope.llm import interface
+from iclscope.llm.access import Access
 from iclscope.llm.tokens import Encoder, Query
 from iclscope.report.audit.advice import points
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
@@ -79,10 +79,12 @@ def run(request: Request) -> Outcome:
     tests = [index for block in blocks for index in block.tests]
     alone = tests if limit else list(range(len(passages)))
 
-    model, tokenizer = load(name, options.get("device", "auto"))
-    scorer, encoder = Scorer(model), Encoder(tokenizer)
-    total = len(alone) + len(_GPT3) * len(tests)
-    job = Job(scorer, total, request.folder / "scores", in_lines(request.say))
+    access = Access(name, device=options.get("device", "auto"))
+    model = access.local(False, request.folder / "scores", None)
+    scorer, encoder = model.scorer, model.encoder
+    if encoder.seq2seq:
+        raise UserError(f"{name} is an encoder-decoder, and continues no passage. Try gpt2.")
+    tally = Tally(len(alone) + len(_GPT3) * len(tests), in_lines(request.say))
 
     def ask(examples: Sequence[int], indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         shown = [passages[index] for index in examples]
@@ -91,7 +93,8 @@ def run(request: Request) -> Outcome:
         right, lost = np.zeros(len(indices), bool), np.array(dropped)
         for count in np.unique(lost):  # Prompts that lost as many examples still share a prefix.
             group = np.flatnonzero(lost == count)
-            right[group] = job.score(queries[index] for index in group).greedy[:, 0].numpy()
+            scores = model.score_tokens((queries[index] for index in group), tally)
+            right[group] = scores.greedy[:, 0].numpy()
         return right, lost
 
     request.say(f"Scoring {name} on {len(tests):,} passages, with examples and without.")
@@ -150,7 +153,7 @@ def last_word_query(
     context, _, word = encoder.literal(passage).rpartition(" ")
     for dropped in range(len(examples) + 1):
         prompt = _SEPARATOR.join([*map(encoder.literal, examples[dropped:]), context])
-        (query,) = encoder.queries([prompt], [f" {word}"])
+        query = encoder.query(interface.Request(prompt, (f" {word}",)))
         if query.length <= window:
             break
     return query, dropped

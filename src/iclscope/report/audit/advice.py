@@ -1,6 +1,6 @@
 """An audit's findings in plain words. A difference counts only if its interval excludes zero."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 Record = Mapping[str, Any]
@@ -21,6 +21,7 @@ _BIASED = 0.15  # How far above its due share a label may be, for no input or am
 _NEARLY_ALL = 0.9  # The share of answers that is a lean even where the due share is unknown.
 _FEWEST_ANSWERS = 30
 _LOW_MASS = 0.1
+_ROUNDING = 1e-3  # Nats.
 _BEST_OF_EIGHT = 2.73 / 1.96  # Bonferroni's widening of an interval that was picked as the best.
 
 
@@ -48,6 +49,12 @@ def advice(summary: Record) -> list[dict[str, str]]:
         "Is it biased to a label?": _bias,
         "Which answers are unsafe?": _risk,
     }
+    return answered(questions, summary)
+
+
+def answered(
+    questions: Mapping[str, Callable[[Record], tuple[str, str]]], summary: Record
+) -> list[dict[str, str]]:
     return [
         dict(zip(("question", "verdict", "evidence"), (question, *answer(summary)), strict=True))
         for question, answer in questions.items()
@@ -56,11 +63,14 @@ def advice(summary: Record) -> list[dict[str, str]]:
 
 def cautions(summary: Record) -> list[str]:
     notes = []
-    if summary["accuracies"] and summary["accuracies"]["prediction"]["low"] <= summary["majority"]:
-        notes.append(
-            "The reported prompt is not clearly better than always giving the commonest label, "
-            f"which scores {summary['majority']:.0%}."
-        )
+    counts = zip(summary["labels"], summary["label_counts"], strict=True)
+    if summary["labelled"] and (absent := [label for label, count in counts if not count]):
+        some = ", ".join(map(repr, absent[:8])) + ", …" * (len(absent) > 8)
+        notes.append(f"No item has the label {some}, so no figure says how well it is found.")
+    if server := summary["server"]:
+        notes += _server_notes(server, summary["chat"])
+    elif summary["laplace_inputs"] is None:
+        notes.append("There is no Laplace EU: the logits are not those of one linear output layer.")
     if summary["label_mass"] < _LOW_MASS:
         notes.append(
             f"All the labels together have a probability of {summary['label_mass']:.1%}, "
@@ -72,6 +82,31 @@ def cautions(summary: Record) -> list[str]:
             "Try words, with --label-names."
         )
     return notes
+
+
+def _server_notes(server: Record, chat: bool) -> list[str]:
+    notes = ["There is no Laplace EU: it needs the model's weights, which a server does not give."]
+    if chat:
+        notes.append("A served chat shows one token, so each label is scored by its first.")
+    else:
+        notes.append("The prompts were sent as plain text. For a model tuned to chat, add --chat.")
+    if server["bounded"]:
+        notes.append(
+            f"In {_rare(server['bounded'])} of the replies the server did not list some label, "
+            "which was given the most that it could have. That could have changed the answer in "
+            f"{_rare(server['undecided'])}, by which accuracies may be off. Log-losses and "
+            "probabilities rest on those bounds."
+        )
+    if server["noise"] > _ROUNDING:
+        notes.append(
+            f"Repeats of one request differ by {server['noise']:.3f} nats, and in "
+            f"{written(server['changed_by_repeat'])} of their answers."
+        )
+    return notes
+
+
+def _rare(share: float) -> str:
+    return "none" if not share else "under 0.1%" if share < 0.001 else f"{share:.1%}"
 
 
 def _sign(estimate: Record) -> int:
@@ -134,11 +169,15 @@ def _order(summary: Record) -> tuple[str, str]:
     if order["range"]:
         gap = 100 * order["range"]["value"]
         evidence += f" The best and worst of {summary['orders']} orders are {gap:.0f} points apart."
-    if order["changed"]["value"] > _NOTABLE:
-        return "Order matters: keep it fixed, or average over several.", evidence
     if order["changed"]["high"] < _NOTABLE:
         return "Order changes few answers.", evidence
-    return "Order may matter.", evidence
+    if (repeats := (summary.get("server") or {}).get("changed_by_repeat")) and repeats["value"]:
+        evidence += f" Two repeats of one request disagree on {written(repeats)}."
+        if order["changed"]["low"] <= repeats["high"]:
+            return "No effect of order stands out from the server's own noise.", evidence
+    if order["changed"]["low"] > _NOTABLE:
+        return "Order matters: keep it fixed, or average over several.", evidence
+    return "This audit cannot tell whether order matters: try more items or --sets.", evidence
 
 
 def _labels(summary: Record) -> tuple[str, str]:
@@ -161,9 +200,14 @@ def _labels(summary: Record) -> tuple[str, str]:
 
 def _bias(summary: Record) -> tuple[str, str]:
     bias, labels = summary["bias"], summary["labels"]
+    if not (summary.get("server") or {}).get("empty_exact", True):
+        return "The server does not show its bias.", (
+            "For an empty input it does not list every label, so the figures for that input and "
+            "for calibration rest on upper bounds."
+        )
     top, label = max(zip(bias["empty"], labels, strict=True))
     evidence = (
-        f"For an empty input the reported prompt gives “{label}” {top:.0%}, where even would be "
+        f"For an empty input the first prompt gives “{label}” {top:.0%}, where even would be "
         f"{1 / len(labels):.0%}. "
     )
     verdict = (
@@ -198,15 +242,17 @@ def _risk(summary: Record) -> tuple[str, str]:
             "Too few labelled items are right, or wrong, to test how well its order finds errors."
         )
     best = max(ranking, key=lambda name: ranking[name]["auroc"]["value"])
-    evidence = (
-        f"Its order ranks the errors with an AUROC of {written(ranking['risk']['auroc'], '.2f')}, "
-        f"where chance is 0.5 and plain entropy has {written(ranking['entropy']['auroc'], '.2f')}."
+    own, top = ranking["risk"]["auroc"], ranking[best]["auroc"]
+    name, found, verdict = "risk", own, "Check the answers at the top of items.csv first."
+    if own["low"] <= 0.5:
+        verdict = "No score clearly finds the errors: trust no answer more than another."
+        if top["value"] - _BEST_OF_EIGHT * (top["value"] - top["low"]) > 0.5:
+            name, found, verdict = (
+                best,
+                top,
+                f"Sort items.csv by {best}, and check the highest first.",
+            )
+    return verdict, (
+        f"Sorted by {name}, it ranks the errors with an AUROC of {written(found, '.2f')}, where "
+        "chance is 0.5."
     )
-    top = ranking[best]["auroc"]
-    if best not in ("risk", "entropy"):
-        evidence += f" The best of {len(ranking)} scores is {best}, with {written(top, '.2f')}."
-    if ranking["risk"]["auroc"]["low"] > 0.5:
-        return "Check the answers at the top of items.csv first.", evidence
-    if top["value"] - _BEST_OF_EIGHT * (top["value"] - top["low"]) > 0.5:
-        return f"Sort items.csv by {best}, and check the highest first.", evidence
-    return "No score clearly finds the errors: trust no answer more than another.", evidence

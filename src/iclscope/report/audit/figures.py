@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from iclscope.report.audit.advice import RISKS, Record
-from iclscope.report.style import BLUE, GREY, RED, WIDTH
+from iclscope.report.style import BLUE, GREY, RED, WIDTH, fonts_for
 
-NAMES = {"examples", "order", "labels", "bias", "risk"}
+NAMES = {"answered", "examples", "order", "labels", "bias", "risk"}
 
 _MOST_LABELS = 12
 _TITLES = {"accuracy": "Accuracy", "loss": "Log-loss (nats)", "changed": "Answers that differ"}
@@ -29,7 +29,26 @@ def draw(summary: Record) -> dict[str, Figure]:
         figures["order"] = _order(np.array(summary["order"]["accuracies"]))
     if summary["ranking"]["prediction"]:
         figures["risk"] = _risk(summary["ranking"])
+    if selective := summary["chosen"]["selective"]:
+        figures["answered"] = _answered(selective, summary["chosen"]["tested_on"])
     return figures
+
+
+def _answered(selective: Record, rows: int) -> Figure:
+    levels = [level for level in selective["levels"] if level["answered"]]
+    answered, errors, bounds = (
+        np.array([level[key] for level in levels], float) for key in ("answered", "errors", "bound")
+    )
+    figure = Figure((WIDTH, 2.6))
+    axes, bounded = figure.subplots(), f"bound, with {selective['confidence']:.0%} confidence"
+    axes.plot(answered / rows, bounds, "o-", color=RED, markersize=3, label=bounded)
+    axes.plot(answered / rows, errors / answered, "o-", color=BLUE, markersize=3, label="found")
+    axes.set(title="Error among answered rows", xlabel="Share answered, safest first")
+    axes.set(xlim=(0, 1.02), ylim=(0, None))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(_percent)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), borderaxespad=0, ncols=2)
+    return figure
 
 
 def _response(
@@ -60,7 +79,7 @@ def _order(accuracies: np.ndarray) -> Figure:
     places = numbers[:, None] + np.linspace(-0.08, 0.08, orders)
     axes.vlines(numbers, accuracies.min(1), accuracies.max(1), color="#dddddd", linewidth=6)
     axes.plot(places.ravel()[1:], accuracies.ravel()[1:], "o", color=BLUE, label="an order")
-    axes.plot(places[0, 0], accuracies[0, 0], "D", color=RED, label="the reported prompt")
+    axes.plot(places[0, 0], accuracies[0, 0], "D", color=RED, label="the first prompt")
     axes.set(title="Accuracy", xlabel="Set of examples", xticks=numbers[:: 1 + sets // 20])
     axes.set_xlim(0.5, sets + 0.5)
     axes.yaxis.set_major_formatter(_percent)
@@ -81,7 +100,7 @@ def _bias(summary: Record) -> Figure:
     for index, (key, label, colour) in enumerate(series):
         offset = 0.26 * (index - (len(series) - 1) / 2)
         axes.barh(rows + offset, np.array(bias[key])[shown], 0.24, color=colour, label=label)
-    axes.set_yticks(rows, [_short(summary["labels"][index]) for index in shown])
+    axes.set_yticks(rows, [_short(summary["labels"][index], index) for index in shown])
     axes.set(xlim=(0, 1), axisbelow=True)
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
@@ -91,12 +110,13 @@ def _bias(summary: Record) -> Figure:
 
 
 def _risk(rankings: Record) -> Figure:
-    titles = {"prediction": "Errors of the reported prompt", "consensus": "Errors of the consensus"}
+    titles = {"prediction": "Errors of the first prompt", "consensus": "Errors of the consensus"}
     found = {titles[kind]: ranking for kind, ranking in rankings.items() if ranking}
     figure = Figure((WIDTH, 2.6))
     panels = figure.subplots(1, len(found), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (title, ranking) in zip(panels, found.items(), strict=True):
-        for name, label in RISKS.items():
+        for name in ranking:
+            label = RISKS[name]
             value, error = _bars([ranking[name]["auroc"]])
             colour = RED if name == "entropy" else BLUE
             axes.errorbar(
@@ -125,6 +145,9 @@ def _percent(share: float, _: object) -> str:
     return f"{round(100 * share, 2):zg}%"
 
 
-def _short(label: str) -> str:
+def _short(label: str, index: int) -> str:
+    """A label that no font here can draw goes by its place in the page's table."""
     label = "".join(c if c.isprintable() else " " for c in label)
+    if fonts_for(label) is None:
+        return f"label {index + 1}"
     return label if len(label) <= 28 else f"{label[:27]}…"

@@ -1,7 +1,7 @@
 """What an audit leaves in its folder: the page, the items as CSV, the prompt and the numbers."""
 
-import warnings
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from iclscope.files.atomic import write_atomically
@@ -18,12 +18,10 @@ def write_audit(summary: Record, rows: Sequence[Record], folder: Path) -> dict[s
     """Returns where the folder, the page and the CSV are."""
     page, table, prints = folder / "report.html", folder / "items.csv", folder / "figures"
     write_record(folder / "summary.json", summary)
-    write_atomically(folder / "prompt.txt", summary["prompt"])
+    write_atomically(folder / "prompt.txt", summary["chosen"]["prompt"])
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    cells = ([_rounded(row.get(name)) for name in columns] for row in rows)
-    write_atomically(table, to_csv([columns, *cells]))
-    with styled(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # The table gives labels that the font lacks.
+    write_atomically(table, csv_lines({name: row.get(name) for name in columns} for row in rows))
+    with styled():
         drawn = figures.draw(summary)
         images = {name: save_figure(figure, prints, name) for name, figure in drawn.items()}
     for name in figures.NAMES - drawn.keys():  # Left by an audit with other settings.
@@ -42,6 +40,16 @@ def write_audit(summary: Record, rows: Sequence[Record], folder: Path) -> dict[s
     return {"dir": str(folder), "report": str(page), "csv": str(table)}
 
 
-def _rounded(cell: object) -> object:
-    """The model's arithmetic has no more than six figures."""
-    return float(f"{cell:.6g}") if isinstance(cell, float) else cell
+def csv_lines(rows: Iterable[Record]) -> Iterator[str]:
+    """The header and then each row, of rows that all have the same keys."""
+    for number, row in enumerate(rows):
+        if not number:
+            yield to_csv([list(row)])
+        yield to_csv([list(map(_cell, row.values()))]).removeprefix("\ufeff")
+
+
+def _cell(value: object) -> object:
+    """The model's arithmetic has no more than six figures. A list of labels is written as JSON."""
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    return float(f"{value:.6g}") if isinstance(value, float) else value

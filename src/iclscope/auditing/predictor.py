@@ -1,0 +1,231 @@
+"""`predictor.json`: a chosen prompt, what it is good for, and how to know its model again."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from iclscope.auditing import guarantee
+from iclscope.auditing.choice import Choice
+from iclscope.auditing.data import Dataset
+from iclscope.auditing.measuring import empty_inputs
+from iclscope.errors import UserError
+from iclscope.llm.interface import LanguageModel, drift
+from iclscope.llm.served import DRIFT, ServedModel
+from iclscope.llm.templates import Prompter, Shot, Template
+from iclscope.runs.formats import damaged, read_record, write_record
+
+FILE = "predictor.json"
+
+Record = Mapping[str, Any]
+
+_SLOT = "\ufdd3"  # A noncharacter, around the name of a column while a prompt is exported.
+_WITNESSES = 5  # Items whose scores are kept, beside those of the empty inputs.
+_ROUNDING = {"float32": 0.01, "float64": 0.01}  # Nats by which another machine may differ.
+_HALF_ROUNDING = 0.25
+_REMEDY = "Repeat the audit's command, which reuses its scores, to write it again."
+_HOW_TO_USE = (
+    'A list of parts is one text: join them, with your cell in place of each {{"column": NAME}}. '
+    "{scoring} Subtract bias from the scores. The highest then gives the label, their softmax the "
+    "probabilities, and one less the highest probability the risk. To keep to an error rate, take "
+    "the last of calibration.levels whose bound is within it, and answer only where the risk is at "
+    "most its threshold."
+)
+
+
+def build(
+    choice: Choice,
+    model: LanguageModel,
+    prompter: Prompter,
+    data: Dataset,
+    columns: Mapping[str, str],
+    label_column: str,
+    noise: float,
+) -> dict[str, Any]:
+    tried, tested = choice.best.tried, choice.summary()
+    exported = _exported(model, prompter, tried.prompt, columns)
+    unsure = np.argsort(-np.nan_to_num(choice.best.answers.risks, posinf=-1))[:_WITNESSES].tolist()
+    return {
+        "how_to_use": _HOW_TO_USE.format(scoring=exported.pop("scoring")),
+        "model": model.describe(),
+        "labels": data.labels,
+        **exported,
+        "bias": choice.best.answers.bias.tolist(),
+        "accuracy": tested["accuracy"],
+        "interval": tested["interval"],
+        "recipe": {
+            "template": prompter.template.source,
+            "instruction": prompter.instruction,
+            "separator": prompter.separator,
+            "chat": prompter.chat,
+            "examples": [{"fields": dict(f), "label": data.labels[k]} for f, k in tried.prompt],
+        },
+        "columns": dict(columns),
+        "label_column": label_column,
+        "label_cells": data.label_cells,
+        "calibration": {
+            "confidence": guarantee.CONFIDENCE,
+            "levels": choice.levels,
+            "conformity": choice.conformity,
+        },
+        "check": {
+            "inputs": [*empty_inputs(columns), *(data.items[index].fields for index in unsure)],
+            "log_probs": tried.empty.log_probs.tolist() + tried.items.log_probs[unsure].tolist(),
+            "exact": tried.empty.exact.tolist() + tried.items.exact[unsure].tolist(),
+            "noise": noise,
+        },
+    }
+
+
+def save(record: Record, folder: Path) -> Path:
+    write_record(folder / FILE, record)
+    return folder / FILE
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A record that `build` made, with every part that is used checked to be of its kind."""
+
+    record: Record
+    source: str
+    labels: list[str]
+    bias: np.ndarray
+    template: Template
+    shots: list[Shot]
+    today: date | None
+
+    @classmethod
+    def read(cls, path: Path) -> "Predictor":
+        """From the file, or from the audit's folder."""
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Pass the folder that iclscope audit wrote.")
+        file = path / FILE if path.is_dir() else path
+        return cls.of(read_record(file, (), _REMEDY), str(file))
+
+    @classmethod
+    def of(cls, record: Record, source: str) -> "Predictor":
+        if not _has_shape(record, _SHAPE):
+            raise damaged(Path(source), _REMEDY)
+        labels, recipe, check = record["labels"], record["recipe"], record["check"]
+        try:
+            template = Template(recipe["template"])
+            shots = [(e["fields"], labels.index(e["label"])) for e in recipe["examples"]]
+            day = record["model"].get("date")
+            today = day and date.fromisoformat(day)
+            inputs = [record["columns"], *check["inputs"], *(fields for fields, _ in shots)]
+            whole = (
+                all(fields.keys() == set(template.fields) for fields in inputs)
+                and np.shape(check["log_probs"]) == (len(check["inputs"]), len(labels))
+                and np.shape(check["exact"]) == np.shape(check["log_probs"])
+                and len(record["bias"]) == len(labels) > 1
+            )
+        except (TypeError, ValueError):
+            whole = False
+        if not whole:
+            raise damaged(Path(source), _REMEDY)
+        return cls(record, source, labels, np.array(record["bias"], float), template, shots, today)
+
+    def prompter(self, model: LanguageModel) -> Prompter:
+        recipe = self.record["recipe"]
+        settings = (recipe[key] for key in ("instruction", "separator", "chat"))
+        return Prompter(self.template, self.labels, *settings, literal=model.literal)  # type: ignore[misc]
+
+    def verify(self, model: LanguageModel) -> str:
+        """Refuse a prompt or a model that is not the audited one. Returns a name for the pair.
+
+        Weights are compared where both are known. The scores of a few stored inputs always are.
+        """
+        record, prompter = self.record, self.prompter(model)
+        exported = _exported(model, prompter, self.shots, record["columns"])
+        if any(exported.get(key) != record.get(key) for key in ("prompt", "messages")):
+            raise UserError(
+                f"The prompt in {self.source} is not the one that its recipe makes for this model. "
+                "What the audit measured holds for that prompt alone, so audit the new one."
+            )
+        then, now, check = record["model"], model.describe(), record["check"]
+        other = f"{model.name} is not the model that was audited, {then['name']}"
+        fix = "Pass the audited one as --model, or audit this one."
+        if "weights" in then and "weights" in now and then["weights"] != now["weights"]:
+            raise UserError(f"{other}: its weights differ. {fix}")
+        requests = [prompter.request(self.shots, fields) for fields in check["inputs"]]
+        served = isinstance(model, ServedModel)
+        found = model.score(requests, draw=None) if served else model.score(requests)  # type: ignore[call-arg]
+        old, new = torch.tensor(check["log_probs"]), found.log_probs
+        least = torch.minimum(old, new)  # An upper bound agrees with whatever lies under it.
+        gap = drift(old.where(torch.tensor(check["exact"]), least), new.where(found.exact, least))
+        rounding = _ROUNDING.get(then.get("dtype", "float32"), _HALF_ROUNDING)
+        if gap > rounding + (DRIFT + 3 * check["noise"]) * bool(served or then["server"]):
+            raise UserError(
+                f"{other}: on {len(requests)} stored inputs its scores are {gap:.2f} nats from "
+                f"the audit's. {fix}"
+            )
+        pair = json.dumps([record["recipe"], self.labels, check, now.get("weights")])
+        return hashlib.blake2b(pair.encode(), digest_size=16).hexdigest()
+
+
+def _exported(
+    model: LanguageModel, prompter: Prompter, shots: Sequence[Shot], columns: Mapping[str, str]
+) -> dict[str, Any]:
+    """The prompt is in parts, since any mark for the item's place could stand in an example."""
+    names = list(columns.values())
+
+    def parts(text: str) -> list[Any]:
+        pieces = enumerate(re.split(rf"{_SLOT}(\d+){_SLOT}", text))
+        return [{"column": names[int(p)]} if n % 2 else p for n, p in pieces if p]
+
+    slots = {field: f"{_SLOT}{number}{_SLOT}" for number, field in enumerate(columns)}
+    exported = model.export(prompter.request(shots, slots))
+    if "prompt" in exported:
+        exported["prompt"] = parts(exported["prompt"])
+    else:
+        exported["messages"][-1]["content"] = parts(exported["messages"][-1]["content"])
+    return exported
+
+
+_NUMBER = (int, float)
+_SHAPE = {
+    "model": {"name": str, "server": (str, type(None))},
+    "labels": [str],
+    "bias": [_NUMBER],
+    "recipe": {
+        "template": str,
+        "instruction": (str, type(None)),
+        "separator": str,
+        "chat": bool,
+        "examples": [{"fields": {...: str}, "label": str}],
+    },
+    "columns": {...: str},
+    "label_column": str,
+    "label_cells": {...: str},
+    "calibration": {
+        "confidence": _NUMBER,
+        "levels": [{"threshold": _NUMBER, "bound": _NUMBER}],
+        "conformity": [_NUMBER],
+    },
+    "check": {
+        "inputs": [{...: str}],
+        "log_probs": [[_NUMBER]],
+        "exact": [[bool]],
+        "noise": _NUMBER,
+    },
+}
+
+
+def _has_shape(value: Any, shape: Any) -> bool:
+    """A list stands for any number of its one shape, and so does a dict with the key `...`."""
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_has_shape(item, shape[0]) for item in value)
+    if not isinstance(shape, dict):
+        return isinstance(value, shape)
+    if not isinstance(value, Mapping):
+        return False
+    if ... in shape:
+        return _has_shape(list(value.values()), [shape[...]])
+    return all(key in value and _has_shape(value[key], inner) for key, inner in shape.items())

@@ -1,0 +1,141 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import iclscope
+from iclscope.errors import UserError
+from tests.llm.conftest import ROWS, VOCABULARY
+
+pytestmark = pytest.mark.usefixtures("_no_figures")
+
+SMALL = {"shots": 2, "sets": 2, "orders": 1}
+MANY = [row | {"text": f"{row['text']} {n}"} for n in range(3) for row in ROWS]
+NEW = [{"id": f"={n}", "text": row["text"], "risk": "mine"} for n, row in enumerate(ROWS[::5])]
+
+
+@pytest.fixture
+def audited(saved, tmp_path):
+    return iclscope.audit(MANY, saved, out=tmp_path / "audit", **SMALL)
+
+
+def read(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def joined(parts, row):
+    return "".join(part if isinstance(part, str) else row[part["column"]] for part in parts)
+
+
+@torch.no_grad()
+def as_the_file_says(stored, model, tokenizer, row, plain):
+    if "messages" in stored:
+        *turns, last = stored["messages"]
+        messages = [*turns, last | {"content": joined(last["content"], row)}]
+        options = {"add_generation_prompt": True, **stored["chat_template_kwargs"]}
+        context = tokenizer.apply_chat_template(messages, **options)["input_ids"]
+        scores = [plain(model, context, answer) for answer in stored["answer_tokens"]]
+    elif "answer_tokens" in stored:
+        context = tokenizer(joined(stored["prompt"], row), return_tensors="pt").input_ids
+        answers = stored["answer_tokens"]
+        scores = [-len(a) * model(context, labels=torch.tensor([a])).loss for a in answers]
+    else:
+        texts = [tokenizer.encode(joined(stored["prompt"], row) + a) for a in stored["answers"]]
+        scores = [plain(model, tokens[:1], tokens[1:]) for tokens in texts]
+    return (torch.tensor(scores) - torch.tensor(stored["bias"])).softmax(0)
+
+
+@pytest.mark.parametrize("kind", ["text", "chat", "encoder-decoder"])
+def test_the_exported_prompt_gives_our_answers_without_us(
+    gpt, bytewise, chatty, plain, tmp_path, kind
+):
+    model, tokenizer = gpt, bytewise if kind == "text" else chatty
+    if kind == "encoder-decoder":
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, **sizes)
+        model = transformers.T5ForConditionalGeneration(config).eval()
+    names = {"negative": "very bad", "positive": "positive"}
+    iclscope.audit(MANY, model, tokenizer=tokenizer, label_names=names, out=tmp_path, **SMALL)
+    stored = json.loads((tmp_path / "predictor.json").read_bytes())
+    assert not (tmp_path / "prompt.txt").read_text(encoding="utf-8").endswith(" ")
+    for row in iclscope.predict(tmp_path, NEW, model=model, tokenizer=tokenizer).rows:
+        expected = as_the_file_says(stored, model, tokenizer, row, plain)
+        assert [row[f"p({name})"] for name in stored["labels"]] == pytest.approx(expected, abs=1e-3)
+        assert row["prediction"] == stored["labels"][expected.argmax()]
+
+
+def test_the_audits_own_rows_get_the_accuracy_that_it_reported(audited):
+    tested = [row for row in audited.rows if row["used_to"] == "test"]
+    found = iclscope.predict(audited, [{k: row[k] for k in ("text", "label")} for row in tested])
+    assert found.summary["accuracy"] == pytest.approx(audited.summary["chosen"]["accuracy"])
+
+
+@pytest.mark.usefixtures("audited")
+def test_the_command_keeps_the_users_columns_and_order(ask, write_csv):
+    data = write_csv([*NEW, {"id": "last", "text": "", "risk": ""}])
+    summary = ask("predict", "audit", data, "--coverage", 0.8, "--out", "new.csv")
+    assert (summary["items"], summary["answered"], summary["accuracy"]) == (11, 10, None)
+    *rows, empty = read("new.csv")
+    assert [(r["id"], r["text"], r["input_risk"]) for r in rows] == [
+        (f"'{row['id']}", row["text"], "mine") for row in NEW
+    ]
+    assert (empty["prediction"], empty["unanswered"]) == ("", "no text")
+    assert all(set(json.loads(row["label_set"])) <= {"negative", "positive"} for row in rows)
+
+
+def test_a_bound_leaves_the_riskier_rows_unanswered(audited):
+    found = iclscope.predict(audited, NEW, max_error=0.05)
+    assert (found.summary["answered"], found.summary["guarantee"]["bound"]) == (0, None)
+    assert "90 answered rows" in found.summary["notes"][0]
+    middle = sorted(row["risk"] for row in found.rows)[4]
+    audited.predictor["calibration"]["levels"][0] |= {"threshold": middle, "bound": 0.04}
+    rows = iclscope.predict(audited, NEW, max_error=0.05).rows
+    assert [row["prediction"] is not None for row in rows] == [r["risk"] <= middle for r in rows]
+
+
+def test_a_stopped_prediction_resumes(audited, tmp_path, monkeypatch):
+    from iclscope.llm.local import LocalModel
+
+    monkeypatch.setattr("iclscope.auditing.predict._CHUNK", 4)
+    score, asked = LocalModel.score, []
+
+    def counting(model, requests, *advance):
+        asked.extend([len(requests)] * len(advance))
+        if asked == [4, 4] and advance:
+            raise KeyboardInterrupt
+        return score(model, requests, *advance)
+
+    iclscope.predict(audited, NEW, out=tmp_path / "whole.csv")
+    monkeypatch.setattr(LocalModel, "score", counting)
+    with pytest.raises(KeyboardInterrupt):
+        iclscope.predict(audited, NEW, out=tmp_path / "parts.csv")
+    assert not (tmp_path / "parts.csv").exists()
+    asked.append(0)
+    iclscope.predict(audited, NEW, out=tmp_path / "parts.csv")
+    assert asked == [4, 4, 0, 4, 2]
+    assert read(tmp_path / "parts.csv") == read(tmp_path / "whole.csv")
+
+
+def test_another_model_or_prompt_is_refused(audited, build, bytewise):
+    other = build()
+    other.transformer.h[0].mlp.c_fc.weight.data[0, 0] += 0.01
+    with pytest.raises(UserError, match="its weights differ"):
+        iclscope.predict(audited, NEW, model=other, tokenizer=bytewise)
+    audited.predictor["recipe"]["instruction"] = "Be fair."
+    with pytest.raises(UserError, match="audit the new one"):
+        iclscope.predict(audited, NEW)
+
+
+@pytest.mark.usefixtures("audited")
+def test_a_mistake_gets_one_message(refusal, write_csv):
+    data = write_csv(NEW)
+    assert "write over" in refusal("predict", "audit", data, "--out", data)
+    assert "between 0 and 1" in refusal("predict", "audit", data, "--max-error", 5)
+    assert "does not exist" in refusal("predict", "missing", data)
+    assert "--text-column" in refusal("predict", "audit", write_csv([{"id": 1, "body": "a"}]))
+    Path("audit/predictor.json").write_text('{"format_version": 2, "labels": []}')
+    assert "damaged" in refusal("predict", "audit", data)
