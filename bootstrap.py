@@ -127,10 +127,11 @@ def extra_for(arguments):
     for backend in ("ray", "slurm"):
         if f"--on {backend}" in " ".join(arguments).lower().replace("=", " "):
             return backend
-    lambada = arguments[0] == "reproduce" and "lambada" in map(str.lower, arguments)
+    pretrained = {"lambada", "bayes-language-models"} & set(map(str.lower, arguments))
     if any(word.partition("=")[0] == "--server" for word in arguments):
         return "server"
-    return "llm" if arguments[0] in ("audit", "predict") or lambada else ""
+    on_draws = arguments[0] == "bayes" and any(word.startswith("--model") for word in arguments)
+    return "llm" if arguments[0] in ("audit", "predict") or on_draws or pretrained else ""
 
 
 def set_up(extra):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from iclscope.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from iclscope.api.bayes import Diagnosis, bayes, task_uncertainty
     from iclscope.api.runs import Run, compare, load_model, load_readings, load_run, run
     from iclscope.auditing.audit import Audit, audit
     from iclscope.auditing.predict import Predictions, predict
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "IVON",
     "Audit",
+    "Diagnosis",
     "Ensemble",
     "LastLayerLaplace",
     "Layout",
@@ -31,6 +33,7 @@ __all__ = [
     "Run",
     "Uncertainty",
     "audit",
+    "bayes",
     "compare",
     "decompose",
     "evaluate",
@@ -40,11 +43,13 @@ __all__ = [
     "make_task",
     "predict",
     "run",
+    "task_uncertainty",
 ]
 
 # Imported on first use, so that the command line starts without PyTorch.
 _HOMES = {
     "Audit": "auditing.audit",
+    "Diagnosis": "api.bayes",
     "Ensemble": "posteriors.ensemble",
     "IVON": "posteriors.ivon",
     "LastLayerLaplace": "posteriors.laplace",
@@ -55,6 +60,7 @@ _HOMES = {
     "Run": "api.runs",
     "Uncertainty": "uncertainty",
     "audit": "auditing.audit",
+    "bayes": "api.bayes",
     "compare": "api.runs",
     "decompose": "uncertainty",
     "evaluate": "evaluation.predictors",
@@ -64,6 +70,7 @@ _HOMES = {
     "make_task": "tasks",
     "predict": "auditing.predict",
     "run": "api.runs",
+    "task_uncertainty": "api.bayes",
 }
 
 

@@ -1,9 +1,13 @@
-"""95% intervals."""
+"""95% intervals, and the verdict that they give on a claim."""
+
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 Z = 1.96
+
+Verdict = Literal["holds", "does not hold", "inconclusive"]
 
 
 def wilson(share: ArrayLike, count: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -37,3 +41,10 @@ def quantiles(values: ArrayLike) -> tuple[float, float]:
 def spread(values: ArrayLike) -> np.ndarray:
     """The 2.5% quantile, the median and the 97.5% quantile, along the first axis."""
     return np.quantile(np.asarray(values, float), [0.025, 0.5, 0.975], axis=0)
+
+
+def judge(*intervals: tuple[float, float]) -> Verdict:
+    """The verdict on a claim that some quantities are all positive, from an interval for each."""
+    if all(low > 0 for low, _ in intervals):
+        return "holds"
+    return "does not hold" if any(high <= 0 for _, high in intervals) else "inconclusive"

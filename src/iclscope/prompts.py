@@ -1,6 +1,6 @@
 """What tasks, models and readings agree on: prompts, their layout, and predictors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -88,3 +88,17 @@ class Query(NamedTuple):
 
     tokens: Tokens
     query_only: bool
+
+
+class Script(NamedTuple):
+    """Prompts with more examples before their query, whose answers are still to be drawn.
+
+    Each of `blanks` is a token whose last field takes the answer predicted at the token before it.
+    The first `shared` tokens are those of the original prompt. With `revisit` the query is not
+    written again: it is the prompt's last token, and is asked wherever that token last recurs.
+    """
+
+    tokens: Tokens
+    blanks: Sequence[int]
+    shared: int
+    revisit: bool = False

@@ -8,10 +8,10 @@ import hashlib
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, make_dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
@@ -21,7 +21,7 @@ from typing import Any, Literal, get_args, get_origin
 from iclscope.errors import UserError, suggestion
 from iclscope.settings import verbatim
 
-Role = Literal["task", "model"]
+Role = Literal["task", "model", "learner"]
 Code = str | type  # A class, or its name.
 
 KEYS: dict[Role, str] = {"task": "task.family", "model": "model.kind"}  # Those that name one.
@@ -73,23 +73,8 @@ def find_source(code: Code, role: Role) -> Source:
         file = getattr(sys.modules.get(code.__module__), "__file__", None)
         path = Path(file or code.__module__)
         return Source(role, f"{path.resolve() if file else path}:{code.__name__}", code, path, None)
-    place, wanted = code.rpartition(":")[0].strip(), class_name(code)
-    is_module = not place.endswith(".py") and all(map(str.isidentifier, place.split(".")))
-    if not (wanted.isidentifier() and (is_module or place.endswith(".py"))):
-        raise UserError(
-            f"{role}={code} does not name a class. Write it like "
-            f"{role}=my_module:My{role.title()} or {role}=path/to/file.py:My{role.title()}."
-        )
-    path = Path(f"{place.replace('.', '/')}.py" if is_module else place).expanduser().resolve()
-    if path.is_file():
-        place, module = str(path), _run_file(path, path.read_bytes(), role)
-    elif is_module:
-        module = _import_installed(place, path, role)
-        if not getattr(module, "__file__", None):
-            raise UserError(f"{place} is not a Python file. Name the module that has the class.")
-        path = Path(str(module.__file__))
-    else:
-        raise UserError(f"{path} does not exist. Check the path in {role}={code}.")
+    module, place, path = _find_module(code, role)
+    wanted = class_name(code)
     kind, method = getattr(module, wanted, None), _METHODS[role]
     if not isinstance(kind, type):
         others = [n for n, k in vars(module).items() if isinstance(k, type) and hasattr(k, method)]
@@ -97,6 +82,15 @@ def find_source(code: Code, role: Role) -> Source:
         raise UserError(f"{path} has no class {wanted}. {hint}")
     text = path.read_bytes().replace(b"\r\n", b"\n")
     return Source(role, f"{place}:{wanted}", kind, path, hashlib.sha256(text).hexdigest())
+
+
+def find_learner(code: str) -> tuple[Any, Callable[[], AbstractContextManager[None]]]:
+    """The function or estimator `file.py:name`, and what blames it for its errors."""
+    module, _, path = _find_module(code, "learner")
+    if (learner := getattr(module, name := class_name(code), None)) is None:
+        others = [own for own, value in vars(module).items() if isinstance(value, FunctionType)]
+        raise UserError(f"{path} has no {name}. {suggestion(name, others or ['a function'])}")
+    return learner, partial(_blamed_on, path, "learner")
 
 
 def arguments_of(source: Source) -> list[inspect.Parameter]:
@@ -131,6 +125,28 @@ def config_class(source: Source, fields: list[tuple[str, Any, Any]]) -> type:
     named = (KEYS[source.role].partition(".")[2], str, verbatim(source.name))
     namespace = {"__source__": source}
     return make_dataclass(source.kind.__name__, [named, *fields], frozen=True, namespace=namespace)
+
+
+def _find_module(code: str, role: Role) -> tuple[ModuleType, str, Path]:
+    """With the name that finds it again, and its file."""
+    place, wanted = code.rpartition(":")[0].strip(), class_name(code)
+    is_module = not place.endswith(".py") and all(map(str.isidentifier, place.split(".")))
+    if not (wanted.isidentifier() and (is_module or place.endswith(".py"))):
+        raise UserError(
+            f"{role}={code} does not name a class. Write it like "
+            f"{role}=my_module:My{role.title()} or {role}=path/to/file.py:My{role.title()}."
+        )
+    path = Path(f"{place.replace('.', '/')}.py" if is_module else place).expanduser().resolve()
+    if path.is_file():
+        place, module = str(path), _run_file(path, path.read_bytes(), role)
+    elif is_module:
+        module = _import_installed(place, path, role)
+        if not getattr(module, "__file__", None):
+            raise UserError(f"{place} is not a Python file. Name the module that has the class.")
+        path = Path(str(module.__file__))
+    else:
+        raise UserError(f"{path} does not exist. Check the path in {role}={code}.")
+    return module, place, path
 
 
 def _is_plain(kind: Any) -> bool:

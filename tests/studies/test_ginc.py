@@ -8,9 +8,9 @@ import pytest
 import torch
 from scipy import stats
 
-from iclscope.intervals import student
+from iclscope.intervals import judge, student
 from iclscope.studies import training
-from iclscope.studies.base import Request, judge
+from iclscope.studies.base import Request
 from iclscope.studies.catalogue import STUDIES
 from iclscope.studies.ginc import depth, order
 from iclscope.tasks.hmm.prompting import FewShot

@@ -68,7 +68,7 @@ def run(
             check_same_run(config, folder, may_extend=True)
             say(OWN_SETTINGS.format(path=folder.path))
         with folder.lock(), LiveProgress(folder.path) as bar:
-            train(config, folder, bar if progress else None, group, request.origin)
+            train(config, folder, bar if progress else None, group, request.origin, reported=True)
             result._draw()
     return result
 
@@ -104,6 +104,7 @@ class Run:
             found = finding(results)
         return {
             **results.summary,
+            "task_uncertainty": results.task_uncertainty,
             "finding": str(found),
             "caveats": found.caveats,
             "dir": str(self.path),

@@ -10,6 +10,7 @@ import typer
 import iclscope
 from iclscope.cli import oracle, theory
 from iclscope.cli.audit import audit
+from iclscope.cli.bayes import bayes
 from iclscope.cli.export import export
 from iclscope.cli.predict import predict
 from iclscope.cli.reproduce import reproduce
@@ -44,6 +45,7 @@ def _options(
 app.command()(run)
 app.command()(show)
 app.command()(probe)
+app.command()(bayes)
 app.command()(sweep)
 app.command()(audit)
 app.command()(predict)

@@ -66,7 +66,7 @@ def evaluate(
 
 def _predict(predictor: Callable[[Tensor], Any], layout: Layout, query: Query) -> Prediction:
     tokens, is_model = query.tokens.clone(), isinstance(predictor, nn.Module)
-    own = getattr(predictor, "layout", layout)
+    own = getattr(predictor, "layout", layout) if is_model else layout
     if isinstance(own, Layout) and not own._covers(layout):
         raise UserError(f"The model was built for {own}, and the task has {layout}. Pass its own.")
     with evaluating(predictor) if is_model else nullcontext():  # type: ignore[arg-type]

@@ -57,7 +57,7 @@ class Scorer:
         self._budget = _CPU_TOKENS if small else _MAX_TOKENS
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._arguments = inspect.signature(base.forward).parameters
-        self._cache_name = "cache" if "cache" in self._arguments else "past_key_values"
+        self.cache_name = "cache" if "cache" in self._arguments else "past_key_values"
         self._prefix: tuple[Tokens, Any] = ((), None)
         self._checked = 0
         # These adapters act on the prompt as a whole, so it cannot be fed in parts.
@@ -170,7 +170,7 @@ class Scorer:
         rows, width = layout.inputs["input_ids"].shape
         inputs: dict[str, Any] = {**layout.inputs, "use_cache": skip > 0}
         if skip:
-            inputs[self._cache_name] = self._cache_of(batch[0].context[:skip], rows)
+            inputs[self.cache_name] = self._cache_of(batch[0].context[:skip], rows)
         return inputs, layout.places - torch.tensor([0, width])
 
     def _cache_of(self, prefix: Tokens, rows: int) -> Any:
@@ -178,7 +178,7 @@ class Scorer:
         if prefix != self._prefix[0]:
             self._prefix = ((), None)  # Freed before the next is made.
             inputs = {"input_ids": torch.tensor([prefix]), "use_cache": True}
-            cache = getattr(self._forward(inputs, lambda x: x[:, -1:])[0], self._cache_name)
+            cache = getattr(self._forward(inputs, lambda x: x[:, -1:])[0], self.cache_name)
             if not {type(layer).__name__ for layer in cache.layers} <= _ATTENTION_CACHES:
                 raise NotImplementedError("Only a cache of keys and values can be shared.")
             self._prefix = (prefix, cache)

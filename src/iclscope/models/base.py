@@ -17,6 +17,7 @@ class SequenceModel(nn.Module):
 
     embedding: Embedding | Projection
     blocks: nn.Module
+    variance_share = 0.0  # Scales the gradient that the variance's loss sends into the features.
 
     def __init__(self, config: ModelConfig, layout: Layout) -> None:
         super().__init__()
@@ -27,11 +28,14 @@ class SequenceModel(nn.Module):
         self, tokens: Tokens, query_only: bool = False
     ) -> Float[Tensor, "batch answers classes"]:
         """With `query_only`, the one answer is the last."""
-        features = self.features(tokens, query_only)
+        return self.outputs(self.features(tokens, query_only))
+
+    def outputs(self, features: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch classes"]:
         if not self.layout.real:
             return self.head(features)
-        # The variance only watches the features, so the mean learns as under squared error alone.
-        return torch.cat([self.head(features), self.spread(features.detach())], -1)
+        watched, share = features.detach(), self.variance_share
+        watched = watched + share * (features - watched) if share else watched
+        return torch.cat([self.head(features), self.spread(watched)], -1)
 
     def features(
         self, tokens: Tokens, query_only: bool = False

@@ -22,9 +22,9 @@ class Projection(nn.Module):
         self.fields = nn.Parameter(torch.empty(layout.fields, width))
         self.positions = nn.Parameter(torch.empty(layout.length, width)) if positions else None
 
-    def forward(self, tokens: Tokens) -> Stream:
+    def forward(self, tokens: Tokens, start: int = 0) -> Stream:
         x = (tokens @ self.fields).to(self.fields.dtype)
-        return x if self.positions is None else x + self.positions[: x.shape[1]]
+        return x if self.positions is None else x + self.positions[start : start + x.shape[1]]
 
 
 class Embedding(nn.Module):
@@ -47,7 +47,7 @@ class Embedding(nn.Module):
     def table(self) -> Float[Tensor, "rows width"]:
         return self.answers if self.others is None else torch.cat([self.answers, self.others])
 
-    def forward(self, tokens: Tokens) -> Stream:
+    def forward(self, tokens: Tokens, start: int = 0) -> Stream:
         table = self.table()
         if self.layout.fields == 1:
             x = F.embedding(tokens[..., 0], table)
@@ -58,4 +58,4 @@ class Embedding(nn.Module):
             rows = tokens + starts * self.layout.vocabulary
             hot = table.new_zeros(*tokens.shape[:2], len(table)).scatter_(-1, rows, 1.0)
             x = (hot @ table).to(table.dtype)
-        return x if self.positions is None else x + self.positions[: x.shape[1]]
+        return x if self.positions is None else x + self.positions[start : start + x.shape[1]]

@@ -28,3 +28,11 @@ class LSTM(SequenceModel):
         with torch.autocast(x.device.type, enabled=False):
             x, _ = self.blocks(x)
         return self.norm(x[:, -1:] if query_only else x[:, self.layout.answers])
+
+    def advance(
+        self, tokens: Tokens, state: list[Tensor] | None
+    ) -> tuple[Float[Tensor, "batch classes"], list[Tensor]]:
+        """Read on from `state`, the hidden and the cell state. The last token's outputs."""
+        before = tuple(part.transpose(0, 1).contiguous() for part in state) if state else None
+        x, after = self.blocks(self.embedding(tokens) * self.config.width**0.5, before)
+        return self.outputs(self.norm(x[:, -1])), [part.transpose(0, 1) for part in after]

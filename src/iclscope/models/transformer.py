@@ -63,9 +63,26 @@ class Transformer(SequenceModel):
             x = block(x, turns, _ALL, kernel=recording)
         return torch.stack(patterns)
 
-    def _turns(self, x: Stream) -> Turns | None:
-        rotary = self.config.positions == "rotary"
-        return rotations(x.shape[1], self.config.head_width, x.device) if rotary else None
+    def advance(
+        self, tokens: Tokens, state: list[Tensor] | None
+    ) -> tuple[Float[Tensor, "batch classes"], list[Tensor]]:
+        """Read on from `state`, which is each layer's keys and values. The last token's outputs."""
+        start, earlier, kept = state[0].shape[1] if state else 0, iter(state or ()), []
+
+        def caching(q: Queries, k: Keys, v: Keys, keep: slice) -> Queries:
+            kept.extend(torch.cat([next(earlier), new], 1) if state else new for new in (k, v))
+            return attend(q, kept[-2], kept[-1], slice(start, None))
+
+        x = self.embedding(tokens, start)
+        turns = self._turns(x, start)
+        for block in self.blocks:
+            x = block(x, turns, _ALL, kernel=caching)
+        return self.outputs(self.norm(x[:, -1])), kept
+
+    def _turns(self, x: Stream, start: int = 0) -> Turns | None:
+        if self.config.positions != "rotary":
+            return None
+        return rotations(start + x.shape[1], self.config.head_width, x.device)[start:]
 
     def _lookup(self, tokens: Tokens) -> Lookup | None:
         """Where the first block's input is rows of a small table, it can project just the table."""

@@ -17,6 +17,7 @@ train:
   batch_size: 64
   warmup: 100
   final_rate: 0.03
+  variance_gradient: 30
 muon:
   lr: 0.01
   weight_decay: 0.1
@@ -32,6 +33,7 @@ when:
   posterior=ivon:
     train:
       optimizer: ivon
+      variance_gradient: 0
     ivon:
       lr: 0.03
       ess: 2e7

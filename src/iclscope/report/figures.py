@@ -40,6 +40,7 @@ PHASE_COLOURS = {
 }
 _HELD_OUT, _SEEN, _SUBSET = BLUE, GREY, SKY
 _REFERENCES = {"memorising": (RED, (0, (1.5, 1.5))), "generalising": (GREEN, (0, (5, 2)))}
+_UNLABELLED = ("doubt", "shift", "task_epistemic", "epistemic", "aleatoric")
 _EVENTS = {"eu_peak": "EU peak", "eu_collapse": "EU collapse", "accuracy_90": "accuracy 0.90"}
 
 
@@ -60,7 +61,7 @@ def figures_of(run: Results) -> dict[str, Callable[[], Figure]]:
 def trajectory(run: Results) -> Figure:
     """The score if there are labels, and the uncertainty, on held-out and on training prompts."""
     task, labels = run.setup["task"], terms_of(run).labels
-    metrics = [m for m in (run.score, "doubt", "shift", "epistemic", "aleatoric") if run.has(m)]
+    metrics = [m for m in (run.score, *_UNLABELLED) if run.has(m)]
     heights = [0.5] * run.has("phase") + [3] * (len(metrics) - 1) + [2]
     figure = Figure(figsize=(WIDTH, min(6.4, 0.65 * sum(heights))))
     every = figure.subplots(len(heights), 1, sharex=True, height_ratios=heights)
@@ -244,8 +245,9 @@ def _metric_axis(panel: Axes, metric: str, labels: dict[str, str]) -> None:
 
 
 def _reference_style(run: Results, name: str) -> dict[str, Any]:
-    colour, dashes = _REFERENCES.get(name, ("#000000", "-."))
-    label = run.setup["task"]["titles"].get(name, f"exact {name} predictor")
+    others = [own for own in run.setup["task"]["references"] if own not in _REFERENCES]
+    colour, dashes = _REFERENCES.get(name) or (("#000000", PINK)[others.index(name) % 2], "-.")
+    label = run.setup["task"]["titles"].get(name, f"exact {name.replace('_', ' ')} predictor")
     return {"color": colour, "linestyle": dashes, "linewidth": 1.2, "label": label}
 
 

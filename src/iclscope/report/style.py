@@ -42,6 +42,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
+    "axes.axisbelow": True,
     "grid.color": "#ebebeb",
     "lines.linewidth": 1.5,
     "legend.frameon": False,

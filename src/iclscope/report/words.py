@@ -48,6 +48,7 @@ class Terms:
             "divergence": f"{self.symbol} from the exact",
         }
         plain = {"accuracy": "Accuracy", "doubt": "Doubt", "shift": "Feature shift"}
+        plain["task_epistemic"] = "Task EU"
         return plain | {name: label + self.unit for name, label in measured.items()}
 
     def divergence(self, predictor: str) -> str:
@@ -55,7 +56,7 @@ class Terms:
         return f"{self.prefix}_{predictor}"
 
     def title(self, predictor: str) -> str:
-        return self.titles.get(predictor, f"the {predictor} predictor")
+        return self.titles.get(predictor, f"the {predictor.replace('_', ' ')} predictor")
 
 
 _CLASSES = Terms(
@@ -78,7 +79,7 @@ _NUMBERS = Terms(
     distance="distance Δ",
     definition="the mean squared difference Δ between the model's predictions and each one's",
     training="The mean is trained by squared error. A second read-out learns the variance, and "
-    "sends no gradient into the rest of the model.",
+    "shapes the rest of the model only if train.variance_gradient is above 0.",
 )
 TERMS = {"categorical": _CLASSES, "bernoulli": _CLASSES, "gaussian": _NUMBERS}
 

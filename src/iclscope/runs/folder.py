@@ -34,6 +34,7 @@ class Results:
     summary: dict[str, Any]
     rows: list[Row]
     probes: dict[str, dict[str, Any]]
+    task_uncertainty: dict[str, Any] | None = None
 
     @property
     def last(self) -> Row:
@@ -73,6 +74,7 @@ class RunFolder:
         self._metrics = path / "metrics.jsonl"
         self._summary = path / "summary.json"
         self._probes = path / "probes"
+        self._rollouts = path / "task_uncertainty.json"
         self._written: tuple[Sequence[Row], int, int] = (), 0, 0  # Rows, their number and bytes.
         self._discard = f"Delete any copy that is there. {self.rebuild}"
 
@@ -107,7 +109,7 @@ class RunFolder:
 
     def refuse_newer(self) -> None:
         """Before going on with a run. A record that is only damaged will be written again."""
-        for path in (self._setup, self._summary, *self._probes.glob("[!.]*.json")):
+        for path in (self._setup, self._summary, self._rollouts, *self._probes.glob("[!.]*.json")):
             try:
                 formats.read_record(path, (), "")
             except formats.NewerFormatError:
@@ -170,6 +172,18 @@ class RunFolder:
         self.check_in_place()
         formats.write_record(self._probes / f"{probe['probe']}.json", probe)
 
+    def task_uncertainty(self, step: int) -> dict[str, Any] | None:
+        """None unless a table of that step can be read. The next `run` then measures it again."""
+        try:
+            table = formats.read_record(self._rollouts, ("step", "rows"), "")
+        except UserError:
+            return None
+        return table if table["step"] == step else None
+
+    def write_task_uncertainty(self, table: Mapping[str, Any]) -> None:
+        self.check_in_place()
+        formats.write_record(self._rollouts, table)
+
     def read(self) -> Results:
         """Safe while the run is being written: rows that are ahead of the summary are left out."""
         with as_written([self]):
@@ -201,7 +215,8 @@ class RunFolder:
         step = summary["planned_steps"]
         probes = {kind: probe for kind, probe in probes.items() if probe.get("step", step) == step}
         complete_setup(setup := self.read_setup(), config)
-        return Results(self._root.resolve().name, config, setup, summary, rows, probes)
+        name, rolled = self._root.resolve().name, self.task_uncertainty(step)
+        return Results(name, config, setup, summary, rows, probes, rolled)
 
 
 @contextmanager

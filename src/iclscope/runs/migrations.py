@@ -3,7 +3,7 @@
 from typing import Any
 
 # The recipes that once went by another's name. A folder of format 1 may have come from either.
-FORMERLY = {"grok": "grok-short"}
+FORMERLY = {"grok": "grok-short", "regression": "regression-mean"}
 
 _MODULAR = {"memorising": "Bayesian over the seen tasks", "generalising": "Bayesian over all tasks"}
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from matplotlib.figure import Figure
 
+from iclscope.intervals import Verdict
 from iclscope.sweeps.placement import Placement
 
 Scale = Literal["laptop", "paper"]
-Verdict = Literal["holds", "does not hold", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,3 @@ class Outcome:
     caption: str
     rows: Sequence[Mapping[str, Any]]
     departures: Sequence[str]
-
-
-def judge(*intervals: tuple[float, float]) -> Verdict:
-    """The verdict on a claim that some quantities are all positive, from an interval for each."""
-    if all(low > 0 for low, _ in intervals):
-        return "holds"
-    return "does not hold" if any(high <= 0 for _, high in intervals) else "inconclusive"

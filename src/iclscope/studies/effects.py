@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from iclscope.evaluation.metrics import rank_correlation
-from iclscope.intervals import quantiles, student
-from iclscope.studies.base import Claim, Verdict, judge
+from iclscope.intervals import Verdict, judge, quantiles, student
+from iclscope.studies.base import Claim
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from iclscope.auditing.progress import Tally, in_lines
 from iclscope.errors import UserError
 from iclscope.files.grid import Wanted
 from iclscope.files.tables import read_table
-from iclscope.intervals import wilson
+from iclscope.intervals import judge, wilson
 from iclscope.llm import interface
 from iclscope.llm.access import Access
 from iclscope.llm.tokens import Encoder, Query
 from iclscope.report.audit.advice import points
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
-from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.base import Claim, Outcome, Request
 
 SHORT, LONG = range(200, 301), range(500, 601)  # Characters in a passage.
 ZERO, FIVE, LONGER, TWICE, TEN = (

@@ -131,9 +131,8 @@ def _finish(job: Job, say: Say) -> None:
             with folder.lock():
                 if not job.finished_run():
                     folder.report.unlink(missing_ok=True)  # `show` may have drawn it mid-run.
-                    train(
-                        job.config, folder, _Progress(job, say) if long else None, origin=job.origin
-                    )
+                    progress = _Progress(job, say) if long else None
+                    train(job.config, folder, progress, origin=job.origin, reported=job.report)
                     _draw(job, folder)
             return
         except BusyError:

@@ -7,6 +7,7 @@ from iclscope import settings
 from iclscope.errors import UserError, suggestion
 from iclscope.tasks.base import Task
 from iclscope.tasks.custom.task import CustomTask, custom_config
+from iclscope.tasks.dirichlet import MarkovConfig, MarkovTask, UrnConfig, UrnTask
 from iclscope.tasks.hmm.config import HMMConfig
 from iclscope.tasks.hmm.task import HMMTask
 from iclscope.tasks.modular.config import ModularConfig
@@ -27,6 +28,8 @@ FAMILIES = {
     "modular": Family(ModularConfig, ModularTask),
     "hmm": Family(HMMConfig, HMMTask),
     "regression": Family(RegressionConfig, RegressionTask),
+    "urn": Family(UrnConfig, UrnTask),
+    "markov": Family(MarkovConfig, MarkovTask),
 }
 
 

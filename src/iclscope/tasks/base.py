@@ -3,16 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from iclscope.errors import UserError, suggestion
-from iclscope.prompts import Condition, Layout, Predictor, Prompts, Tokens
+from iclscope.prompts import Condition, Layout, Predictor, Prompts, Script, Tokens
 from iclscope.seeds import stream
 from iclscope.uncertainty import Variance
+
+
+class OpaquePromptsError(UserError):
+    """A task does not say how its prompts are made of examples, so none can be added or moved."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,10 @@ class Task(ABC):
     probes: Mapping[str, Probe]
     seed: int
     reading_size = 1024
+    # Whether each answer is the next query, as in a walk. Such a prompt has answers and no inputs.
+    walks = False
+    fewest = 0  # Examples that make a prompt with a query.
+    untestable: Mapping[str, str] = {}  # Claims of `iclscope bayes` that do not apply, and why.
 
     @property
     def splits(self) -> Mapping[str, str]:
@@ -114,7 +122,54 @@ class Task(ABC):
         """The exact predictors by name. Each maps tokens to what a model gives at every answer:
         log-probabilities, or a mean and a log-variance."""
         condition = self.condition(self.description.held_out, 2, stream(self.seed, "exact"))
-        return {name: partial(_as_model, f) for name, f in condition.references.items()}
+        return {name: Exact(f, self.layout) for name, f in condition.references.items()}
+
+    @property
+    def bayesian(self) -> str | None:
+        """The name of the exact predictor that is right for held-out prompts, if there is one."""
+        return next((name for name in ("generalising", "memorising") if name in self.exact), None)
+
+    def uncertainty(self, tokens: Tokens) -> Tensor | None:
+        """That predictor's uncertainty about the task at each query, where it has a closed form:
+        the mutual information of answer and task, or the variance of the answer's mean."""
+        return None
+
+    @abstractmethod
+    def examples(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """A batch of n + 1 inputs, of which the last is the query, and of n answers."""
+
+    def write(self, inputs: Tensor, answers: Tensor) -> Tokens:
+        """The inverse of `examples`."""
+        return self._encode(inputs, answers)
+
+    def reorder(
+        self, inputs: Tensor, answers: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """The same evidence in another order, before the same query."""
+        order = torch.rand(answers.shape, generator=generator).argsort(1)
+        rows = torch.arange(len(order))[:, None]
+        return torch.cat([inputs[rows, order], inputs[:, -1:]], 1), answers[rows, order]
+
+    def fresh_inputs(self, size: int, count: int, generator: torch.Generator) -> Tensor:
+        """`count` for each of `size` prompts, drawn as in training."""
+        parts = [self.examples(self.batch(size, generator).tokens)[0]]
+        while len(parts) * parts[0].shape[1] < count:
+            parts.append(self.examples(self.batch(size, generator).tokens)[0])
+        return torch.cat(parts, 1)[:, :count]
+
+    def script(self, tokens: Tokens, horizon: int, generator: torch.Generator) -> Script:
+        """The prompts with room for `horizon` more examples."""
+        inputs, answers = self.examples(tokens)
+        fresh = self.fresh_inputs(len(tokens), horizon, generator)
+        inputs = torch.cat([inputs[:, :-1], fresh, inputs[:, -1:]], 1)
+        whole = self.write(inputs, torch.nn.functional.pad(answers, (0, horizon)))
+        asked = range(whole.shape[1])[self.layout.answers][-horizon - 1 : -1]
+        shared = asked[0] - self.layout.first_answer
+        return Script(whole, [place + 1 for place in asked], shared, self.walks)
+
+    def room(self, tokens: Tokens, window: int) -> int:
+        """How many more examples fit in `window` tokens."""
+        return (window - tokens.shape[1]) // self.layout.answer_stride
 
     def check_split(self, split: str) -> None:
         if split not in self.splits:
@@ -152,14 +207,26 @@ class Curriculum(Protocol):
         ...
 
 
+def without_inputs(answers: Tensor) -> tuple[Tensor, Tensor]:
+    """What `Task.examples` gives for a prompt that is only a sequence of answers."""
+    return answers.new_zeros(len(answers), answers.shape[1] + 1, 0), answers
+
+
 def check_symbols(below: int, **parts: Tensor) -> None:
     for name, part in parts.items():
         if part.is_floating_point() or ((part < 0) | (part >= below)).any():
             raise UserError(f"The {name} are not all whole numbers from 0 to {below - 1}.")
 
 
-def _as_model(predictor: Any, tokens: Tensor) -> Tensor:
-    answer = predictor(torch.atleast_3d(tokens))
-    if isinstance(answer, Variance):
-        return torch.stack([answer.mean, answer.total.log()], -1)
-    return answer
+@dataclass(frozen=True)
+class Exact:
+    """An exact predictor that takes and gives what a model does."""
+
+    predictor: Any
+    layout: Layout
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        answer = self.predictor(torch.atleast_3d(tokens))
+        if isinstance(answer, Variance):
+            return torch.stack([answer.mean, answer.total.log()], -1)
+        return answer

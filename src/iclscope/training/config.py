@@ -29,6 +29,7 @@ class TrainConfig:
     clip: float | None = bounded(1.0, above=0)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: Literal["none", "attention", "model"] = "attention"
+    variance_gradient: float = bounded(0.0, at_least=0, at_most=1000)
     start_from: str | None = file_path()
     start_step: int | None = bounded(None, at_least=0)
 
@@ -64,6 +65,8 @@ class ReadingsConfig:
     every: int = bounded(100, at_least=1)
     prompts: int = bounded(1024, at_least=2, at_most=65_536)
     keep_mb: float = bounded(512.0, at_least=0)
+    rollouts: int = bounded(32, at_least=2, at_most=4096)
+    task_uncertainty: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from iclscope.errors import NonFiniteError, UserError
 from iclscope.evaluation.history import History
+from iclscope.evaluation.rollouts import capacity
 from iclscope.hardware import choose_hardware, versions
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
@@ -17,7 +18,7 @@ from iclscope.runs.folder import RunFolder
 from iclscope.runs.formats import Row
 from iclscope.runs.weights import WeightKeeper, stored_weights
 from iclscope.seeds import stream
-from iclscope.tasks.base import Task
+from iclscope.tasks.base import OpaquePromptsError, Task
 from iclscope.training.config import RunConfig, build_task
 from iclscope.training.costs import Costs, measure_costs
 from iclscope.training.distributed import SINGLE, ProcessGroup
@@ -45,6 +46,8 @@ def check_runnable(config: RunConfig, folder: RunFolder | None = None) -> Task:
     task, hardware = build_task(config), choose_hardware(config.device, "float32")
     check_memory(config, task, hardware)
     task.check()
+    if config.readings.task_uncertainty:
+        capacity(task)  # It refuses prompts that cannot be rolled out.
     if source_of(config.model):
         with hardware.in_use(strict=False):
             check_backbone(config.model, task.layout.length, hardware.device)
@@ -60,10 +63,12 @@ def train(
     callback: Callback | None = None,
     group: ProcessGroup = SINGLE,
     origin: Mapping[str, Any] | None = None,
+    reported: bool = False,
 ) -> None:
     """Train, measure and probe, from wherever the folder left off. The caller holds its lock.
 
-    `origin` says how the run was asked for, so that the same request can find it again.
+    `origin` says how the run was asked for, so that the same request can find it again. A run that
+    is to be `reported` also measures its uncertainty about the task.
     """
     steps, begun = config.train.steps, folder.config_file.exists()
     extended = check_same_run(config, folder, may_extend=True) if begun else None
@@ -92,6 +97,12 @@ def train(
         for kind in trainer.task.probes:
             if not folder.has_probe(kind, steps):
                 folder.write_probe({**trainer.probe(kind), "step": steps})
+        if reported and not folder.task_uncertainty(steps):
+            try:
+                table = trainer.task_uncertainty()
+            except OpaquePromptsError as error:
+                table = {"rows": [], "reason": str(error)}
+            folder.write_task_uncertainty({**table, "step": steps})
 
 
 def _take_steps(

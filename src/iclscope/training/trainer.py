@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from iclscope.calls.isolation import evaluating
 from iclscope.errors import UserError
+from iclscope.evaluation import rollouts
 from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
-from iclscope.evaluation.metrics import Prediction
+from iclscope.evaluation.metrics import Prediction, mean
 from iclscope.hardware import Hardware, choose_hardware
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
@@ -31,6 +32,8 @@ from iclscope.training.distributed import SINGLE, ProcessGroup
 from iclscope.training.optimizers import build_optimizers, rate_factor
 from iclscope.user_code import source_of
 
+_ROLLED_PROMPTS = 64
+
 
 class Member:
     """One model in training. `seed` fixes its initial weights, its batches and its dropout."""
@@ -38,7 +41,7 @@ class Member:
     def __init__(self, config: RunConfig, task: Task, hardware: Hardware, seed: int) -> None:
         self._config, self._task, self._seed = config, task, seed
         self.model = build_model(config.model, task.layout, stream(seed, "weights"))
-        self.model.to(hardware.device)
+        self.model.to(hardware.device).variance_share = config.train.variance_gradient
         self.hardware = install_attention(self.model, hardware)
         self._forward: Predictor = self.model
         if config.train.compile == "model":
@@ -148,12 +151,28 @@ class Trainer:
         """A row for each split, at the present weights."""
         with seeded_globals(self.config.seed, self.hardware.device):
             splits = self.evaluator.read(self.cases.splits, self._training_prompts)
+            if self.config.readings.task_uncertainty:
+                held_out = splits[self.task.description.held_out]
+                held_out["task_epistemic"] = self._rolled_out(rollouts.capacity(self.task) // 2)
         return [{"step": step, "split": split, **metrics} for split, metrics in splits.items()]
 
     def probe(self, kind: str, values: Any = None, split: str | None = None) -> dict[str, Any]:
         with seeded_globals(self.config.seed, self.hardware.device):
             self.fit()
             return self.cases.probe(self.evaluator, kind, values, split)
+
+    def task_uncertainty(self) -> dict[str, Any]:
+        """By rollouts from a few examples, beside the exact value and the weights' EU."""
+        task, count, rows = self.task, self.config.readings.rollouts, []
+        with seeded_globals(self.config.seed, self.hardware.device):
+            posterior = self.fit()
+            for examples in rollouts.sizes_for(task):
+                tokens, horizon = self._contexts(examples)
+                found = rollouts.compared(
+                    self.model, task, tokens, horizon, count, self.config.seed, posterior
+                )
+                rows.append({"examples": examples, **found})
+        return {"prompts": self._rolled_prompts, "rollouts": count, "rows": rows}
 
     def fit(self) -> Posterior:
         """The posterior at the present weights."""
@@ -194,6 +213,20 @@ class Trainer:
             return []
         generator = stream(self.config.seed, f"{self.config.posterior} fit")
         return list(self.task.batch(count, generator).tokens.split(self.config.train.pass_size))
+
+    @property
+    def _rolled_prompts(self) -> int:
+        return min(_ROLLED_PROMPTS, self.config.readings.prompts)
+
+    def _contexts(self, examples: int) -> tuple[Tokens, int]:
+        """Held-out prompts, and the horizon of their rollouts."""
+        task, size = self.task, self._rolled_prompts
+        tokens = rollouts.contexts(task, task.description.held_out, size, examples, task.seed)
+        return tokens, max(1, min(rollouts.HORIZON, task.room(tokens, task.layout.length)))
+
+    def _rolled_out(self, examples: int) -> float | None:
+        settings = *self._contexts(examples), self.config.readings.rollouts, self.config.seed
+        return mean(rollouts.resample(self.model, self.task, *settings).epistemic)
 
     def _draw(self, model: nn.Module, batch: Tokens | Query) -> Any:
         tokens, query_only = batch if isinstance(batch, Query) else (batch, False)

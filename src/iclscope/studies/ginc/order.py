@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.intervals import student
+from iclscope.intervals import judge, student
 from iclscope.report.style import BLUE, RED, WIDTH, key
 from iclscope.seeds import stream
-from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.ginc.design import finished
 from iclscope.studies.training import departures, reopened
 from iclscope.tasks.hmm.config import prompt_length

@@ -6,9 +6,9 @@ import numpy as np
 from scipy.stats import binomtest
 
 from iclscope.files.locking import sole_writer
-from iclscope.intervals import wilson
+from iclscope.intervals import Verdict, wilson
 from iclscope.runs.formats import Row
-from iclscope.studies.base import Claim, Outcome, Request, Verdict
+from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.monitors import truth
 from iclscope.studies.monitors.contenders import (
     CONTENDERS,

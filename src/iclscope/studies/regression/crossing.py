@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iclscope.studies.base import Verdict, judge
+from iclscope.intervals import Verdict, judge
 from iclscope.studies.regression.design import Series
 
 _RESAMPLES = 2000

@@ -30,7 +30,7 @@ DESIGNS = {
     # Tuned on seeds 0 to 2. The noise keeps the paper's signal-to-noise ratio. Without weight
     # decay, and on short prompts, so small a model can still memorise.
     "laptop": Design(
-        recipe="regression",
+        recipe="regression-mean",
         seeds=(4, 5, 6, 7),
         size=(
             *("task.dim=4", "task.examples=4", "task.noise_variance=0.125", "model.layers=2"),

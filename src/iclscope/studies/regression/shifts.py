@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 from matplotlib.figure import Figure
 
+from iclscope.intervals import judge
 from iclscope.report.style import GREY, PALETTE, WIDTH, logarithmic
-from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.regression.crossing import Threshold, pulls, ratio_in_words, shift
 from iclscope.studies.regression.design import DESIGNS, measure

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from iclscope.intervals import student, wilson
+from iclscope.intervals import judge, student, wilson
 from iclscope.report.grid import examples_axis
 from iclscope.report.style import BLUE, DASHED, PALETTE, WIDTH, key
 from iclscope.seeds import stream
-from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.theorems.chains import distinct_concepts
 from iclscope.tasks.hmm.filter import Filter

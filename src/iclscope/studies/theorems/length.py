@@ -8,9 +8,10 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from iclscope.intervals import judge
 from iclscope.report.style import BLUE, DASHED, GREY, WIDTH, logarithmic
 from iclscope.seeds import stream
-from iclscope.studies.base import Claim, Outcome, Request, judge
+from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.theorems.chains import close_concepts

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from iclscope.errors import UserError
 from iclscope.prompts import Condition, Prompts, Tokens
 from iclscope.seeds import derive, seeded_globals, stream
-from iclscope.tasks.base import Description, Probe, Task
+from iclscope.tasks.base import Description, OpaquePromptsError, Probe, Task, without_inputs
 from iclscope.tasks.custom import contract
 from iclscope.uncertainty import Variance
 from iclscope.user_code import Source, arguments_of, config_class, key_field, source_of
@@ -110,6 +110,61 @@ class CustomTask(Task):
                 f"{self._name} draws different prompts from the same seed, so its runs could not "
                 "be resumed or repeated. Draw from the global generators of torch, numpy or "
                 "random, and change no attribute in `draw`."
+            )
+
+    @property
+    def walks(self) -> bool:  # type: ignore[override]
+        layout = self.layout
+        return (layout.fields, layout.first_answer, layout.answer_stride) == (1, 0, 1)
+
+    @property
+    def fewest(self) -> int:  # type: ignore[override]
+        return int(self.walks)
+
+    @property
+    def untestable(self) -> Mapping[str, str]:  # type: ignore[override]
+        reason = f"{self._name}'s prompts are sequences, whose steps may depend on one another."
+        return dict.fromkeys(("exchangeable", "martingale"), reason) if self.walks else {}
+
+    def examples(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        self._check_taken_apart  # noqa: B018
+        return self._apart(tokens)
+
+    def write(self, inputs: Tensor, answers: Tensor) -> Tokens:
+        if self.walks:
+            return answers[..., None]
+        if hasattr(self._own, "decode"):
+            return self._encode(inputs, answers)
+        whole = torch.nn.functional.pad(inputs, (0, 0, 0, 1))
+        whole[:, :-1, -1, -1] = answers
+        return whole.flatten(1, 2)[:, :-1]
+
+    def _apart(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """Without a `decode`, an example is `answer_stride` tokens, and the last is its answer."""
+        if self.walks:
+            return without_inputs(tokens[..., 0])
+        if decode := getattr(self._own, "decode", None):
+            given = tokens if self.layout.fields > 1 else tokens[..., 0]
+            inputs, answers, query = map(torch.as_tensor, self._call(self.seed, decode, given))
+            return torch.cat([inputs, query[:, None]], 1), answers
+        padded = torch.nn.functional.pad(tokens, (0, 0, 0, 1))
+        rows = padded.unflatten(1, (-1, self.layout.answer_stride))
+        return rows[:, :, :-1], rows[:, :-1, -1, -1]
+
+    @cached_property
+    def _check_taken_apart(self) -> None:
+        """Rollouts write each answer into the last field of the token after its question."""
+        prompts, layout = self.batch(4 * _FEW, stream(self.seed, "apart")), self.layout
+        tokens, start = prompts.tokens, layout.first_answer + 1
+        written = tokens[:, start :: layout.answer_stride, -1]
+        known = self.walks or hasattr(self._own, "decode") or start + 1 == layout.answer_stride
+        if not (known and torch.equal(written, prompts.targets[:, :-1].to(written))) or (
+            not torch.equal(self.write(*self._apart(tokens)), tokens)
+        ):
+            raise OpaquePromptsError(
+                f"{self._name}'s prompts cannot be taken apart into examples. Write each answer in "
+                "the last field of the token after its question, and give the class "
+                "encode(inputs, answers, query) and its inverse, decode(tokens)."
             )
 
     def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:

@@ -1,5 +1,6 @@
 """The HMM family: pretraining on documents, and few-shot prompts from the same concepts."""
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.prompts import Condition, Layout, Predictor, Prompts, Tokens
+from iclscope.prompts import Condition, Layout, Predictor, Prompts, Script, Tokens
 from iclscope.seeds import stream
 from iclscope.tasks.base import Probe, Task, check_symbols
 from iclscope.tasks.hmm import ginc
@@ -16,7 +17,7 @@ from iclscope.tasks.hmm.concept_file import read_mixture
 from iclscope.tasks.hmm.config import MAX_TRANSITIONS, HMMConfig, prompt_length
 from iclscope.tasks.hmm.description import describe
 from iclscope.tasks.hmm.document_file import read_documents
-from iclscope.tasks.hmm.filter import Filter
+from iclscope.tasks.hmm.filter import Belief, Filter
 from iclscope.tasks.hmm.mixture import Mixture
 from iclscope.tasks.hmm.prompting import FewShot, draw_patternless, draw_prompts, mislabel, spell
 from iclscope.uncertainty import Uncertainty, concatenate
@@ -27,7 +28,12 @@ _UNSEEN = 32  # Concepts behind `ood_val`.
 _FAMILY = 256  # Concepts in the generalising predictor's prior. None is seen or held out.
 
 
+_NO_INPUTS = "An input is itself evidence of the concept, so no example can be added without more."
+
+
 class HMMTask(Task):
+    untestable = dict.fromkeys(("martingale", "contracts"), _NO_INPUTS)
+
     def __init__(self, config: HMMConfig, seed: int) -> None:
         self.config, self.seed = config, seed
         self.mixture = mixture = (
@@ -114,9 +120,9 @@ class HMMTask(Task):
 
     @cached_property
     def exact(self) -> dict[str, Predictor]:
-        found: dict[str, Predictor] = {"memorising": partial(_predict_each, self.filter)}
+        found: dict[str, Predictor] = {"memorising": _Reader(lambda: self.filter, self.layout)}
         if "generalising" in self.description.references:
-            found["generalising"] = partial(_predict_each, self._family)
+            found["generalising"] = _Reader(lambda: self._family, self.layout)
         return found
 
     @cached_property
@@ -128,6 +134,38 @@ class HMMTask(Task):
     def _family(self) -> Filter:
         sample = self._relatives(_FAMILY, "family")
         return Filter(sample, self.config.smoothing, self.config.restart)
+
+    @property
+    def bayesian(self) -> str:
+        """Held-out prompts come from the seen concepts."""
+        return "memorising"
+
+    def uncertainty(self, tokens: Tokens) -> Tensor:
+        return _predict(self.filter, tokens).epistemic
+
+    def examples(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        k = self.config.example_length
+        text = torch.nn.functional.pad(tokens[..., 0], (0, 2), value=self.delimiter)
+        if text.shape[1] % (k + 1) or (text[:, k :: k + 1] != self.delimiter).any():
+            raise UserError(
+                f"These are not few-shot prompts of task.example_length={k}. Make them with "
+                "task.encode, or draw them from the split id_val."
+            )
+        rows = text.unflatten(1, (-1, k + 1))
+        return rows[..., : k - 1], rows[:, :-1, k - 1]
+
+    def script(self, tokens: Tokens, horizon: int, generator: torch.Generator) -> Script:
+        """The learner writes on from the query, inputs and all, and is then asked it again."""
+        query, start = self.examples(tokens)[0][:, -1], tokens.shape[1]
+        count = horizon * (self.config.example_length + 1)
+        rest = torch.nn.functional.pad(query, (count + 1, 0), value=self.delimiter)
+        return Script(
+            torch.cat([tokens, rest[..., None]], 1), range(start, start + count), start - 1
+        )
+
+    def room(self, tokens: Tokens, window: int) -> int:
+        k = self.config.example_length
+        return (window - tokens.shape[1] - k) // (k + 1)
 
     def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:
         """An input is some tokens, and its answer the next."""
@@ -164,12 +202,22 @@ def _predict(exact: Filter, tokens: Tokens) -> Uncertainty:
     return concatenate(belief.predict() for belief in exact.pieces(tokens[..., 0]))
 
 
-def _predict_each(exact: Filter, tokens: Tensor) -> Float[Tensor, "batch length classes"]:
-    belief, following = None, []
-    for token in torch.atleast_3d(tokens).unbind(1):
-        belief = exact(token, belief)
-        following.append(belief.predict().log_probs)
-    return torch.stack(following, 1)
+class _Reader:
+    """A filter as a predictor of every next token. The filter is made on first use."""
+
+    def __init__(self, make: Callable[[], Filter], layout: Layout) -> None:
+        self._make, self.layout = make, layout
+
+    def __call__(self, tokens: Tensor) -> Float[Tensor, "batch length classes"]:
+        state, following = None, []
+        for token in torch.atleast_3d(tokens).split(1, 1):
+            log_probs, state = self.advance(token, state)
+            following.append(log_probs)
+        return torch.stack(following, 1)
+
+    def advance(self, tokens: Tokens, state: list[Belief] | None) -> tuple[Tensor, list[Belief]]:
+        belief = self._make()(tokens[..., 0], state[0] if state else None)
+        return (belief.posterior[..., None] * belief.conditionals).sum(1).log(), [belief]
 
 
 def _probes(config: HMMConfig) -> dict[str, Probe]:

@@ -1,5 +1,7 @@
 """Prompts of the modular family, drawn on the device with no loop over prompts."""
 
+from types import MappingProxyType
+
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
@@ -13,9 +15,12 @@ from iclscope.tasks.modular.description import describe
 from iclscope.tasks.modular.exact import ExactPredictor
 from iclscope.tasks.modular.layouts import CODECS, Inputs
 from iclscope.tasks.modular.splits import split_inputs, split_tasks
+from iclscope.uncertainty import entropy
 
 
 class ModularTask(Task):
+    untestable = MappingProxyType({"contracts": "One example settles the answer to its own input."})
+
     def __init__(self, config: ModularConfig, seed: int) -> None:
         self.config, self.seed, self.lessons = config, seed, config.curriculum
         self.tasks = split_tasks(config, seed)
@@ -86,6 +91,13 @@ class ModularTask(Task):
             },
             compare_early=True,
         )
+
+    def uncertainty(self, tokens: Tokens) -> Tensor:
+        """A task fixes the clean answer, so all of its entropy is about the task."""
+        return entropy(self.exact["generalising"](tokens)[:, -1])
+
+    def examples(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        return self.codec.decode(tokens)
 
     def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:
         if inputs.shape[2:] != (2,):

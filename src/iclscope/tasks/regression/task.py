@@ -73,6 +73,14 @@ class RegressionTask(Task):
         estimators = self._estimators(self.config.noise_variance + added)
         return Condition(prompts, {name: partial(self._apply, f) for name, f in estimators.items()})
 
+    def uncertainty(self, tokens: Tokens) -> Tensor:
+        exact = self._estimators(self.config.noise_variance)["generalising"]
+        return self._apply(exact, tokens).epistemic[:, -1]
+
+    def examples(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        x, y = self.codec.decode(tokens)
+        return x, y[:, :-1]
+
     def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:
         if inputs.shape[2:] != (dim := self.config.dim,):
             raise UserError(f"An input of this task has task.dim={dim} numbers. Give so many.")

@@ -1,0 +1,167 @@
+"""A language model as a learner: the draws as text, and the probabilities of the classes' names.
+
+Models like some names better than others, so a prediction is the mean over a few assignments of
+names to classes. Each assignment shifts the names along by one.
+"""
+
+import copy
+import string
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from iclscope.calls.isolation import undisturbed
+from iclscope.errors import UserError
+from iclscope.llm.interface import LanguageModel, Request
+from iclscope.llm.local import LocalModel
+from iclscope.prompts import Tokens
+
+TEMPLATES = {"urn": "Random draws from one urn: {draws}", "markov": "A random walk: {draws}"}
+
+Draws = Int[Tensor, "batch n"]
+
+_NAMES = string.digits + string.ascii_uppercase  # After "A B", a model expects the alphabet.
+_ASSIGNMENTS = 4
+_IN_A_CHAT = "\nReply with the next one alone."
+
+
+@dataclass(frozen=True)
+class Wording:
+    """The text before the draws, the classes' names, and what stands between two draws."""
+
+    opening: str
+    names: tuple[str, ...]
+    separator: str
+
+    @staticmethod
+    def of(template: str, names: Sequence[str] | None, separator: str, classes: int) -> "Wording":
+        opening, found, rest = template.partition("{draws}")
+        if not found or rest:
+            raise UserError(
+                f"The template must end in {{draws}}, which the model continues. Write it like "
+                f"{TEMPLATES['urn']!r}."
+            )
+        names = tuple(names or _NAMES[:classes])
+        if not (len(set(names)) == len(names) == classes and all(names)):
+            raise UserError(
+                f"--names {','.join(names)} does not give {classes} different names. Give one for "
+                "each class, or change task.classes."
+            )
+        return Wording(opening, names, separator)
+
+    def request(self, named: Sequence[int], chat: bool) -> Request:
+        text = self.opening + "".join(self.names[index] + self.separator for index in named)
+        prompt = (("user", text.rstrip() + _IN_A_CHAT),) if chat else text
+        return Request(prompt, self.names, self.separator + self.names[0])
+
+
+class LanguageLearner:
+    """Asks for each prompt as a request, which any model can answer."""
+
+    rows = 128
+
+    def __init__(self, model: LanguageModel, wording: Wording) -> None:
+        self.model, self.wording, self._classes = model, wording, len(wording.names)
+        self.shifts = range(min(_ASSIGNMENTS, self._classes))
+        self.asked = self.bounded = 0  # Requests, and those for which a server left out a name.
+
+    def __call__(self, tokens: Tokens) -> Float[Tensor, "batch 1 classes"]:
+        return _averaged(self._by_class(tokens[:, 1:, 0]))[:, None]
+
+    def naming(self, tokens: Tokens) -> dict[str, Any]:
+        """The probability that the names have between them, how far two assignments' predictions
+        lie apart in total variation, and the model's liking for each name before any draw."""
+        scores = self._by_class(tokens[:, 1:, 0])
+        each, names = scores.softmax(-1), self.wording.names
+        gaps = (each[:, None] - each).abs().sum(-1).mean(-1) / 2
+        liking = self._by_class(tokens[:1, :0, 0])[0, 0].softmax(-1).tolist()
+        return {
+            "assignments": len(each),
+            "mass": scores.logsumexp(-1).exp().mean().item(),
+            "spread": gaps.sum().item() / (len(each) * (len(each) - 1)),
+            "liking": dict(zip(names, liking, strict=True)),
+            "bounded": self.bounded / max(1, self.asked),
+        }
+
+    def _by_class(self, draws: Draws) -> Float[Tensor, "assignments batch classes"]:
+        named = ((shift, (draws + shift) % self._classes) for shift in self.shifts)
+        return torch.stack([self._scores(own).roll(-shift, -1) for shift, own in named])
+
+    def _scores(self, named: Draws) -> Float[Tensor, "batch names"]:
+        scores = self.model.score(
+            self.wording.request(row, self.model.chat) for row in named.tolist()
+        )
+        self.asked += len(named)
+        self.bounded += int((~scores.exact).any(-1).sum())
+        return scores.log_probs.double()
+
+
+class CachedLearner(LanguageLearner):
+    """For a local model and names of one token: reads on from the model's key-value cache."""
+
+    def __init__(self, model: LocalModel, wording: Wording) -> None:
+        super().__init__(model, wording)
+        self._network, self._device = model.scorer.model, model.scorer.device
+        self._cache_name = model.scorer.cache_name
+        empty, one = (model.encoder.query(wording.request(named, False)) for named in ([], [0]))
+        self._opening, self._names = torch.tensor(empty.context), torch.tensor(empty.answers)[:, 0]
+        gap = torch.tensor(one.context[len(empty.context) + 1 :], dtype=torch.long)
+        self._spelled = torch.cat([self._names[:, None], gap.expand(self._classes, -1)], 1)
+
+    def advance(self, tokens: Tokens, state: list[Any] | None) -> tuple[Tensor, list[Any]]:
+        """The state has a cache for each assignment. Equal beginnings are read once."""
+        rows, scores, caches = torch.arange(len(tokens)), [], []
+        if state is None:
+            tokens, rows = tokens.unique(dim=0, return_inverse=True)
+        for shift in self.shifts:
+            named = (tokens[:, int(state is None) :, 0] + shift) % self._classes
+            ids = self._spelled[named].flatten(1)
+            ids = ids if state else torch.cat([self._opening.expand(len(ids), -1), ids], 1)
+            with undisturbed(self._network):
+                output = self._network(
+                    input_ids=ids.to(self._device),
+                    **{self._cache_name: state[shift].cache if state else None},
+                    use_cache=True,
+                    logits_to_keep=1,
+                )
+            scores.append(output.logits[:, -1, self._names].cpu().double()[rows].roll(-shift, -1))
+            cache = _Cache(getattr(output, self._cache_name), self._device)
+            caches.append(cache if state else cache[rows])
+        return _averaged(torch.stack(scores)), caches
+
+
+@dataclass(frozen=True)
+class _Cache:
+    cache: Any
+    device: torch.device
+
+    def __getitem__(self, rows: Tensor) -> "_Cache":
+        (chosen := copy.deepcopy(self.cache)).batch_select_indices(rows.to(self.device))
+        return _Cache(chosen, self.device)
+
+
+def language_learner(model: LanguageModel, wording: Wording) -> LanguageLearner:
+    """The cached one, where on a trial it gives what whole requests do."""
+    plain, classes = LanguageLearner(model, wording), len(wording.names)
+    if not isinstance(model, LocalModel) or model.chat or not model.scorer.shares:
+        return plain
+    draws = torch.arange(2 * classes + 2).roll(1) % classes
+    trial = torch.nn.functional.pad(torch.stack([draws, draws.flip(0)]), (1, 0), value=classes)
+    with suppress(Exception):  # Each tokenizer and architecture departs in a way of its own.
+        cached, rows = CachedLearner(model, wording), torch.tensor([1, 0])
+        state = cached.advance(trial[:, :-2, None], None)[1]
+        found = cached.advance(trial[rows, -2:, None], [cache[rows] for cache in state])[0]
+        rounding = 1e-3 if model.scorer.model.dtype.itemsize >= 4 else 5e-2
+        fits = model.scorer.rescales_at >= model.scorer.window
+        if fits and torch.allclose(found, plain(trial[rows, :, None])[:, 0], atol=rounding, rtol=0):
+            return cached
+    return plain
+
+
+def _averaged(scores: Float[Tensor, "assignments batch classes"]) -> Float[Tensor, "batch classes"]:
+    return scores.softmax(-1).mean(0).log()

@@ -1,0 +1,189 @@
+"""Uncertainty about the task, by predictive resampling (Fong, Holmes and Walker 2023).
+
+A rollout extends a prompt by m examples, whose answers the learner draws itself, and then asks the
+query again. The disagreement between R rollouts is how much more examples could change the answer.
+For a Bayesian it rises with m to the mutual information between the answer and the task. Few
+rollouts bias it down, by a share of about 1/R.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from iclscope.calls.isolation import evaluating
+from iclscope.errors import NonFiniteError
+from iclscope.evaluation.metrics import Metrics, mean, rank_correlation
+from iclscope.likelihoods import Split, likelihood_of
+from iclscope.posteriors.base import Posterior
+from iclscope.prompts import Script, Tokens
+from iclscope.seeds import stream
+from iclscope.tasks.base import Task
+from iclscope.uncertainty import concatenate
+
+Outputs = Float[Tensor, "batch outputs"]  # Logits, or a mean and a log-variance.
+
+_ROWS = 1024  # Sequences that are read at once, unless a learner has `rows` of its own.
+SIZES = (0, 2, 4, 8)  # Examples before the query, in a table.
+HORIZON = 16
+
+
+class Cursor:
+    """A learner that has read the beginning of a batch of prompts.
+
+    A learner maps tokens to outputs at each answer, or at least at the last. One that also has
+    `advance(tokens, state)` goes on from its state, a list of things that can be indexed by row.
+    Any other is given the whole prompts each time.
+    """
+
+    def __init__(self, learner: Any, state: list[Any] | None = None) -> None:
+        self._learner, self._state, self._caches = learner, state, hasattr(learner, "advance")
+
+    def skip(self, tokens: Tokens) -> "Cursor":
+        """Read tokens at whose end nothing is asked."""
+        if not self._caches:
+            self._state = [torch.cat([*(self._state or ()), tokens], 1)]
+        elif tokens.shape[1]:
+            self.read(tokens)
+        return self
+
+    @torch.no_grad()
+    def read(self, tokens: Tokens) -> Outputs:
+        """The prediction at the last token. Where an exact predictor has none, it is uniform."""
+        learner, is_model = self._learner, isinstance(self._learner, nn.Module)
+        device = next(learner.parameters(), tokens).device if is_model else tokens.device
+        with evaluating(learner) if is_model else nullcontext():
+            if self._caches:
+                outputs, self._state = learner.advance(tokens.to(device), self._state)
+            else:
+                outputs = learner(self.skip(tokens)._state[0].to(device))[:, -1]  # type: ignore[index]
+        outputs = outputs.cpu().double()
+        if (outputs.isnan() | outputs.isposinf()).any():
+            raise NonFiniteError(
+                "The model's predictions hold NaN. Check that it has not diverged."
+            )
+        return outputs.masked_fill(outputs.isneginf().all(-1, keepdim=True), 0)
+
+    def repeated(self, size: int, count: int) -> "Cursor":
+        """Each of the `size` prompts, `count` times in a row."""
+        rows = torch.arange(size).repeat_interleave(count)
+        return Cursor(self._learner, self._state and [part[rows] for part in self._state])
+
+
+def predict_each(
+    learner: Any, variants: Float[Tensor, "batch k length fields"] | Tensor
+) -> Float[Tensor, "batch k outputs"]:
+    """At the end of each of a prompt's k variants. What they begin with is read once."""
+    count, parts = variants.shape[1], []
+    alike = (variants == variants[:, :1]).all(3).all(1).all(0)[:-1]
+    shared = int(alike.cumprod(0).sum()) * (count > 1)
+    for block in _blocks(learner, variants, count):
+        cursor = Cursor(learner).skip(block[:, 0, :shared]).repeated(len(block), count)
+        parts.append(cursor.read(block.flatten(0, 1)[:, shared:]))
+    return torch.cat(parts).unflatten(0, (-1, count))
+
+
+def predict(learner: Any, tokens: Tokens) -> Outputs:
+    return predict_each(learner, tokens[:, None])[:, 0]
+
+
+def roll_out(
+    learner: Any, task: Task, tokens: Tokens, horizon: int, rollouts: int, seed: int
+) -> Iterator[tuple[Tensor, Float[Tensor, "_batch rollouts outputs"]]]:
+    """For a few prompts at a time: the finished rollouts' tokens, and their predictions."""
+    for number, block in enumerate(_blocks(learner, tokens, rollouts)):
+        generator = stream(seed, "rollouts", number)
+        script = task.script(block.repeat_interleave(rollouts, 0), horizon, generator)
+        cursor = Cursor(learner).skip(block[:, : script.shared]).repeated(len(block), rollouts)
+        outputs = _fill(cursor, task, script, generator)
+        yield script.tokens, outputs.unflatten(0, (-1, rollouts))
+
+
+def resample(
+    learner: Any, task: Task, tokens: Tokens, horizon: int, rollouts: int, seed: int = 0
+) -> Split:
+    """The rollouts' predictions, split as a posterior's samples are."""
+    likelihood = likelihood_of(task.layout)
+    return concatenate(  # type: ignore[type-var]
+        likelihood.split(map(likelihood.draw, outputs.unbind(1)))
+        for _, outputs in roll_out(learner, task, tokens, horizon, rollouts, seed)
+    )
+
+
+def contexts(task: Task, split: str, size: int, examples: int, seed: int) -> Tokens:
+    """The last so many examples of some prompts. The queries are the same for any number."""
+    inputs, answers = task.examples(task.sample(split, size, seed=seed).tokens)
+    start = answers.shape[1] - examples
+    return task.write(inputs[:, start:], answers[:, start:])
+
+
+def capacity(task: Task) -> int:
+    """The examples before the query in a held-out prompt."""
+    return task.examples(task.sample(task.description.held_out, 2).tokens)[1].shape[1]
+
+
+def sizes_for(task: Task, fewest: int = 0) -> Sequence[int]:
+    return [n for n in SIZES if max(fewest, task.fewest) <= n < capacity(task)]
+
+
+def compared(
+    learner: Any,
+    task: Task,
+    tokens: Tokens,
+    horizon: int,
+    rollouts: int,
+    seed: int,
+    posterior: Posterior | None = None,
+) -> Metrics:
+    """The learner's estimate beside the exact value, the exact predictor's own rollouts and the
+    weights' EU. Where there is no closed form, ranks are compared with those rollouts."""
+    likelihood, exact = likelihood_of(task.layout), task.exact.get(task.bayesian or "")
+    truth = task.uncertainty(tokens)
+    ours, theirs = (
+        resample(one, task, tokens, horizon, rollouts, seed).epistemic if one else None
+        for one in (learner, exact)
+    )
+    weights = posterior.predict(tokens).epistemic[:, -1].cpu() if posterior else None
+    spreads = [
+        likelihood.spread(likelihood.draw(predict(f, tokens))) for f in (learner, exact) if f
+    ]
+
+    def ranked(values: Tensor | None, against: Tensor | None) -> float | None:
+        if values is None or against is None:
+            return None
+        # Below this the exact value is rounding error, and its order means nothing.
+        return rank_correlation(values.numpy(), against.round(decimals=9).numpy())
+
+    target = theirs if truth is None else truth
+    return {
+        "horizon": horizon,
+        "estimate": mean(ours),
+        "exact": mean(truth),
+        "exact_rollouts": mean(theirs),
+        "weights": mean(weights),
+        "rank_correlation": ranked(ours, target),
+        "exact_rank_correlation": ranked(theirs, truth),
+        "weight_rank_correlation": ranked(weights, target),
+        "total_rank_correlation": ranked(spreads[0], spreads[1] if exact else None),
+    }
+
+
+def _blocks(learner: Any, prompts: Tensor, copies: int) -> Sequence[Tensor]:
+    return prompts.split(max(1, getattr(learner, "rows", _ROWS) // copies))
+
+
+def _fill(cursor: Cursor, task: Task, script: Script, generator: torch.Generator) -> Outputs:
+    """Draw the script's answers into its tokens, and return the prediction for its query."""
+    likelihood, tokens, done = likelihood_of(task.layout), script.tokens, script.shared
+    query, latest = tokens[:, script.blanks[0] - 1, -1:].clone(), None
+    for end in (*script.blanks, tokens.shape[1]):
+        outputs, done = cursor.read(tokens[:, done:end]), end
+        asked = tokens[:, end - 1, -1:] == query
+        latest = outputs.where(asked, latest) if script.revisit and latest is not None else outputs
+        if end < tokens.shape[1]:
+            tokens[:, end, -1] = likelihood.sample(likelihood.draw(outputs), generator)
+    assert latest is not None
+    return latest

@@ -1,0 +1,86 @@
+import html
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import iclscope
+from iclscope.diagnostics.language import CachedLearner, Wording, language_learner
+from iclscope.errors import UserError
+from iclscope.evaluation.rollouts import predict_each
+from iclscope.llm.local import LocalModel
+
+SMALL = {"prompts": 8, "rollouts": 2, "horizon": 2, "length": 8}
+
+
+@pytest.mark.parametrize(
+    ("names", "separator", "cached"),
+    [
+        (["A", "B", "C"], "\n", True),
+        (["good", "bad", "warm"], " ", True),
+        (["ab", "xyz", "q"], ", ", False),
+    ],
+)
+def test_a_prediction_is_the_mean_of_plain_passes_over_assignments(
+    gpt, bytewise, plain, names, separator, cached
+):
+    wording = Wording.of(f"Draws:{separator}{{draws}}", names, separator, 3)
+    learner = language_learner(LocalModel("tiny", gpt, bytewise), wording)
+    assert isinstance(learner, CachedLearner) == cached
+    prompts = [[0, 2, 2, 1], [0, 2, 2, 0]]
+
+    def expected(draws):
+        total = 0
+        for own in (names[shift:] + names[:shift] for shift in range(3)):
+            texts = [separator.join(["Draws:", *(own[c] for c in [*draws, y])]) for y in range(3)]
+            scores = [plain(gpt, ids[:1], ids[1:]) for ids in map(bytewise.encode, texts)]
+            total += torch.tensor(scores).softmax(0) / 3
+        return total
+
+    tokens = iclscope.make_task("urn", classes=3).encode(None, prompts)
+    found = predict_each(learner, tokens[None])[0].exp().float()
+    assert_close(found, torch.stack([*map(expected, prompts)]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.usefixtures("unprinted")
+def test_the_command_writes_a_page_in_which_names_stay_text(ask, saved):
+    flags = ("--prompts", 8, "--rollouts", 2, "--horizon", 2, "--names", "<b>,B")
+    summary = ask("bayes", "urn", "task.length=8", "--model", saved, *flags)
+    assert summary["prior"]["mean"] == pytest.approx([0.5, 0.5])
+    assert "rather write something else" in " ".join(summary["notes"])
+    page = Path(summary["report"]).read_text(encoding="utf-8")
+    assert f"<h1>{html.escape(summary['headline'])}</h1>" in page
+    assert "<b>" not in page
+
+
+def test_a_served_model_that_counts_is_bayesian_and_is_paid_for_once(
+    serve, tmp_path, undrawn_diagnosis
+):
+    def counting(text):
+        words = text.partition(":")[2].split()
+        mass = {f" {name}": (1 + words.count(name)) / (2 + len(words)) for name in "01"}
+        return {token: math.log(0.9 * p) for token, p in mass.items()} | {" the": math.log(0.1)}
+
+    (server := serve("sglang")).model = counting
+    settings = {"server": server.url, "out": tmp_path, **SMALL}
+    summary = iclscope.bayes("m", "urn", **settings).summary
+    assert summary["prior"]["strength"] == pytest.approx(2, rel=1e-3)
+    assert (summary["names"]["mass"], summary["names"]["spread"]) == pytest.approx((0.9, 0))
+    paid = len(server.paid)
+    assert iclscope.bayes("m", "urn", **settings).summary == summary
+    assert len(server.paid) == paid + 1
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"length": 1000}, "Lower task.length"),
+        ({"names": "A,B,C"}, "2 different names"),
+        ({"template": "{draws} and so on"}, "must end in"),
+    ],
+)
+def test_a_mistake_is_named(gpt, bytewise, options, words):
+    with pytest.raises(UserError, match=words):
+        iclscope.bayes(gpt, "urn", tokenizer=bytewise, **SMALL | options)
