@@ -439,4 +439,5 @@ def test_the_monitors_thresholds_are_those_in_use():
 
 def test_every_study_of_a_paper_is_in_the_table_of_claims():
     named = {span.content for span in spans("docs/claims.md", "code_inline")}
-    assert STUDIES.keys() - named == {"monitors", "regression-uncertainty"}  # Our own questions.
+    ours = {"monitors", "regression-uncertainty", "bayes-through-training", "bayes-language-models"}
+    assert STUDIES.keys() - named == ours

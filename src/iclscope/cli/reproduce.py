@@ -27,10 +27,10 @@ def reproduce(
     data: Annotated[
         Path | None, typer.Option(metavar="FILE", help="lambada: the test file.")
     ] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="lambada: the model.")] = None,
-    limit: Annotated[
-        int | None, typer.Option(metavar="N", help="lambada: passages to score.")
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For a study of language models.")
     ] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Its passages or prompts.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
     dry_run: DryRun = False,
     on: On = "local",

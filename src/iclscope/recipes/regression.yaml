@@ -7,9 +7,11 @@ task:
   tasks: 4096
   layout: packed
 model:
-  layers: 3
-  width: 64
-  heads: 4
+  layers: 4
+  width: 48
+  heads: 2
+  mlp: gated
+  mlp_ratio: 2
   positions: learned
 train:
   optimizer: muon
@@ -17,10 +19,10 @@ train:
   batch_size: 64
   warmup: 100
   final_rate: 0.03
-  variance_gradient: 30
+  variance_gradient: 10
 muon:
   lr: 0.01
-  weight_decay: 0.1
+  weight_decay: 0.03
 adamw:
   lr: 0.003
 laplace:
@@ -30,7 +32,14 @@ readings:
   prompts: 1024
 
 when:
+  # IVON's settings were tuned on this model.
   posterior=ivon:
+    model:
+      layers: 3
+      width: 64
+      heads: 4
+      mlp: relu
+      mlp_ratio: 4
     train:
       optimizer: ivon
       variance_gradient: 0

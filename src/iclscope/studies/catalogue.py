@@ -52,6 +52,15 @@ STUDIES = {
     ),
     "regression-prior": Study("regression.prior", "Does it learn a Laplace prior too?"),
     "regression-uncertainty": Study("regression.uncertainty", "Does EU mark the threshold?"),
+    "bayes-through-training": Study(
+        "bayes.through_training", "When in training does a model become Bayesian?"
+    ),
+    "bayes-language-models": Study(
+        "bayes.language_models",
+        "Are pretrained language models Bayesian?",
+        ("model", "limit", "device"),
+        False,
+    ),
     "monitors": Study("monitors.study", "Which label-free signal names a run's phase best?"),
     "lambada": Study(
         "lambada",

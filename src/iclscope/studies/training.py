@@ -115,6 +115,6 @@ def _for_backbone(
     return list(filter(fits, base)), kept, overrides
 
 
-def reopened(request: Request, folder: RunFolder) -> Trainer:
-    """One of the study's runs, at its last weights."""
-    return reopen(folder, model=parse_overrides(request.overrides).get("model.kind"))[0]
+def reopened(request: Request, folder: RunFolder, step: int | None = None) -> Trainer:
+    """One of the study's runs, by default at its last weights."""
+    return reopen(folder, step, model=parse_overrides(request.overrides).get("model.kind"))[0]

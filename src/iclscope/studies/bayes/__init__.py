@@ -1,0 +1,1 @@
+"""Our own questions about which learners are Bayesian, and from when."""
