@@ -33,7 +33,6 @@ def monitor(readings, out):
     watcher = iclscope.Monitor(model, seen=seen, held_out=held_out, samples=2, out=out)
     for step in range(readings):
         watcher.observe(step)
-    watcher.close()
 
 
 def cost(work, readings):

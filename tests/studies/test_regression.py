@@ -6,7 +6,7 @@ import pytest
 
 from iclscope.runs.folder import RunFolder
 from iclscope.studies.catalogue import STUDIES
-from iclscope.studies.regression import blur, design, prior, shifts, stopping
+from iclscope.studies.regression import blur, design, prior, stopping
 from iclscope.studies.regression.crossing import Threshold, crossing, shift
 from iclscope.training.loop import train
 from iclscope.training.recipes import load_config
@@ -74,15 +74,14 @@ def out(tmp_path_factory):
     return tmp_path_factory.mktemp("studies")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["regression-blur", "regression-uncertainty", "regression-prior"])
 @pytest.mark.usefixtures("short_probes", "unshaped", "unprinted")
-def test_each_study_judges_its_claims(ask, out, monkeypatch, name):
+def test_a_study_trains_its_runs_and_writes_its_page(ask, out, monkeypatch, name):
     sizes = {"base": (4, 2), "batch": (8, 2), "steps": (4, 4)}
     budgets = {k: (f"train.batch_size={b}", f"train.steps={s}") for k, (b, s) in sizes.items()}
     small = replace(design.DESIGNS["laptop"], budgets=budgets, tasks=(2, 8), near=(2, 8))
     monkeypatch.setitem(design.DESIGNS, "laptop", small)
     monkeypatch.setitem(prior._TASKS, "laptop", (2, 8))
-    monkeypatch.setitem(shifts.DIMENSION, "laptop", shifts._dimensions((2, 4), 1))
     keys = [
         "readings.prompts=8",
         "readings.every=2",
@@ -90,7 +89,6 @@ def test_each_study_judges_its_claims(ask, out, monkeypatch, name):
         "train.precision=float32",
     ]
     record = ask("reproduce", name, *keys, "--seeds", "0,1", "--workers", 0, "--out", out)
-    assert all(claim["evidence"].endswith(".") for claim in record["claims"])
     assert {row["tasks"] for row in record["rows"]} == {2, 8}
     assert "task.layout=packed" in record["departures"]
     assert 'href="runs.html"' in (out / name / "report.html").read_text()

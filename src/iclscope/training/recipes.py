@@ -4,8 +4,9 @@ import hashlib
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -164,9 +165,15 @@ def _locate(source: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    tree = read_settings(path, "utf-8" if path in RECIPES.values() else None)
+    tree = deepcopy(_shipped(path)) if path in RECIPES.values() else read_settings(path, None)
     check_version(tree.pop("format_version", 1), path)
     return tree
+
+
+@cache
+def _shipped(path: Path) -> dict[str, Any]:
+    """A sweep asks for its recipe once for each run."""
+    return read_settings(path, "utf-8")
 
 
 def _recipe(name: str) -> Path:
