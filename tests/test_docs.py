@@ -34,6 +34,7 @@ TEACHING = [
         for name in (
             "tutorial",
             "training",
+            "bayes",
             "audit",
             "predict",
             "sweeps",
@@ -267,6 +268,7 @@ def shrunk(tiny_untasked, tiny_ginc):
                 added += ["--workers", 0, "--no-reports"]
             return [*arguments, *added]
         quick = {"audit": ["--sets", 2, "--orders", 2], "regression": ["readings.prompts=16"]}
+        quick["bayes"] = ["--prompts", 8, "--rollouts", 2, "--horizon", 2]
         return [*arguments, *quick.get(name, ())]
 
     return shrink
@@ -365,6 +367,13 @@ def test_monitoring(follow, page, ask):
 def test_auditing(follow, page):
     shutil.copy("examples/reviews.csv", "reviews.csv")
     assert len(follow(page)["result"].rows) == 20
+
+
+@follows("docs/bayes.md")
+@pytest.mark.usefixtures("distilgpt2", "unprinted")
+def test_bayes(follow, page):
+    assert follow(page)["result"].summary["prior"]["mean"] == pytest.approx([0.75, 0.25])
+    assert len(list(Path("runs").glob("bayes-*/report.html"))) == 2
 
 
 @follows("docs/predict.md")

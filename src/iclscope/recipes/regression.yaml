@@ -15,7 +15,7 @@ model:
   positions: learned
 train:
   optimizer: muon
-  steps: 4500
+  steps: 7000
   batch_size: 64
   warmup: 100
   final_rate: 0.03
@@ -28,7 +28,7 @@ adamw:
 laplace:
   prompts: 256
 readings:
-  every: 150
+  every: 250
   prompts: 1024
 
 when:
@@ -42,6 +42,7 @@ when:
       mlp_ratio: 4
     train:
       optimizer: ivon
+      steps: 4500
       variance_gradient: 0
     ivon:
       lr: 0.03
