@@ -70,6 +70,16 @@ def test_a_broken_learner_fails_what_it_breaks_and_no_more(learner, failed):
     assert ("mean nothing" in str(result)) == ("learns" in failed)
 
 
+def test_a_weight_that_turns_negative_and_grows_has_not_contracted():
+    def contrary(draws):
+        late = draws.shape[1] > 32
+        return normalised(3 - 2 * counts(draws[:, -1:]) if late else counts(draws) + 1)
+
+    result = iclscope.bayes(contrary, "urn", **QUICK)
+    assert result.summary["rows"][-1]["weight"] < -0.2
+    assert verdicts(result)["contracts"] == "does not hold"
+
+
 def test_a_gaussian_process_with_a_linear_kernel_is_ridge():
     process = pytest.importorskip("sklearn.gaussian_process")
     kernel = process.kernels.DotProduct(0, "fixed") + process.kernels.WhiteKernel(0.25, "fixed")

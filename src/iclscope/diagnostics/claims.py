@@ -31,8 +31,8 @@ RULES = {
     "prompts.",
     "martingale": "The expected change from its own next answer is under a tenth of the mean size "
     "of one update.",
-    "contracts": "The weight of one more example falls by over a tenth, from an eighth of the "
-    "longest prompt to all of it.",
+    "contracts": "The weight of one more example shrinks toward zero by over a tenth, from an "
+    "eighth of the longest prompt to all of it.",
 }
 
 Terms = Mapping[str, Any]  # For one number of examples: a value, or a prediction, for each prompt.
@@ -223,7 +223,7 @@ def _size(
 
         def drop(*terms: np.ndarray) -> np.ndarray:
             early, late = _ratio(*terms[:2]), _ratio(*terms[2:])
-            return np.where(early > _NOTHING, 1 - late / np.maximum(early, _NOTHING), 0)
+            return np.where(early > _NOTHING, 1 - abs(late) / np.maximum(early, _NOTHING), 0)
 
         ends = (own[n][key] for n in (trial.early, last) for key in ("moved", "movable"))
         return _estimated(drop, ends, above=TOLERANCE)
@@ -263,7 +263,11 @@ def _evidence(
         return f"It expects its own next answer to move it by {size} of a usual update."
     if name == "contracts":
         start, end = (weight(own[n]) or 0 for n in (early, last))
-        fall = f"a fall of {size}" if start > _NOTHING else "it does not move toward its examples"
+        fall = (
+            f"its size falls by {size}"
+            if start > _NOTHING
+            else "it does not move toward its examples"
+        )
         words = (
             f"One more example has a weight of {start:.3f} at n = {early}, and of {end:.3f} at "
             f"n = {last}: {fall}."

@@ -133,7 +133,7 @@ def diagnose(
         "seed": seed,
         "claims": tested,
         "left_out": left_out,
-        "rows": [_row(task, n, own[n], exact and exact[n]) for n in own],
+        "rows": [_row(task, n, own[n], exact[n] if exact else None) for n in own],
         "place": priors.place(trial, own),
         "prior": None,
         "names": None,

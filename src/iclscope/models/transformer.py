@@ -67,7 +67,8 @@ class Transformer(SequenceModel):
         self, tokens: Tokens, state: list[Tensor] | None
     ) -> tuple[Float[Tensor, "batch classes"], list[Tensor]]:
         """Read on from `state`, which is each layer's keys and values. The last token's outputs."""
-        start, earlier, kept = state[0].shape[1] if state else 0, iter(state or ()), []
+        start, earlier = state[0].shape[1] if state else 0, iter(state or ())
+        kept: list[Tensor] = []
 
         def caching(q: Queries, k: Keys, v: Keys, keep: slice) -> Queries:
             kept.extend(torch.cat([next(earlier), new], 1) if state else new for new in (k, v))

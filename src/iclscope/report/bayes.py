@@ -95,7 +95,7 @@ def figure(summary: Record) -> Figure:
     curves = [
         (rows, "loss", "exact_loss", terms.loss + terms.unit),
         (rows, "weight", "exact_weight", "Weight of one more example"),
-        (rolled, "estimate", "exact_rollouts", "Uncertainty about the task" + terms.unit),
+        (rolled, "estimate", "exact_rollouts", "Task uncertainty" + terms.unit),
     ]
     curves = [curve for curve in curves if curve[0] and curve[0][0][curve[1]] is not None]
     drawn = bool(summary["prior"] and summary["prior"]["frequencies"])

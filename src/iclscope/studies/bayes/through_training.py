@@ -46,7 +46,8 @@ _CAPTION = (
 def run(request: Request) -> Outcome:
     if request.scale != "laptop":
         raise UserError("No paper is behind this study, so it has one size. Leave --scale out.")
-    seeds, planned = chosen_seeds(request, SEEDS), {}
+    seeds = chosen_seeds(request, SEEDS)
+    planned: dict[tuple[str, str], Any] = {}
     for family, own in FAMILIES.items():
         pools = plan(request, family, POOLS, seeds, (*_SIZE, "readings.prompts=128", *own))
         planned |= {(family, pool): runs for pool, runs in pools.items()}
@@ -55,7 +56,8 @@ def run(request: Request) -> Outcome:
     with closing(Store(request.folder / "progress.sqlite")) as store:
         grokking = [_uncertainties(request, folder) for folder in folders.pop(("modular", ""))]
         tested = {cell: [_tested(request, f, store) for f in own] for cell, own in folders.items()}
-    claims = [_at_the_end(*cell, runs) for cell, runs in tested.items()] + _marks(grokking)
+    claims = [_at_the_end(family, pool, runs) for (family, pool), runs in tested.items()]
+    claims += _marks(grokking)
     rows = [
         {"family": family, "pool": pool, "seed": seed, **row}
         for (family, pool), runs in (tested | {("modular", ""): grokking}).items()
