@@ -155,6 +155,7 @@ def test_show_and_the_report_work_on_its_folder(prompts, tmp_path, ask, cli, ref
     page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;Mine" in page
     assert "<b>" not in page
+    assert "built-in method" not in page
     assert "holds a Monitor's readings" in refusal("probe", "run", "context")
 
 

@@ -58,12 +58,16 @@ def test_a_compiled_model_trains_as_the_plain_one_does(tiny_config, device):
 
 
 @pytest.mark.usefixtures("unchecked_shapes")
-def test_a_failure_to_compile_is_one_warning(tiny_config, monkeypatch):
+@pytest.mark.parametrize("failing", ["forward", "backward"])
+def test_a_failure_to_compile_is_one_warning(tiny_config, monkeypatch, failing):
+    from torch._dynamo.backends.common import aot_autograd
+
     def broken(graph, inputs):
         raise OSError("no compiler")
 
-    real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda model, **_: real(model, backend=broken))
+    late = aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=broken)
+    real, backend = torch.compile, broken if failing == "forward" else late
+    monkeypatch.setattr(torch, "compile", lambda model, **_: real(model, backend=backend))
     with pytest.warns(UserWarning, match="goes on uncompiled") as caught:
         _, found = losses(tiny_config("train.compile=model"))
     assert sum("uncompiled" in str(warning.message) for warning in caught) == 1

@@ -63,7 +63,7 @@ class CompiledModel:
             with seeded_globals(0, self._device), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*code generation for complex operators")
                 torch.autograd.grad(self._run(tokens).sum(), weights, allow_unused=True)
-        except RuntimeError as error:  # What every failure to compile derives from.
+        except Exception as error:  # The backward pass raises whatever its compiler did.
             self._compiled = None  # A real fault recurs in the plain model.
             reason = str(error).strip().partition("\n")[0][:200]
             warnings.warn(
