@@ -1,4 +1,4 @@
-"""Posteriors and a sweep that an earlier release wrote. They must never be regenerated."""
+"""Posteriors, runs and a sweep that an earlier release wrote. They must never be regenerated."""
 
 import json
 import shutil
@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
+import iclscope
 from iclscope import IVON, LastLayerLaplace, Monitor, load_model, load_readings
 from iclscope.errors import UserError
+from iclscope.runs.folder import RunFolder
 
 STORED = Path(__file__).parent / "format-1"
 THEN = load_file(STORED / "posteriors/expected.safetensors")  # What that release computed.
@@ -92,3 +94,18 @@ def test_a_newer_run_in_a_sweep_is_refused_and_left_as_it_is(cli, sweep, name):
     again = cli("run", run / "config.yaml", "--out", run)
     assert (again.status, "Upgrade iclscope" in again.err) == (2, True)
     assert {file: file.read_bytes() for file in before} == before
+
+
+@pytest.mark.parametrize("posterior", ["laplace", "ivon", "ensemble"])
+@pytest.mark.usefixtures("short_probes", "undrawn")
+def test_a_run_in_format_2_opens_at_each_step_and_trains_on(posterior, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = iclscope.load_run(shutil.copytree(STORED.with_name("format-2") / posterior, "run"))
+    stored = RunFolder(Path("run")).read().rows
+    assert run.steps == [0, 2, 4]
+    for row in stored:
+        scores = iclscope.evaluate(run.model(row["step"]), run.task)[row["split"]]
+        assert scores["loss"] == pytest.approx(row["loss"], rel=1e-4)
+    assert run.posterior(2).predict(run.task.sample("train", 4).tokens).epistemic.min() > 0
+    assert iclscope.run("run/config.yaml", ["train.steps=6"], out="run").steps == [0, 2, 4, 6]
+    assert RunFolder(Path("run")).read().rows[: len(stored)] == stored

@@ -121,7 +121,10 @@ def figure(summary: Record) -> Figure:
 
 
 def _terms(summary: Record) -> Terms:
-    return replace(TERMS[summary["likelihood"]], titles=summary["titles"])
+    """A run's Δ is divided by its task's unit, and these gaps are not."""
+    terms = TERMS[summary["likelihood"]]
+    symbol = terms.symbol.replace("Δ", "mean squared gap")
+    return replace(terms, titles=summary["titles"], symbol=symbol)
 
 
 def _histogram(panel: Axes, prior: Record) -> None:
