@@ -337,7 +337,7 @@ def follows(page):
 def test_the_readme(follow, page):
     names = follow(page)
     assert names["far"].epistemic.mean() > 2 * names["near"].epistemic.mean()
-    assert len(list(Path("runs").glob("*/report.html"))) == 7
+    assert len(list(Path("runs").glob("*/report.html"))) == 8
     for path in ("runs/grok/report.html", "comparison/report.html", "sweeps/grok/runs.html"):
         assert Path(path).exists()
 

@@ -27,8 +27,11 @@ def fit(request, loops, tmp_path):
 
 
 def failing_at(model, call):
+    """Counting the passes of training, and not those of a reading."""
     calls = count(1)
-    return model.layers.register_forward_hook(lambda *_: 1 / 0 if next(calls) == call else None)
+    return model.layers.register_forward_hook(
+        lambda layers, *_: 1 / 0 if layers.training and next(calls) == call else None
+    )
 
 
 def test_ivon_takes_the_steps_of_a_plain_loop(loops, fit, reference):
