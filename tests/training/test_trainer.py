@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from iclscope import hardware
 from iclscope.training.costs import Costs
+from iclscope.training.recipes import load_config
 from iclscope.training.trainer import Trainer
 
 
@@ -60,3 +63,10 @@ def test_a_curriculum_gives_way_to_the_tasks_own_prompts(tiny_config):
         trainer.step(step)
     size = trainer.config.train.batch_size
     assert shapes == [(16 * size // 3, 3), (size, 16)]
+
+
+@pytest.mark.parametrize(("recipe", "horizons"), [("ginc", (16, 4)), ("urn", (16, 16))])
+def test_rollouts_are_shorter_only_where_a_backbone_would_draw_many_tokens(recipe, horizons):
+    gru = Path(__file__).parents[2] / "examples" / "gru.py"
+    configs = [load_config(recipe, ["device=cpu", *model]) for model in ([], [f"model={gru}:GRU"])]
+    assert tuple(Trainer.restore(config, None)._contexts(2)[1] for config in configs) == horizons

@@ -29,6 +29,7 @@ Outputs = Float[Tensor, "batch outputs"]  # Logits, or a mean and a log-variance
 _ROWS = 1024  # Sequences that are read at once, unless a learner has `rows` of its own.
 SIZES = (0, 2, 4, 8)  # Examples before the query, in a table.
 HORIZON = 16
+_REREADS = 24  # Of each rollout in a table, by a learner that cannot go on from its state.
 
 
 class Cursor:
@@ -127,6 +128,15 @@ def capacity(task: Task) -> int:
 
 def sizes_for(task: Task, fewest: int = 0) -> Sequence[int]:
     return [n for n in SIZES if max(fewest, task.fewest) <= n < capacity(task)]
+
+
+def horizon_for(learner: Any, task: Task, tokens: Tokens) -> int:
+    """For a run's table. Reading the prompt again for each drawn token costs the square of it."""
+    horizon = min(HORIZON, task.room(tokens, task.layout.length))
+    if not hasattr(learner, "advance"):
+        drawn = len(task.script(tokens[:1], 1, stream(0, "rollouts")).blanks)
+        horizon = min(horizon, _REREADS // drawn)
+    return max(1, horizon)
 
 
 def compared(

@@ -222,7 +222,7 @@ class Trainer:
         """Held-out prompts, and the horizon of their rollouts."""
         task, size = self.task, self._rolled_prompts
         tokens = rollouts.contexts(task, task.description.held_out, size, examples, task.seed)
-        return tokens, max(1, min(rollouts.HORIZON, task.room(tokens, task.layout.length)))
+        return tokens, rollouts.horizon_for(self.model, task, tokens)
 
     def _rolled_out(self, examples: int) -> float | None:
         settings = *self._contexts(examples), self.config.readings.rollouts, self.config.seed
