@@ -12,7 +12,7 @@ from jaxtyping import config as shape_checks
 from jaxtyping import install_import_hook
 
 # The shapes in these modules' annotations are checked on every call that a test makes, unless it
-# is `unshaped`.
+# is `unshaped`. jaxtyping's hook does not load modules on Python 3.15, so there none is.
 SHAPED = [
     "tasks",
     "models",
@@ -24,7 +24,7 @@ SHAPED = [
     "training.muon",
 ]
 with install_import_hook(
-    [f"iclscope.{name}" for name in SHAPED],
+    [f"iclscope.{name}" for name in SHAPED if sys.version_info < (3, 15)],
     "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True, is_random=False))",
 ):
     from iclscope.cli.app import main
