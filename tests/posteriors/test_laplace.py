@@ -104,6 +104,7 @@ def test_predictions_agree_with_sampling_the_read_out_of_a_tied_model(diagonal):
 
 
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="the peer imports torch.jit.script")
 def test_agrees_with_laplace_torch_on_flat_features(bias):
     peer_package = pytest.importorskip("laplace")
     # The peer gives a bias a block of its own. With centred features, so in effect do we.

@@ -32,6 +32,7 @@ def test_laplace_is_bayesian_linear_regression_on_the_features(outputs, tmp_path
     assert_close(vars(loaded.predict_variance(new)), vars(split))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="the peer imports torch.jit.script")
 def test_laplace_agrees_with_laplace_torch():
     peer = pytest.importorskip("laplace")
     model, x = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1)), torch.randn(40, 2)

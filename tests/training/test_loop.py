@@ -112,7 +112,9 @@ def test_few_tasks_are_called_memorising_whatever_the_held_out_labels(
     tiny_config, run, monkeypatch
 ):
     keys = "task.p=7 task.tasks=2 task.examples=8 model.width=32 train.batch_size=32"
-    config = tiny_config(*keys.split(), "train.steps=700", "readings.every=100")
+    config = tiny_config(
+        *keys.split(), "train.steps=700", "readings.every=100", "laplace.prompts=256"
+    )
     honest, condition = run(config, "honest").read(), ModularTask.condition
 
     def mislabelled(self, *arguments, **probed):
