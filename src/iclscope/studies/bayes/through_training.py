@@ -169,6 +169,6 @@ def _figure(tested: dict[Any, list[list[Row]]], grokking: Sequence[Sequence[Row]
         steps = [row["step"] for row in grokking[0]]
         curve(panels["modular"], steps, shares, colour, label=labels.get(name, name))
     panels["modular"].set(title="modular arithmetic, p = 7", xlabel="Training step")
-    panels["modular"].legend(loc="upper left", bbox_to_anchor=(1, 1))
+    panels["modular"].legend(loc="upper center", bbox_to_anchor=(0.5, -0.3), ncols=3)
     figure.legend(handles=keys, loc="outside upper center", ncols=4)
     return figure
