@@ -16,7 +16,7 @@ import typer.main
 from markdown_it import MarkdownIt
 
 from iclscope.cli.app import app
-from iclscope.monitor import signals
+from iclscope.evaluation.phases import SLOPES
 from iclscope.studies.catalogue import STUDIES
 from iclscope.sweeps.grid import expand
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
@@ -440,10 +440,10 @@ def test_every_page_with_python_is_followed():
 # Facts
 
 
-def test_the_monitors_thresholds_are_those_in_use():
+def test_the_slopes_are_those_in_use():
     page = (ROOT / "docs/maths.md").read_text(encoding="utf-8")
-    for classes, numbers in zip(signals.CLASSES, signals.NUMBERS, strict=True):
-        assert f"| {classes} | {numbers} |".replace("inf", "not used") in page
+    for name, slope in SLOPES._asdict().items():
+        assert f"| `{name}` | {slope:g} |" in page
 
 
 def test_every_study_of_a_paper_is_in_the_table_of_claims():

@@ -1,56 +1,91 @@
+import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from iclscope.evaluation.phases import Events, Signal, Timeline
-
-
-def history(held_out, seen=None, aleatoric=None, held_out_aleatoric=None):
-    aleatoric = aleatoric or [2.0] + [0.1] * (len(held_out) - 1)
-    columns = zip(
-        seen or held_out, aleatoric, held_out, held_out_aleatoric or aleatoric, strict=True
-    )
-    return [Signal(10 * index, *values) for index, values in enumerate(columns)]
+from iclscope.evaluation.phases import (
+    LEVEL,
+    SLOPES,
+    Evidence,
+    Progress,
+    estimated,
+    judge,
+    measured,
+)
 
 
 @pytest.mark.parametrize(
-    ("epistemic", "events"),
+    ("evidence", "phase", "words"),
     [
-        ([1, 3, 6, 4, 3, 2], Events(20, 40)),
-        ([1, 3, 6, 3, 4, 2], Events(20, 50)),  # A dip that does not last is no collapse.
-        ([1, 3, 6, 5, 4], Events(20, None)),
-        ([1, 3, 6, 5.5], Events(None, None)),  # It has not come down yet.
-        ([9, 1, 5, 2], Events(20, 30)),  # The initial weights' EU is no peak.
-        ([6, 4, 2, 1], Events(None, None)),
-        ([1, 1.2, 0.5], Events(None, None)),
-        ([0, 0, 0], Events(None, None)),
-        ([1], Events(None, None)),
+        (Evidence(0.02, 0.9, True, True), "untrained", "no better than chance"),
+        (Evidence(0.4, 0.4, False, True), "learning", "still improving"),
+        (Evidence(0.4, 0.4, True, True), "generalising", "carries over"),
+        (Evidence(0.9, 0.8, False, True), "generalising", "0.90 on training prompts and 0.80"),
+        (Evidence(0.08, 0.08, True, False), "learning", "stalled"),
+        (Evidence(0.4, 0.4, True, True, reach=0.4), "learning", "stalled"),
+        (Evidence(1, 0.7, True, True), "memorising", "levelled off"),
+        (Evidence(1, 0.3, False, True), "learning", "lag while training still improves"),
+        (Evidence(1, 0.0, False, False), "memorising", "near chance"),
+        (Evidence(1, 0.7, True, True, error=0.15), "learning", "thin"),
+        (Evidence(1, 1, True, True, thin="of this"), "learning", "thin: of this."),
     ],
 )
-def test_events(epistemic, events):
-    assert Timeline(history(epistemic)).events == events
+def test_the_rule(evidence, phase, words):
+    named, reason = judge(evidence)
+    assert named == phase
+    assert words in reason
+
+
+def test_levelling_is_judged_on_the_line_between_readings():
+    generator = np.random.default_rng(0)
+    steps, skills = 500 + generator.integers(1, 40, 60).cumsum(), generator.random(60)
+    progress, found = Progress(), []
+    for step, skill in zip(steps.tolist(), skills.tolist(), strict=True):
+        found.append(progress.levelled(step, skill))
+        progress.add(step, skill)
+    earlier = np.interp(steps[0] + 2 * (steps - steps[0]) / 3, steps, skills)
+    assert found == [False, *(earlier >= LEVEL * skills)[1:]]
+
+
+def row(skill, sharpness, **more):
+    plain = {"sharpness_se": 0.001, "prompts": 500, "regressor": False, "shift": 0}
+    return {"skill": skill, "sharpness": sharpness} | plain | more
+
+
+def baseline(skill, distance=0.5, partial=False):
+    return {"baseline_skill": skill, "baseline_distance": distance, "baseline_partial": partial}
 
 
 @pytest.mark.parametrize(
-    ("signals", "phase"),
+    ("seen", "held_out", "phase"),
     [
-        (history([1]), "untrained"),
-        (history([1, 6, 1], aleatoric=[2, 2, 1.9]), "untrained"),
-        (history([1, 6, 1], aleatoric=[2, 2, 1]), "learning"),
-        (history([1, 6, 6]), "learning"),
-        (history([1, 6, 1], held_out_aleatoric=[2, 2, 2]), "learning"),
-        (history([1, 9, 20], seen=[1, 5, 1]), "memorising"),
-        (history([1, 40, 20], seen=[1, 5, 1]), "memorising"),  # A collapse does not close the gap.
-        (history([1, 6, 1]), "generalising"),
-        (history([0.01, 0.06, 0.01], seen=[0.01, 0.01, 1e-4]), "generalising"),  # Both tiny.
+        (row(1, 1), row(None, 0.98), "generalising"),
+        (row(1, 1), row(None, 0.85), "memorising"),
+        (row(1, 1), row(None, 0.98, prompts=9), "learning"),
+        (row(1, 1), row(None, 0.85, sharpness_se=0.2), "learning"),
+        (row(-0.8, 0.9), row(None, 0.9), "untrained"),  # Sure of itself, and wrong.
+        (row(0.4, 0.4), row(None, 0.4, **baseline(0)), "memorising"),
+        (row(0.4, 0.4), row(None, 0.4, **baseline(0, partial=True)), "learning"),
+        (row(1, 1), row(None, 0.99, **baseline(0)), "generalising"),  # As after grokking.
+        (row(1, 0.8), row(None, 0.7, **baseline(0.95, 0.02)), "generalising"),  # Smoothed labels.
+        (row(None, 0.3, surer=0.3), row(None, 0.3), "learning"),
+        (row(None, 0.6, surer=0.6), row(None, 0.6), "generalising"),
+        (row(0.6, 1, regressor=True), row(None, 1), "generalising"),
+        (row(0.6, 1, regressor=True), row(None, 1, shift=0.1), "memorising"),
+        (row(0.6, 1, regressor=True, bare=True), row(None, 1), "learning"),
+        (row(1, 1, regressor=True), row(None, 1, **baseline(0.45)), "memorising"),
+        (row(1, 1, regressor=True), row(None, 1, **baseline(0.45, partial=True)), "learning"),
+        (row(1, 1, regressor=True), row(None, 1, **baseline(0.95, 0.02)), "generalising"),
     ],
 )
-def test_phases(signals, phase):
-    assert Timeline(signals).phase == phase
+def test_the_phase_without_held_out_labels(seen, held_out, phase):
+    assert judge(estimated(seen, held_out, levelled=True)).phase == phase
 
 
-@given(st.lists(st.integers(0, 50), min_size=1, max_size=12), st.sampled_from([2**-20, 2**10]))
-def test_events_are_ordered_and_free_of_scale(values, scale):
-    events = Timeline(history(values)).events
-    assert events == Timeline(history([value * scale for value in values])).events
-    assert events.eu_collapse is None or events.eu_collapse > events.eu_peak > 0
+def test_the_estimate_loses_skill_in_step_with_sharpness():
+    evidence = estimated(row(0.8, 0.5), row(None, 0.45), levelled=True)
+    assert evidence.held_out == pytest.approx(0.8 * (1 - 0.1 * SLOPES.classes))
+
+
+def test_skill_counts_as_a_share_of_the_exact_predictors():
+    seen, held_out = row(0.04, 1, ceiling=0.04), row(0.027, 1, ceiling=0.03)
+    evidence = measured(seen, held_out, levelled=False)
+    assert (evidence.lag, judge(evidence).phase) == (pytest.approx(0.1), "generalising")

@@ -92,7 +92,7 @@ def test_a_language_model_is_read_at_its_unmasked_positions(gpt2):
     assert cases.head.layer is gpt2.lm_head
     assert count(cases) == [40, 40, 40]
     repadded = batch | {"input_ids": ids * mask}
-    assert measure(Cases(gpt2, None, repadded, repadded)) == measure(cases)
+    assert measure(Cases(gpt2, None, repadded, repadded))[0] == measure(cases)[0]
     labelled = batch | {"labels": ids.masked_fill(mask == 0, -100)}
     assert count(Cases(gpt2, None, labelled, labelled)) == [32, 32, 32]
     assert count(Cases(gpt2, None, ids, ids, mask=lambda _: torch.arange(8) == 7)) == [8, 8, 8]
@@ -103,7 +103,7 @@ def test_eu_is_that_of_laplace_on_the_fitted_half(classifier, prompts):
     fitted, _, held_out = cases.positions()
     laplace = LastLayerLaplace(classifier[-1], classifier[-1]).fit(fitted.features)
     expected = laplace.predict(held_out.features, 2000, seed=1).epistemic.mean().item()
-    assert measure(cases, Sampling(samples=2000))["held_out"]["epistemic"] == pytest.approx(
+    assert measure(cases, Sampling(samples=2000))[0]["held_out"]["epistemic"] == pytest.approx(
         expected, rel=0.03
     )
 
@@ -136,14 +136,14 @@ def test_a_regressors_noise_is_given_or_its_own_or_its_training_error():
 
 def test_one_logit_is_read_as_two_classes():
     model, x = Wrapped(lambda m, h: m.head(h), outputs=1), torch.randn(64, 4)
-    figures = measure(Cases(model, None, (x.repeat(2, 1), torch.arange(128) % 2), x))
+    figures = measure(Cases(model, None, (x.repeat(2, 1), torch.arange(128) % 2), x))[0]
     expected = torch.distributions.Bernoulli(logits=model(x)).entropy().mean().item()
     assert figures["held_out"]["plain"] == pytest.approx(expected)
 
 
 def test_held_out_labels_are_never_read():
     model, x = Wrapped(lambda m, h: m.head(h), outputs=1), torch.randn(64, 4)
-    first, second = (measure(Cases(model, None, (x, x[:, 0]), (x, y))) for y in x.T[:2])
+    first, second = (measure(Cases(model, None, (x, x[:, 0]), (x, y)))[0] for y in x.T[:2])
     assert first == second
 
 

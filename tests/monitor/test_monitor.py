@@ -151,7 +151,7 @@ def test_show_and_the_report_work_on_its_folder(prompts, tmp_path, ask, cli, ref
     shown = ask("show", "run")
     assert (shown["steps"], shown["phase"]) == (10, "untrained")
     assert shown["final"]["held_out"]["epistemic"] == readings[-1].epistemic
-    assert any("never called generalising" in note for note in shown["caveats"]) == real
+    assert any("confidence stands in for skill" in note for note in shown["caveats"])
     page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;Mine" in page
     assert "<b>" not in page

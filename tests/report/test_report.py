@@ -46,13 +46,13 @@ def test_the_finding_says_what_happened(finished, phase, events, words):
     assert words in str(finding(retold(finished.read(), phase, 0.95, **events)))
 
 
-@pytest.mark.parametrize(
-    ("phase", "accuracy", "flagged"),
-    [("generalising", 0.2, True), ("memorising", 0.95, True), ("generalising", 0.95, False)],
-)
-def test_a_phase_that_the_labels_contradict_is_flagged(finished, phase, accuracy, flagged):
-    notes = finding(retold(finished.read(), phase, accuracy)).caveats
-    assert any("labels disagree" in note for note in notes) == flagged
+@pytest.mark.parametrize("other", ["memorising", "generalising"])
+def test_a_label_free_phase_that_differs_is_shown_beside(finished, other):
+    run = retold(finished.read(), "generalising", 0.95)
+    run.last["label_free_phase"] = other
+    assert any(f"would be `{other}`" in note for note in finding(run).caveats) == (
+        other == "memorising"
+    )
 
 
 @pytest.mark.parametrize(("reached", "words"), [(8, "no long delay"), (12, "was delayed")])
@@ -78,10 +78,10 @@ def test_a_departure_is_spelled_as_it_would_be_typed(finished):
 
 def test_the_trajectory_draws_the_stored_readings_and_events(finished):
     run = retold(finished.read(), "generalising", 0.95, eu_peak=4, eu_collapse=12)
-    accuracy, epistemic, aleatoric = trajectory(run).axes
+    strips, _, epistemic, aleatoric = trajectory(run).axes
     assert list(aleatoric.lines[1].get_ydata()) == run.series("ood_val", "aleatoric")
     assert [line.get_xdata()[0] for line in epistemic.lines[2:]] == [4, 12]
-    assert [text.get_text() for text in accuracy.texts] == ["EU peak", "EU collapse"]
+    assert [text.get_text() for text in strips.texts] == ["EU peak", "EU collapse"]
 
 
 def test_the_page_is_whole_offline_and_keeps_text_as_text(finished):

@@ -1,17 +1,14 @@
-import itertools
-import json
+from pathlib import Path
 
 import numpy as np
 import pytest
-from torch import nn
+import torch
 
-from iclscope.studies.monitors import design, fitting, measuring
-from iclscope.studies.monitors.contenders import CONTENDERS, MONITOR, features_of
+from iclscope.studies.monitors import data, fitting, kinds, measuring, scoring, study
 from iclscope.studies.monitors.fitting import GENERALISING, LEARNING, MEMORISING, UNTRAINED
-from iclscope.studies.monitors.scoring import Case, score
-from iclscope.studies.monitors.truth import Labelled, true_phase
-from iclscope.training.config import build_task
-from iclscope.training.recipes import load_config
+from iclscope.studies.monitors.measuring import Run, measured
+from iclscope.studies.monitors.rivals import RIVALS, features_of
+from iclscope.studies.monitors.trials import Setting
 
 
 def test_the_search_recovers_a_planted_rule_on_new_readings():
@@ -25,61 +22,72 @@ def test_the_search_recovers_a_planted_rule_on_new_readings():
 
 
 def test_a_feature_sees_only_the_past():
-    rows = [{"signal": pair} for pair in np.random.default_rng(0).random((8, 2)).tolist()]
-    whole, early = features_of(rows, "signal"), features_of(rows[:3], "signal")
+    seen, held_out = ([{"s": v} for v in own] for own in np.random.default_rng(0).random((2, 8)))
+    whole, early = (features_of(Run("", 0, seen[:n], held_out[:n]), ["s"]) for n in (8, 3))
     assert all((whole[name][:3] == early[name]).all() for name in whole)
 
 
-def test_the_scores_of_a_known_case():
-    skills = [(0, 0), (0.9, 0.1), (0.9, 0.5), (0.9, 0.6), (0.9, 0.8)]
-    phases = ["untrained", "memorising", "learning", "learning", "generalising"]
-    assert list(itertools.starmap(true_phase, skills)) == phases
-    case = Case("hmm", "", 4, [{"skill": s} for s in skills], {"reading": 1.0, "training": 4.0})
-    named = np.array([UNTRAINED, GENERALISING, LEARNING, GENERALISING, GENERALISING])
-    found = score(CONTENDERS[MONITOR], [named], [case])
-    expected = {"final_right": 1, "readings_right": 0.6, "false_alarms": 1, "risky_readings": 2}
-    assert found.items() >= (expected | {"lead": 0.25, "cost": 0.25}).items()
+def test_constants_are_chosen_by_the_runs_that_are_let_in():
+    runs = [Run(kind, 0, [], []) for kind in ("2", "2", "4")]
+    search = scoring.Search(
+        runs, scoring.SLOPES, [{"classes": (1, 2, 4)}], lambda run, c: run.kind == str(c.classes)
+    )
+    assert (search.best().classes, search.best(lambda run: run.kind != "2").classes) == (2, 4)
 
 
-def test_the_exact_predictor_has_a_skill_of_one_and_a_constant_none(tiny_regression):
-    task = build_task(load_config("regression", tiny_regression))
-    labelled = Labelled(task, "regression", 0)
-    ridge = task._estimators(task.config.noise_variance)["generalising"]
-    model = nn.Linear(1, 1)
-    for scale in (0, 1):
-        model.forward = lambda x, scale=scale: scale * task._apply(ridge, x).mean[..., None]
-        assert labelled.skill(model, labelled.held_out) == pytest.approx(scale, abs=0.01)
+def test_stored_readings_replay_as_the_monitor_read_them(tmp_path):
+    pytest.importorskip("sklearn")
+    run = measured("tumours, 40% random", Setting(0, tmp_path), tmp_path)
+    for labels, key in (("all", "phase"), ("training", "label_free_phase")):
+        replayed = [row["phase"] for row in scoring.replayed(run, labels)]
+        assert replayed == [row[key] for row in run.held_out]
+        assert (replayed[0], replayed[-1]) == ("untrained", "memorising")
+    always = [np.full(len(run.seen), GENERALISING)]
+    found = scoring.score(always, [run])
+    assert found["final_right"] == 0
+    assert found["false_alarms"] == sum(row["skill"] < 0.05 for row in run.held_out) > 0
 
 
-def test_the_study_runs_on_every_family_and_resumes(ask, monkeypatch, tmp_path):
-    small = {
-        family: (recipe, f"{common} model.width=12 model.heads=2 model.layers=1", {"one": (2, own)})
-        for family, (recipe, common, variants) in design.FAMILIES.items()
-        for _, own in list(variants.values())[1:2]
-    }
-    monkeypatch.setattr(design, "FAMILIES", small)
-    monkeypatch.setattr(design, "INTERVALS", 1)
-    monkeypatch.setattr(design, "TUNING_SEEDS", (0,))
+def test_corruption_redraws_just_that_share():
+    answers = torch.arange(1000.0)[:, None] + 10
+    assert (data.corrupted(answers, 0.3, torch.Generator()) != answers).sum() == 300
+
+
+@pytest.mark.parametrize("kind", [k for k, own in kinds.KINDS.items() if own.on_table])
+def test_each_table_gives_a_trial_that_steps(kind):
+    pytest.importorskip("sklearn")
+    trial = kinds.KINDS[kind].make(Setting(0, Path()))
+    before = trial.predict(trial.held_out)
+    trial.step(1)
+    assert len(before) > measuring.VALIDATION_ROWS + 16
+    assert not torch.equal(trial.predict(trial.held_out), before)
+
+
+def test_the_study_runs_and_then_scores_without_training(ask, monkeypatch, tmp_path):
+    names = ("addition", "modular, few tasks", "HMM, few documents", "regression, few tasks")
+    short = {name: kinds.KINDS[name]._replace(steps=2, every=1) for name in names}
+    for module in (study, measuring):
+        monkeypatch.setattr(module, "KINDS", short)
+    monkeypatch.setattr(study, "TUNING_SEEDS", (0,))
     monkeypatch.setattr(fitting, "_RESTARTS", 1)
-    monkeypatch.setitem(measuring.LANGEVIN, "steps", 2)
     monkeypatch.setattr("iclscope.studies.reproduce.save_figure", lambda *_: "")
-    arguments = ("reproduce", "monitors", "--seeds", "4", "train.precision=float32")
-    result = ask(*arguments)
-    assert [row["signal"] for row in result["rows"]] == list(CONTENDERS)
-    assert (result["rows"][0]["runs"], result["rows"][0]["final_right"]) == (3, 3)
-    assert result["claims"][0]["verdict"] == "inconclusive"  # Too few runs.
-    stored = json.loads(next(tmp_path.rglob("signals.json")).read_text())
-    assert [row["step"] for row in stored["rows"]] == [0, 2]
-    monkeypatch.delattr(measuring, "members")
-    assert ask(*arguments) == result
+    keys = ("train.precision=float32", "model.width=12", "model.heads=2", "model.layers=1")
+    result = ask("reproduce", "monitors", "--seeds", "4", *keys)
+    assert [row["signal"] for row in result["rows"] if "signal" in row][4:] == list(RIVALS)
+    assert [row["kind"] for row in result["rows"] if "kind" in row] == list(names)
+    assert result["claims"][0]["verdict"] == "inconclusive"  # Too few kinds.
+    assert len([*tmp_path.rglob("readings/*.json")]) == 8
+    monkeypatch.delattr(measuring, "_train")
+    assert ask("reproduce", "monitors", "--seeds", "4", *keys) == result
 
 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (("--seeds", "3,4"), "sets the thresholds"),
+        (("--seeds", "1,4"), "sets the thresholds"),
         (("--scale", "paper"), "one size"),
         (("--dry-run",), "Leave out --dry-run"),
+        (("--data", "."), "has no sst2/stsa.binary.train"),
     ],
 )
 def test_it_refuses_what_it_cannot_honour(refusal, flags, words):

@@ -112,22 +112,21 @@ def test_few_tasks_are_called_memorising_whatever_the_held_out_labels(
     tiny_config, run, monkeypatch
 ):
     keys = "task.p=7 task.tasks=2 task.examples=8 model.width=32 train.batch_size=32"
-    config = tiny_config(
-        *keys.split(), "train.steps=700", "readings.every=100", "laplace.prompts=256"
-    )
+    config = tiny_config(*keys.split(), "train.steps=700", "readings.every=100")
     honest, condition = run(config, "honest").read(), ModularTask.condition
 
     def mislabelled(self, *arguments, **probed):
         drawn = condition(self, *arguments, **probed)
-        wrong = torch.zeros_like(drawn.prompts.targets)
+        wrong = drawn.prompts.targets.roll(0 if arguments[0] == "train" else 1, 0)
         return replace(drawn, prompts=replace(drawn.prompts, targets=wrong))
 
     monkeypatch.setattr(ModularTask, "condition", mislabelled)
     blind = run(config, "blind").read()
     assert honest.summary["final"]["train"]["accuracy"] > 0.9
     assert honest.summary["final"]["ood_val"]["accuracy"] < 0.4
-    assert blind.summary["final"]["train"]["accuracy"] < 0.4
-    assert blind.summary["phase"] == honest.summary["phase"] == "memorising"
+    assert blind.series("ood_val", "loss") != honest.series("ood_val", "loss")
+    assert blind.series("ood_val", "estimated_skill") == honest.series("ood_val", "estimated_skill")
+    assert blind.summary["label_free_phase"] == honest.summary["phase"] == "memorising"
     assert blind.series("ood_val", "epistemic") == honest.series("ood_val", "epistemic")
 
 

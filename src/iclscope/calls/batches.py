@@ -162,6 +162,46 @@ def targets_of(batch: Any, count: int) -> Tensor | None:
     return next((t for t in found if isinstance(t, Tensor) and t.numel() == count), None)
 
 
+def classes_of(model: nn.Module, batch: Any, shape: Sequence[int], classes: int) -> Tensor | None:
+    """The right class at each of the positions `shape`, or NaN, if the batch says.
+
+    A causal `transformers` model predicts the next token, with or without labels. So does any model
+    whose labels are its own tokens. Of soft labels the likeliest counts.
+    """
+    if isinstance(batch, tuple | list) and len(batch) <= _required(model):
+        return None  # All of it is input.
+    virtual, causal = virtual_tokens(model, batch, shape), _shifts_labels(unwrapped(model))
+    given = torch.Size((shape[0], shape[1] - virtual) if virtual else shape)
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    tokens = next(tensors_in(batch), None) if tokens is None else tokens
+    text = len(given) == 2 and tokens is not None and tokens.shape == given
+    if (labels := targets_of(batch, given.numel())) is not None:
+        labels = labels.reshape(given)
+    elif (soft := targets_of(batch, given.numel() * classes)) is not None:
+        labels = soft.reshape(*given, classes).argmax(-1)
+    elif causal and text:
+        labels = tokens
+    else:
+        return None
+    assert labels is not None
+    known = labels != _IGNORED
+    if ((labels < 0) | (labels >= classes) | (labels != labels.long()))[known].any():
+        return None
+    found = labels.double().cpu().masked_fill(~known.cpu(), torch.nan)
+    if (
+        text
+        and tokens is not None
+        and (
+            torch.equal(labels[known], tokens[known].to(labels))
+            or (causal and isinstance(batch, Mapping))
+        )
+    ):
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        found = found if mask is None else found.masked_fill(mask.cpu() == 0, torch.nan)
+        found = nn.functional.pad(found[:, 1:], (0, 1), value=torch.nan)
+    return nn.functional.pad(found, (virtual, 0), value=torch.nan) if virtual else found
+
+
 def size(batch: Any) -> int:
     """The number of prompts. A batch that holds no tensor counts as one."""
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)

@@ -25,7 +25,8 @@ def reproduce(
         str | None, typer.Option(metavar="A,B,...", help="In place of the study's own seeds.")
     ] = None,
     data: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="lambada: the test file.")
+        Path | None,
+        typer.Option(metavar="PATH", help="lambada: its test file. monitors: its texts."),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="For a study of language models.")

@@ -15,8 +15,10 @@ def print_run(record: dict[str, Any]) -> None:
     paragraph(record["finding"], style="bold")
     for caveat in record["caveats"]:
         paragraph(caveat)
+    beside = record.get("label_free_phase")
     print(
-        f"\n{record['steps']:,} steps in {duration(record['seconds'])}. Phase: {record['phase']}."
+        f"\n{record['steps']:,} steps in {duration(record['seconds'])}. Phase: {record['phase']}"
+        + (f" (without held-out labels: {beside})." if beside else ".")
     )
     if record["report"]:
         print(printable(f"Report: {record['report']}"))

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float, Int, Real
 from torch import Tensor
 
+from iclscope.evaluation import skill
 from iclscope.likelihoods import Likelihood, Split
 from iclscope.prompts import Condition, Tokens
 
@@ -135,6 +136,8 @@ class AnswerKey:
             "loss": mean(losses),
             "loss_se": standard_error(losses, each),
         }
+        groups, answers = each.repeat_interleave(prompts.scored), self._targets.reshape(-1, 1)
+        metrics |= skill_metrics(skill.means_of(likelihood, point.flatten(0, 1)), answers, groups)
         for name, member in prompts.subsets.items():
             metrics[f"prompts_{name}"] = int(member.sum())
             metrics[f"accuracy_{name}"] = mean(None if credit is None else credit[member])
@@ -156,6 +159,17 @@ class AnswerKey:
                 metric = f"{likelihood.divergence_name}_{name}"
                 metrics[metric] = mean(apart[likelihood.defined(exact.point)])
         return metrics
+
+
+def skill_metrics(means: skill.Means, answers: Tensor | None, groups: Int[Tensor, " n"]) -> Metrics:
+    """`answers` may be NaN where there is none, and `groups` has the prompt of each position."""
+    parts = skill.sharpness(means)
+    metrics = {"sharpness": mean(parts), "sharpness_se": standard_error(parts, groups)}
+    if answers is None or not (known := ~answers.isnan().any(1)).any():
+        return metrics | {"skill": None}
+    if not known.all():
+        means, answers = means[known], answers[known]
+    return metrics | {"skill": skill.skill(means, answers)}
 
 
 def uncertainty_metrics(prediction: Prediction, groups: Int[Tensor, " rows"]) -> Metrics:

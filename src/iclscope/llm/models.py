@@ -66,6 +66,17 @@ def load(
     return model.to(device), tokenizer
 
 
+def load_classifier(name: str, classes: int) -> tuple[Any, Any]:
+    """A pretrained encoder under a new head, and its tokenizer."""
+    transformers = require("transformers", "llm")
+    with _explained(name), _quiet(transformers), _no_conversion():
+        source, local = _located(name)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            source, num_labels=classes, use_safetensors=True, local_files_only=local
+        )
+        return model, _tokenizer(name, source, local, False)
+
+
 def _model(name: str, source: str, local: bool, dtype: str, trust: bool) -> Any:
     transformers = require("transformers", "llm")
     access = {"trust_remote_code": trust, "local_files_only": local}

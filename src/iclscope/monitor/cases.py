@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from iclscope.calls.batches import (
+    LABELS,
     Forward,
     Mask,
     batches_in,
+    classes_of,
     is_one_batch,
     size,
     take,
@@ -27,6 +29,7 @@ from iclscope.calls.heads import Pass, Readout, find_head, gives_variance
 from iclscope.calls.isolation import undisturbed, unwrapped
 from iclscope.calls.outputs import checked_options, declared, noise_for
 from iclscope.errors import NonFiniteError, UserError
+from iclscope.evaluation.skill import Means, means_of
 from iclscope.likelihoods import BERNOULLI, CATEGORICAL, GAUSSIAN, Likelihood
 from iclscope.seeds import stream
 
@@ -44,6 +47,7 @@ class Positions:
     features: Float[Tensor, "n d"]
     prompts: Int[Tensor, " n"]
     noise: Float[Tensor, " n"]  # The model's variance, or its squared error, or else NaN.
+    answers: Float[Tensor, "n questions"]  # NaN where there is no label.
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -61,6 +65,7 @@ class Cases:
     Attributes:
         noise: The `noise_variance` that was given, if any.
         varies: Whether the model gives a variance of its own, to use in place of one.
+        sampled: Whether `seen` may have had more prompts than are kept.
     """
 
     def __init__(
@@ -75,6 +80,7 @@ class Cases:
         mask: Mask | None = None,
         forward: Forward | None = None,
         limit: int | None = None,
+        labels: Any = None,
     ) -> None:
         asked, self.noise = checked_options(likelihood, noise_variance)
         self.model, self._mask = (model := unwrapped(model)), mask
@@ -82,7 +88,8 @@ class Cases:
         if any(nn.parameter.is_lazy(w) or w.is_meta > offloaded for w in model.parameters()):
             raise UserError("The model's weights are not made yet. Run it once, and then pass it.")
         with undisturbed(model):
-            sources = {"seen": seen, "held_out": held_out}
+            self._labelled = {"seen": True, "held_out": labels is not None and labels is not False}
+            sources = {"seen": seen, "held_out": _with_labels(held_out, labels)}
             self._batches = {k: collect(source, model, k, limit) for k, source in sources.items()}
             with _trying(trial := self._trial("seen"), "seen"):
                 self.head = find_head(model, trial, forward, head)
@@ -93,6 +100,9 @@ class Cases:
             self.likelihood = self._choose_likelihood(asked)
             self.readout()
         self.varies &= self.likelihood.real
+        self.sampled = sum(map(size, self._batches["seen"])) >= (limit or _PROMPTS)
+        if self._labelled["held_out"]:
+            self._require_labels()
 
     def readout(self) -> Readout:
         """From features to the model's present outputs, checked against a plain forward pass."""
@@ -100,10 +110,17 @@ class Cases:
             self.head.check(self._trial("seen"))
             return self.head.readout()
 
-    def positions(self) -> tuple[Positions, Positions, Positions]:
-        """Those to fit, and equally many seen and held-out ones to score, in a random order."""
+    def both(self) -> tuple[Positions, Positions]:
+        """All the seen positions and all the held-out ones, in a random order."""
         with undisturbed(self.model):
-            (fitted, seen), held_out = self._halves(), self.to_score("held_out")
+            return self._gather("seen", 2 * _POSITIONS), self._gather("held_out", _POSITIONS)
+
+    def positions(
+        self, both: tuple[Positions, Positions] | None = None
+    ) -> tuple[Positions, Positions, Positions]:
+        """Those to fit, and equally many seen and held-out ones to score."""
+        whole, held_out = both or self.both()
+        fitted, seen = _halves(whole)
         count = min(len(seen), len(held_out))
         if min(count, len(fitted)) < FEWEST:
             raise UserError(
@@ -113,9 +130,57 @@ class Cases:
             )
         return fitted, seen[:count], held_out[:count]
 
+    def means(self, readout: Readout, positions: Positions) -> Means:
+        """What the model expects the answers to be."""
+        outputs = readout.to(positions.features.device)(positions.features).cpu()
+        point = outputs if self.likelihood.real else self.likelihood.draw(outputs)
+        return means_of(self.likelihood, point)
+
     def to_score(self, name: str) -> Positions:
         """Of one split, before `positions` makes the two equally many."""
-        return self._halves()[1] if name == "seen" else self._gather(name, _POSITIONS)
+        if name == "seen":
+            return _halves(self._gather(name, 2 * _POSITIONS))[1]
+        return self._gather(name, _POSITIONS)
+
+    def one_answer_each(self) -> bool:
+        """Whether these are the rows of a labelled table, and no sequences or bare inputs."""
+        with undisturbed(self.model):
+            _, keep = self._run(trial := self._trial("seen"))
+        return keep.numel() == size(trial) and not self._answers(trial, keep).isnan().all()
+
+    def inputs(self, name: str, most: int) -> Float[Tensor, "prompts values"] | None:
+        """Each prompt's own numbers, if they are one tensor of at most `most` values a prompt."""
+        rows = []
+        for batch in self._batches[name]:
+            if isinstance(batch, Mapping):
+                batch = {key: value for key, value in batch.items() if key not in LABELS}
+            first = next(tensors_in(batch), None)
+            if first is None or not first.is_floating_point() or first[0].numel() > most:
+                return None
+            rows.append(first.reshape(len(first), -1).float().cpu())
+        return torch.cat(rows) if len({row.shape[1] for row in rows}) == 1 else None
+
+    def _require_labels(self) -> None:
+        for name in self._batches:
+            with undisturbed(self.model):
+                _, keep = self._run(batch := self._batches[name][0])
+            if self._answers(batch, keep).isnan().all():
+                raise UserError(
+                    f"labels is set, but {name} has none that fit the model's outputs. Pass "
+                    f"{name}=(x, y), or dicts with labels, with a class or a number for each "
+                    "prediction."
+                )
+
+    def _answers(self, batch: Any, keep: Bool[Tensor, "*batch"]) -> Float[Tensor, "*batch q"]:
+        outputs = len(self.head.link.scale)
+        if self.likelihood.independent:
+            found = _aligned_targets(batch, keep, outputs)
+        else:
+            found, outputs = classes_of(self.model, batch, keep.shape, outputs), 1
+        shape = (*keep.shape, outputs)
+        found = torch.full(shape, math.nan) if found is None else found.reshape(shape)
+        found = found.cpu().double()
+        return found if self.likelihood.real else found.round()
 
     def _trial(self, name: str) -> Any:
         first = self._batches[name][0]
@@ -144,13 +209,6 @@ class Cases:
         seen = seen._replace(features=torch.atleast_2d(seen.features))
         return seen, self.head.marked(batch, seen, self._mask, broadcast=True)
 
-    def _halves(self) -> tuple[Positions, Positions]:
-        """Whole prompts go to one side, by a draw that no order of the data can line up with."""
-        both = self._gather("seen", 2 * _POSITIONS)
-        distinct, index = both.prompts.unique(return_inverse=True)
-        first = (torch.randperm(len(distinct), generator=stream(0, "halves")) % 2 == 0)[index]
-        return both[first], both[~first]
-
     def _gather(self, name: str, most: int) -> Positions:
         batches, generator = self._batches[name], stream(0, "positions")
         total, parts, before = sum(map(size, batches)), [], 0
@@ -167,7 +225,9 @@ class Cases:
                 if targets is not None:
                     mean = self.head.readout(check=False)(seen.features[places])
                     noise = (mean - targets.to(mean.device)[places]).square().mean(-1)
-            parts.append((_wide(seen.features[places]), places[0] + before, noise.cpu().double()))
+            answers = self._answers(batch if self._labelled[name] else None, keep)[places]
+            features, prompts = _wide(seen.features[places]), places[0] + before
+            parts.append((features, prompts, noise.cpu().double(), answers))
             before += len(seen.features)
         whole = Positions(*(torch.cat(column) for column in zip(*parts, strict=True)))
         if not whole.features.isfinite().all():
@@ -176,6 +236,28 @@ class Cases:
                 "and that no input is NaN."
             )
         return whole[torch.randperm(len(whole), generator=generator)]
+
+
+def _halves(both: Positions) -> tuple[Positions, Positions]:
+    """Whole prompts go to one side, by a draw that no order of the data can line up with."""
+    distinct, index = both.prompts.unique(return_inverse=True)
+    first = (torch.randperm(len(distinct), generator=stream(0, "halves")) % 2 == 0)[index]
+    return both[first], both[~first]
+
+
+def _with_labels(held_out: Any, labels: Any) -> Any:
+    if labels is None or isinstance(labels, bool):
+        return held_out
+    whole = isinstance(held_out, Tensor | np.ndarray | Mapping)
+    if whole and isinstance(labels, Tensor | np.ndarray | list):
+        labels = torch.as_tensor(labels)
+        inputs = held_out if isinstance(held_out, Mapping) else torch.as_tensor(held_out)
+        if labels.shape[:1] == (size(inputs),):
+            return {**inputs, "labels": labels} if isinstance(inputs, Mapping) else (inputs, labels)
+    raise UserError(
+        "labels does not go with held_out. Pass a tensor with a row for each prompt of one tensor "
+        "or dict, or labels=True if the batches of held_out carry their own."
+    )
 
 
 def collect(source: Any, model: nn.Module, name: str, limit: int | None) -> list[Any]:

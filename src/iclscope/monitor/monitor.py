@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import torch
@@ -17,14 +18,16 @@ from torch import nn
 from iclscope.calls.batches import Forward, Mask
 from iclscope.calls.isolation import undisturbed
 from iclscope.errors import UserError, suggestion
+from iclscope.evaluation import skill
 from iclscope.evaluation.history import History
 from iclscope.evaluation.phases import SURE_AT_FIRST, Phase
 from iclscope.hardware import Hardware, cpu_name, versions
 from iclscope.monitor import stored_weights
+from iclscope.monitor.baseline import fit_baseline
+from iclscope.monitor.best import BestStep, KeptWeights
 from iclscope.monitor.cases import Cases
 from iclscope.monitor.loggers import make_logger
 from iclscope.monitor.reading import Reading, Sampling, measure, reading_of
-from iclscope.monitor.signals import name_phase, thresholds_for
 from iclscope.posteriors.ivon import IVON, require_held
 from iclscope.posteriors.processes import in_group, leads
 from iclscope.runs.formats import Row
@@ -33,6 +36,7 @@ from iclscope.runs.monitored import MonitoredFolder
 FORMAT_VERSION = 1
 
 _TIME_SHARE = 0.05  # Of the time between readings, that a reading may take at the default cadence.
+_LABELLED = ("skill", "accuracy", "loss")  # Figures that are None without labels.
 
 PathLike = str | os.PathLike[str]
 
@@ -46,11 +50,11 @@ class StepOrderWarning(UserWarning):
 
 
 class Monitor:
-    """Says whether a model is untrained, learning, memorising or generalising, with no label.
+    """Says whether a model is untrained, learning, memorising or generalising, and which of its
+    readings is the best, with no held-out label.
 
     The arguments are tried here, and a mistake raises `ValueError`. From then on a failed reading
-    only warns. Reading leaves training bit for bit as it was. Start before the first step: the
-    phase is judged against how unsure the model once was.
+    only warns. Reading leaves training bit for bit as it was. Make it before the first step.
 
     Args:
         model: A classifier, a causal language model or a regressor.
@@ -58,6 +62,7 @@ class Monitor:
             found. Each reading checks it against a plain forward pass.
         seen: Prompts that the model is trained on: a batch, a list of batches, a data set or a
             loader. A batch is a tensor, a tuple or a dict, with prompts along the first dimension.
+            Their labels are used if they have any, and make the phase surer.
         held_out: Prompts that it is not trained on.
         out: A run folder to write, for `iclscope show`.
         every: Steps between the readings of `tick`. With None they take 5% of the time.
@@ -77,6 +82,9 @@ class Monitor:
         posterior: The `IVON` that trains the model, to take EU from in place of Laplace.
         samples: Draws from the posterior.
         limit: The most prompts to keep of each kind. By default 1,024, or 65,536 tokens' worth.
+        labels: Those of `held_out`, or True if its batches carry them. The phase and `best_step`
+            then come from them. Otherwise no held-out label is read.
+        keep_best: Keep the weights that `restore_best` needs, in `out` or a temporary folder.
     """
 
     def __init__(
@@ -100,6 +108,8 @@ class Monitor:
         posterior: IVON | None = None,
         samples: int = 16,
         limit: int | None = None,
+        labels: Any = None,
+        keep_best: bool = False,
     ) -> None:
         self._stop_on = {stop_on} if isinstance(stop_on, str) else set(stop_on or ())
         for phase in self._stop_on - set(get_args(Phase)):
@@ -127,8 +137,12 @@ class Monitor:
             mask=mask,
             forward=forward,
             limit=limit,
+            labels=labels,
         )
-        self._bounds = thresholds_for(cases.likelihood, cases.varies)
+        began, self._baseline = time.monotonic(), fit_baseline(cases)
+        self._owed = time.monotonic() - began  # Counts as part of the first reading.
+        self._scratch = TemporaryDirectory() if keep_best and not out else None
+        self._kept = KeptWeights(cases.model, self._weights_folder) if keep_best else None
         with undisturbed(cases.model):  # Importing a logger can draw random numbers.
             self._log = make_logger(log, self._folder)
         self._every, self._patience = every, patience
@@ -160,13 +174,13 @@ class Monitor:
             last: Phase = self._rows[-1]["phase"] if self._rows else "untrained"
             reading = Reading(step, last, error=str(error) or type(error).__name__)
         else:
-            for publish in (self._write, self._send) if leads() else ():
+            for publish in (self._write, self._keep, self._send) if leads() else ():
                 try:
                     publish(reading)
                 except Exception as error:
                     _warn(f"The reading at step {step:,} could not be recorded", error)
         now = time.monotonic()
-        self._due = now + (now - began) / _TIME_SHARE
+        self._due, self._owed = now + (now - began + self._owed) / _TIME_SHARE, 0
         return reading
 
     def tick(self, step: int) -> Reading | None:
@@ -186,6 +200,18 @@ class Monitor:
     def history(self) -> list[Reading]:
         """The readings so far, less any that failed."""
         return list(map(reading_of, self._rows[::2], self._rows[1::2]))
+
+    @property
+    def best_step(self) -> int | None:
+        """The reading to go back to. It is the last, unless the model has since fitted noise."""
+        return self._best.step
+
+    def restore_best(self) -> int:
+        """Give the model its weights of `best_step`, and return that step. It needs `keep_best`."""
+        if self._kept is None or self.best_step is None:
+            raise UserError("No weights were kept. Pass keep_best=True, and take a reading.")
+        self._kept.restore(self.best_step)
+        return self.best_step
 
     @property
     def should_stop(self) -> bool:
@@ -232,7 +258,8 @@ class Monitor:
                 readings.append(self._observe(step, replayed=True))
         finally:
             model.load_state_dict(own)
-        if self._rows and self._rows[0]["step"] and self._rows[0]["doubt"] < SURE_AT_FIRST:
+        first = self._rows[0] if self._rows else {"step": 0}
+        if first["step"] and first.get("skill") is None and first["doubt"] < SURE_AT_FIRST:
             warnings.warn(
                 "The first checkpoint is already sure of itself, so the phases miss what it had "
                 "learned by then. Build the model afresh, and call observe(0) before replay.",
@@ -292,28 +319,45 @@ class Monitor:
     def _rewind(self, rows: list[Row]) -> None:
         self._history = History("seen", "held_out", rows)
         self._highest = max((row["doubt"] for row in rows[::2]), default=-math.inf)
+        self._guesses: skill.Answers | None = None  # Of the last reading, on held-out prompts.
+        self._best = BestStep()
+        for row in rows[1::2]:
+            self._best.add(row)
 
     def _read(self, step: int) -> Reading:
-        figures = measure(self._cases, self._sampling)
-        if not all(
-            v is not None and math.isfinite(v) for split in figures.values() for v in split.values()
-        ):
+        figures, guesses = measure(self._cases, self._sampling)
+        needed = (v for split in figures.values() for k, v in split.items() if k not in _LABELLED)
+        if not all(value is not None and math.isfinite(value) for value in needed):
             raise ValueError("Its figures overflow. Check that the model has not diverged.")
         if self._rows and step <= self._rows[-1]["step"]:
             self._rewind([row for row in self._rows if row["step"] < step])
-        seen, held_out = figures["seen"], figures["held_out"]
-        highest = self._highest = max(self._highest, seen["doubt"])
-        phase = name_phase(
-            seen["doubt"], held_out["doubt"], highest, held_out["shift"], self._bounds
-        )
-        unlabelled = {"phase": phase, "accuracy": None, "loss": None}
-        rows = [{"step": step, "split": name, **unlabelled, **own} for name, own in figures.items()]
-        self._history.add(rows)
-        return reading_of(*rows)
+        seen, held_out = ({"step": step, "split": name, **own} for name, own in figures.items())
+        real, self._highest = self._cases.likelihood.real, max(self._highest, seen["doubt"])
+        seen["surer"] = 1 - seen["doubt"] / self._highest if self._highest else 0.0
+        seen |= {"regressor": real, "bare": real and not self._cases.varies}
+        held_out |= {"regressor": real, "churn": skill.churn(self._guesses, guesses)}
+        if self._baseline:
+            held_out["baseline_skill"] = self._baseline.skill
+            held_out["baseline_distance"] = self._baseline.distance(guesses)
+            held_out["baseline_partial"] = self._cases.sampled or bool(self._sampling.total)
+        held_out |= self._history.judged(step, seen, held_out)
+        seen["phase"], self._guesses = held_out["phase"], guesses
+        self._best.add(held_out)
+        held_out["best_step"] = self._best.step
+        self._history.add([seen, held_out])
+        return reading_of(seen, held_out)
+
+    def _keep(self, reading: Reading) -> None:
+        if self._kept:
+            self._kept.keep(reading.step, {self._best.candidate})
+
+    def _weights_folder(self) -> Path:
+        return self._folder.weights if self._folder else Path(self._scratch.name)  # type: ignore[union-attr]
 
     def _write(self, _: Reading) -> None:
         if self._folder:
             summary = self._history.summary(time.monotonic() - self._began)
+            summary["best_step"] = self.best_step
             self._folder.write(*self._described(), self._rows, summary)
 
     def _described(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -329,14 +373,13 @@ class Monitor:
             "every": self._every and int(self._every),
         }
         name = torch.cuda.get_device_name(weight.device) if weight.is_cuda else cpu_name()
-        precision, bounds = str(weight.dtype).removeprefix("torch."), self._bounds._asdict()
+        precision = str(weight.dtype).removeprefix("torch.")
         splits = {"seen": "training prompts", "held_out": "held-out prompts"}
         hardware = Hardware(str(weight.device), precision, torch.get_num_threads(), name)
         return config, {
             "task": {"splits": splits, "seen": "seen", "held_out": "held_out"},
             "posterior": posterior,
             "weights": sum(part.numel() for part in model.parameters()),
-            "thresholds": {k: v if math.isfinite(v) else None for k, v in bounds.items()},
             "references": {},
             "departures": [],
             "hardware": asdict(hardware),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
 from torch import Tensor, nn
@@ -11,9 +11,11 @@ from iclscope.calls.heads import Readout
 from iclscope.calls.isolation import undisturbed
 from iclscope.calls.outputs import moments_of
 from iclscope.errors import NonFiniteError
+from iclscope.evaluation import skill
 from iclscope.evaluation.evaluator import Case, Evaluator
+from iclscope.evaluation.metrics import skill_metrics
 from iclscope.evaluation.phases import Phase
-from iclscope.monitor import signals
+from iclscope.monitor import doubt
 from iclscope.monitor.cases import Cases, Positions
 from iclscope.posteriors.base import Posterior
 from iclscope.posteriors.ivon import IVON
@@ -21,7 +23,7 @@ from iclscope.posteriors.ivon_posterior import IVONPosterior
 from iclscope.posteriors.laplace import LastLayerLaplace
 
 # With many classes fewer are scored: as many as have so many logits, but no fewer than so many.
-_FOR_DOUBT, _FOR_SAMPLING = (2**22, 1024), (2**17, 64)
+_BROAD, _SAMPLED = (2**22, 1024), (2**17, 64)
 _FITTED_AT_ONCE = 2**23  # Logits.
 
 
@@ -39,6 +41,8 @@ class Sampling:
 class Reading:
     """Means over held-out prompts, or over seen ones where the name says so.
 
+    `reason` says why it is in that `phase`. `label_free_phase` can differ from it only where
+    held-out labels were given. `skill` is measured if they were, and otherwise estimated.
     `doubt` is the share of the answer's entropy or variance that the prompt leaves open, and
     `shift` how far held-out features lie from the training features. If the reading failed,
     `error` says why, the numbers are NaN and the phase is the last one known.
@@ -55,6 +59,10 @@ class Reading:
     seen_epistemic: float = math.nan
     seen_doubt: float = math.nan
     error: str | None = None
+    reason: str = ""
+    label_free_phase: Phase | None = None
+    skill: float = math.nan
+    seen_skill: float = math.nan
 
     def scalars(self) -> dict[str, float]:
         """For a logger: `monitor/NAME` for each number, and 0 or 1 for each phase."""
@@ -65,47 +73,55 @@ class Reading:
     def __str__(self) -> str:
         if self.error:
             return f"step {self.step:,}: no reading. {self.error}"
-        return (
-            f"step {self.step:,}: {self.phase}. Seen, held out: doubt {self.seen_doubt:.2f}, "
-            f"{self.doubt:.2f}; EU {self.seen_epistemic:.2g}, {self.epistemic:.2g}. "
-            f"Shift {self.shift:.2f}."
-        )
+        other = self.label_free_phase
+        beside = f" Without held-out labels: {other}." if other not in (None, self.phase) else ""
+        return f"step {self.step:,}: {self.phase}. {self.reason}{beside}"
 
 
 def reading_of(seen: Mapping[str, Any], held_out: Mapping[str, Any]) -> Reading:
-    """From the two rows that are stored for a step."""
+    """From the two rows that are stored for a step. Those of earlier releases have no reason."""
     shared = ("aleatoric", "epistemic", "doubt")
-    reading = Reading(**{k: held_out[k] for k in ("step", "phase", "total", "shift", *shared)})
-    return replace(reading, **{f"seen_{name}": seen[name] for name in shared})
+    fields = {k: held_out[k] for k in ("step", "phase", "total", "shift", *shared)}
+    if "reason" in held_out:
+        fields |= {k: held_out[k] for k in ("reason", "label_free_phase")}
+        fields["skill"] = held_out["estimated_skill" if held_out["skill"] is None else "skill"]
+        fields["seen_skill"] = held_out["training_skill"]
+    return Reading(**fields, **{f"seen_{name}": seen[name] for name in shared})
 
 
-def measure(cases: Cases, sampling: Sampling | None = None) -> dict[str, dict[str, Any]]:
-    """The figures of each split, at the model's present weights."""
+def measure(
+    cases: Cases, sampling: Sampling | None = None
+) -> tuple[dict[str, dict[str, Any]], skill.Answers]:
+    """The figures of each split at the model's present weights, and its held-out answers."""
     sampling, likelihood = sampling or Sampling(), cases.likelihood
     with undisturbed(cases.model):
-        readout, (fitted, seen, held_out) = cases.readout(), cases.positions()
+        readout, both = cases.readout(), cases.both()
+        fitted, seen, held_out = cases.positions(both)
         readout, classes = readout.to(fitted.features.device), len(readout.link.scale)
+        broad, few = (max(fewest, logits // classes) for logits, fewest in (_BROAD, _SAMPLED))
         sets = {"seen": seen, "held_out": held_out}
-        broad, scored = (
-            {name: own[: max(fewest, logits // classes)] for name, own in sets.items()}
-            for logits, fewest in (_FOR_DOUBT, _FOR_SAMPLING)
-        )
         posterior = _posterior(cases, sampling, readout, _noise(cases, fitted))
         rows = max(1, _FITTED_AT_ONCE // classes)
         figures: dict[str, Any] = Evaluator(likelihood, None, posterior, sampling.samples).read(
-            {name: Case([(name, own)], own.prompts) for name, own in scored.items()},
+            {name: Case([(name, own[:few])], own[:few].prompts) for name, own in sets.items()},
             [("fitted", fitted[start : start + rows]) for start in range(0, len(fitted), rows)],
         )
-        shift = signals.feature_shift(fitted.features, seen.features, held_out.features)
-        for name, own in broad.items():
-            outputs, plain = readout(own.features), figures[name]["aleatoric"] or 0
+        shift = skill.feature_shift(fitted.features, seen.features, held_out.features)
+        for (name, own), whole in zip(sets.items(), both, strict=True):
+            outputs, plain = readout(own[:broad].features), figures[name]["aleatoric"] or 0
             if likelihood.real:
-                doubt = signals.real_doubt(outputs, plain)
+                left = doubt.real_doubt(outputs, plain)
             else:
-                doubt, plain = signals.class_doubt(likelihood.draw(outputs))
-            count = len(own.prompts.unique())
-            figures[name] |= {"prompts": count, "plain": plain, "doubt": doubt, "shift": shift}
-        return figures
+                left, plain = doubt.class_doubt(likelihood.draw(outputs))
+            whole = whole[:broad]
+            guesses = skill.guesses(means := cases.means(readout, whole))
+            figures[name] |= skill_metrics(means, whole.answers, whole.prompts)
+            figures[name] |= {"plain": plain, "doubt": left, "shift": shift}
+            figures[name] |= {"prompts": len(whole.prompts.unique()), "loss": None}
+            known = ~whole.answers.isnan()
+            right = (guesses == whole.answers)[known].double().mean().item()
+            figures[name]["accuracy"] = right if known.any() and not likelihood.real else None
+        return figures, guesses
 
 
 def _noise(cases: Cases, fitted: Positions) -> Tensor | None:

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ PHASE_COLOURS = {
 }
 _HELD_OUT, _SEEN, _SUBSET = BLUE, GREY, SKY
 _REFERENCES = {"memorising": (RED, (0, (1.5, 1.5))), "generalising": (GREEN, (0, (5, 2)))}
-_UNLABELLED = ("doubt", "shift", "task_epistemic", "epistemic", "aleatoric")
+_UNLABELLED = ("task_epistemic", "epistemic", "aleatoric")
 _EVENTS = {"eu_peak": "EU peak", "eu_collapse": "EU collapse", "accuracy_90": "accuracy 0.90"}
 
 
@@ -49,7 +49,7 @@ def figures_of(run: Results) -> dict[str, Callable[[], Figure]]:
     drawn: dict[str, Callable[..., Figure]] = {"trajectory": trajectory}
     if run.has("loss"):
         drawn["training"] = training
-    if run.has("accuracy"):
+    if run.has("loss") and run.has("accuracy"):
         drawn["splits"] = splits
     if any(row.get("memorisation") is not None for row in run.rows):
         drawn["position"] = position
@@ -61,22 +61,28 @@ def figures_of(run: Results) -> dict[str, Callable[[], Figure]]:
 def trajectory(run: Results) -> Figure:
     """The score if there are labels, and the uncertainty, on held-out and on training prompts."""
     task, labels = run.setup["task"], terms_of(run).labels
-    metrics = [m for m in (run.score, *_UNLABELLED) if run.has(m)]
-    heights = [0.5] * run.has("phase") + [3] * (len(metrics) - 1) + [2]
+    score = run.score if run.has("loss") else "skill" if run.has("reason") else "doubt"
+    metrics = [score, *filter(run.has, _UNLABELLED)]
+    strips = {"Phase": "phase"} if run.has("phase") else {}
+    if run.last.get("skill") is not None:
+        strips["No labels"] = "label_free_phase"
+    heights = [0.4 * len(strips)] * bool(strips) + [3] * (len(metrics) - 1) + [2]
     figure = Figure(figsize=(WIDTH, min(6.4, 0.65 * sum(heights))))
     every = figure.subplots(len(heights), 1, sharex=True, height_ratios=heights)
     panels = dict(zip(metrics, every[-len(metrics) :], strict=True))
     for split, colour in ((task["seen"], _SEEN), (task["held_out"], _HELD_OUT)):
         rows, steps = run.rows_of(split), run.series(split, "step")
+        if score == "skill":
+            rows = [
+                row | {"skill": skill} for row, skill in zip(rows, _skills(run, split), strict=True)
+            ]
         for metric, panel in panels.items():
             _curve(panel, steps, rows, metric, colour, f"{split}: {task['splits'][split]}")
     for metric, panel in panels.items():
         _metric_axis(panel, metric, labels)
-    if "shift" in panels:
-        panels["shift"].axhline(run.setup["thresholds"]["shift"], color=RED, **DASHED)
-        panels["shift"].autoscale(axis="y")
-    if run.has("phase"):
-        _phase_strip(every[0], steps, run.series(task["seen"], "phase"))
+    if strips:
+        named = {label: run.series(task["held_out"], key) for label, key in strips.items()}
+        _phase_strips(every[0], steps, named)
     _mark_events(every, run)
     step_axis(every[-1], run)
     every[-1].set_xlabel("Training step")
@@ -239,9 +245,8 @@ def _curve(
 
 
 def _metric_axis(panel: Axes, metric: str, labels: dict[str, str]) -> None:
-    panel.set(
-        ylabel=labels[metric], ylim=(-0.03, 1.04) if metric in ("accuracy", "doubt") else (0, None)
-    )
+    share = metric in ("accuracy", "doubt", "skill")
+    panel.set(ylabel=labels[metric], ylim=(-0.03, 1.04) if share else (0, None))
 
 
 def _reference_style(run: Results, name: str) -> dict[str, Any]:
@@ -261,15 +266,23 @@ def _finish(figure: Figure, run: Results) -> Figure:
     return note_departures(figure, run)
 
 
-def _phase_strip(panel: Axes, steps: list[int], phases: list[str]) -> None:
+def _skills(run: Results, split: str) -> list[float | None]:
+    """As a `Monitor`'s phase took them. Below chance counts as chance."""
+    measured = "estimated_skill" if run.last["skill"] is None else "skill"
+    skills = run.series("held_out", "training_skill" if split == "seen" else measured)
+    return [skill and max(0, skill) for skill in skills]
+
+
+def _phase_strips(panel: Axes, steps: list[int], strips: dict[str, list[str]]) -> None:
     """Each reading colours the steps that are nearer to it than to any other."""
     edges = [steps[0], *((a + b) / 2 for a, b in pairwise(steps)), max(1, steps[-1])]
-    for phase, colour in PHASE_COLOURS.items():
-        spans = [
-            (a, b - a) for (a, b), p in zip(pairwise(edges), phases, strict=True) if p == phase
-        ]
-        panel.broken_barh(spans, (0, 1), color=colour, label=phase, linewidth=0.3)
-    panel.set(ylim=(0, 1), yticks=[], ylabel="Phase")
+    for (place, phases), phase in product(enumerate(strips.values()), PHASE_COLOURS):
+        named = zip(pairwise(edges), phases, strict=True)
+        if spans := [(a, b - a) for (a, b), own in named if own == phase]:
+            style = {"color": PHASE_COLOURS[phase], "label": phase, "linewidth": 0.3}
+            panel.broken_barh(spans, (place - 0.42, 0.84), **style)  # type: ignore[arg-type]
+    panel.set_yticks(range(len(strips)), list(strips))
+    panel.set_ylim(len(strips) - 0.5, -0.5)
     panel.grid(False)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePath
 
-from iclscope.evaluation import phases
+from iclscope.evaluation.phases import SURE_AT_FIRST
 from iclscope.report import grid
 from iclscope.report.words import terms_of
 from iclscope.runs.folder import Results
@@ -20,13 +20,9 @@ _PHASES = {
     "memorising": "The model is memorising",
     "generalising": "The model is generalising",
 }
-# Without labels, less can be said of these two.
-_UNLABELLED = _PHASES | {
-    "untrained": "The model has become no surer since the monitor began",
-    "learning": "The model is learning",
-}
 _ACCURATE = 0.9
 _POOR = 0.5
+_SETTLED = 0.25  # Of the highest AU. An exact predictor with less is sure of its answers.
 _DELAY = 3  # Held-out accuracy that comes this many times as late as training accuracy is delayed.
 _NEAR = 0.25  # A position within this of 0 or 1 is at that predictor's end of the line.
 _FEW_PROMPTS = 32
@@ -45,18 +41,20 @@ class Finding:
 
 
 def finding(run: Results) -> Finding:
-    phase = run.summary["phase"]
+    """The headline is the phase, or something more exact that agrees with it."""
+    phase, reason = run.summary["phase"], run.last.get("reason")
+    closer, agrees = _PHASES[phase], {phase}
     if run.has("doubt"):
-        headline, evidence = _UNLABELLED[phase], _doubt(run)
+        evidence = _watched(run)
     elif sweep := next((p["rows"] for p in run.probes.values() if "length" in p["rows"][0]), None):
-        learns = grid.rise_with_examples(sweep).clear
-        headline = f"The model {'learns' if learns else 'shows no clear learning'} in context"
+        closer, agrees = _in_context(grid.rise_with_examples(sweep).clear, phase)
         evidence = f"{_few_shot(sweep)} {_beside_exact(run)}"
-    elif _phase_applies(run):
-        headline, evidence = _PHASES[phase], f"{_uncertainty(run)} {_accuracy(run)}"
+    elif _has_sure_answers(run):
+        evidence = f"{_uncertainty(run)} {_accuracy(run)}"
     else:
-        headline, evidence = _predictor_reached(run), _losses(run)
-    return Finding(headline, evidence, _caveats(run))
+        (closer, agrees), evidence = _predictor_reached(run), _losses(run)
+    headline = closer if phase in agrees or reason is None else _PHASES[phase]
+    return Finding(headline, f"{reason or ''} {evidence}".strip(), _caveats(run))
 
 
 def departures_of(run: Results, but: Container[str] = ()) -> list[str]:
@@ -65,15 +63,15 @@ def departures_of(run: Results, but: Container[str] = ()) -> list[str]:
     return [f"{entry['key']}={PurePath(spelled(entry['here'])).name}" for entry in entries]
 
 
-def _phase_applies(run: Results) -> bool:
-    """The rule expects AU to start high and fall near zero, as an exact predictor's must have."""
+def _has_sure_answers(run: Results) -> bool:
+    """Whether a prompt settles its answer, so that accuracy tells the run's story."""
     task = run.setup["task"]
     if not run.has("accuracy") or _started_from(run):
         return False
     exact = run.setup["references"][task["seen"]].values()
     least = min((e["total"] for e in exact if e["total"] is not None), default=math.inf)
     highest = max(run.series(task["seen"], "aleatoric"))
-    return least <= phases.SURE * highest and not run.has("sequence_loss")
+    return least <= _SETTLED * highest and not run.has("sequence_loss")
 
 
 def _started_from(run: Results) -> str | None:
@@ -92,13 +90,24 @@ def _divergences(run: Results, row: Row) -> dict[str, float]:
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _predictor_reached(run: Results) -> str:
-    """A predictor counts once training has halved the distance to it."""
+def _in_context(learns: bool, phase: str) -> tuple[str, set[str]]:
+    """A headline, and the phases that it agrees with."""
+    if not learns:
+        return "The model shows no clear learning in context", {"untrained", "learning"}
+    has = "has begun to learn" if phase == "learning" else "learns"
+    return f"The model {has} in context", {"learning", "generalising"}
+
+
+def _predictor_reached(run: Results) -> tuple[str, set[str]]:
+    """A headline, and the phases that it agrees with. A predictor counts once training has halved
+    the distance to it."""
     task, title = run.setup["task"], terms_of(run).title
     (first, last), seen = _ends(run, "held_out"), _ends(run, "seen")
     if not _divergences(run, last) or _started_from(run):
-        change = "fallen" if last["loss"] < first["loss"] else "not fallen"
-        return f"The model's loss on {task['splits'][task['held_out']]} has {change}"
+        words = f"The model's loss on {task['splits'][task['held_out']]} has"
+        if last["loss"] < first["loss"]:
+            return f"{words} fallen", {"learning", "generalising"}
+        return f"{words} not fallen", {"untrained"}
 
     def approached(before: Row, after: Row) -> list[str]:
         start = _divergences(run, before)
@@ -106,15 +115,15 @@ def _predictor_reached(run: Results) -> str:
 
     near, position = approached(first, last), last.get("memorisation")
     if not (near or approached(*seen)):
-        return "The model is not yet near an exact predictor"
+        return "The model is not yet near an exact predictor", {"untrained", "learning"}
     if "generalising" in near and (position or 0) < _NEAR:
-        return f"The model generalises, toward {title('generalising')}"
+        return f"The model generalises, toward {title('generalising')}", {"generalising"}
     if position is None:
-        return f"The model has moved toward {title((near or approached(*seen))[0])}"
+        return f"The model has moved toward {title((near or approached(*seen))[0])}", {"learning"}
     # Such a model was never trained on new tasks, so there it need only lean the same way.
     if position > 0.5 and (seen[1]["memorisation"] or 0) > 1 - _NEAR:
-        return f"The model has memorised its tasks, like {title('memorising')}"
-    return f"The model is between {title('memorising')} and {title('generalising')}"
+        return f"The model has memorised its tasks, like {title('memorising')}", {"memorising"}
+    return f"The model is between {title('memorising')} and {title('generalising')}", {"learning"}
 
 
 def _losses(run: Results) -> str:
@@ -181,14 +190,11 @@ def _uncertainty(run: Results) -> str:
     subject = f"Epistemic uncertainty (EU) on {task['splits'][task['held_out']]}"
     peak, collapse = (summary["events"][name] for name in ("eu_peak", "eu_collapse"))
     if summary["phase"] == "untrained":
-        return (
-            f"Aleatoric uncertainty on training prompts is still {seen['aleatoric']:.2f} nats, at "
-            f"least {phases.UNSURE:.0%} of its highest, so epistemic uncertainty says nothing yet."
-        )
+        return "Epistemic uncertainty says nothing yet."
     if summary["phase"] == "memorising":
         return (
             f"{subject} is {held_out['epistemic']:.2g} nats, against {seen['epistemic']:.2g} on "
-            "training prompts: it is sure only of what it has seen."
+            "training prompts."
         )
     if peak is None:
         return f"{subject} is {held_out['epistemic']:.2g} nats, and has not passed a peak."
@@ -213,33 +219,20 @@ def _accuracy(run: Results) -> str:
     return f"Accuracy {where} reached 0.90 at step {reached:,}{order} and ended at {held_out:.2f}."
 
 
-def _doubt(run: Results) -> str:
-    seen, held_out = (run.summary["final"][split] for split in ("seen", "held_out"))
-    phase, highest = run.summary["phase"], max(run.series("seen", "doubt"))
+def _watched(run: Results) -> str:
+    phase, best = run.summary["phase"], run.summary.get("best_step")
     *_, since = takewhile(lambda row: row["phase"] == phase, reversed(run.rows))
-    words = (
-        f"Its doubt is {seen['doubt']:.2f} on training prompts, where it was {highest:.2f} at "
-        f"most, and {held_out['doubt']:.2f} on held-out prompts."
-    )
-    if phase != "untrained":
-        bound = run.setup["thresholds"]["shift"]
-        side = "past" if held_out["shift"] > bound else "within"
-        words += (
-            f" The shift of the held-out features is {held_out['shift']:.2f}, {side} the bound "
-            f"of {bound:g}."
-        )
-    return f"{words} It has read as {phase} since step {since['step']:,}."
+    words = f"It has read as {phase} since step {since['step']:,}."
+    if best is None:
+        return words
+    last = best == run.summary["steps"]
+    return f"{words} The best reading is {'the last' if last else f'that of step {best:,}'}."
 
 
-def _label_caveats(run: Results) -> list[str]:
+def _accuracy_caveats(run: Results) -> list[str]:
     summary, task = run.summary, run.setup["task"]
     final, notes = summary["final"][task["held_out"]], []
-    phase, accuracy = summary["phase"], final["accuracy"]
-    if accuracy < _POOR if phase == "generalising" else accuracy >= _ACCURATE:
-        notes.append(
-            f"The labels disagree with the phase `{phase}`, which is read from uncertainty alone: "
-            f"accuracy is {accuracy:.2f}. Trust the labels."
-        )
+    accuracy = final["accuracy"]
     fitted = next(
         (r["step"] for r in run.rows_of(task["seen"]) if r["accuracy"] >= _ACCURATE), None
     )
@@ -264,27 +257,20 @@ def _label_caveats(run: Results) -> list[str]:
     return notes
 
 
-def _unlabelled_caveats(run: Results) -> list[str]:
+def _monitor_caveats(run: Results) -> list[str]:
     seen, held_out = (run.summary["final"][split] for split in ("seen", "held_out"))
-    entropy = terms_of(run).spread == "entropy"
-    notes = ["No held-out label was read, so a model that is sure and wrong can pass unnoticed."]
+    entropy, notes = terms_of(run).spread == "entropy", []
+    if held_out.get("skill") is None:
+        notes.append("No held-out label was read, so a sure and wrong model can pass unnoticed.")
     if run.summary["phase"] == "memorising":
         notes.append("Held-out prompts of another kind than the training prompts look the same.")
-    if run.setup["thresholds"]["sure"] is None:
-        notes.append(
-            "A regressor with no variance of its own looks the same whether it fits signal or "
-            "noise, so it is never called generalising. Compare seeds with an ensemble."
-        )
-    elif not entropy and run.summary["phase"] == "generalising":
-        notes.append(
-            "A regressor that has fitted a small data set point by point looks the same, even if "
-            "the points are noise."
-        )
-    if max(run.series("seen", "doubt")) < phases.SURE_AT_FIRST:
-        notes.append(
-            "The model was fairly sure from the first reading on, as a pretrained one is. The "
-            "phase speaks only of what it has learned since."
-        )
+    if seen.get("skill") is None:
+        notes.append("The training prompts had no labels, so confidence stands in for skill.")
+        if max(run.series("seen", "doubt")) < SURE_AT_FIRST:
+            notes.append(
+                "The model was fairly sure from the first reading on, as a pretrained one is. The "
+                "phase speaks only of what it has learned since."
+            )
     if (prompts := min(seen["prompts"], held_out["prompts"])) < _FEW_PROMPTS:
         notes.append(f"A split has only {prompts} prompts, so chance alone can open a gap.")
     ceiling = math.log(int(run.config["monitor"]["samples"]))
@@ -321,13 +307,17 @@ def _caveats(run: Results) -> list[str]:
             "where its learning rate rose again. One run of this length would differ."
         )
     if run.has("doubt"):
-        notes += _unlabelled_caveats(run)
-    elif _phase_applies(run):
-        notes += _label_caveats(run)
-    else:
+        notes += _monitor_caveats(run)
+    elif _has_sure_answers(run):
+        notes += _accuracy_caveats(run)
+    if "reason" not in run.last:
         notes.append(
-            "The phase rule expects AU to start high and fall near zero. That need not happen "
-            "here, so do not rely on the phase."
+            f"An earlier release named the phase `{summary['phase']}`, from uncertainty alone. "
+            "Where the figures say otherwise, trust them."
+        )
+    elif (other := run.last["label_free_phase"]) != summary["phase"]:
+        notes.append(
+            f"Without held-out labels the phase would be `{other}`. {run.last['label_free_reason']}"
         )
     if run.has("sequence_loss"):
         notes += _undefined(run)

@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from iclscope.errors import UserError, suggestion
-from iclscope.evaluation import phases
+from iclscope.evaluation import events, phases
 from iclscope.files.atomic import write_atomically
 from iclscope.report.figures import figures_of
 from iclscope.report.findings import finding
@@ -33,6 +33,7 @@ def render_report(run: Results, files: Path | None = None) -> str:
         terms=terms_of(run),
         images=images,
         finding=finding(run),
+        events=events,
         phases=phases,
         config=flatten(run.config),
     )

@@ -47,7 +47,7 @@ class Terms:
             "plain": f"Plain {self.spread}, at the model's own weights",
             "divergence": f"{self.symbol} from the exact",
         }
-        plain = {"accuracy": "Accuracy", "doubt": "Doubt", "shift": "Feature shift"}
+        plain = {"accuracy": "Accuracy", "doubt": "Doubt", "skill": "Skill"}
         plain["task_epistemic"] = "Task EU"
         return plain | {name: label + self.unit for name, label in measured.items()}
 

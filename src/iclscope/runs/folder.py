@@ -138,6 +138,14 @@ class RunFolder:
             return None
         return summary["steps"] if summary["steps"] == summary["planned_steps"] else None
 
+    def has_results(self, rows: Sequence[Row], steps: int, planned_steps: int) -> bool:
+        """Whether it holds just these readings, of a run that has come so far."""
+        try:
+            summary, stored = self.read_readings()
+        except UserError:
+            return False
+        return (stored, summary["steps"], summary["planned_steps"]) == (rows, steps, planned_steps)
+
     def check_in_place(self) -> None:
         """Writing on would begin a second folder, with half of the run in each."""
         if not self.config_file.exists():

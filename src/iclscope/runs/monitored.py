@@ -1,4 +1,4 @@
-"""The run folder of a `Monitor`, which holds readings and no weights."""
+"""The run folder of a `Monitor`, which holds its readings and any weights that it keeps."""
 
 import shutil
 import warnings
@@ -30,6 +30,10 @@ class MonitoredFolder:
     @property
     def path(self) -> Path:
         return self._folder.path
+
+    @property
+    def weights(self) -> Path:
+        return self._folder.weights
 
     def write(
         self,
@@ -87,6 +91,8 @@ class MonitoredFolder:
         for name in _RECORDS:
             if (path / name).exists():
                 shutil.copy(path / name, target)
+        if self.weights.exists():  # A history that has only gone back may still need some.
+            shutil.copytree(self.weights, target / self.weights.name)
         for drawn in (self._folder.report, self._folder.figures):
             if drawn.exists():
                 drawn.rename(target / drawn.name)

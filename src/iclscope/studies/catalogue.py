@@ -61,7 +61,11 @@ STUDIES = {
         ("model", "limit", "device"),
         False,
     ),
-    "monitors": Study("monitors.study", "Which label-free signal names a run's phase best?"),
+    "monitors": Study(
+        "monitors.study",
+        "Can a monitor stand in for a validation set?",
+        ("seeds", "device", "data"),
+    ),
     "lambada": Study(
         "lambada",
         "Do longer examples help a pretrained language model?",

@@ -171,6 +171,12 @@ class Task(ABC):
         """How many more examples fit in `window` tokens."""
         return (window - tokens.shape[1]) // self.layout.answer_stride
 
+    def fitted_and_new(
+        self, size: int, generator: torch.Generator
+    ) -> tuple[Prompts, Prompts] | None:
+        """Training prompts and new ones like them, if the seen and held-out splits are not so."""
+        return None
+
     def check_split(self, split: str) -> None:
         if split not in self.splits:
             raise UserError(f"{split} is not a split. {suggestion(split, self.splits)}")

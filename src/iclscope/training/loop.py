@@ -121,12 +121,19 @@ def _take_steps(
     keeper = WeightKeeper(folder.weights, 1e6 * config.readings.keep_mb, readings)
     saved_at = time.monotonic()
     began_at = saved_at - (checkpoint.seconds if checkpoint else 0)
-    if checkpoint:  # In case the last process died just after it.
-        folder.write_results(history.rows, history.summary(checkpoint.seconds, first - 1, steps))
+
+    def write_results(seconds: float, step: int) -> None:
+        summary = history.summary(seconds, step, steps)
+        if summary["phase"] is None:  # An earlier release took the last reading.
+            rows = trainer.read(step + 1, history)
+            summary["phase"] = next(row["phase"] for row in rows if "phase" in row)
+        folder.write_results(history.rows, summary)
+
+    if checkpoint and not folder.has_results(history.rows, checkpoint.step, steps):
+        write_results(checkpoint.seconds, checkpoint.step)  # The last process died just after it.
 
     def save(step: int, read: bool) -> None:
-        seconds, highest = time.monotonic() - began_at, history.timeline.highest
-        wanted = {highest.step if highest else None, steps}
+        seconds, wanted = time.monotonic() - began_at, {history.timeline.highest, steps}
 
         def stored(state: dict[str, Any]) -> Checkpoint:
             return Checkpoint(step, seconds, asdict(hardware), history.rows, state)
@@ -136,7 +143,7 @@ def _take_steps(
             keeper.offer(history.steps, step in wanted, lambda: stored(trainer.weights()))
         checkpoints.save(stored(trainer.state_dict()))
         keeper.thin(wanted)
-        folder.write_results(history.rows, history.summary(seconds, step, steps))
+        write_results(seconds, step)
 
     with deferred_interrupts() as interrupted:
         for step in range(first, steps + 1):
@@ -150,7 +157,7 @@ def _take_steps(
             if due and not all(weight.isfinite().all() for weight in weights):
                 raise _diverged(config, step)
             try:
-                rows = trainer.read(step) if read else []
+                rows = trainer.read(step, history) if read else []
             except NonFiniteError as error:
                 raise _diverged(config, step) from error
             if read:
@@ -221,7 +228,7 @@ def _describe(trainer: Trainer) -> dict[str, Any]:
         "posterior": config.posterior,
         "posterior_phrase": config.method.phrase,
         "weights": sum(weight.numel() for weight in trainer.model.parameters()),
-        "references": trainer.cases.references(),
+        "references": trainer.cases.references,
         "departures": [
             {"key": key, "here": ours[key], "paper": value}
             for key, value in task.pop("paper").items()

@@ -16,6 +16,7 @@ from iclscope.errors import UserError
 from iclscope.evaluation import rollouts
 from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
+from iclscope.evaluation.history import History
 from iclscope.evaluation.metrics import Prediction, mean
 from iclscope.hardware import Hardware, choose_hardware
 from iclscope.likelihoods import likelihood_of
@@ -147,12 +148,14 @@ class Trainer:
         """The members' mean loss."""
         return torch.stack([member.step(step, group) for member in self.members]).mean()
 
-    def read(self, step: int) -> list[Row]:
-        """A row for each split, at the present weights."""
+    def read(self, step: int, history: History) -> list[Row]:
+        """A row for each split, at the present weights. The held-out one has the phase."""
         with seeded_globals(self.config.seed, self.hardware.device):
             splits = self.evaluator.read(self.cases.splits, self._training_prompts)
+            held_out: Row = splits[self.task.description.held_out]
+            compared = self.cases.compared(self.evaluator, splits, self._features)
+            held_out |= history.judged(step, *compared)
             if self.config.readings.task_uncertainty:
-                held_out = splits[self.task.description.held_out]
                 held_out["task_epistemic"] = self._rolled_out(rollouts.capacity(self.task) // 2)
         return [{"step": step, "split": split, **metrics} for split, metrics in splits.items()]
 
@@ -232,9 +235,14 @@ class Trainer:
         tokens, query_only = batch if isinstance(batch, Query) else (batch, False)
         return self._likelihood.draw(model(tokens.to(self.hardware.device), query_only))
 
+    def _features(self, tokens: Tokens) -> Tensor:
+        parts = tokens.to(self.hardware.device).split(self.cases.batch_size)
+        with evaluating(self.model):
+            return torch.cat([self.model.features(part).cpu() for part in parts])
+
     def _predict(self, query: Query) -> Prediction:
         with evaluating(self.model):
-            return Prediction(self._likelihood.point(self._draw(self.model, query)), {})
+            return Prediction.of(self._likelihood, self._draw(self.model, query))
 
 
 def hardware_for(config: RunConfig) -> Hardware:

@@ -1,7 +1,6 @@
-"""Each contender's scores, and the monitor's call beside the labels' at every reading."""
+"""The monitor's phase beside the labels' at every reading, and what its best step gains."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,64 +9,50 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from iclscope.intervals import wilson
 from iclscope.report.figures import PHASE_COLOURS
-from iclscope.report.style import BLUE, GREY, WIDTH, logarithmic
+from iclscope.report.style import BLUE, GREY, WIDTH
 from iclscope.runs.formats import Row
-from iclscope.studies.monitors.contenders import MONITOR
 from iclscope.studies.monitors.fitting import PHASES
-from iclscope.studies.monitors.scoring import Case
+from iclscope.studies.monitors.measuring import VALIDATION_ROWS, Run
+from iclscope.studies.monitors.scoring import phases_of, replayed
+
+_WAYS: dict[str, tuple[str, Row]] = {
+    "best": ("the best reading", {"marker": "|", "color": "black", "markersize": 7}),
+    "validation": (f"{VALIDATION_ROWS} labelled rows", {"marker": "x", "color": GREY}),
+    "best_step": ("best_step", {"marker": "o", "color": BLUE}),
+}
 
 
-def draw(rows: Sequence[Row], cases: Sequence[Case], named: Sequence[np.ndarray]) -> Figure:
-    figure = Figure(figsize=(WIDTH, 7.4))
-    figure.set_layout_engine("constrained", w_pad=0.12)
-    grid: Any = figure.add_gridspec(2, 1, height_ratios=[3, 4])
-    _scores(grid[0].subgridspec(1, 4).subplots(sharey=True), rows)
-    order = sorted(range(len(cases)), key=lambda i: (cases[i].family, cases[i].variant))
-    panels = grid[1].subgridspec(1, 2).subplots(sharey=True)
-    for panel, title, phases in zip(
-        panels, ("By the labels", "By the monitor"), ([c.truth for c in cases], named), strict=True
-    ):
-        _phases(panel, np.stack([phases[i] for i in order]), [cases[i] for i in order])
-        panel.set_title(title)
+def draw(runs: Sequence[Run], named: Sequence[np.ndarray], choices: Sequence[Row]) -> Figure:
+    kinds = list(dict.fromkeys(run.kind for run in runs))
+    figure = Figure(figsize=(WIDTH, 1.4 + 0.19 * len(kinds)))
+    labelled, ours, gains = figure.subplots(1, 3, sharey=True)
+    _phases(labelled, kinds, runs, [phases_of(replayed(run, "all")) for run in runs])
+    _phases(ours, kinds, runs, named)
+    for way, (label, style) in _WAYS.items():
+        means = [np.mean([c[way] - c["last"] for c in choices if c["kind"] == k]) for k in kinds]
+        options: dict[str, Any] = {"markersize": 3.5, "linestyle": "", "label": label, **style}
+        gains.plot(means, range(len(kinds)), **options)
+    gains.set_xscale("symlog", linthresh=0.1)
+    gains.set_xticks([0, 0.1, 1], ["0", "0.1", "1"])
+    gains.set(title="Gain over the last", xlabel="Accuracy, or R²")
+    labelled.set_title("By the labels")
+    ours.set_title("By the monitor")
+    labelled.set_yticks(range(len(kinds)), kinds, fontsize=7)
+    labelled.set_ylim(len(kinds) - 0.5, -0.5)
     keys = [Patch(color=colour, label=phase) for phase, colour in PHASE_COLOURS.items()]
-    figure.legend(handles=keys, loc="outside lower right", ncols=4)
+    figure.legend(handles=[*keys, *gains.lines], loc="outside lower center", ncols=4)
     return figure
 
 
-def _scores(panels: Sequence[Axes], rows: Sequence[Row]) -> None:
-    right, alarms, lead, cost = panels
-    for place, row in enumerate(rows):
-        style: Row = {"color": BLUE if row["signal"] == MONITOR else GREY, "markersize": 4}
-        share = row["final_right"] / row["runs"]
-        right.plot(100 * np.array(wilson(share, row["runs"])), [place] * 2, **style, linewidth=1)
-        right.plot(100 * share, place, "o", **style)
-        alarms.plot(row["false_alarms"], place, "o", **style)
-        cost.plot(row["cost"], place, "o", **style)
-        if row["lead"] is not None:
-            lead.plot(100 * row["lead"], place, "o", **style)
-    right.set_yticks(range(len(rows)), [row["signal"] for row in rows])
-    right.set(title="Final phase right", xlabel="% of runs", ylim=(len(rows) - 0.5, -0.5))
-    alarms.set(title="False alarms", xlabel=f"of {rows[0]['risky_readings']} readings")
-    alarms.locator_params(axis="x", integer=True)
-    lead.set(title="Lead", xlabel="% of training")
-    cost.set(title="Cost", xlabel="× training time")
-    logarithmic(cost, "x")
-    cost.locator_params(axis="x", numticks=4)
-    cost.minorticks_off()
-
-
-def _phases(panel: Axes, phases: np.ndarray, cases: Sequence[Case]) -> None:
+def _phases(
+    panel: Axes, kinds: Sequence[str], runs: Sequence[Run], named: Sequence[np.ndarray]
+) -> None:
     colours = ListedColormap([PHASE_COLOURS[phase] for phase in PHASES])
-    progress = np.linspace(0, 100, phases.shape[1])
-    panel.pcolormesh(progress, np.arange(len(cases)), phases, cmap=colours, vmin=-0.5, vmax=3.5)
-    ticks, labels, start = [], [], 0
-    for label, group in groupby(f"{case.family}: {case.variant}" for case in cases):
-        count = len(list(group))
-        ticks.append(start + (count - 1) / 2)
-        labels.append(label)
-        panel.axhline((start := start + count) - 0.5, color="white")
-    panel.set_yticks(ticks, labels)
-    panel.set(xlabel="% of training", ylim=(len(cases) - 0.5, -0.5))
+    for place, kind in enumerate(kinds):
+        rows = np.stack([own for own, run in zip(named, runs, strict=True) if run.kind == kind])
+        across = np.linspace(0, 100, rows.shape[1] + 1)
+        down = np.linspace(place - 0.42, place + 0.42, len(rows) + 1)
+        panel.pcolormesh(across, down, rows, cmap=colours, vmin=-0.5, vmax=3.5)
+    panel.set_xlabel("% of training")
     panel.grid(False)

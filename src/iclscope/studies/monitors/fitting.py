@@ -1,4 +1,4 @@
-"""One form of rule for every signal, and the search that sets its thresholds.
+"""One form of rule for every rival signal, and the search that sets its thresholds.
 
     untrained if A; else memorising if B or C; else generalising if D; else learning
 
@@ -16,7 +16,7 @@ from iclscope.evaluation.phases import Phase
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 UNTRAINED, LEARNING, MEMORISING, GENERALISING = range(4)
-_RESTARTS = 24
+_RESTARTS = 8
 
 Features = Mapping[str, np.ndarray]  # One value a reading.
 
@@ -30,9 +30,6 @@ class Test:
     def __call__(self, features: Features) -> np.ndarray:
         return (features[self.feature] > self.threshold) == self.above
 
-    def __str__(self) -> str:
-        return f"{self.feature} {'>' if self.above else '≤'} {self.threshold:.3g}"
-
 
 @dataclass(frozen=True)
 class Rule:
@@ -41,22 +38,13 @@ class Rule:
     def __call__(self, features: Features) -> np.ndarray:
         return _decide([test(features) for test in self.tests])
 
-    def __str__(self) -> str:
-        return "untrained if {}; memorising if {} or {}; generalising if {}".format(*self.tests)
 
-
-def fit(
-    features: Features, rewards: np.ndarray, slots: Sequence[Sequence[str]] | None = None
-) -> Rule:
-    """Maximise the summed `rewards`, readings × phases, by exact steps on one test at a time.
-
-    `slots` names the features that each test may use. By default, any.
-    """
-    slots = slots or [list(features)] * 4
+def fit(features: Features, rewards: np.ndarray) -> Rule:
+    """Maximise the summed `rewards`, readings × phases, by exact steps on one test at a time."""
     generator, readings = np.random.default_rng(0), np.arange(len(rewards))
 
     def climb() -> tuple[float, Rule]:
-        names = [str(generator.choice(slot)) for slot in slots]
+        names = map(str, generator.choice(list(features), 4))
         tests = [Test(n, generator.random() < 0.5, generator.choice(features[n])) for n in names]
         reached = -np.inf
         while True:
@@ -66,7 +54,7 @@ def fit(
                     rewards[readings, _decide([*outcomes[:index], value, *outcomes[index + 1 :]])]
                     for value in (np.True_, np.False_)
                 )
-                tests[index] = _best_test(features, slots[index], passed - failed)
+                tests[index] = _best_test(features, passed - failed)
             if (total := rewards[readings, Rule(tests)(features)].sum()) <= reached:
                 return total, Rule(tests)
             reached = total
@@ -79,10 +67,10 @@ def _decide(outcomes: Sequence[np.ndarray | np.bool_]) -> np.ndarray:
     return np.select([a, b | c, d], [UNTRAINED, MEMORISING, GENERALISING], LEARNING)
 
 
-def _best_test(features: Features, names: Sequence[str], gains: np.ndarray) -> Test:
+def _best_test(features: Features, gains: np.ndarray) -> Test:
     """The test that passes the most gain. Its threshold is midway between readings that matter."""
-    best, matter = (0.0, Test(names[0], True, np.inf)), gains != 0
-    for name in names:
+    best, matter = (0.0, Test(next(iter(features)), True, np.inf)), gains != 0
+    for name in features:
         values, index = np.unique(features[name][matter], return_inverse=True)
         below = np.concatenate([[0], np.bincount(index, gains[matter], len(values)).cumsum()])
         cuts = np.concatenate([[-np.inf], (values[1:] + values[:-1]) / 2, [np.inf]])

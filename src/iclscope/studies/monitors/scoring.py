@@ -1,114 +1,123 @@
-"""Setting each contender's rule on some runs, and scoring it on others."""
+"""The monitor's rule on stored readings, with its constants set on other kinds of run."""
 
-import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
+from typing import Any, Literal
 
 import numpy as np
 
+from iclscope.evaluation.history import History
+from iclscope.evaluation.phases import BEGUN, SLOPES, Slopes
+from iclscope.monitor.best import RISES, BestStep, Rises
 from iclscope.runs.formats import Row
-from iclscope.studies.monitors.contenders import Contender, features_of
-from iclscope.studies.monitors.fitting import (
-    GENERALISING,
-    MEMORISING,
-    PHASES,
-    UNTRAINED,
-    Rule,
-    fit,
+from iclscope.studies.monitors.fitting import GENERALISING, PHASES
+from iclscope.studies.monitors.measuring import Run
+
+Labels = Literal["all", "training", "none"]
+Grid = Sequence[Mapping[str, Sequence[float]]]
+
+# Constants in one dict are searched together. No run uses those of two dicts.
+SLOPE_GRID: Grid = (
+    {"classes": (1, 1.5, 2, 2.25, 2.5, 2.75, 3, 3.5, 4, 5)},
+    {"numbers": (0.5, 1, 1.5, 2), "shift": (0, 4, 8, 16)},
+    {"distance": (0, 0.25, 0.5, 0.75, 1)},
 )
-from iclscope.studies.monitors.truth import true_phase
-
-FALSE_ALARM, LAST_READING = 4, 4  # Each counts as this many ordinary readings, in the fit.
-
-# By whether the outputs are real numbers.
-Rules = Mapping[bool, Rule]
-Slots = Sequence[Sequence[str]]
+RISE_GRID: Grid = ({"distance": (1.25, 1.5, 2, 3)}, {"churn": (1, 1.1, 1.25, 1.5, 2)})
 
 
-@dataclass(frozen=True)
-class Case:
-    """A measured run."""
-
-    family: str
-    variant: str
-    seed: int
-    rows: Sequence[Row]
-    seconds: dict[str, float]
-
-    @cached_property
-    def truth(self) -> np.ndarray:
-        return np.array([PHASES.index(true_phase(*row["skill"])) for row in self.rows])
-
-    @property
-    def real(self) -> bool:
-        return self.family == "regression"
-
-    @property
-    def risky(self) -> np.ndarray:
-        """The readings at which `generalising` is a false alarm."""
-        return np.isin(self.truth, (UNTRAINED, MEMORISING))
-
-    def features(self, signals: Sequence[str]) -> dict[str, np.ndarray]:
-        return {k: v for signal in signals for k, v in features_of(self.rows, signal).items()}
+def replayed(run: Run, labels: Labels, slopes: Slopes = SLOPES) -> list[Row]:
+    """The held-out rows that a `Monitor` with those labels would have written."""
+    history = History("seen", "held_out")
+    for seen, held_out in zip(run.seen, run.held_out, strict=True):
+        held_out = held_out | {"regressor": run.real} | ({} if labels == "all" else {"skill": None})
+        if labels == "none":
+            seen, held_out = seen | {"skill": None}, held_out | {"baseline_skill": None}
+        history.add([seen, held_out | history.judged(seen["step"], seen, held_out, slopes)])
+    return history.rows[1::2]
 
 
-def tune(cases: Sequence[Case], signals: Sequence[str], slots: Slots | None = None) -> Rules:
-    """Entropies and variances are not alike, so each kind of output has a rule of its own."""
+def phases_of(rows: Sequence[Row]) -> np.ndarray:
+    return np.array([PHASES.index(row["phase"]) for row in rows])
+
+
+def at_chance(run: Run) -> np.ndarray:
+    """The readings at which `generalising` is a false alarm."""
+    return np.array([row["skill"] < BEGUN for row in run.held_out])
+
+
+def rewards(run: Run) -> np.ndarray:
+    """Readings × phases. All the readings together weigh as much as the last one does alone, and a
+    false alarm weighs four right readings."""
+    reward = np.eye(len(PHASES))[phases_of(replayed(run, "all"))] / len(run.seen)
+    reward[-1] *= 1 + len(run.seen)
+    reward[at_chance(run), GENERALISING] = -4 * reward.max(1)[at_chance(run)]
+    return reward
+
+
+def best_reading(rows: Sequence[Row], rises: Rises = RISES) -> int:
+    best = BestStep(rises)
+    for row in rows:
+        best.add(row)
+    return [row["step"] for row in rows].index(best.step)
+
+
+class Search:
+    """The value of each choice of constants on each run, from which any runs can choose."""
+
+    def __init__(
+        self, runs: Sequence[Run], usual: Any, grid: Grid, value: Callable[[Run, Any], float]
+    ) -> None:
+        self._runs, self._usual = runs, usual
+        self._choices = [
+            [dict(zip(group, values, strict=True)) for values in product(*group.values())]
+            for group in grid
+        ]
+        self._values = [
+            np.array([[value(run, usual._replace(**choice)) for run in runs] for choice in group])
+            for group in self._choices
+        ]
+
+    def best(self, on: Callable[[Run], bool] = lambda _: True) -> Any:
+        """Of choices that tie, the middle one."""
+        used = [on(run) for run in self._runs]
+        chosen: dict[str, float] = {}
+        for choices, values in zip(self._choices, self._values, strict=True):
+            totals = values[:, used].sum(1)
+            tied = np.flatnonzero(totals > totals.max() - 1e-9)
+            chosen |= choices[tied[len(tied) // 2]]
+        return self._usual._replace(**chosen)
+
+
+def slope_search(runs: Sequence[Run]) -> Search:
+    known = {id(run): rewards(run) for run in runs}
+
+    def value(run: Run, slopes: Slopes) -> float:
+        named = phases_of(replayed(run, "training", slopes))
+        return known[id(run)][np.arange(len(named)), named].sum()
+
+    return Search(runs, SLOPES, SLOPE_GRID, value)
+
+
+def rise_search(runs: Sequence[Run], slopes: Slopes) -> Search:
+    """Regressors' losses can be large, so no run counts for more than 0.2."""
+    rows = {id(run): replayed(run, "training", slopes) for run in runs}
+
+    def value(run: Run, rises: Rises) -> float:
+        gain = run.scores[best_reading(rows[id(run)], rises)] - run.scores[-1]
+        return float(np.clip(gain, -0.2, 0.2))
+
+    return Search(runs, RISES, RISE_GRID, value)
+
+
+def score(named: Sequence[np.ndarray], runs: Sequence[Run]) -> Row:
+    """Each run counts equally in `readings_right`."""
+    right = [own == phases_of(replayed(run, "all")) for own, run in zip(named, runs, strict=True)]
+    alarms = [(own == GENERALISING)[at_chance(run)] for own, run in zip(named, runs, strict=True)]
     return {
-        real: _tune([c for c in cases if c.real == real], signals, slots)
-        for real in sorted({case.real for case in cases})
+        "runs": len(runs),
+        "final_right": sum(bool(own[-1]) for own in right),
+        "readings_right": float(np.mean([own.mean() for own in right])),
+        "false_alarms": sum(int(own.sum()) for own in alarms),
+        "false_alarm_runs": sum(bool(own.any()) for own in alarms),
+        "risky_readings": sum(map(len, alarms)),
     }
-
-
-def _tune(cases: Sequence[Case], signals: Sequence[str], slots: Slots | None) -> Rule:
-    rewards, features = [], [case.features(signals) for case in cases]
-    for case in cases:
-        reward = np.eye(len(PHASES))[case.truth]
-        reward[-1] *= LAST_READING
-        reward[case.risky, GENERALISING] = -FALSE_ALARM
-        rewards.append(reward)
-    joined = {name: np.concatenate([own[name] for own in features]) for name in features[0]}
-    return fit(joined, np.concatenate(rewards), slots)
-
-
-def calls(contender: Contender, rules: Rules, case: Case) -> np.ndarray:
-    """The phase that it names at each reading."""
-    if not contender.fixed:
-        return rules[case.real](case.features(contender.signals))
-    pasts = (case.rows[: n + 1] for n in range(len(case.rows)))
-    return np.array([PHASES.index(contender.fixed(past, case.real)) for past in pasts])
-
-
-def score(contender: Contender, named: Sequence[np.ndarray], cases: Sequence[Case]) -> Row:
-    """`lead` is the median share of training by which the last, unbroken call of `generalising`
-    comes before the labels', over the runs that end so by both. `cost` is the median of its CPU
-    time over that of training, with a reading at each checkpoint."""
-    pairs = list(zip(named, cases, strict=True))
-    alarms = [int((own[case.risky] == GENERALISING).sum()) for own, case in pairs]
-    failed = [bool(case.risky[-1]) for case in cases]
-    leads = [
-        (_onset(case.truth) - _onset(own)) / (len(own) - 1)
-        for own, case in pairs
-        if own[-1] == case.truth[-1] == GENERALISING
-    ]
-    costs = (
-        sum(map(c.seconds.__getitem__, contender.costs)) / c.seconds["training"] for c in cases
-    )
-    return {
-        "runs": len(cases),
-        "final_right": sum(bool(own[-1] == case.truth[-1]) for own, case in pairs),
-        "readings_right": float(np.concatenate([own == case.truth for own, case in pairs]).mean()),
-        "false_alarms": sum(alarms),
-        "false_alarm_runs": sum(map(bool, alarms)),
-        "failed_runs": sum(failed),
-        "failed_runs_alarmed": sum(bool(n) for n, bad in zip(alarms, failed, strict=True) if bad),
-        "risky_readings": sum(int(case.risky.sum()) for case in cases),
-        "lead": statistics.median(leads) if leads else None,
-        "lead_runs": len(leads),
-        "cost": statistics.median(costs),
-    }
-
-
-def _onset(phases: np.ndarray) -> int:
-    return int(np.flatnonzero(phases != GENERALISING).max(initial=-1)) + 1

@@ -1,6 +1,7 @@
 """The HMM family: pretraining on documents, and few-shot prompts from the same concepts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from iclscope.uncertainty import Uncertainty, concatenate
 
 EXAMPLES, LENGTHS = (0, 1, 2, 4, 8, 16, 32, 64), (3, 5, 8, 10)  # The paper's grid.
 _DOCUMENT_COST = 4  # A document is longer than a prompt, so it counts as this many.
+_TOKENS_A_PROMPT, _FEWEST_WINDOWS = 32, 16  # In the documents that show memorising.
 _UNSEEN = 32  # Concepts behind `ood_val`.
 _FAMILY = 256  # Concepts in the generalising predictor's prior. None is seen or held out.
 
@@ -109,6 +111,12 @@ class HMMTask(Task):
             references["generalising"] = partial(_predict, self._family)
         tokens = drawn.text(self.delimiter)[..., None]
         return Condition(Prompts(tokens, drawn.labels[:, None]), references)
+
+    def fitted_and_new(self, size: int, generator: torch.Generator) -> tuple[Prompts, Prompts]:
+        """Windows of training documents, and new documents. Every token of them is scored."""
+        size = max(_FEWEST_WINDOWS, size * _TOKENS_A_PROMPT // self.config.window)
+        fitted, new = self.batch(size, generator), self._documents(size, generator).prompts
+        return replace(fitted, scored=self.config.window), replace(new, scored=self.config.window)
 
     def prompts(
         self, split: str, size: int, examples: int, length: int, generator: torch.Generator

@@ -1,0 +1,106 @@
+"""How good predictions are, and two signs of that which need no label.
+
+*Skill* is the share of the answers' variance that the predictions explain: R² for numbers, and for
+classes the Brier skill score, which is R² of the one-hot answers. It is 0 for the best constant
+prediction and 1 for a perfect one. *Sharpness* is how much the predictions vary from prompt to
+prompt, which is the skill that a calibrated model would have.
+"""
+
+import torch
+from jaxtyping import Float, Real
+from torch import Tensor
+
+from iclscope.likelihoods import Likelihood
+
+Means = Float[Tensor, "n questions outputs"]  # Class probabilities, or one number a question.
+Answers = Real[Tensor, "n questions"]
+
+_LEAST_VARIANCE = 0.02  # Of classes. A model that always gives one answer has learned nothing.
+_DIRECTIONS = 64
+_POSITIONS_A_DIRECTION = 8
+_RIDGE = 0.01  # Of the mean eigenvalue.
+_CHANCE = 16  # Over n, about two standard deviations of the shift between like sets.
+
+
+def means_of(likelihood: Likelihood, point: Tensor) -> Means:
+    """From the logits or the means at n positions."""
+    means = likelihood.mean(point).double()
+    return means.reshape(len(means), -1, means.shape[-1])
+
+
+def skill(means: Means, answers: Answers) -> float | None:
+    """None if all the answers are the same."""
+    if means.shape[-1] == 1:
+        error = (means[..., 0] - answers).square().sum(1).mean()
+        variance = answers.double().var(0, correction=0).sum()
+    else:
+        right = means.gather(-1, answers.long()[..., None])[..., 0]
+        error = (means.norm(dim=-1).square() - 2 * right + 1).sum(1).mean()
+        shares = (question.long().bincount().double() / len(answers) for question in answers.T)
+        variance = torch.stack([1 - share.square().sum() for share in shares]).sum()
+    value = 1 - error / variance
+    return value.item() if value.isfinite() else None
+
+
+def sharpness(means: Means) -> Float[Tensor, " n"]:
+    """Each position's part in it. For classes its mean is Var(p)/Var(y) with y drawn from p, so
+    that the balance of the classes cancels. For numbers it is the variance of the predictions."""
+    centre = means.mean(0)
+    if means.shape[-1] == 1:
+        return (means - centre).square().sum((1, 2))
+    open_ = (1 - means.norm(dim=-1).square()).sum(1)
+    variance = (centre * (1 - centre)).sum()
+    return (variance - open_) / variance.clamp(min=_LEAST_VARIANCE)
+
+
+def guesses(means: Means) -> Answers:
+    """The likeliest class, or the number."""
+    return means[..., 0] if means.shape[-1] == 1 else means.argmax(-1)
+
+
+def disagreement(first: Answers, second: Answers) -> float:
+    """The share of classes that differ, or the mean squared distance between numbers."""
+    if first.is_floating_point():
+        return (first - second).square().sum(1).mean().item()
+    return (first != second).double().mean().item()
+
+
+def churn(before: Answers | None, now: Answers) -> float | None:
+    """The disagreement of two readings' answers, as a share of that between unrelated prompts."""
+    if before is None or before.shape != now.shape:
+        return None
+    if now.is_floating_point():
+        unrelated = (before.var(0) + now.var(0) + (before - now).mean(0).square()).sum().item()
+    else:
+        classes = int(max(before.max(), now.max())) + 1
+        first, second = (a.flatten().bincount(minlength=classes) / a.numel() for a in (before, now))
+        unrelated = 1 - (first * second).sum().item()
+    return disagreement(before, now) / unrelated if unrelated > 0 else None
+
+
+def feature_shift(
+    reference: Float[Tensor, "m d"], seen: Float[Tensor, "n d"], held_out: Float[Tensor, "n d"]
+) -> float:
+    """How much further held-out features lie from `reference` than other training features do.
+
+    The distance is the mean of log²λ over the eigenvalues of A⁻¹B, for second moments A of the
+    reference and B of the other set, on the reference's leading directions. Last-layer EU grows
+    with the mean of λ, in which a direction that swells hides one that shrinks. Here both count.
+    The distance of `seen` is what sampling alone gives, so it is subtracted, with a margin.
+    """
+    values, basis = torch.linalg.eigh(_second_moment(reference))
+    count = max(1, min(_DIRECTIONS, min(len(seen), len(reference)) // _POSITIONS_A_DIRECTION))
+    values, basis = values[-count:].clamp(min=0), basis[:, -count:]
+    ridge = _RIDGE * values.mean() + torch.finfo(torch.float32).tiny
+    scale = (values + ridge).rsqrt()
+
+    def distance(features: Tensor) -> float:
+        whitened = _second_moment(features.double() @ basis * scale) + (ridge * scale**2).diag()
+        return torch.linalg.eigvalsh(whitened).log().square().mean().item()
+
+    return max(0.0, distance(held_out) - distance(seen) - _CHANCE / len(seen))
+
+
+def _second_moment(features: Float[Tensor, "n d"]) -> Float[Tensor, "d d"]:
+    wide = features.double()
+    return wide.T @ wide / len(wide)
