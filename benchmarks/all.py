@@ -2,7 +2,7 @@
 
     python benchmarks/all.py [NAME…]
 
-Each needs only `bootstrap.py dev`, but for `scoring`, which is skipped without `lm-eval`.
+Each needs only `bootstrap.py dev`, but for those of `NEEDS`, which are skipped without their peer.
 """
 
 import importlib.util
@@ -14,14 +14,15 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "race"))
-ALL_THREADS = ("training_step", "ivon_step", "laplace_fit", "scoring", "start_up")
+NEEDS = {"scoring": "lm-eval", "jax_step": "optax"}
+ALL_THREADS = ("released", "training_step", "ivon_step", "laplace_fit", "scoring", "start_up")
 ARGUMENTS = {"scoring": [str(HERE.parent / "examples" / "reviews.csv"), "--items", "32"]}
 
 
 def passes(name):
     print(f"\n## {name}", flush=True)
-    if name == "scoring" and not importlib.util.find_spec("lm_eval"):
-        print("Skipped: pip install lm-eval")
+    if name in NEEDS and not importlib.util.find_spec(NEEDS[name].replace("-", "_")):
+        print(f"Skipped: pip install {NEEDS[name]}")
         return True
     threads = {} if name in ALL_THREADS else {"OMP_NUM_THREADS": "1"}
     command, start = [sys.executable, HERE / f"{name}.py", *ARGUMENTS.get(name, [])], time.time()

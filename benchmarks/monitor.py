@@ -36,7 +36,11 @@ class Side:
         self.seconds = self.clock()
 
     def watch(self, held_out, out):
-        self.monitor = Monitor(self.model, seen=self.data, held_out=held_out, out=out)
+        # The GPT-2's labels are its own tokens.
+        seen = (
+            (self.data, self.data[:, :10].argmax(1)) if self.data.is_floating_point() else self.data
+        )
+        self.monitor = Monitor(self.model, seen=seen, held_out=held_out, out=out, keep_best=True)
 
     def burst(self):
         for _ in range(10):

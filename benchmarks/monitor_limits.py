@@ -35,7 +35,7 @@ class Network(nn.Module):
 
 def train(x, y, new, outputs):
     model = Network(x.shape[1], outputs)
-    monitor = Monitor(model, seen=x, held_out=new, every=50)
+    monitor = Monitor(model, seen=(x, y), held_out=new, every=50)
     optimizer = torch.optim.Adam(model.parameters(), 0.005)
     for step in range(STEPS + 1):
         monitor.tick(step)

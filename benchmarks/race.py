@@ -11,6 +11,29 @@ from dataclasses import dataclass
 
 import torch
 
+_REGRESSION_STUDY = (
+    "regression-mean task.dim=4 task.examples=4 task.noise_variance=0.125 task.tasks=32 "
+    "model.layers=2 model.width=32 muon.weight_decay=0 adamw.lr=0.006 train.warmup=50 "
+    "train.batch_size=128 train.steps=4000 laplace.prompts=128 readings.every=50 "
+    "readings.prompts=2048"
+)
+_GROKKING_STUDY = (
+    "grok-short task.p=7 task.tasks=36 task.examples=28 model.width=48 model.heads=6 "
+    "train.optimizer=adamw train.steps=2000 train.batch_size=20 adamw.lr=0.008 "
+    "adamw.weight_decay=0.3 laplace.prompts=64 readings.every=100 readings.prompts=512"
+)
+_RECIPES = "grok grok-short grok-delayed grok-29 regression regression-mean ginc urn markov"
+# A recipe and its keys. The papers' batches are cut, so that a step takes about a second.
+SHAPES = {name: name for name in _RECIPES.split()} | {
+    "regression study": _REGRESSION_STUDY,
+    "regression study, large batch": f"{_REGRESSION_STUDY} train.batch_size=1024",
+    "grokking study": _GROKKING_STUDY,
+    "GINC study": "ginc model.kind=transformer",
+    "grok-paper": "grok-paper train.batch_size=8",
+    "regression-paper": "regression-paper train.batch_size=64",
+    "ginc-paper": "ginc-paper train.batch_size=1 task.documents=10",
+}
+
 
 @dataclass
 class Times:

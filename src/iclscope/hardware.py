@@ -7,7 +7,7 @@ import re
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from iclscope.errors import UserError
 from iclscope.version import __version__
 
-_MIN_SPEEDUP = 2.0  # Of bfloat16 products. Below it, the casts around them eat the gain.
+_BFLOAT16_UNITS = ("avx512_bf16", "amx_bf16", "bf16")  # The last is Arm's.
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,8 @@ def threaded(count: int) -> Iterator[None]:
 
 
 def choose_hardware(device: str, precision: str) -> Hardware:
-    """Resolve `auto` in the keys `device` and `train.precision` for this machine."""
+    """Resolve `auto` in the key `device`. A `precision` of `auto` is bfloat16 if the device has
+    units for it."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
         if fault := _fault_of(device):
@@ -87,7 +88,7 @@ def choose_hardware(device: str, precision: str) -> Hardware:
     if device.startswith("cuda") and (fault := _fault_of(device)):
         raise UserError(f"device={device} cannot be used, since {fault} Or use device=cpu.")
     if precision == "auto":
-        precision = "bfloat16" if _bfloat16_pays(device) else "float32"
+        precision = "bfloat16" if _has_bfloat16(device) else "float32"
     return Hardware(device, precision, torch.get_num_threads(), name)
 
 
@@ -153,22 +154,18 @@ def _fault_of(device: str) -> str | None:
     return None
 
 
-def _bfloat16_pays(device: str) -> bool:
-    if device != "cpu":
-        return device != "mps" and torch.cuda.get_device_capability(device) >= (8, 0)
-    # On one thread, so that other work on the machine is unlikely to change the answer.
-    with threaded(1):
-        return _product_seconds(torch.float32) > _MIN_SPEEDUP * _product_seconds(torch.bfloat16)
+def _has_bfloat16(device: str) -> bool:
+    if device == "cpu":
+        return any(map(cpu_features().get, _BFLOAT16_UNITS))
+    return device != "mps" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _product_seconds(dtype: torch.dtype) -> float:
-    x, w = torch.ones(1024, 256, dtype=dtype), torch.ones(256, 256, dtype=dtype)
-    return typical_seconds(lambda: torch.nn.functional.linear(x, w), "cpu", budget=0.1)
+def cpu_features() -> Mapping[str, object]:
+    return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def cpu_name() -> str:
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return str(capabilities.get("cpu_name") or platform.processor() or platform.machine())
+    return str(cpu_features().get("cpu_name") or platform.processor() or platform.machine())
 
 
 def versions() -> dict[str, str]:

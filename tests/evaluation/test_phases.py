@@ -41,8 +41,8 @@ def test_levelling_is_judged_on_the_line_between_readings():
     for step, skill in zip(steps.tolist(), skills.tolist(), strict=True):
         found.append(progress.levelled(step, skill))
         progress.add(step, skill)
-    earlier = np.interp(steps[0] + 2 * (steps - steps[0]) / 3, steps, skills)
-    assert found == [False, *(earlier >= LEVEL * skills)[1:]]
+    then = steps[0] + 2 * (steps - steps[0]) / 3
+    assert found == [*(np.interp(then, steps, skills) >= LEVEL * skills) & (then > steps[1])]
 
 
 def row(skill, sharpness, **more):

@@ -31,13 +31,13 @@ def with_gradients(kernel, tensors, keep=ALL, dtype=torch.float32):
 
 
 @needs_compiler
-@pytest.mark.parametrize("width", [1, 6, 8])
+@pytest.mark.parametrize("width", [1, 6, 8, 16, 24])
 @pytest.mark.parametrize("keep", [ALL, slice(1, None, 3), slice(-1, None, 1)], ids=str)
 def test_both_kernels_and_their_gradients_agree_with_dense_float64(width, keep):
     for length, scale in [(2, 1), (8, 1), (9, 1), (35, 1), (35, 30), (200, 3)]:
         tensors = inputs(length, width, keep, scale)
         expected = with_gradients(dense, tensors, keep, torch.float64)
-        for kernel in (attention.attend, attention.narrow_attention(width)):
+        for kernel in (attention.attend, *(attention.narrow_attention(width, n) for n in (8, 16))):
             found = with_gradients(kernel, tensors, keep)
             assert_close(found, expected, atol=1e-5 * scale**2, rtol=1e-5)
 
@@ -49,6 +49,18 @@ def test_bfloat16_agrees_with_dense_float64_to_its_own_rounding(length, keep):
     found = with_gradients(attention.attend, tensors, keep, torch.bfloat16)
     for ours, exact in zip(found, with_gradients(dense, tensors, keep, torch.float64), strict=True):
         assert (ours - exact).norm() < 0.02 * exact.norm()
+
+
+@needs_compiler
+@pytest.mark.parametrize("length", [1, 2, 19])
+def test_the_kernel_reads_parts_of_one_product_where_they_lie(length):
+    joined, pull = torch.randn(3, length, 3 * 16), torch.randn(3, length, 2, 8)
+    parts = [part.unflatten(-1, (2, 8)) for part in joined.chunk(3, -1)]
+    for q, k, v in (parts, (parts[0], parts[1].contiguous(), parts[2])):
+        found = with_gradients(attention.narrow_attention(8), (q, k, v, pull))
+        assert_close(
+            found, with_gradients(dense, (q, k, v, pull), dtype=torch.float64), atol=1e-5, rtol=0
+        )
 
 
 @needs_compiler

@@ -152,15 +152,20 @@ def test_held_out_labels_decide_and_leave_the_label_free_phase_as_it_was():
 
 
 def test_without_a_baseline_the_best_step_is_the_steadiest_before_a_rise():
-    def best(churns, may_lag=True):
+    def best(churns, estimate=0.2):
         found = BestStep()
         for step, churn in enumerate(churns):
-            row = {"training_skill": 0.5, "skill": None, "regressor": False, "may_lag": may_lag}
+            row = {
+                "training_skill": 0.5,
+                "skill": None,
+                "regressor": False,
+                "estimated_skill": estimate,
+            }
             found.add(row | {"step": step, "churn": churn})
         return found.step
 
     assert best([None, 0.5, 0.2, 0.4, 0.1, 0.01]) == 2
-    assert best([None, 0.5, 0.2, 0.4, 0.1, 0.01], may_lag=False) == 5
+    assert best([None, 0.5, 0.2, 0.4, 0.1, 0.01], estimate=0.45) == 5
     assert best([None, 0.5, 0.2, 0.21, 0.1]) == 4
 
 

@@ -36,10 +36,10 @@ def test_our_kernel_trains_as_pytorchs_does(tiny_config, layout):
 
 
 def test_without_a_compiler_the_run_is_the_plain_one_and_says_so(tiny_config, monkeypatch):
-    monkeypatch.setattr(compiling, "narrow_attention", lambda width: None)
+    monkeypatch.setattr(compiling, "narrow_attention", lambda *sizes: None)
     trainer, found = losses(tiny_config())
     assert not trainer.hardware.own_attention
-    assert torch.equal(found, losses(tiny_config("train.compile=none"))[1])
+    assert_close(found, losses(tiny_config("train.compile=none"))[1])
 
 
 def test_a_run_that_began_on_pytorchs_kernel_stays_on_it(tiny_config):

@@ -87,10 +87,11 @@ def test_a_resumed_run_keeps_its_measured_precision_and_threads(
     tiny_config, run, monkeypatch, interrupt_at
 ):
     config, threads = tiny_config("train.precision=auto"), torch.get_num_threads()
-    monkeypatch.setattr(hardware, "_bfloat16_pays", lambda _: True)
+    monkeypatch.setattr("iclscope.training.trainer._UNSURE_WIDTHS", range(0))
+    monkeypatch.setattr(hardware, "_has_bfloat16", lambda _: True)
     with pytest.raises(KeyboardInterrupt):
         run(config, "run", interrupt_at(5))
-    monkeypatch.setattr(hardware, "_bfloat16_pays", lambda _: False)
+    monkeypatch.setattr(hardware, "_has_bfloat16", lambda _: False)
     torch.set_num_threads(threads + 1)
     used = load_checkpoint(run(config, "run").checkpoints).hardware
     assert (used["precision"], used["threads"]) == ("bfloat16", threads)

@@ -3,6 +3,7 @@
 import errno
 import io
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -11,13 +12,14 @@ import iclscope
 from iclscope.cli import oracle, theory
 from iclscope.cli.audit import audit
 from iclscope.cli.bayes import bayes
+from iclscope.cli.check import check
 from iclscope.cli.export import export
 from iclscope.cli.predict import predict
 from iclscope.cli.reproduce import reproduce
 from iclscope.cli.runs import probe, run, show
 from iclscope.cli.sweep import sweep
 from iclscope.errors import UserError
-from iclscope.terminal import say
+from iclscope.terminal import printable, say
 
 app = typer.Typer(
     help="See when a model starts to learn in context, and how sure it is.",
@@ -51,6 +53,7 @@ app.command()(audit)
 app.command()(predict)
 app.command()(reproduce)
 app.command()(export)
+app.command()(check)
 app.add_typer(oracle.app, name="oracle")
 app.add_typer(theory.app, name="theory")
 
@@ -59,6 +62,7 @@ def main() -> None:
     """Exit with 2 for a user's mistake, 1 for the machine's, and 130 when interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no Δ.
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     try:
         app(prog_name="iclscope")
     except UserError as error:

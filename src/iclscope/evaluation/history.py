@@ -45,7 +45,6 @@ class History:
             "label_free_reason": other.reason,
             "training_skill": skill,
             "estimated_skill": unlabelled.held_out,
-            "may_lag": unlabelled.lag + unlabelled.error > phases.LAG,
         }
 
     def add(self, reading: Sequence[Row]) -> None:

@@ -16,6 +16,7 @@ Figures = Mapping[str, Any]  # One split's row of a reading.
 
 BEGUN = 0.05  # Skill below this is chance.
 CLEAR = 0.1  # From here it is clearly not.
+AMPLE = 0.2  # From here a lag can be told from the first guesses that training makes.
 LEARNED = 0.7  # A skill that needs no more waiting.
 HALFWAY = 0.5  # Of an exact predictor's skill: the least that counts once progress has levelled.
 FITTED = 0.95
@@ -28,6 +29,7 @@ SURE_ALONE = 0.9  # An estimate that stands even where a simple model finds noth
 
 _UNCONFIRMED = "it fits its training labels better than a simple model of them can confirm"
 _BARE = "a regressor with no variance of its own looks the same on signal and on noise"
+_SLIGHT = "it has learned too little to tell, without labels, whether that carries over"
 _UNLABELLED = "it has grown only a little surer, and seen has no labels to check that by"
 
 
@@ -41,7 +43,7 @@ class Slopes(NamedTuple):
     distance: float  # Of the distance from the baseline, for one number a prompt.
 
 
-SLOPES = Slopes(classes=2.7, numbers=1.0, shift=8.0, distance=0.5)
+SLOPES = Slopes(classes=3.0, numbers=2.0, shift=32.0, distance=0.25)
 
 
 class Judgement(NamedTuple):
@@ -92,7 +94,7 @@ def judge(evidence: Evidence) -> Judgement:
             return Judgement("learning", f"The evidence is thin. {skills}, which may be chance.")
         if e.levelled:
             return Judgement("memorising", f"{skills}, and training has levelled off.")
-        if lag > WIDE_LAG and e.seen >= 2 * CLEAR and not e.promising:
+        if lag > WIDE_LAG and e.seen >= AMPLE and not e.promising:
             return Judgement("memorising", f"{skills}, so little of it carries over.")
         return Judgement("learning", f"{skills}, which lag while training still improves.")
     level, least = (e.held_out, CLEAR) if e.reach is None else (e.reach, HALFWAY)
@@ -115,11 +117,14 @@ class Progress:
         self._skills.append(skill)
 
     def levelled(self, step: int, skill: float) -> bool:
-        """Of a reading that is yet to be added. Skill runs straight between readings."""
+        """Of a reading that is yet to be added. Skill runs straight between readings. The first
+        stretch is no evidence, since most of learning can lie within it."""
         if not self._steps:
             return False
         then = step - (step - self._steps[0]) / 3
         index = bisect_left(self._steps, then)
+        if index < 2:
+            return False
         near = slice(index - 1, index + 1)
         ends = [*zip(self._steps[near], self._skills[near], strict=True), (step, skill)]
         (start, first), (end, last) = ends[:2]
@@ -162,7 +167,7 @@ def estimated(
             safe = guess >= (1 - LAG + error) * skill and (baseline >= BEGUN or guess >= SURE_ALONE)
             thin = None if safe else _UNCONFIRMED
     elif guess >= (1 - LAG) * skill:
-        thin = _BARE if seen.get("bare") else None
+        thin = _BARE if seen.get("bare") else _SLIGHT if guess < AMPLE else None
         thin = _UNLABELLED if seen["skill"] is None and guess < SURE else thin
     guess, thin = min(guess, skill), _too_few(seen, held_out) or thin
     reach = guess if seen.get("ceiling") else None

@@ -14,6 +14,7 @@ from unittest.mock import patch
 from iclscope.errors import UserError, suggestion
 from iclscope.files.extras import require
 from iclscope.hardware import choose_hardware
+from iclscope.seeds import seeded_globals
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 # A config can name kernels on the hub, which are code too.
@@ -75,6 +76,17 @@ def load_classifier(name: str, classes: int) -> tuple[Any, Any]:
             source, num_labels=classes, use_safetensors=True, local_files_only=local
         )
         return model, _tokenizer(name, source, local, False)
+
+
+def random_model() -> tuple[Any, Any]:
+    """A tiny GPT-2 of bytes with its tokenizer. Its weights are large, and the same each time."""
+    transformers = require("transformers", "llm")
+    tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
+    shape = {"n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.eos_token_id)
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), **shape, **ends)
+    with seeded_globals(0):
+        return transformers.GPT2LMHeadModel(config).eval(), tokenizer
 
 
 def _model(name: str, source: str, local: bool, dtype: str, trust: bool) -> Any:

@@ -21,8 +21,7 @@ Keys = Float[Tensor, "batch length heads d"]
 Attend = Callable[[Queries, Keys, Keys, slice], Queries]
 
 _SHORT = 256  # Up to this many keys, it pays to hold every score at once.
-_WIDEST = 8  # By twice this width, PyTorch's kernel is about as quick.
-_LONGEST = 2048  # The kernel keeps 64 bytes a key on the stack.
+_LONGEST = 2048  # The kernel keeps 128 bytes a key on the stack.
 _FLAGS = ("-O3", "-fno-tree-vectorize", "-march=native", "-shared", "-fPIC")
 _SOURCE = Path(__file__).with_name("narrow_attention.c")
 
@@ -49,17 +48,22 @@ def _attend_by_products(q: Queries, k: Keys, v: Keys, keep: slice) -> Queries:
     return (weights @ v).unflatten(0, (batch, heads)).transpose(1, 2)
 
 
+def is_narrow(head_width: int, length: int) -> bool:
+    """Whether heads are so small that our kernel is quicker than PyTorch's."""
+    return head_width <= 8 or (head_width <= 32 and length <= 64)
+
+
 @cache
-def narrow_attention(head_width: int) -> Attend | None:
-    """`attend` for heads of this width on the CPU, or None if they are wide or nothing compiles.
+def narrow_attention(head_width: int, lanes: int = 16) -> Attend | None:
+    """`attend` for heads of this width on the CPU, or None if nothing compiles. It takes at most
+    `lanes` queries at once.
 
     The build takes under a second. It is not kept on disk, where it could meet another CPU.
     """
-    if head_width > _WIDEST:
-        return None
+    sizes = [f"-DD={head_width}", f"-DMOST={lanes}"]
     for threading in (["-fopenmp"], []):
         try:
-            return partial(_attend_narrowly, _build([f"-DD={head_width}", *threading]), head_width)
+            return partial(_attend_narrowly, _build([*sizes, *threading]), head_width)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             reason = "it failed" if isinstance(error, subprocess.SubprocessError) else error
     warnings.warn(
@@ -92,13 +96,23 @@ def _attend_narrowly(
         or places.step < 0
     ):
         return attend(q, k, v, keep)
-    sizes = batch, len(places), length, heads, places.start, places.step, torch.get_num_threads()
-    shape = _Shape(*sizes, width**-0.5)
-    return _Narrow.apply(kernel, shape, *(t.float().contiguous() for t in (q, k, v))).to(q.dtype)
+    dtype, (q, k, v) = q.dtype, (_in_rows(t.float()) for t in (q, k, v))
+    if k.stride(1) != v.stride(1):
+        k, v = (t.clone(memory_format=torch.contiguous_format) for t in (k, v))
+    sizes = batch, len(places), length, heads, places.start, places.step
+    shape = _Shape(*sizes, q.stride(1), k.stride(1), torch.get_num_threads(), width**-0.5)
+    return _Narrow.apply(kernel, shape, q, k, v).to(dtype)
+
+
+def _in_rows(x: Keys) -> Keys:
+    """Contiguous but for an even gap between positions, as a part of a wider product is."""
+    (_, length, _, width), (prompt, row, head, feature) = x.shape, x.stride()
+    even = length > 1 and (prompt, head, feature) == (length * row, width, 1)
+    return x if even else x.clone(memory_format=torch.contiguous_format)
 
 
 class _Shape(ctypes.Structure):
-    _WHOLE = ("batch", "queries", "keys", "heads", "first", "stride", "threads")
+    _WHOLE = ("batch", "queries", "keys", "heads", "first", "stride", "q_row", "k_row", "threads")
     _fields_ = (*((name, ctypes.c_int64) for name in _WHOLE), ("scale", ctypes.c_double))
 
 
@@ -107,7 +121,7 @@ class _Narrow(torch.autograd.Function):
     def forward(
         ctx: Any, kernel: ctypes.CDLL, shape: _Shape, q: Queries, k: Keys, v: Keys
     ) -> Queries:
-        out, log_sums = torch.empty_like(q), q.new_empty(q.shape[:-1])
+        out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:-1])
         kernel.forward(ctypes.byref(shape), *_addresses(q, k, v, out, log_sums))
         ctx.kernel, ctx.shape = kernel, shape
         ctx.save_for_backward(q, k, v, out, log_sums)
@@ -117,7 +131,7 @@ class _Narrow(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, out_grad: Queries) -> tuple[Tensor | None, ...]:
         q, k, v, *_ = saved = (*ctx.saved_tensors, out_grad.contiguous())
-        grads = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        grads = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
         ctx.kernel.backward(ctypes.byref(ctx.shape), *_addresses(*saved, *grads))
         return None, None, *grads
 

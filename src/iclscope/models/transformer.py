@@ -9,6 +9,7 @@ from iclscope.models.attention import Attend, Keys, Queries, attend
 from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Embedding, Stream, make_embedding
+from iclscope.models.products import Multiply
 from iclscope.prompts import Layout, Tokens
 
 Turns = Complex[Tensor, "length 1 pairs"]
@@ -33,9 +34,10 @@ class Transformer(SequenceModel):
             self.norm = nn.LayerNorm(config.width, bias=False)
         self._initialise(generator)
 
-    def attend_with(self, kernel: Attend) -> None:
+    def compute_with(self, attend: Attend, multiply: Multiply) -> None:
+        """Use quicker kernels. The blocks' linear layers are then no longer called as modules."""
         for block in self.blocks:
-            block.attend = kernel  # type: ignore[assignment]
+            block.attend, block.multiply = attend, multiply  # type: ignore[assignment]
 
     def features(
         self, tokens: Tokens, query_only: bool = False
@@ -101,6 +103,7 @@ class Block(nn.Module):
         self.heads, self.gated = config.heads, config.mlp == "gated"
         self.attends = attends
         self.attend: Attend = attend
+        self.multiply: Multiply | None = None
         if attends:
             self.attention_norm = nn.LayerNorm(width, bias=False)
             self.query, self.key, self.value, self.mix = (
@@ -125,9 +128,11 @@ class Block(nn.Module):
         # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
         h = _cast_once(self.mlp_norm(kept).flatten(0, 1))
         if self.gated:
-            gate, value = (F.linear(h, half) for half in self.up.weight.chunk(2))
-            return kept + self.down(F.silu(gate) * value).view_as(kept)
-        return kept + self.down(self.up(h).relu_()).view_as(kept)
+            gate, value = ((self.multiply or F.linear)(h, half) for half in self.up.weight.chunk(2))
+            h = F.silu(gate) * value
+        else:
+            h = self._through(h, self.up).relu_()
+        return kept + self._through(h, self.down).view_as(kept)
 
     def _attention(
         self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None, kernel: Attend
@@ -137,11 +142,21 @@ class Block(nn.Module):
             parts = [F.embedding(rows, part(h)) for part in (self.query, self.key, self.value)]
         else:
             h = _cast_once(self.attention_norm(x))
-            parts = [self.query(h if keep == _ALL else h[:, keep]), self.key(h), self.value(h)]
+            if keep == _ALL:
+                parts = [*self._through(h, self.query, self.key, self.value).chunk(3, -1)]
+            else:
+                shared = self._through(h, self.key, self.value).chunk(2, -1)
+                parts = [self._through(h[:, keep], self.query), *shared]
         q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in parts)
         if turns is not None:
             q, k = rotate(q, turns[keep]), rotate(k, turns)
-        return self.mix(kernel(q, k, v, keep).flatten(2))
+        return self._through(kernel(q, k, v, keep).flatten(2), self.mix)
+
+    def _through(self, x: Float[Tensor, "*rows _"], *layers: nn.Linear) -> Float[Tensor, "*rows _"]:
+        """The layers' results side by side, which `multiply` makes in one product."""
+        parts = [layer.weight if self.multiply else layer(x) for layer in layers]
+        joined = torch.cat(parts, 0 if self.multiply else -1) if len(parts) > 1 else parts[0]
+        return self.multiply(x, joined) if self.multiply else joined
 
 
 def _cast_once(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

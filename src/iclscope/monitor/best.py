@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from iclscope.errors import UserError
-from iclscope.evaluation.phases import BEGUN, CLEAR
+from iclscope.evaluation.phases import BEGUN, CLEAR, LAG
 from iclscope.files.atomic import write_atomically
 from iclscope.runs.formats import Row
 
@@ -25,10 +25,10 @@ class Rises(NamedTuple):
     """How many times its least a signal must reach, to show that the best is past."""
 
     distance: float  # From the baseline.
-    churn: float  # Between readings, where there is no baseline with any skill.
+    churn: float  # Between readings, where a classifier has no baseline.
 
 
-RISES = Rises(distance=2.0, churn=1.25)
+RISES = Rises(distance=1.5, churn=1.1)
 
 
 class BestStep:
@@ -47,17 +47,19 @@ class BestStep:
             self._offer(-row["skill"])
             self.step = self.candidate
             return
+        baseline, real = row.get("baseline_skill"), row["regressor"]
+        if baseline is None:
+            # A regressor's answers can also settle and move again while it is still learning.
+            if not (real or self._past) and skill >= BEGUN and row["churn"] is not None:
+                self._offer(row["churn"])
+                self._past = row["churn"] > self._rises.churn * self._least
         # With no skill, a baseline's numbers are still the best guess, but its classes are noise.
-        baseline = row.get("baseline_skill")
-        if baseline is not None and (baseline >= CLEAR or row["regressor"]):
+        # A regressor may pass one that saw little of its data by learning more.
+        elif not row["baseline_partial"] if real else baseline >= CLEAR:
             self._offer(distance := row["baseline_distance"])
             self._past = distance > self._rises.distance * self._least
-        elif skill >= BEGUN and row["churn"] is not None and not self._past:
-            self._offer(row["churn"])
-            self._past = row["churn"] > self._rises.churn * self._least
-        # A regressor may have passed a baseline that saw little of its data by learning more.
-        outgrown = row["regressor"] and row.get("baseline_partial")
-        if self._past and row["may_lag"] and not outgrown:
+        lags = row["estimated_skill"] < (1 - LAG) * skill
+        if self._past and (lags if baseline is None else row["label_free_phase"] != "generalising"):
             self.step = self.candidate
 
     def _offer(self, value: float) -> None:

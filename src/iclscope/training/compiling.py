@@ -8,22 +8,28 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclscope.hardware import Hardware
-from iclscope.models.attention import narrow_attention
+from iclscope.models.attention import attend, is_narrow, narrow_attention
 from iclscope.models.base import SequenceModel
+from iclscope.models.products import multiply
 from iclscope.models.transformer import Transformer
 from iclscope.prompts import Predictor, Tokens
 from iclscope.seeds import seeded_globals
 from iclscope.training.config import TrainConfig
 
 
-def install_attention(model: SequenceModel, hardware: Hardware) -> Hardware:
-    """Give the model our attention kernel if `hardware` asks for it, and say whether it has it."""
-    wanted = hardware.own_attention and hardware.device == "cpu"
-    if wanted and isinstance(model, Transformer):  # noqa: SIM102
-        if kernel := narrow_attention(model.config.head_width):
-            model.attend_with(kernel)
-            return hardware
-    return replace(hardware, own_attention=False)
+def install_kernels(model: SequenceModel, config: TrainConfig, hardware: Hardware) -> Hardware:
+    """Give a transformer on a CPU our quicker kernels, and say whether it has our attention."""
+    kernel = None
+    if (
+        config.compile == "attention"
+        and hardware.device == "cpu"
+        and isinstance(model, Transformer)
+    ):
+        width, length = model.config.head_width, model.layout.length
+        if hardware.own_attention and is_narrow(width, length):
+            kernel = narrow_attention(width, 8 if length <= 8 else 16)
+        model.compute_with(kernel or attend, multiply)
+    return replace(hardware, own_attention=kernel is not None)
 
 
 class CompiledModel:

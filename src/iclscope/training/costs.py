@@ -3,14 +3,18 @@
 from dataclasses import dataclass
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from iclscope.hardware import Hardware, typical_seconds
+from iclscope.models import build_model
+from iclscope.models.products import multiply
 from iclscope.seeds import seeded_globals, stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
 from iclscope.training.trainer import Member
 
 _FEW = 8  # Prompts drawn to see what shape a condition has.
+_SQUARES = {"cpu": 1024}  # The side of the product that shows a peak. On a GPU it is 8,192.
 
 
 @dataclass(frozen=True)
@@ -59,3 +63,23 @@ def measure_costs(config: RunConfig, task: Task, hardware: Hardware) -> Costs:
         for kind, probe in task.probes.items()
     )
     return Costs(whole * method.members, fit + sum(map(scoring, task.description.splits)), probes)
+
+
+def step_flops(config: RunConfig, task: Task) -> float:
+    """Of the linear layers in a step's forward and backward pass. Attention, the optimiser and
+    what the model skips are not counted. An LSTM's gates count as linear layers."""
+    model = build_model(config.model, task.layout, stream(0, "flops"))
+    with FlopCounterMode(display=False) as counter:
+        model(task.batch(1, stream(0, "flops")).tokens).sum().backward()
+    counts = counter.get_flop_counts()["Global"]
+    flops = sum(count for operator, count in counts.items() if "mm" in str(operator))
+    if config.model.kind == "lstm" and not any("addmm" in str(operator) for operator in counts):
+        flops += 6 * config.model.block_weights * task.layout.length
+    return flops * config.train.batch_size
+
+
+def peak_flops(hardware: Hardware) -> float:
+    """A second's worth of large square products, by the quicker library."""
+    side = _SQUARES.get(hardware.device, 8192)
+    x, weight = torch.randn(2, side, side, device=hardware.device, dtype=hardware.dtype)
+    return 2 * side**3 / typical_seconds(lambda: multiply(x, weight), hardware.device)

@@ -29,29 +29,34 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             lr, momentum = group["lr"], group["momentum"]
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
+                continue
+            for weight in (weight for weight in weights if not self.state[weight]):
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+            grads, means = [w.grad for w in weights], [self.state[w]["momentum"] for w in weights]
+            torch._foreach_lerp_(means, grads, 1 - momentum)
+            if group["weight_decay"]:
+                torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
             alike = defaultdict(list)
-            for weight in (w for w in group["params"] if w.grad is not None):
-                state = self.state[weight]
-                if not state:
-                    state["momentum"] = torch.zeros_like(weight)
-                state["momentum"].lerp_(weight.grad, 1 - momentum)
-                nesterov = weight.grad.lerp(state["momentum"], momentum)
-                rows, columns = weight.shape
-                weight.mul_(1 - lr * group["weight_decay"])
-                wide = (weight.T, nesterov.T) if rows > columns else (weight, nesterov)
-                alike[wide[0].shape].append((*wide, max(1, rows / columns) ** 0.5))
-            for members in alike.values():
-                weights, directions, scales = zip(*members, strict=True)
-                updates = orthogonalise(torch.stack(directions).to(self.dtype))
-                for weight, update, scale in zip(weights, updates, scales, strict=True):
-                    weight.add_(update, alpha=-lr * scale)
+            for weight, ahead in zip(
+                weights, torch._foreach_lerp(grads, means, momentum), strict=True
+            ):
+                alike[weight.shape].append((weight, ahead))
+            for (rows, columns), members in alike.items():
+                own, directions = zip(*members, strict=True)
+                updates = orthogonalise(torch.stack(directions).to(self.dtype)).to(own[0].dtype)
+                torch._foreach_add_(
+                    own, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5
+                )
 
 
 def orthogonalise(x: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n rows columns"]:
-    """Five quintic Newton-Schulz steps toward UVᵀ, for x = USVᵀ with rows ≤ columns."""
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    """Five quintic Newton-Schulz steps toward UVᵀ, for x = USVᵀ."""
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-7)
+    wide = x.shape[1] <= x.shape[2]
     for _ in range(5):
-        gram = x @ x.mT
+        gram = torch.bmm(x, x.mT) if wide else torch.bmm(x.mT, x)
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+        x = torch.baddbmm(x, *((polynomial, x) if wide else (x, polynomial)), beta=3.4445)
     return x

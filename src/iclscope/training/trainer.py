@@ -1,10 +1,12 @@
 """A run's models with their optimisers: a training step, a reading, and a checkpoint's state."""
 
-from collections.abc import Mapping
+import math
+import time
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
 from iclscope.evaluation.history import History
 from iclscope.evaluation.metrics import Prediction, mean
-from iclscope.hardware import Hardware, choose_hardware
+from iclscope.hardware import Hardware, choose_hardware, threaded
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
 from iclscope.posteriors.base import Posterior, Training
@@ -27,13 +29,17 @@ from iclscope.runs.checkpoints import Checkpoint
 from iclscope.runs.formats import Row
 from iclscope.seeds import derive, seeded_globals, stream
 from iclscope.tasks.base import Curriculum, Task
-from iclscope.training.compiling import CompiledModel, install_attention
+from iclscope.training.compiling import CompiledModel, install_kernels
 from iclscope.training.config import RunConfig, build_task
 from iclscope.training.distributed import SINGLE, ProcessGroup
 from iclscope.training.optimizers import build_optimizers, rate_factor
 from iclscope.user_code import source_of
 
 _ROLLED_PROMPTS = 64
+_UNSURE_WIDTHS = range(40, 256)  # On a CPU, bfloat16 loses below these and wins above them.
+_MARGIN = 0.95  # Of float32's time, that bfloat16 must beat. In a tie the exacter one is better.
+_TRIALS = 7
+_quicker: dict[Hashable, str] = {}
 
 
 class Member:
@@ -43,7 +49,7 @@ class Member:
         self._config, self._task, self._seed = config, task, seed
         self.model = build_model(config.model, task.layout, stream(seed, "weights"))
         self.model.to(hardware.device).variance_share = config.train.variance_gradient
-        self.hardware = install_attention(self.model, hardware)
+        self.hardware = install_kernels(self.model, config.train, hardware)
         self._forward: Predictor = self.model
         if config.train.compile == "model":
             self._forward = CompiledModel(self.model, config.train, hardware)
@@ -59,7 +65,9 @@ class Member:
             batch = task.lesson(step, size, generator)
         else:
             batch = task.batch(size, generator)
-        with seeded_globals(derive(self._seed, "dropout", step, group.rank), device):
+        # Only a backbone of the user's can draw random numbers.
+        noise = seeded_globals(derive(self._seed, "dropout", step, group.rank), device)
+        with noise if source_of(self._config.model) else nullcontext():
             loss = self.backward(batch, group)
         self.update(step)
         return loss
@@ -132,10 +140,12 @@ class Trainer:
     @staticmethod
     def restore(config: RunConfig, stored: Checkpoint | None = None) -> "Trainer":
         """At a stored step, with the hardware's settings that led there, or else a new one."""
-        hardware = hardware_for(config)
-        if stored and (before := Hardware(**stored.hardware)).device == hardware.device:
-            hardware = replace(before, name=hardware.name)
-        trainer = Trainer(config, build_task(config), hardware)
+        task, here = build_task(config), choose_hardware(config.device, "float32")
+        if stored and (before := Hardware(**stored.hardware)).device == here.device:
+            hardware = replace(before, name=here.name)
+        else:
+            hardware = hardware_for(config, task)
+        trainer = Trainer(config, task, hardware)
         if stored:
             trainer.load_state_dict(stored.state)
         return trainer
@@ -245,13 +255,43 @@ class Trainer:
             return Prediction.of(self._likelihood, self._draw(self.model, query))
 
 
-def hardware_for(config: RunConfig) -> Hardware:
+def hardware_for(config: RunConfig, task: Task) -> Hardware:
     """`auto` gives a user's backbone float32, since many layers lack bfloat16 kernels."""
-    precision = config.train.precision
-    if precision == "auto" and source_of(config.model):
-        precision = "float32"
-    hardware = choose_hardware(config.device, precision)
-    return replace(hardware, own_attention=config.train.compile == "attention")
+    asked, width = config.train.precision, config.model.width
+    hardware = choose_hardware(config.device, asked)
+    hardware = replace(hardware, own_attention=config.train.compile == "attention")
+    if asked != "auto" or hardware.precision == "float32":
+        return hardware
+    on_cpu = hardware.device == "cpu"
+    if source_of(config.model) or (on_cpu and width < _UNSURE_WIDTHS.start):
+        return replace(hardware, precision="float32")
+    if on_cpu and width in _UNSURE_WIDTHS:
+        return replace(hardware, precision=_quicker_precision(config, task, hardware))
+    return hardware
+
+
+def _quicker_precision(config: RunConfig, task: Task, hardware: Hardware) -> str:
+    """By a few steps of a spare model in each. They take turns on one thread and count only its
+    own time, so that other work on the machine is unlikely to change the answer."""
+    train = replace(config.train, batch_size=config.train.pass_size)
+    train = replace(train, compile="none") if train.compile == "model" else train
+    shape = (task.layout, config.model, train.batch_size, train.optimizer, train.compile)
+    if shape not in _quicker:
+        spares = {
+            name: Member(replace(config, train=train), task, replace(hardware, precision=name), 0)
+            for name in ("float32", "bfloat16")
+        }
+        least, batch = dict.fromkeys(spares, math.inf), task.batch(train.batch_size, stream(0))
+        with threaded(1):
+            for _, (name, spare) in product(range(_TRIALS), spares.items()):
+                start = time.thread_time()
+                spare.backward(batch)
+                spare.update(1)
+                least[name] = min(least[name], time.thread_time() - start)
+        _quicker[shape] = (
+            "bfloat16" if least["bfloat16"] < _MARGIN * least["float32"] else "float32"
+        )
+    return _quicker[shape]
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:

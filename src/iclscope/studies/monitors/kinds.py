@@ -107,7 +107,7 @@ KINDS = {
     "regression, some tasks": _recipe("regression", 800, "task.tasks=16"),
     "regression, few tasks": _recipe("regression", 480, "task.tasks=4"),
 }
-# These came once the rule was fixed. They set no constant, and had no part in its form.
+# These set no constant of any rule.
 UNSEEN = {
     "tumours, 20 rows": _table("tumours", 300, 10, 20),
     "tumours, all random": _table("tumours", 1000, 25, 250, noise=1),

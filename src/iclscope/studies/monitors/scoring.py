@@ -19,7 +19,7 @@ Grid = Sequence[Mapping[str, Sequence[float]]]
 # Constants in one dict are searched together. No run uses those of two dicts.
 SLOPE_GRID: Grid = (
     {"classes": (1, 1.5, 2, 2.25, 2.5, 2.75, 3, 3.5, 4, 5)},
-    {"numbers": (0.5, 1, 1.5, 2), "shift": (0, 4, 8, 16)},
+    {"numbers": (0.5, 1, 1.5, 2, 3), "shift": (0, 4, 8, 16, 32)},
     {"distance": (0, 0.25, 0.5, 0.75, 1)},
 )
 RISE_GRID: Grid = ({"distance": (1.25, 1.5, 2, 3)}, {"churn": (1, 1.1, 1.25, 1.5, 2)})

@@ -25,7 +25,8 @@ from iclscope.studies.monitors.trials import Setting
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.sweeps.placement import Placement
 
-TUNING_SEEDS, SCORING_SEEDS = (0, 1), (4, 5, 6)
+TUNING_SEEDS = (0, 1)
+SCORING_SEEDS = (7, 8, 9)  # Seeds 2 to 6 had a part in the form of the rule.
 MONITOR = "Monitor"
 _KINDS, _RIGHT, _WON_BACK, _COST = 12, 0.9, 0.8, 0.01
 _OVERFITS = 0.02  # The last reading scores this much less than the best.

@@ -139,7 +139,7 @@ def in_context(setting: Setting, recipe: str, keys: str, scored_from: int = 0) -
     """One of our recipes. Held-out prompts are of new tasks, or for HMMs of new documents."""
     config = load_config(recipe, [*keys.split(), *setting.overrides, f"seed={setting.seed}"])
     task, generator = build_task(config), stream(setting.seed, "monitors")
-    member = Member(config, task, hardware_for(config), setting.seed)
+    member = Member(config, task, hardware_for(config, task), setting.seed)
     # A document counts as four prompts.
     split, count = (
         ("train", 1024) if config.task.family == "hmm" else (task.description.held_out, 512)

@@ -1,0 +1,232 @@
+"""Whether a device gives the results of plain PyTorch on the CPU, and how quick it is."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from iclscope.evaluation import rollouts
+from iclscope.evaluation.history import History
+from iclscope.hardware import choose_hardware, typical_seconds, versions
+from iclscope.prompts import Prompts
+from iclscope.runs.checkpoints import load_checkpoint
+from iclscope.runs.folder import RunFolder
+from iclscope.seeds import stream
+from iclscope.terminal import say
+from iclscope.training.config import RunConfig, build_task
+from iclscope.training.costs import peak_flops, step_flops
+from iclscope.training.loop import train
+from iclscope.training.recipes import RECIPES, load_config
+from iclscope.training.trainer import Member, Trainer, hardware_for
+
+_PLAIN = ("device=cpu", "train.precision=float32", "train.compile=none")
+_SHORT = ("train.steps=40", "train.warmup=10", "readings.every=20", "readings.prompts=256")
+_POSTERIORS = ("laplace", "ivon")
+_MOST_FLOPS = 1e11  # In a timed step on a CPU. A larger batch is cut, and its time scaled up.
+# Relative differences: of rounding in float32 and in bfloat16, and of draws from another generator.
+_EXACT, _ROUNDED, _DRAWN = 2e-3, 0.1, 0.25
+
+
+@dataclass(frozen=True)
+class Check:
+    """It passes if `difference`, which is relative, is at most `limit`."""
+
+    name: str
+    result: str
+    difference: float | None = None
+    limit: float | None = None
+    note: str = ""
+
+
+def check_device(device: str = "auto", recipes: Sequence[str] = ()) -> dict[str, Any]:
+    """What `iclscope check --json` prints. A check that raises has failed, and the rest go on.
+
+    Posteriors, resuming and rollouts are tried on `grok`, or on the first of `recipes`.
+    """
+    began, hardware = time.monotonic(), choose_hardware(device, "auto")
+    device, first = hardware.device, recipes[0] if recipes else "grok"
+    configs = {name: load_config(name, [f"device={device}"]) for name in recipes or RECIPES}
+    trials: dict[str, Callable[[], Iterator[tuple[str, float, float]]]] = {
+        **{name: partial(_gradients, name, device) for name in configs},
+        **{kind: partial(_readings, first, kind, device) for kind in _POSTERIORS},
+        "resuming": partial(_resuming, first, device),
+        "rollouts": partial(_rollouts, first, device),
+    }
+    checks = [check for name, trial in trials.items() for check in _tried(name, trial)]
+    if find_spec("transformers"):
+        checks += _tried("audit", partial(_audit, device))
+    else:
+        checks.append(Check("audit", "skipped", note="It needs the llm extra."))
+    speeds = []
+    for name, config in configs.items():
+        say(f"Timing {name}.")
+        try:
+            speeds.append({"recipe": name, **_speed(config)})
+        except Exception as error:
+            checks.append(_failure(f"{name}: timing", error))
+    return {
+        "passed": all(check.result != "failed" for check in checks),
+        "hardware": asdict(hardware),
+        "versions": versions() | {"cuda": torch.version.cuda},
+        "checks": list(map(asdict, checks)),
+        "speeds": speeds,
+        "seconds": round(time.monotonic() - began, 1),
+    }
+
+
+def _tried(name: str, trial: Callable[[], Iterator[tuple[str, float, float]]]) -> list[Check]:
+    say(f"Checking {name}.")
+    checks = []
+    try:
+        for part, apart, limit in trial():
+            result = "passed" if apart <= limit else "failed"
+            checks.append(
+                Check(f"{name}: {part}", result, apart if math.isfinite(apart) else None, limit)
+            )
+    except Exception as error:
+        checks.append(_failure(name, error))
+    return checks
+
+
+def _failure(name: str, error: Exception) -> Check:
+    reason = str(error).strip().partition("\n")[0][:200]
+    return Check(name, "failed", note=f"{type(error).__name__}: {reason}")
+
+
+def _apart(found: Any, expected: Any) -> float:
+    ours, theirs = (torch.as_tensor(value).cpu().double() for value in (found, expected))
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+def _gradients(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
+    """From the same weights on the same prompts, in each precision that the device has."""
+    plain = load_config(recipe, _PLAIN)
+    task = build_task(plain)
+    batch = task.batch(2 if plain.model.width >= 256 else 16, stream(0, "check"))
+
+    def gradient(config: RunConfig) -> Tensor:
+        member = Member(config, task, hardware_for(config, task), 0)
+        tokens, targets = (part.to(config.device) for part in (batch.tokens, batch.targets))
+        with member.hardware.in_use():
+            member.backward(Prompts(tokens, targets))
+        return torch.cat(
+            [w.grad.flatten() for w in member.model.parameters() if w.grad is not None]
+        )
+
+    expected = gradient(plain)
+    for precision in dict.fromkeys(("float32", choose_hardware(device, "auto").precision)):
+        found = gradient(load_config(recipe, [f"device={device}", f"train.precision={precision}"]))
+        limit = _EXACT if precision == "float32" else _ROUNDED
+        yield f"gradient in {precision}", _apart(found, expected), limit
+
+
+def _twins(recipe: str, device: str, *keys: str) -> tuple[Trainer, Trainer]:
+    """A run that has taken a few steps on the device, and a copy of it on the CPU."""
+    trainer = Trainer.restore(load_config(recipe, [*keys, *_SHORT, f"device={device}"]))
+    with trainer.in_use():
+        for step in range(1, trainer.config.train.steps + 1):
+            trainer.step(step)
+    plain = Trainer.restore(load_config(recipe, [*keys, *_SHORT, *_PLAIN]))
+    plain.load_state_dict(trainer.state_dict())
+    return trainer, plain
+
+
+def _readings(recipe: str, posterior: str, device: str) -> Iterator[tuple[str, float, float]]:
+    def read(trainer: Trainer) -> list[dict[str, Any]]:
+        task = trainer.task.description
+        with trainer.in_use():
+            return trainer.read(0, History(task.seen, task.held_out))
+
+    both = [read(trainer) for trainer in _twins(recipe, device, f"posterior={posterior}")]
+    for metric, limit in (("loss", _EXACT), ("aleatoric", _DRAWN), ("epistemic", _DRAWN)):
+        yield metric, _apart(*([row[metric] for row in rows] for rows in both)), limit
+
+
+def _rollouts(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
+    """Answers are drawn on the CPU, so the two follow the same paths but for rounding."""
+
+    def rolled_out(trainer: Trainer) -> Tensor:
+        task = trainer.task
+        tokens = rollouts.contexts(task, task.description.held_out, 16, 2, 0)
+        horizon = rollouts.horizon_for(trainer.model, task, tokens)
+        with trainer.in_use():
+            return rollouts.resample(trainer.model, task, tokens, horizon, 32).epistemic
+
+    yield "uncertainty about the task", _apart(*map(rolled_out, _twins(recipe, device))), _ROUNDED
+
+
+class _StopsHalfway:
+    def started(self, trainer: Trainer, *_: Any) -> None:
+        self._at = trainer.config.train.steps // 2
+
+    def advanced(self, step: int, rows: Any) -> None:
+        if step == self._at:
+            raise InterruptedError
+
+
+def _resuming(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
+    config, ends = load_config(recipe, [*_SHORT, f"device={device}"]), []
+    for stops in (None, _StopsHalfway()):
+        with tempfile.TemporaryDirectory() as path:
+            folder = RunFolder(Path(path))
+            try:
+                train(config, folder, stops)
+            except InterruptedError:
+                train(config, folder)
+            last = load_checkpoint(folder.checkpoints)
+            assert last is not None
+            ends.append(torch.cat([weight.flatten() for weight in last.state["model"].values()]))
+    yield "weights, bit for bit", _apart(*ends), 0
+
+
+def _audit(device: str) -> Iterator[tuple[str, float, float]]:
+    """Of a tiny GPT-2 with random weights, so that nothing is downloaded."""
+    from iclscope.auditing.audit import audit
+    from iclscope.llm.models import random_model
+
+    words = ("dull", "cold", "flat", "warm", "fine", "good")
+    rows = [
+        {"text": f"{first} and {second}", "label": "yes" if words.index(first) > 2 else "no"}
+        for first in words
+        for second in words
+    ]
+
+    def probabilities(place: str) -> list[float]:
+        model, tokenizer = random_model()
+        result = audit(rows, model.to(place), tokenizer=tokenizer, shots=4, sets=2, orders=2)
+        return [math.log(row["p(yes)"]) for row in sorted(result.rows, key=lambda r: r["row"])]
+
+    yield "probabilities", _apart(probabilities(device), probabilities("cpu")), _EXACT
+
+
+def _speed(config: RunConfig) -> dict[str, Any]:
+    task = build_task(config)
+    hardware, flops, size = (
+        hardware_for(config, task),
+        step_flops(config, task),
+        config.train.batch_size,
+    )
+    if hardware.device == "cpu" and flops > _MOST_FLOPS:
+        size = max(1, int(size * _MOST_FLOPS / flops))
+    member = Member(
+        replace(config, train=replace(config.train, batch_size=size)), task, hardware, 0
+    )
+    with hardware.in_use():
+        # The last step, which is past any curriculum.
+        seconds = typical_seconds(lambda: member.step(config.train.steps), hardware.device, 1)
+        seconds *= config.train.batch_size / size
+        share = flops / seconds / peak_flops(hardware)
+    return {
+        "precision": hardware.precision,
+        "step_seconds": seconds,
+        "training_seconds": seconds * config.train.steps,
+        "share_of_peak": share,
+    }
