@@ -17,7 +17,7 @@ from pathlib import Path
 
 from race import SHAPES, measured
 
-ROOT, RELEASE, ROUNDS = Path(__file__).parents[1], "bfad875", 2
+ROOT, RELEASE, ROUNDS = Path(__file__).parents[1], "bfad875", 1
 SWEEP = "seed=4..11 --no-reports"
 # Our arguments. In the release, these recipes had other names.
 COMMANDS = {

@@ -183,7 +183,7 @@ def _resuming(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
                 train(config, folder)
             last = load_checkpoint(folder.checkpoints)
             assert last is not None
-            ends.append(torch.cat([weight.flatten() for weight in last.state["model"].values()]))
+            ends.append(torch.cat([w.flatten() for _, w in sorted(last.state["model"].items())]))
     yield "weights, bit for bit", _apart(*ends), 0
 
 

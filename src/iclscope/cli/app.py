@@ -19,7 +19,7 @@ from iclscope.cli.reproduce import reproduce
 from iclscope.cli.runs import probe, run, show
 from iclscope.cli.sweep import sweep
 from iclscope.errors import UserError
-from iclscope.terminal import printable, say
+from iclscope.terminal import say
 
 app = typer.Typer(
     help="See when a model starts to learn in context, and how sure it is.",
@@ -62,9 +62,10 @@ def main() -> None:
     """Exit with 2 for a user's mistake, 1 for the machine's, and 130 when interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no Δ.
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     try:
-        app(prog_name="iclscope")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            app(prog_name="iclscope")
     except UserError as error:
         _fail(str(error), 2)
     except OSError as error:

@@ -19,7 +19,7 @@ Rows = Float[Tensor, "*rows inputs"]
 Weight = Float[Tensor, "outputs inputs"]
 Multiply = Callable[[Rows, Weight], Float[Tensor, "*rows outputs"]]
 
-_WORTHWHILE = 2**21  # Multiplications in a product. Below it, oneDNN's set-up eats the gain.
+_WORTHWHILE = 2**22  # Multiplications in a product. Below it, oneDNN's set-up eats the gain.
 
 
 def multiply(x: Rows, weight: Weight) -> Float[Tensor, "*rows outputs"]:

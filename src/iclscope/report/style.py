@@ -129,7 +129,9 @@ def save_figure(figure: Figure, folder: Path | None, name: str) -> str:
         if not text.get_text().isascii() and (families := fonts_for(text.get_text())):
             text.set_fontfamily(families)
     image = base64.b64encode(_encode(figure, "svg")).decode()
-    figure.set_layout_engine("none")  # Laid out once, for all three formats.
+    # Laid out once, for all three formats. The engine "none" would still have each drawn twice.
+    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
+        figure.set_layout_engine(None)
     if folder:
         for suffix in _PRINTED:
             write_atomically(folder / f"{name}.{suffix}", _encode(figure, suffix))

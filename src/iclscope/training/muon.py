@@ -39,24 +39,23 @@ class Muon(torch.optim.Optimizer):
             if group["weight_decay"]:
                 torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
             alike = defaultdict(list)
-            for weight, ahead in zip(
-                weights, torch._foreach_lerp(grads, means, momentum), strict=True
-            ):
-                alike[weight.shape].append((weight, ahead))
-            for (rows, columns), members in alike.items():
-                own, directions = zip(*members, strict=True)
+            aheads = torch._foreach_lerp(grads, means, momentum)
+            for weight, ahead in zip(weights, aheads, strict=True):
+                rows, columns = weight.shape
+                wide = (weight.T, ahead.T) if rows > columns else (weight, ahead)
+                alike[wide[0].shape].append((*wide, max(1, rows / columns) ** 0.5))
+            for members in alike.values():
+                own, directions, scales = zip(*members, strict=True)
                 updates = orthogonalise(torch.stack(directions).to(self.dtype)).to(own[0].dtype)
-                torch._foreach_add_(
-                    own, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5
-                )
+                for weight, update, scale in zip(own, updates.unbind(), scales, strict=True):
+                    weight.add_(update, alpha=-lr * scale)
 
 
 def orthogonalise(x: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n rows columns"]:
-    """Five quintic Newton-Schulz steps toward UVᵀ, for x = USVᵀ."""
+    """Five quintic Newton-Schulz steps toward UVᵀ, for x = USVᵀ with rows ≤ columns."""
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-7)
-    wide = x.shape[1] <= x.shape[2]
     for _ in range(5):
-        gram = torch.bmm(x, x.mT) if wide else torch.bmm(x.mT, x)
+        gram = torch.bmm(x, x.mT)
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-        x = torch.baddbmm(x, *((polynomial, x) if wide else (x, polynomial)), beta=3.4445)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x

@@ -20,7 +20,7 @@ from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
 from iclscope.evaluation.history import History
 from iclscope.evaluation.metrics import Prediction, mean
-from iclscope.hardware import Hardware, choose_hardware, threaded
+from iclscope.hardware import Hardware, choose_hardware
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
 from iclscope.posteriors.base import Posterior, Training
@@ -38,7 +38,7 @@ from iclscope.user_code import source_of
 _ROLLED_PROMPTS = 64
 _UNSURE_WIDTHS = range(40, 256)  # On a CPU, bfloat16 loses below these and wins above them.
 _MARGIN = 0.95  # Of float32's time, that bfloat16 must beat. In a tie the exacter one is better.
-_TRIALS = 7
+_TRIALS = 9
 _quicker: dict[Hashable, str] = {}
 
 
@@ -96,7 +96,8 @@ class Member:
             for group in optimizer.param_groups:
                 group["lr"] = factor * optimizer.defaults["lr"]
             optimizer.step()
-            optimizer.zero_grad()
+        for weight in self._names:  # `zero_grad` takes a twentieth of a small model's step.
+            weight.grad = None
 
     def state_dict(self) -> dict[str, Any]:
         """Weights and optimiser state by parameter name. The settings are the config's."""
@@ -271,23 +272,23 @@ def hardware_for(config: RunConfig, task: Task) -> Hardware:
 
 
 def _quicker_precision(config: RunConfig, task: Task, hardware: Hardware) -> str:
-    """By a few steps of a spare model in each. They take turns on one thread and count only its
-    own time, so that other work on the machine is unlikely to change the answer."""
+    """By a few steps of a spare model in each. They take turns, and the quickest of each counts,
+    so that other work on the machine is unlikely to change the answer."""
     train = replace(config.train, batch_size=config.train.pass_size)
     train = replace(train, compile="none") if train.compile == "model" else train
-    shape = (task.layout, config.model, train.batch_size, train.optimizer, train.compile)
+    shape = (task.layout, config.model, train.batch_size, train.optimizer, hardware)
     if shape not in _quicker:
         spares = {
             name: Member(replace(config, train=train), task, replace(hardware, precision=name), 0)
             for name in ("float32", "bfloat16")
         }
         least, batch = dict.fromkeys(spares, math.inf), task.batch(train.batch_size, stream(0))
-        with threaded(1):
+        with hardware.in_use():
             for _, (name, spare) in product(range(_TRIALS), spares.items()):
-                start = time.thread_time()
+                start = time.perf_counter()
                 spare.backward(batch)
                 spare.update(1)
-                least[name] = min(least[name], time.thread_time() - start)
+                least[name] = min(least[name], time.perf_counter() - start)
         _quicker[shape] = (
             "bfloat16" if least["bfloat16"] < _MARGIN * least["float32"] else "float32"
         )

@@ -42,8 +42,11 @@ def predictive(
     the posterior depends on the number of misfits alone. Where no task fits a noiseless context
     the prediction is undefined, and every class gets -inf.
     """
-    outputs = (inputs[..., :1] * (tasks // p) + inputs[..., 1:] * (tasks % p)) % p
-    misfits = F.pad((outputs[:, :-1] != answers[..., None]).cumsum(1), (0, 0, 1, 0))
+    distinct, index = (inputs[..., 0] * p + inputs[..., 1]).unique(return_inverse=True)
+    x, y = distinct[:, None] // p, distinct[:, None] % p
+    outputs = ((x * (tasks // p) + y * (tasks % p)) % p)[index]  # Remainders are slow.
+    misses = outputs[:, :-1] != answers[..., None]
+    misfits = F.pad(misses.cumsum(1, dtype=torch.int32), (0, 0, 1, 0))
     if noise == 0:
         weights = (misfits == 0).double()
     else:
