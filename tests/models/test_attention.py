@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from iclscope.hardware import threaded
-from iclscope.models import attention
+from iclscope.models import attention, narrow
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="No C compiler.")
 ALL = slice(0, None, 1)
@@ -37,7 +37,7 @@ def test_both_kernels_and_their_gradients_agree_with_dense_float64(width, keep):
     for length, scale in [(2, 1), (8, 1), (9, 1), (35, 1), (35, 30), (200, 3)]:
         tensors = inputs(length, width, keep, scale)
         expected = with_gradients(dense, tensors, keep, torch.float64)
-        for kernel in (attention.attend, *(attention.narrow_attention(width, n) for n in (8, 16))):
+        for kernel in (attention.attend, narrow.build(width).attend):
             found = with_gradients(kernel, tensors, keep)
             assert_close(found, expected, atol=1e-5 * scale**2, rtol=1e-5)
 
@@ -52,23 +52,11 @@ def test_bfloat16_agrees_with_dense_float64_to_its_own_rounding(length, keep):
 
 
 @needs_compiler
-@pytest.mark.parametrize("length", [1, 2, 19])
-def test_the_kernel_reads_parts_of_one_product_where_they_lie(length):
-    joined, pull = torch.randn(3, length, 3 * 16), torch.randn(3, length, 2, 8)
-    parts = [part.unflatten(-1, (2, 8)) for part in joined.chunk(3, -1)]
-    for q, k, v in (parts, (parts[0], parts[1].contiguous(), parts[2])):
-        found = with_gradients(attention.narrow_attention(8), (q, k, v, pull))
-        assert_close(
-            found, with_gradients(dense, (q, k, v, pull), dtype=torch.float64), atol=1e-5, rtol=0
-        )
-
-
-@needs_compiler
 def test_the_result_is_the_same_on_any_number_of_threads():
     results = []
     for count in (1, 3):
         with threaded(count):
-            results.append(with_gradients(attention.narrow_attention(8), inputs(35, 8)))
+            results.append(with_gradients(narrow.build(8).attend, inputs(35, 8)))
     assert all(map(torch.equal, *results))
 
 
@@ -77,7 +65,7 @@ def test_the_result_is_the_same_on_any_number_of_threads():
 def test_divergence_is_not_hidden_and_never_reaches_earlier_positions(bad):
     q, k, v, _ = inputs(12, 8)
     k[:, 5] = bad
-    out = attention.narrow_attention(8)(q, k, v, ALL)
+    out = narrow.build(8).attend(q, k, v, ALL)
     assert out[:, :5].isfinite().all()
     assert out[:, 5:].isnan().all()
 
@@ -86,10 +74,10 @@ def test_divergence_is_not_hidden_and_never_reaches_earlier_positions(bad):
 @pytest.mark.parametrize(("width", "dtype"), [(4, torch.float32), (8, torch.float64)])
 def test_what_the_kernel_was_not_built_for_goes_to_pytorch(width, dtype):
     q, k, v, _ = (t.to(dtype) for t in inputs(12, width))
-    assert torch.equal(attention.narrow_attention(8)(q, k, v, ALL), attention.attend(q, k, v, ALL))
+    assert torch.equal(narrow.build(8).attend(q, k, v, ALL), attention.attend(q, k, v, ALL))
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "'unclosed"])
 def test_there_is_no_kernel_without_a_working_compiler(monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
-    assert attention.narrow_attention.__wrapped__(8) is None
+    assert narrow.build.__wrapped__(8) is None

@@ -36,7 +36,7 @@ def test_our_kernel_trains_as_pytorchs_does(tiny_config, layout):
 
 
 def test_without_a_compiler_the_run_is_the_plain_one_and_says_so(tiny_config, monkeypatch):
-    monkeypatch.setattr(compiling, "narrow_attention", lambda *sizes: None)
+    monkeypatch.setattr(compiling, "kernels_for", lambda config: None)
     trainer, found = losses(tiny_config())
     assert not trainer.hardware.own_attention
     assert_close(found, losses(tiny_config("train.compile=none"))[1])

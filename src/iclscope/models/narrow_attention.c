@@ -1,10 +1,9 @@
-/* Causal attention for heads of D features, with D and the MOST lanes given to the compiler.
+/* Causal attention for heads of D features, with D given to the compiler.
  *
  * A library kernel multiplies one small matrix per head, and with narrow heads the calls cost more
  * than the arithmetic. Here a vector holds one feature of LANES queries, and keys come one by one.
  *
- * Every array is float32, as batch x positions x heads x D, and contiguous but for the `q_row` or
- * `k_row` numbers from one position of q, or of k and v, to the next. Query i stands at position
+ * Every array is contiguous float32, as batch x positions x heads x D. Query i stands at position
  * first + i * stride. `log_sums` holds each query's base-2 log-sum-exp for the backward pass.
  * A head belongs to one thread, so the result does not depend on how many there are.
  */
@@ -12,7 +11,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__AVX512F__) && MOST >= 16
+#ifdef __AVX512F__
 #define LANES 16
 #else
 #define LANES 8
@@ -27,29 +26,28 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 
 typedef struct {
-    int64_t batch, queries, keys, heads, first, stride, q_row, k_row, threads;
+    int64_t batch, queries, keys, heads, first, stride, threads;
     double scale;
 } Shape;
 
 /* Up to LANES queries of one head, and the `keys` that the last of them sees. */
 typedef struct {
-    int64_t query_at, key_at, row, q_at, k_at, count, keys;
+    int64_t query_at, key_at, row, count, keys;
     Ints places;
 } Tile;
 
 static inline Tile tile(const Shape *s, int64_t head, int64_t start) {
     int64_t prompt = head / s->heads, row = s->heads * D, column = head % s->heads * D;
     int64_t count = s->queries - start < LANES ? s->queries - start : LANES;
-    int64_t query = prompt * s->queries + start, key = prompt * s->keys;
-    Tile t = {query * row + column, key * row + column, row, query * s->q_row + column,
-              key * s->k_row + column, count, s->first + (start + count - 1) * s->stride + 1, {0}};
+    Tile t = {(prompt * s->queries + start) * row + column, prompt * s->keys * row + column,
+              row, count, s->first + (start + count - 1) * s->stride + 1, {0}};
     EACH(i, count) t.places[i] = s->first + (start + i) * s->stride;
     return t;
 }
 
-static inline void load(const Tile *t, const float *from, int64_t row, float scale, Floats to[D]) {
+static inline void load(const Tile *t, const float *from, float scale, Floats to[D]) {
     EACH(d, D) to[d] = (Floats){0};
-    EACH(i, t->count) EACH(d, D) to[d][i] = from[i * row + d];
+    EACH(i, t->count) EACH(d, D) to[d][i] = from[t->query_at + i * t->row + d];
     EACH(d, D) to[d] *= scale;
 }
 
@@ -80,17 +78,17 @@ void forward(const Shape *s, const float *q, const float *k, const float *v, flo
     EACH(head, s->batch * s->heads) for (int64_t start = 0; start < s->queries; start += LANES) {
         Tile t = tile(s, head, start);
         Floats scores[t.keys], query[D], mixed[D] = {{0}}, sum = {0};
-        load(&t, q + t.q_at, s->q_row, s->scale / LN2, query);
-        Floats top = dot(query, k + t.k_at);
+        load(&t, q, s->scale / LN2, query);
+        Floats top = dot(query, k + t.key_at);
         EACH(j, t.keys) {
-            Floats score = scores[j] = dot(query, k + t.k_at + j * s->k_row);
+            Floats score = scores[j] = dot(query, k + t.key_at + j * t.row);
             Ints higher = (score > top) & (t.places >= (int32_t)j);
             top = (Floats)(((Ints)score & higher) | ((Ints)top & ~higher));
         }
         EACH(j, t.keys) {
             Floats weight = exp2_where(scores[j] - top, t.places >= (int32_t)j);
             sum += weight;
-            EACH(d, D) mixed[d] += weight * v[t.k_at + j * s->k_row + d];
+            EACH(d, D) mixed[d] += weight * v[t.key_at + j * t.row + d];
         }
         EACH(d, D) mixed[d] /= sum;
         store(&t, mixed, out);
@@ -100,13 +98,12 @@ void forward(const Shape *s, const float *q, const float *k, const float *v, flo
 
 /* Adds to each key's row of a gradient the tile's rows of `from`, each by its lane's weight.
  * Here a vector holds WIDE features of one row. */
-static inline void spread(const Tile *t, const Floats *weights, const float *from, int64_t row,
-                          float *to) {
+static inline void spread(const Tile *t, const Floats *weights, const float *from, float *to) {
 #pragma GCC unroll 8
     for (int d = 0; d < D; d += WIDE) {
         size_t bytes = 4 * (D - d < WIDE ? D - d : WIDE);
         Features rows[LANES] = {{0}};
-        EACH(i, t->count) memcpy(&rows[i], from + i * row + d, bytes);
+        EACH(i, t->count) memcpy(&rows[i], from + t->query_at + i * t->row + d, bytes);
         EACH(j, t->keys) {
             Features sum = {0};
             memcpy(&sum, to + t->key_at + j * t->row + d, bytes);
@@ -125,19 +122,19 @@ void backward(const Shape *s, const float *q, const float *k, const float *v, co
         Tile t = tile(s, head, start);
         Floats weights[t.keys], slopes[t.keys];
         Floats query[D], mixed[D], pull[D], query_grad[D] = {{0}}, mean = {0}, log_sum = {0};
-        load(&t, q + t.q_at, s->q_row, s->scale / LN2, query);
-        load(&t, out + t.query_at, t.row, 1, mixed);
-        load(&t, out_grad + t.query_at, t.row, 1, pull);
+        load(&t, q, s->scale / LN2, query);
+        load(&t, out, 1, mixed);
+        load(&t, out_grad, 1, pull);
         EACH(d, D) mean += pull[d] * mixed[d];
         EACH(i, t.count) log_sum[i] = log_sums[head * s->queries + start + i];
         EACH(j, t.keys) {
-            int64_t at = t.k_at + j * s->k_row;
+            int64_t at = t.key_at + j * t.row;
             weights[j] = exp2_where(dot(query, k + at) - log_sum, t.places >= (int32_t)j);
             slopes[j] = weights[j] * (dot(pull, v + at) - mean) * (float)s->scale;
         }
-        EACH(j, t.keys) EACH(d, D) query_grad[d] += slopes[j] * k[t.k_at + j * s->k_row + d];
-        spread(&t, slopes, q + t.q_at, s->q_row, k_grad);
-        spread(&t, weights, out_grad + t.query_at, t.row, v_grad);
+        EACH(j, t.keys) EACH(d, D) query_grad[d] += slopes[j] * k[t.key_at + j * t.row + d];
+        spread(&t, slopes, q, k_grad);
+        spread(&t, weights, out_grad, v_grad);
         store(&t, query_grad, q_grad);
     }
 }

@@ -9,6 +9,7 @@ from iclscope.models.attention import Attend, Keys, Queries, attend
 from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Embedding, Stream, make_embedding
+from iclscope.models.narrow import Kernels
 from iclscope.models.products import Multiply
 from iclscope.prompts import Layout, Tokens
 
@@ -34,10 +35,10 @@ class Transformer(SequenceModel):
             self.norm = nn.LayerNorm(config.width, bias=False)
         self._initialise(generator)
 
-    def compute_with(self, attend: Attend, multiply: Multiply) -> None:
-        """Use quicker kernels. The blocks' linear layers are then no longer called as modules."""
+    def compute_with(self, kernels: Kernels | None, multiply: Multiply) -> None:
+        """Use quicker kernels. The blocks' layers are then no longer called as modules."""
         for block in self.blocks:
-            block.attend, block.multiply = attend, multiply  # type: ignore[assignment]
+            block.kernels, block.multiply = kernels, multiply  # type: ignore[assignment]
 
     def features(
         self, tokens: Tokens, query_only: bool = False
@@ -102,7 +103,7 @@ class Block(nn.Module):
         width, hidden = config.width, config.mlp_ratio * config.width
         self.heads, self.gated = config.heads, config.mlp == "gated"
         self.attends = attends
-        self.attend: Attend = attend
+        self.kernels: Kernels | None = None
         self.multiply: Multiply | None = None
         if attends:
             self.attention_norm = nn.LayerNorm(width, bias=False)
@@ -122,17 +123,22 @@ class Block(nn.Module):
         kernel: Attend | None = None,
     ) -> Float[Tensor, "batch kept width"]:
         """The block's output at the positions `keep`, which attend to all that precede them."""
+        if self.kernels and keep == _ALL and turns is kernel is None:
+            whole = self.kernels.block(x, [layer.weight for layer in self.children()])  # type: ignore[misc]
+            if whole is not None:
+                return whole
         kept = x if keep == _ALL else x[:, keep]
         if self.attends:
-            kept = kept + self._attention(x, turns, keep, lookup, kernel or self.attend)
+            kernel = kernel or (self.kernels.attend if self.kernels else attend)
+            kept = kept + self._attention(x, turns, keep, lookup, kernel)
         # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
         h = _cast_once(self.mlp_norm(kept).flatten(0, 1))
         if self.gated:
-            gate, value = ((self.multiply or F.linear)(h, half) for half in self.up.weight.chunk(2))
+            gate, value = ((self.multiply or F.linear)(h, w) for w in self.up.weight.chunk(2))
             h = F.silu(gate) * value
         else:
-            h = self._through(h, self.up).relu_()
-        return kept + self._through(h, self.down).view_as(kept)
+            h = self._through(self.up, h).relu_()
+        return kept + self._through(self.down, h).view_as(kept)
 
     def _attention(
         self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None, kernel: Attend
@@ -142,21 +148,15 @@ class Block(nn.Module):
             parts = [F.embedding(rows, part(h)) for part in (self.query, self.key, self.value)]
         else:
             h = _cast_once(self.attention_norm(x))
-            if keep == _ALL:
-                parts = [*self._through(h, self.query, self.key, self.value).chunk(3, -1)]
-            else:
-                shared = self._through(h, self.key, self.value).chunk(2, -1)
-                parts = [self._through(h[:, keep], self.query), *shared]
+            inputs = {self.query: h if keep == _ALL else h[:, keep], self.key: h, self.value: h}
+            parts = [self._through(layer, own) for layer, own in inputs.items()]
         q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in parts)
         if turns is not None:
             q, k = rotate(q, turns[keep]), rotate(k, turns)
-        return self._through(kernel(q, k, v, keep).flatten(2), self.mix)
+        return self._through(self.mix, kernel(q, k, v, keep).flatten(2))
 
-    def _through(self, x: Float[Tensor, "*rows _"], *layers: nn.Linear) -> Float[Tensor, "*rows _"]:
-        """The layers' results side by side, which `multiply` makes in one product."""
-        parts = [layer.weight if self.multiply else layer(x) for layer in layers]
-        joined = torch.cat(parts, 0 if self.multiply else -1) if len(parts) > 1 else parts[0]
-        return self.multiply(x, joined) if self.multiply else joined
+    def _through(self, layer: nn.Linear, x: Float[Tensor, "*rows _"]) -> Float[Tensor, "*rows _"]:
+        return self.multiply(x, layer.weight) if self.multiply else layer(x)
 
 
 def _cast_once(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

@@ -8,8 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclscope.hardware import Hardware
-from iclscope.models.attention import attend, is_narrow, narrow_attention
 from iclscope.models.base import SequenceModel
+from iclscope.models.narrow import is_narrow, kernels_for
 from iclscope.models.products import multiply
 from iclscope.models.transformer import Transformer
 from iclscope.prompts import Predictor, Tokens
@@ -18,18 +18,17 @@ from iclscope.training.config import TrainConfig
 
 
 def install_kernels(model: SequenceModel, config: TrainConfig, hardware: Hardware) -> Hardware:
-    """Give a transformer on a CPU our quicker kernels, and say whether it has our attention."""
-    kernel = None
+    """Give a transformer on a CPU the quicker kernels, and say whether it has those in C."""
+    kernels = None
     if (
         config.compile == "attention"
         and hardware.device == "cpu"
         and isinstance(model, Transformer)
     ):
-        width, length = model.config.head_width, model.layout.length
-        if hardware.own_attention and is_narrow(width, length):
-            kernel = narrow_attention(width, 8 if length <= 8 else 16)
-        model.compute_with(kernel or attend, multiply)
-    return replace(hardware, own_attention=kernel is not None)
+        if hardware.own_attention and is_narrow(model.config.head_width, model.layout.length):
+            kernels = kernels_for(model.config)
+        model.compute_with(kernels, multiply)
+    return replace(hardware, own_attention=kernels is not None)
 
 
 class CompiledModel:
