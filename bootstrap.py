@@ -130,6 +130,8 @@ def extra_for(arguments):
     pretrained = {"lambada", "bayes-language-models"} & set(map(str.lower, arguments))
     if any(word.partition("=")[0] == "--server" for word in arguments):
         return "server"
+    if arguments[0] == "reproduce" and "monitors" in map(str.lower, arguments):
+        return "studies"
     on_draws = arguments[0] == "bayes" and any(word.startswith("--model") for word in arguments)
     return "llm" if arguments[0] in ("audit", "predict") or on_draws or pretrained else ""
 

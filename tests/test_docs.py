@@ -39,8 +39,7 @@ TEACHING = [
             "predict",
             "sweeps",
             "extending",
-            "files",
-            "commands",
+            "reference/files",
         )
     ),
 ]
@@ -201,7 +200,7 @@ def test_every_command_parses_and_its_keys_resolve(page):
             if re.fullmatch(r"(benchmarks|examples|tests|\.ci)/[\w/.-]+", word):
                 assert (ROOT / word).exists()
         if (arguments := iclscope_arguments(words)) is not None:
-            is_synopsis = re.search(r"[\[|…]|\bDIR\b|--length K", " ".join(arguments))
+            is_synopsis = re.search(r"[\[|…]|\b(DIR|DATA|CONCEPTS)\b", " ".join(arguments))
             (check_flags if is_synopsis else check)(arguments)
 
 
@@ -233,14 +232,14 @@ def test_every_extra_that_a_page_installs_exists():
 def test_the_readme_has_no_command_that_ci_leaves_out():
     """`follow` runs the rest. The tests are CI's own last line."""
     others = [words for words in shell_lines("README.md") if iclscope_arguments(words) is None]
-    assert others == [["python3", "bootstrap.py", "test"], ["source", ".venv/bin/activate"]]
+    assert others == [["python3", "bootstrap.py", "test"]]
     assert others[0] in lines((ROOT / ".ci/run").read_text(encoding="utf-8"))
 
 
 def test_the_readmes_commands_install_what_they_need():
     first = [words[2:] for words in shell_lines("README.md") if "bootstrap.py" in words]
     extras = {arguments[0]: bootstrapped(arguments)[0] for arguments in first}
-    assert extras == {"run": "", "test": "dev", "audit": "llm"}
+    assert extras == {"run": "", "test": "dev", "bayes": "llm", "audit": "llm", "predict": "llm"}
 
 
 # Following a page
@@ -335,11 +334,9 @@ def follows(page):
 @follows("README.md")
 @pytest.mark.usefixtures("distilgpt2", "unprinted")
 def test_the_readme(follow, page):
-    names = follow(page)
-    assert names["far"].epistemic.mean() > 2 * names["near"].epistemic.mean()
-    assert len(list(Path("runs").glob("*/report.html"))) == 8
-    for path in ("runs/grok/report.html", "comparison/report.html", "sweeps/grok/runs.html"):
-        assert Path(path).exists()
+    follow(page)
+    assert len(list(Path("runs").glob("*/report.html"))) == 5
+    assert len(Path("labelled.csv").read_bytes().splitlines()) == 49
 
 
 @follows("docs/tutorial.md")
@@ -351,8 +348,11 @@ def test_the_tutorial(follow, page):
 
 @follows("docs/training.md")
 def test_training(follow, page):
-    follow(page)
-    assert len(list(Path("runs").glob("*/report.html"))) == 9
+    assert follow(page)["patterns"].shape == (4, 1, 2, 13, 13)
+    assert len(list(Path("runs").glob("*/report.html"))) == 8
+    for overrides, steps in (([], 2000), (["posterior=ivon"], 9000)):
+        config = load_config("settings.yaml", overrides)
+        assert (config.seed, config.task.tasks, config.train.steps) == (3, 64, steps)
 
 
 @follows("docs/monitor.md")
@@ -397,30 +397,12 @@ def test_extending(follow, page, ask):
     assert len(list(Path("runs").glob("regression*/report.html"))) == 2
 
 
-@follows("docs/commands.md")
-def test_the_commands(follow, page, finished):
-    shutil.copytree(finished.path, "runs/grok")
-    Path("x.csv").write_text("1,0\n0,2\n1,1\n-1,1\n", encoding="utf-8")
-    (mixture,) = (text for _, text, name in fences("docs/files.md") if name == "mine.json")
-    Path("mine.json").write_text(mixture, encoding="utf-8")
-    follow(page)
-    assert list(Path("figures").glob("*.pdf"))
-
-
-@follows("docs/files.md")
+@follows("docs/reference/files.md")
 def test_the_mixture(follow, page):
     assert follow(page)["belief"].posterior[0, 0] > 0.9
 
 
-@follows("docs/configuration.md")
-@pytest.mark.parametrize(("overrides", "steps"), [([], 2000), (["posterior=ivon"], 9000)])
-def test_the_example_file_means_what_it_says(follow, page, overrides, steps):
-    follow(page)
-    config = load_config("settings.yaml", overrides)
-    assert (config.seed, config.task.tasks, config.train.steps) == (3, 64, steps)
-
-
-@follows("docs/python.md")
+@follows("docs/posteriors.md")
 def test_the_posteriors_learn(follow, page):
     names = follow(page)
     assert (names["u"].log_probs.argmax(-1) == names["y"]).float().mean() > 0.9
@@ -443,7 +425,19 @@ def test_every_page_with_python_is_followed():
 def test_the_slopes_are_those_in_use():
     page = (ROOT / "docs/maths.md").read_text(encoding="utf-8")
     for name, slope in SLOPES._asdict().items():
-        assert f"| `{name}` | {slope:g} |" in page
+        assert f" {slope:g} times " in page, name
+
+
+def test_the_reference_is_what_the_code_gives():
+    for path, text in runpy.run_path(str(ROOT / "docs/reference/generate.py"))["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "Run docs/reference/generate.py."
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(
+        r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text("utf-8").partition("nav:")[2]
+    )
+    assert sorted(listed) == sorted(PAGES)
 
 
 def test_every_study_of_a_paper_is_in_the_table_of_claims():

@@ -24,6 +24,14 @@ class Layout:
     Answers are predicted at positions `first_answer`, `first_answer + answer_stride`, …, and
     class c is written as the value c of the last field. With no classes, the fields and the
     answers are real numbers.
+
+    Args:
+        vocabulary: Tokens are below this, or with 0 are real numbers.
+        classes: Answers are below this, or with 0 are real numbers.
+        length: Tokens in a prompt. The last has an answer.
+        fields: Numbers in a token, each embedded on its own.
+        first_answer: The first position at which the model answers.
+        answer_stride: Positions from one answer to the next.
     """
 
     vocabulary: int

@@ -6,8 +6,9 @@ import pytest
 from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
+import iclscope
 from iclscope.intervals import wilson
-from iclscope.report.figures import trajectory
+from iclscope.report.figures import position, trajectory
 from iclscope.report.findings import departures_of, finding
 from iclscope.report.page import write_report
 from iclscope.report.style import logarithmic, styled
@@ -82,6 +83,26 @@ def test_the_trajectory_draws_the_stored_readings_and_events(finished):
     assert list(aleatoric.lines[1].get_ydata()) == run.series("ood_val", "aleatoric")
     assert [line.get_xdata()[0] for line in epistemic.lines[2:]] == [4, 12]
     assert [text.get_text() for text in strips.texts] == ["EU peak", "EU collapse"]
+
+
+def test_no_position_is_drawn_before_the_model_has_begun_to_learn(finished):
+    run = finished.read()
+    phases = {0: "untrained", 4: "untrained", 8: "learning", 12: "generalising"}
+    rows = [row | {"memorisation": 0.0, "phase": phases[row["step"]]} for row in run.rows]
+    line = position(replace(run, rows=rows)).axes[0].lines[0]
+    assert np.isfinite(line.get_ydata()).tolist() == [False, False, True, True]
+
+
+def test_the_page_shows_a_prompt_with_the_models_own_answer(tiny, ask):
+    run = iclscope.load_run(ask("run", "grok", *tiny)["dir"])
+    prompt = run.task.sample("ood_val", 2, seed=0)
+    chance, answer = run.model()(prompt.tokens)[0, -1].softmax(-1).max(-1)
+    x, y = prompt.tokens[0, -1, :2].tolist()
+    page = (run.path / "report.html").read_text(encoding="utf-8")
+    assert f"<code>({x}, {y})</code></td><td>?" in page
+    assert f"<strong>{answer}, with a probability of {chance:.2f}</strong>" in page
+    assert f"predictor</td><td>{prompt.targets[0, -1]}, with a probability of 1.00" in page
+    assert re.search(r"<figcaption>[^<]*(<code>[^<]*</code>[^<]*)*Departs from the paper", page)
 
 
 def test_the_page_is_whole_offline_and_keeps_text_as_text(finished):

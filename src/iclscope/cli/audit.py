@@ -34,7 +34,8 @@ def audit(
         str | None, option(DATA, "The column of labels. By default, label.", "NAME")
     ] = None,
     label_names: Annotated[
-        str | None, option(DATA, "Such as negative,positive or 0=negative,1=positive.", "A,B,...")
+        str | None,
+        option(DATA, "Words for the labels: negative,positive or HUM=person,LOC=place.", "A,B,..."),
     ] = None,
     sheet: scoring.Sheet = None,
     encoding: scoring.Encoding = None,

@@ -29,9 +29,12 @@ def reproduce(
         typer.Option(metavar="PATH", help="lambada: its test file. monitors: its texts."),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="For a study of language models.")
+        str | None,
+        typer.Option(metavar="NAME", help="For a study of language models. Several are A,B."),
     ] = None,
-    limit: Annotated[int | None, typer.Option(metavar="N", help="Its passages or prompts.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", help="That study's passages or prompts.")
+    ] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
     dry_run: DryRun = False,
     on: On = "local",

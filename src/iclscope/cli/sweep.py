@@ -22,11 +22,15 @@ def _flag(metavar: str, text: str) -> Any:
 
 
 On = Annotated[str, _flag("local|ray|slurm", "Processes here, a Ray cluster or a Slurm one.")]
-Workers = Annotated[int | None, _flag("N", "Runs at once. With 0, they go in this process.")]
+Workers = Annotated[
+    int | None, _flag("N", "Runs at once: by default one a GPU, or a core. 0 uses this process.")
+]
 Threads = Annotated[int, _flag("N", "Threads for each run.")]
 Gpus = Annotated[int, _flag("N", "ray, slurm: GPUs to reserve for each run.")]
 Address = Annotated[str | None, _flag("HOST:PORT", "ray: the cluster, in place of a local one.")]
-Slurm = Annotated[list[str] | None, _flag("NAME=VALUE", "slurm: an sbatch option. Repeatable.")]
+Slurm = Annotated[
+    list[str] | None, _flag("NAME=VALUE", "slurm: an sbatch option, such as mem=16G. Repeatable.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the runs and their cost, and stop.")]
 
 

@@ -1,5 +1,5 @@
 """What is measured of a prediction: its uncertainty, its score against the labels, and its distance
-from the exact predictors. `docs/files.md` defines each metric."""
+from the exact predictors. `docs/reference/files.md` defines each metric."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping

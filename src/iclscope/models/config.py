@@ -11,15 +11,25 @@ from iclscope.settings import bounded
 @dataclass(frozen=True)
 class ModelConfig:
     kind: str = "transformer"
+    """`transformer`, `lstm`, or on the command line a class of yours. Short: `model=`."""
     layers: int = bounded(2, at_least=1, at_most=256)
+    """The transformer's are pre-LayerNorm blocks, with no biases or dropout."""
     width: int = bounded(64, at_least=2, at_most=16384)
+    """Of the residual stream."""
     heads: int = bounded(8, at_least=1)
+    """Of attention."""
     mlp_ratio: int = bounded(4, at_least=1, at_most=64)
+    """The MLP's width, over `model.width`."""
     mlp: Literal["relu", "gated"] = "relu"
+    """`gated` is SiLU of one projection, times another."""
     first_attention: bool = True
+    """With false, the first block is only an MLP."""
     positions: Literal["rotary", "learned", "none"] = "learned"
+    """Learned ones start from zero."""
     tied: bool = False
+    """The read-out shares the answers' embeddings. Not for regression."""
     init_std: float | None = bounded(None, above=0, at_most=100)
+    """For every matrix. With null, it scales with the number of columns."""
 
     def __post_init__(self) -> None:
         multiple = self.heads * (2 if self.positions == "rotary" else 1)

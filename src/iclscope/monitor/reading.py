@@ -39,10 +39,10 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Reading:
-    """Means over held-out prompts, or over seen ones where the name says so.
+    """A phase with its reason, and means over held-out prompts, or over seen ones where the name
+    says so. `skill` is an estimate unless held-out labels were given.
 
-    `reason` says why it is in that `phase`. `label_free_phase` can differ from it only where
-    held-out labels were given. `skill` is measured if they were, and otherwise estimated.
+    Only with those labels can `label_free_phase` differ from `phase`.
     `doubt` is the share of the answer's entropy or variance that the prompt leaves open, and
     `shift` how far held-out features lie from the training features. If the reading failed,
     `error` says why, the numbers are NaN and the phase is the last one known.

@@ -113,6 +113,7 @@ class EnsembleConfig(PosteriorConfig):
     phrase = "an ensemble of models that were trained from different seeds"
 
     members: int = bounded(4, at_least=2, at_most=64)
+    """Models trained side by side. Accuracy and loss are the first one's."""
 
     def build(self, training: Training) -> Ensemble:
         return Ensemble(

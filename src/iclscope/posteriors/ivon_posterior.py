@@ -59,10 +59,13 @@ class IVONPosterior:
 
 @dataclass(frozen=True)
 class IVONConfig(PosteriorConfig):
+    """As in `iclscope.IVON`."""
+
     phrase = "IVON, a Gaussian over all the weights that is learned in training"
     optimizer = "ivon"
 
     lr: float = bounded(0.05, above=0)
+    """The rate itself, as with `rescale_lr=False`."""
     ess: float = bounded(2e7, above=0)
     hess_init: float = bounded(0.003, above=0)
     beta1: float = bounded(0.9, at_least=0, below=1)
@@ -70,6 +73,7 @@ class IVONConfig(PosteriorConfig):
     weight_decay: float = bounded(2e-5, at_least=0)
     clip_radius: float | None = bounded(0.04, above=0)
     samples: int = bounded(8, at_least=2, at_most=4096)
+    """Draws for a prediction. Each costs a forward pass."""
 
     @property
     def passes(self) -> int:

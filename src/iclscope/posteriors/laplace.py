@@ -428,13 +428,16 @@ class LastLayerLaplace:
 
 @dataclass(frozen=True)
 class LaplaceConfig(PosteriorConfig):
-    """It is refitted at each reading on the same training prompts, which holds N fixed."""
+    """The posterior is refitted at each reading, on the same training prompts."""
 
     phrase = "a Laplace approximation on the last layer"
 
     prompts: int = bounded(96, at_least=1, at_most=65_536)
+    """Training prompts that the posterior is fitted on."""
     prior_precision: float | None = bounded(None, above=0)
+    """With null, each reading chooses it by the marginal likelihood."""
     samples: int = bounded(64, at_least=2, at_most=4096)
+    """Draws for a prediction."""
 
     def build(self, training: Training) -> LastLayerLaplace:
         model, name = training.models[0], training.likelihood.name

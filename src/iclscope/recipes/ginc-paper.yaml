@@ -1,3 +1,4 @@
+# Concept inference at the paper's size.
 # The data and the 4-layer transformer of Xie et al. 2022: five epochs in batches of 8. The models
 # are ours at their width and depth, so they have no dropout, and the schedule is a cosine.
 task:

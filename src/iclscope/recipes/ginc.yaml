@@ -1,5 +1,5 @@
-# The GINC data, with a model small enough to train in minutes on a laptop. At this size the LSTM
-# gains more from examples than the transformer does, in half the time.
+# Concept inference on the GINC data, with a small LSTM.
+# At this size it gains more from examples than the transformer does, in half the time.
 # The window holds the paper's longest prompt. With a shorter one, examples help a transformer less.
 task:
   family: hmm

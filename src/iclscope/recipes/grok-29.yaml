@@ -1,5 +1,5 @@
-# The paper's modulus, task count and input split, in minutes on a laptop. Its prompts are four times
-# the paper's length, so that nearly every query can be answered by ratio.
+# The paper's p = 29 and 256 tasks on a laptop, by a curriculum and long prompts.
+# They are four times the paper's length, so that nearly every query can be answered by ratio.
 task:
   p: 29
   tasks: 256

@@ -1,3 +1,4 @@
+# Modular arithmetic at the paper's size.
 # The task and model of Qchohi and Rossi 2026. They give no optimiser settings, so those are from
 # He et al. 2024. It takes hours on a GPU and months on a laptop.
 task:

@@ -1,4 +1,4 @@
-# grok with the paper's 32 examples a prompt, and twice the steps. The studies start from it.
+# grok with the paper's 32 examples a prompt. The studies start from it.
 task:
   p: 11
   tasks: 96

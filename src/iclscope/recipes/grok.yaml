@@ -1,4 +1,4 @@
-# In-context modular arithmetic, cut down until it generalises in minutes on a laptop.
+# Modular arithmetic at p = 11, which generalises in about a minute.
 task:
   p: 11
   tasks: 96

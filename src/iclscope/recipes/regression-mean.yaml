@@ -1,4 +1,4 @@
-# regression, with a model that squared error alone shapes, as in the paper. The studies start from it.
+# The regression task, with a model that squared error alone shapes. The studies start from it.
 task:
   family: regression
   dim: 8

@@ -1,3 +1,4 @@
+# Regression at the paper's size.
 # The task and base model of Raventós et al. 2023, just past their threshold. The blocks are ours at
 # their width and depth. It takes hours on a GPU and days on a laptop.
 task:

@@ -1,4 +1,4 @@
-# The regression task of Raventós et al. 2023, with a model that trains in minutes on a laptop.
+# The paper's regression task, with a small model that also learns its variance.
 task:
   family: regression
   dim: 8

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from iclscope.intervals import Z, wilson
-from iclscope.report.findings import ENOUGH, departures_of
+from iclscope.report.findings import ENOUGH
 from iclscope.report.grid import by_length, examples_axis, grid_legend
 from iclscope.report.style import (
     BLUE,
@@ -25,7 +25,6 @@ from iclscope.report.style import (
     RED,
     SKY,
     WIDTH,
-    footnote,
     logarithmic,
 )
 from iclscope.report.words import terms_of
@@ -87,7 +86,7 @@ def trajectory(run: Results) -> Figure:
     step_axis(every[-1], run)
     every[-1].set_xlabel("Training step")
     figure.align_ylabels()
-    return _finish(figure, run)
+    return _with_legend(figure)
 
 
 def training(run: Results) -> Figure:
@@ -117,7 +116,7 @@ def training(run: Results) -> Figure:
         for panel in columns[:, 1]:
             logarithmic(panel, "y")
     figure.align_ylabels()
-    return _finish(figure, run)
+    return _with_legend(figure)
 
 
 def splits(run: Results) -> Figure:
@@ -150,21 +149,30 @@ def splits(run: Results) -> Figure:
         step_axis(panel, run)
         _metric_axis(panel, "accuracy", terms_of(run).labels)
         panel.label_outer()
-    return _finish(figure, run)
+    return _with_legend(figure)
 
 
 def position(run: Results) -> Figure:
-    """Where the model stands between the two exact predictors, over training."""
+    """Where the model stands between the two exact predictors, from when it has begun to learn.
+    Before that, a model that knows nothing can be nearer to either."""
     figure, task, spare = Figure(figsize=(WIDTH, 2.8)), run.setup["task"], iter((PINK, ORANGE))
     panel, fixed = figure.subplots(), {task["seen"]: _SEEN, task["held_out"]: _HELD_OUT}
+    begun = _begun(run)
     for split, phrase in task["splits"].items():
         values, colour = column(run.rows_of(split), "memorisation"), fixed.get(split) or next(spare)
         if np.isfinite(values).any():
-            panel.plot(run.series(split, "step"), values, color=colour, label=f"{split}: {phrase}")
-    panel.set_yticks([0, 0.5, 1], ["generalising: 0", "0.5", "memorising: 1"])
+            values = np.where(begun, values, np.nan)
+            steps, label = run.series(split, "step"), f"{split}: {phrase}"
+            panel.plot(steps, values, ".-", color=colour, label=label, markersize=3)
+    if not any(begun):
+        panel.text(
+            0.5, 0.5, "The model has not begun to learn.", transform=panel.transAxes, ha="center"
+        )
+    ends = (task["titles"].get(name, f"exact\n{name}") for name in ("generalising", "memorising"))
+    panel.set_yticks([0, 1], [f"{name}: {place}" for place, name in enumerate(ends)])
     panel.set(xlabel="Training step", ylim=(-0.04, 1.04))
     step_axis(panel, run)
-    return _finish(figure, run)
+    return _with_legend(figure)
 
 
 def probe(run: Results, kind: str) -> Figure:
@@ -185,7 +193,7 @@ def probe(run: Results, kind: str) -> Figure:
     for panel, metric in zip(panels, metrics, strict=True):
         _metric_axis(panel, metric, terms_of(run).labels)
     panels[1].set_xlabel(sweep["label"])
-    return _finish(figure, run)
+    return _with_legend(figure)
 
 
 def grid(run: Results, kind: str) -> Figure:
@@ -212,7 +220,7 @@ def grid(run: Results, kind: str) -> Figure:
     for panel in panels[:2]:
         panel.set_xlabel("")
     grid_legend(figure, lines)
-    return note_departures(figure, run)
+    return figure
 
 
 def column(rows: Sequence[Row], metric: str) -> np.ndarray:
@@ -223,14 +231,6 @@ def step_axis(panel: Axes, run: Results, ticks: int = 6) -> None:
     panel.set_xlim(0, max(1, run.summary["steps"]))
     panel.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
     panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-
-
-def note_departures(figure: Figure, run: Results) -> Figure:
-    if departures := departures_of(run):
-        more = f" and {len(departures) - 4} more" if len(departures) > 4 else ""
-        note = f"Departs from the paper: {', '.join(departures[:4])}{more}."
-        footnote(figure, note)
-    return figure
 
 
 def _curve(
@@ -256,14 +256,20 @@ def _reference_style(run: Results, name: str) -> dict[str, Any]:
     return {"color": colour, "linestyle": dashes, "linewidth": 1.2, "label": label}
 
 
-def _finish(figure: Figure, run: Results) -> Figure:
+def _with_legend(figure: Figure) -> Figure:
     keys: dict[str, Any] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         keys |= dict(zip(labels, handles, strict=True))
     columns = 2 if len(keys) in (2, 4) else 3
     figure.legend(keys.values(), keys, loc="outside upper center", ncols=columns)
-    return note_departures(figure, run)
+    return figure
+
+
+def _begun(run: Results) -> list[bool]:
+    """At each reading. Earlier releases named no phase for one."""
+    rows = run.rows_of(run.setup["task"]["held_out"])
+    return [row["phase"] != "untrained" if "phase" in row else row["step"] > 0 for row in rows]
 
 
 def _skills(run: Results, split: str) -> list[float | None]:

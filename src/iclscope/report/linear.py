@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from iclscope.errors import UserError
-from iclscope.report.figures import note_departures, step_axis
+from iclscope.report.figures import step_axis
 from iclscope.report.style import (
     BLUE,
     DASHED,
@@ -96,7 +96,7 @@ def beside(delay: Delay, run: Results) -> Figure:
     figure.legend(
         handles=[*keys, key("finite design", **_DOTS)], loc="outside upper center", ncols=3
     )
-    return note_departures(figure, run)
+    return figure
 
 
 def _curves(accuracy: Axes, uncertainty: Axes, delay: Delay) -> None:

@@ -11,7 +11,7 @@ from iclscope.errors import UserError, suggestion
 from iclscope.evaluation import events, phases
 from iclscope.files.atomic import write_atomically
 from iclscope.report.figures import figures_of
-from iclscope.report.findings import finding
+from iclscope.report.findings import departures_of, finding
 from iclscope.report.style import render, save_figure, showable, styled
 from iclscope.report.words import terms_of
 from iclscope.runs.folder import Results, RunFolder
@@ -33,6 +33,7 @@ def render_report(run: Results, files: Path | None = None) -> str:
         terms=terms_of(run),
         images=images,
         finding=finding(run),
+        departures=departures_of(run),
         events=events,
         phases=phases,
         config=flatten(run.config),

@@ -89,7 +89,7 @@ def key(label: str, **style: Any) -> Line2D:
 
 
 def footnote(figure: Figure, text: str) -> None:
-    """A line that travels with the figure, such as how it departs from a paper."""
+    """A line that travels with the figure, such as the constants that it was drawn for."""
     figure.supxlabel(text, fontsize=6.5, color="#666666")
 
 

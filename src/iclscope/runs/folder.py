@@ -1,4 +1,4 @@
-"""A run folder: its files, and who may write them. `docs/files.md` describes the format."""
+"""A run folder: its files, and who may write them. `docs/reference/files.md` has the format."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,6 +35,7 @@ class Results:
     rows: list[Row]
     probes: dict[str, dict[str, Any]]
     task_uncertainty: dict[str, Any] | None = None
+    example: dict[str, Any] | None = None
 
     @property
     def last(self) -> Row:
@@ -75,6 +76,7 @@ class RunFolder:
         self._summary = path / "summary.json"
         self._probes = path / "probes"
         self._rollouts = path / "task_uncertainty.json"
+        self._example = path / "example.json"
         self._written: tuple[Sequence[Row], int, int] = (), 0, 0  # Rows, their number and bytes.
         self._discard = f"Delete any copy that is there. {self.rebuild}"
 
@@ -109,7 +111,8 @@ class RunFolder:
 
     def refuse_newer(self) -> None:
         """Before going on with a run. A record that is only damaged will be written again."""
-        for path in (self._setup, self._summary, self._rollouts, *self._probes.glob("[!.]*.json")):
+        records = (self._setup, self._summary, self._rollouts, self._example)
+        for path in (*records, *self._probes.glob("[!.]*.json")):
             try:
                 formats.read_record(path, (), "")
             except formats.NewerFormatError:
@@ -181,12 +184,14 @@ class RunFolder:
         formats.write_record(self._probes / f"{probe['probe']}.json", probe)
 
     def task_uncertainty(self, step: int) -> dict[str, Any] | None:
-        """None unless a table of that step can be read. The next `run` then measures it again."""
-        try:
-            table = formats.read_record(self._rollouts, ("step", "rows"), "")
-        except UserError:
-            return None
-        return table if table["step"] == step else None
+        return _record_of(step, self._rollouts, "rows")
+
+    def example(self, step: int) -> dict[str, Any] | None:
+        return _record_of(step, self._example, "answers")
+
+    def write_example(self, example: Mapping[str, Any]) -> None:
+        self.check_in_place()
+        formats.write_record(self._example, example)
 
     def write_task_uncertainty(self, table: Mapping[str, Any]) -> None:
         self.check_in_place()
@@ -224,7 +229,7 @@ class RunFolder:
         probes = {kind: probe for kind, probe in probes.items() if probe.get("step", step) == step}
         complete_setup(setup := self.read_setup(), config)
         name, rolled = self._root.resolve().name, self.task_uncertainty(step)
-        return Results(name, config, setup, summary, rows, probes, rolled)
+        return Results(name, config, setup, summary, rows, probes, rolled, self.example(step))
 
 
 @contextmanager
@@ -254,6 +259,15 @@ def distinct_names(paths: Sequence[Path]) -> list[str]:
     """The folders' own names, or their paths if those do not tell them apart."""
     names = [path.resolve().name for path in paths]
     return names if len(set(names)) == len(names) else list(map(str, paths))
+
+
+def _record_of(step: int, path: Path, key: str) -> dict[str, Any] | None:
+    """None unless a record of that step can be read. The next `run` then measures it again."""
+    try:
+        record = formats.read_record(path, ("step", key), "")
+    except UserError:
+        return None
+    return record if record["step"] == step else None
 
 
 def _final_rows(summary: Mapping[str, Any]) -> list[Row]:

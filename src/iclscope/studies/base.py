@@ -53,7 +53,7 @@ class Claim:
 @dataclass(frozen=True)
 class Outcome:
     """`rows` are the plotted numbers, as plain JSON values. `departures` are short phrases for how
-    the study differs from the paper's, and are printed under the figure."""
+    the study differs from the paper's, and go in the figure's caption."""
 
     claims: Sequence[Claim]
     figure: Figure

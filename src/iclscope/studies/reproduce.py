@@ -1,7 +1,6 @@
 """Running a study by name, and writing what it found."""
 
 import json
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from importlib import import_module
@@ -10,7 +9,7 @@ from typing import Any
 
 from iclscope.errors import UserError, suggestion
 from iclscope.files.atomic import write_atomically
-from iclscope.report.style import footnote, render, save_figure, styled
+from iclscope.report.style import render, save_figure, styled
 from iclscope.studies.base import DryRun, Outcome, Request, Scale
 from iclscope.studies.catalogue import STUDIES
 from iclscope.sweeps.placement import Placement
@@ -46,9 +45,6 @@ def reproduce(
             outcome: Outcome = getattr(module, STUDIES[name].function)(request)
         except DryRun as stop:
             return {"study": name, "scale": scale, "claims": [], **stop.plan}
-        if outcome.departures:
-            note = f"Departs from the paper: {'; '.join(outcome.departures)}."
-            footnote(outcome.figure, textwrap.fill(note, 135))
         image = save_figure(outcome.figure, folder, "figure")
     record = {
         "format_version": FORMAT_VERSION,

@@ -177,6 +177,11 @@ class Task(ABC):
         """Training prompts and new ones like them, if the seen and held-out splits are not so."""
         return None
 
+    def spell(self, values: Tensor) -> str:
+        """An input or an answer, as a reader would write it."""
+        parts = [f"{v:.2f}" if isinstance(v, float) else str(v) for v in values.flatten().tolist()]
+        return parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
+
     def check_split(self, split: str) -> None:
         if split not in self.splits:
             raise UserError(f"{split} is not a split. {suggestion(split, self.splits)}")

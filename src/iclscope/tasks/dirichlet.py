@@ -37,9 +37,13 @@ _MOVES = "After its own draw the walk is in another state, so the question is no
 class UrnConfig:
     family: Literal["urn"] = "urn"
     classes: int = bounded(2, at_least=2, at_most=32)
+    """Colours, or states."""
     length: int = bounded(64, at_least=8, at_most=4096)
+    """Draws in a prompt."""
     alpha: float = bounded(1.0, at_least=0.01, at_most=1000)
+    """The Dirichlet prior's α for each class."""
     tasks: int | None = bounded(64, at_least=1)
+    """Seen tasks, or null for a new task in every prompt."""
 
     def __post_init__(self) -> None:
         if (self.tasks or 0) * self.classes**2 > _MAX_ENTRIES:

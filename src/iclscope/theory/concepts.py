@@ -1,4 +1,4 @@
-"""Whether the theorems of Xie et al. apply to a mixture. `docs/commands.md` defines each figure."""
+"""Whether the theorems of Xie et al. apply to a mixture. See `docs/reference/files.md`."""
 
 import itertools
 import math

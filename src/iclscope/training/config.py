@@ -1,4 +1,4 @@
-"""Every key of a run. `docs/configuration.md` says what each one means."""
+"""Every key of a run. `docs/reference/keys.md` is made from the fields' docstrings."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, make_dataclass
@@ -20,18 +20,31 @@ _MAX_READINGS = 20_000
 @dataclass(frozen=True)
 class TrainConfig:
     steps: int = bounded(3200, at_least=1, at_most=10**9)
+    """Of the optimiser."""
     batch_size: int = bounded(40, at_least=1, at_most=65_536)
+    """Prompts a step."""
     micro_batch: int | None = bounded(None, at_least=1)
+    """Prompts a forward pass. Gradients accumulate."""
     optimizer: Literal["muon", "adamw", "ivon"] = "muon"
+    """Muon takes the blocks' matrices, and leaves the rest to AdamW."""
     schedule: Literal["cosine", "linear"] = "cosine"
+    """How the learning rate decays."""
     warmup: int = bounded(100, at_least=0)
+    """Steps of linear warm-up."""
     final_rate: float = bounded(0.1, at_least=0, at_most=1)
+    """The last learning rate, as a share of the peak."""
     clip: float | None = bounded(1.0, above=0)
+    """The bound on the gradient's norm, or null."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` takes the quicker one."""
     compile: Literal["none", "attention", "model"] = "attention"
+    """Our kernels on a CPU, `torch.compile`, or neither."""
     variance_gradient: float = bounded(0.0, at_least=0, at_most=1000)
+    """For real answers, how strongly the variance's loss shapes the features."""
     start_from: str | None = file_path()
+    """A run folder whose weights this run starts from."""
     start_step: int | None = bounded(None, at_least=0)
+    """Which of its steps. By default, the last."""
 
     def __post_init__(self) -> None:
         if self.start_step is not None and self.start_from is None:
@@ -47,14 +60,19 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class AdamWConfig:
+    """As in `torch.optim.AdamW`."""
+
     lr: float = bounded(0.01, above=0)
     beta1: float = bounded(0.9, at_least=0, below=1)
     beta2: float = bounded(0.98, at_least=0, below=1)
     weight_decay: float = bounded(0.1, at_least=0)
+    """Not applied to norms."""
 
 
 @dataclass(frozen=True)
 class MuonConfig:
+    """As in `torch.optim.Muon`."""
+
     lr: float = bounded(0.015, above=0)
     momentum: float = bounded(0.95, at_least=0, below=1)
     weight_decay: float = bounded(0.1, at_least=0)
@@ -63,10 +81,15 @@ class MuonConfig:
 @dataclass(frozen=True)
 class ReadingsConfig:
     every: int = bounded(100, at_least=1)
+    """Steps between readings. The first and last steps have one too."""
     prompts: int = bounded(1024, at_least=2, at_most=65_536)
+    """Scored in each split, and at each point of a probe."""
     keep_mb: float = bounded(512.0, at_least=0)
+    """The disk budget for the weights of earlier readings."""
     rollouts: int = bounded(32, at_least=2, at_most=4096)
+    """For each prompt, in the uncertainty about the task."""
     task_uncertainty: bool = False
+    """Measure that at every reading too."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +103,11 @@ class RunConfig:
     muon: MuonConfig
     readings: ReadingsConfig
     seed: int = bounded(0, at_least=0, below=2**53)
+    """Fixes the splits, the initial weights, the batches and all sampling."""
     device: str = "auto"
+    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if it works."""
     posterior: str = "laplace"
+    """`ivon` also selects the IVON optimiser."""
 
     def __post_init__(self) -> None:
         if self.method.optimizer not in (None, self.train.optimizer):

@@ -68,7 +68,7 @@ def train(
     """Train, measure and probe, from wherever the folder left off. The caller holds its lock.
 
     `origin` says how the run was asked for, so that the same request can find it again. A run that
-    is to be `reported` also measures its uncertainty about the task.
+    is to be `reported` also measures its uncertainty about the task, and answers one prompt.
     """
     steps, begun = config.train.steps, folder.config_file.exists()
     extended = check_same_run(config, folder, may_extend=True) if begun else None
@@ -103,6 +103,8 @@ def train(
             except OpaquePromptsError as error:
                 table = {"rows": [], "reason": str(error)}
             folder.write_task_uncertainty({**table, "step": steps})
+        if reported and not folder.example(steps):
+            folder.write_example({**trainer.example(), "step": steps})
 
 
 def _take_steps(

@@ -18,6 +18,7 @@ from iclscope.errors import UserError
 from iclscope.evaluation import rollouts
 from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
+from iclscope.evaluation.example import worked_example
 from iclscope.evaluation.history import History
 from iclscope.evaluation.metrics import Prediction, mean
 from iclscope.hardware import Hardware, choose_hardware
@@ -187,6 +188,10 @@ class Trainer:
                 )
                 rows.append({"examples": examples, **found})
         return {"prompts": self._rolled_prompts, "rollouts": count, "rows": rows}
+
+    def example(self) -> dict[str, Any]:
+        with seeded_globals(self.config.seed, self.hardware.device):
+            return worked_example(self.task, self.model)
 
     def fit(self) -> Posterior:
         """The posterior at the present weights."""

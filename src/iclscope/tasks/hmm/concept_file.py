@@ -1,4 +1,4 @@
-"""The JSON file of a mixture, in GINC's form or the general one. `docs/files.md` has both."""
+"""A mixture's JSON file, in GINC's form or the general one. `docs/reference/files.md` has both."""
 
 import json
 from dataclasses import replace

@@ -15,23 +15,41 @@ _MAX_TOKENS = 2**27
 class HMMConfig:
     family: Literal["hmm"] = "hmm"
     mixture: str | None = file_path()
+    """A file of concepts, in place of generated ones."""
     vocabulary: int = bounded(50, at_least=2, at_most=4096)
+    """Tokens, the delimiter included."""
     entities: int = bounded(10, at_least=1, at_most=256)
+    """A hidden state is an entity with a property."""
     properties: int = bounded(10, at_least=2, at_most=256)
+    """Property 0 emits the delimiter."""
     concepts: int = bounded(5, at_least=1, at_most=4096)
+    """HMMs in the mixture."""
     permutations: int = bounded(10, at_least=1, at_most=1000)
+    """Mixed into each transition matrix. GINC's release has 10, and its paper says 100."""
     temperature: float = bounded(0.1, at_least=1e-6)
+    """Of the softmax that weights those permutations."""
     start_temperature: float = bounded(10.0, at_least=1e-6)
+    """Of the softmax that gives the start distribution."""
     persistence: float = bounded(0.9, at_least=0, at_most=1)
+    """The identity's share of the entity matrix."""
     pretraining: Literal["concepts", "random"] = "concepts"
+    """`random` trains on uniformly random tokens."""
     corpus: str | None = file_path()
+    """A file of documents to train on. It needs `task.mixture`."""
     documents: int = bounded(1000, at_least=1)
+    """Training documents."""
     document_length: int = bounded(10_240, at_least=3, at_most=2**20)
+    """Tokens in each."""
     window: int = bounded(720, at_least=2, at_most=16_384)
+    """Tokens in a training window, and the longest prompt."""
     examples: int = bounded(16, at_least=0)
+    """n, in the readings' prompts."""
     example_length: int = bounded(5, at_least=2)
+    """k, the tokens in an example."""
     smoothing: float = bounded(0.01, at_least=0, at_most=1)
+    """The exact predictors mix this share of uniform into each transition."""
     restart: bool = False
+    """The exact predictors begin afresh after each delimiter."""
 
     def __post_init__(self) -> None:
         states = self.entities * self.properties

@@ -162,6 +162,9 @@ class HMMTask(Task):
         rows = text.unflatten(1, (-1, k + 1))
         return rows[..., : k - 1], rows[:, :-1, k - 1]
 
+    def spell(self, values: Tensor) -> str:
+        return " ".join(self.mixture.vocabulary[token] for token in values.flatten().tolist())
+
     def script(self, tokens: Tokens, horizon: int, generator: torch.Generator) -> Script:
         """The learner writes on from the query, inputs and all, and is then asked it again."""
         query, start = self.examples(tokens)[0][:, -1], tokens.shape[1]

@@ -11,16 +11,27 @@ from iclscope.settings import bounded
 class ModularConfig:
     family: Literal["modular"] = "modular"
     p: int = bounded(11, at_least=2, at_most=257)
+    """The modulus."""
     tasks: int = bounded(96, at_least=1)
+    """Seen tasks, out of p²."""
     input_fraction: float = bounded(0.8, above=0, below=1)
+    """The share of the p² inputs that is seen."""
     examples: int = bounded(32, at_least=2, at_most=1024)
+    """Examples in a prompt, the query included."""
     layout: Literal["packed", "tokens"] = "packed"
+    """One token an example, or the paper's one token a number."""
     parallelograms: bool = False
+    """Draw seen tasks in fours: (a, b), (a, v), (u, b), (u, v)."""
     balanced: bool = False
+    """A batch holds every task equally often, and all tasks get the same inputs."""
     context: Literal["seen", "held_out"] = "seen"
+    """The inputs that precede a held-out query."""
     repeats: bool = False
+    """Let a scored query repeat an input of its context."""
     noise: float = bounded(0.0, at_least=0, at_most=1)
+    """The chance that an answer is replaced at random. Scored queries stay clean."""
     curriculum: int = bounded(0, at_least=0, at_most=10**9)
+    """The first so many steps train on easier prompts. It needs a prime p."""
 
     @property
     def seen_inputs(self) -> int:
