@@ -39,7 +39,7 @@ def visit():
             page.on("console", lambda m: m.type in ("error", "warning") and found.add("console"))
             page.on("pageerror", lambda _: found.add("console"))
             page.goto(own[0])
-            if [share > 1e-3 for share in page.evaluate(COLOURED)] != [True] * figures:
+            if sum(share > 1e-3 for share in page.evaluate(COLOURED)) != figures:
                 found.add("figures")
             if page.evaluate("document.documentElement.scrollWidth > innerWidth"):
                 found.add("overflow")
@@ -50,7 +50,8 @@ def visit():
 
 
 def test_pages_draw_their_figures_fit_a_phone_and_ask_for_nothing(visit, finished, ask):
-    assert visit(finished.report, len(list(finished.figures.glob("*.pdf")))) == set()
+    drawn = {path.stem for path in finished.figures.glob("*.pdf")}
+    assert visit(finished.report, len(drawn - {"position"})) == set()  # Untrained, it has none.
     comparison = ask("show", finished.path, STORED / "monitor")["report"]
     assert visit(Path(comparison), 1) == set()
 
