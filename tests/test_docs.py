@@ -200,7 +200,9 @@ def test_every_command_parses_and_its_keys_resolve(page):
             if re.fullmatch(r"(benchmarks|examples|tests|\.ci)/[\w/.-]+", word):
                 assert (ROOT / word).exists()
         if (arguments := iclscope_arguments(words)) is not None:
-            is_synopsis = re.search(r"[\[|…]|\b(DIR|DATA|CONCEPTS)\b|^\w+ --json$", " ".join(arguments))
+            is_synopsis = re.search(
+                r"[\[|…]|\b(DIR|DATA|CONCEPTS)\b|^\w+ --json$", " ".join(arguments)
+            )
             (check_flags if is_synopsis else check)(arguments)
 
 

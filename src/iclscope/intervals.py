@@ -18,14 +18,14 @@ def wilson(share: ArrayLike, count: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     return centre - half, centre + half
 
 
-def student(values: ArrayLike) -> tuple[float, float]:
+def student(values: ArrayLike, error: float = 0.05) -> tuple[float, float]:
     """Student's interval for the mean of independent values. One value bounds nothing."""
     from scipy.stats import t
 
     x = np.asarray(values, float)
     if len(x) < 2:
         return -np.inf, np.inf
-    half = t.ppf(0.975, len(x) - 1) * x.std(ddof=1) / np.sqrt(len(x))
+    half = t.ppf(1 - error / 2, len(x) - 1) * x.std(ddof=1) / np.sqrt(len(x))
     return float(x.mean() - half), float(x.mean() + half)
 
 

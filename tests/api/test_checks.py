@@ -25,6 +25,7 @@ def test_every_check_passes_and_prints_as_a_table(cli, recipe, device):
 
 
 def test_a_wrong_kernel_and_a_crash_both_fail_and_the_rest_go_on(cli, recipe, monkeypatch):
+    monkeypatch.setattr("iclscope.training.compiling.kernels_for", lambda _: None)
     monkeypatch.setattr("iclscope.training.compiling.multiply", lambda x, w: 1.5 * x @ w.T)
     monkeypatch.setattr(checks, "train", lambda *_: 1 / 0)
     result = cli("check", recipe, "--device", "cpu", "--json")

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -83,7 +84,9 @@ def test_it_reads_the_mean_and_stops_when_asked(loops, fit):
     model = loops.Net()
     monitor = loops.watch(model, stop_on=("untrained", "learning"), patience=2)
     fit(model, monitor)
-    assert monitor.history[-1] == loops.watch(model).observe(2)
+    last, fresh = monitor.history[-1], loops.watch(model).observe(2)
+    # The skills are measured from the first reading, which for a fresh monitor is this one.
+    assert last == replace(fresh, skill=last.skill, seen_skill=last.seen_skill)
 
 
 def test_an_exception_leaves_no_noise_in_the_weights(loops, fit):

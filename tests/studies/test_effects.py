@@ -1,8 +1,14 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
+from scipy import stats
 
 from iclscope.intervals import quantiles
+from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, count_claim, effects_claim, rank_correlations
+from iclscope.studies.reproduce import _settle
+from iclscope.studies.seeds import chosen_seeds, looking
 
 
 def verdict(*effects, **options):
@@ -39,12 +45,51 @@ def test_a_ratio_is_judged_and_shown_as_a_ratio():
     assert "above 1× and below 4×" in claim.rule
 
 
-@pytest.mark.parametrize(
-    ("seen", "expected"),
-    [([1, 1], "holds"), ([0, 0], "does not hold"), ([1, 0], "inconclusive"), ([1], "inconclusive")],
-)
-def test_an_event_must_come_on_every_seed(seen, expected):
-    assert count_claim("", "", "", seen, "").verdict == expected
+@pytest.mark.parametrize("looks", [1, 2])
+@pytest.mark.parametrize("seeds", [1, 4, 8, 16])
+def test_an_event_is_judged_by_the_exact_interval_of_its_share(seeds, looks):
+    for count in range(seeds + 1):
+        low, high = stats.binomtest(count, seeds).proportion_ci(1 - 0.05 / looks)
+        expected = "holds" if low > 0.5 else "does not hold" if high < 0.5 else "inconclusive"
+        with looking(looks):
+            assert count_claim("", "", "", np.arange(seeds) < count, "").verdict == expected
+
+
+def test_an_inconclusive_claim_names_the_seeds_that_would_settle_it():
+    # A mean of 0.5 and a deviation of 1: t/√n is 0.514 at n = 17, and 0.497 at 18.
+    assert "18 seeds" in effects_claim("", "", [Effect("", [-0.5, 0.5, 1.5], above=0)]).evidence
+    assert "even 1,000" in effects_claim("", "", [Effect("", [-1, 1], above=0)]).evidence
+    assert "6 seeds" in count_claim("", "", "", [True] * 4, "").evidence
+
+
+def settled(mean, trial, looks):
+    """A study of one normal value a seed: its verdict, and the seeds of each look."""
+    values, taken = np.random.default_rng(trial).normal(mean, 1, 40), []
+
+    def study(request):
+        taken.append(chosen_seeds(request, (4, 5, 6, 7)))
+        claim = effects_claim("", "", [Effect("", values[taken[-1]], above=0)])
+        return Outcome([claim], None, "", [], [])
+
+    outcome, _ = _settle(study, Request("laptop", Path(), Path(), {"looks": looks}))
+    return outcome.claims[0], taken
+
+
+def test_seeds_double_until_there_is_a_verdict_or_the_looks_run_out():
+    assert settled(50, 0, 3)[1] == [[4, 5, 6, 7]]
+    claim, taken = settled(0, 0, 3)
+    assert taken == [list(range(4, end)) for end in (8, 12, 20)]
+    assert "98.3% interval" in claim.rule
+
+
+def test_repeated_looks_find_an_effect_that_is_not_there_in_at_most_5_percent(monkeypatch):
+    monkeypatch.setattr("iclscope.studies.effects._what_it_takes", lambda *_: "")
+    wrong = [settled(0, trial, 4)[0].verdict != "inconclusive" for trial in range(600)]
+    assert 0.02 < np.mean(wrong) < 0.065  # With a 95% interval at each look, it would be 0.16.
+
+
+def test_too_many_looks_are_refused(refusal):
+    assert "from 1 to 6" in refusal("reproduce", "grok-noise", "--looks", 7)
 
 
 def test_a_constant_row_has_no_rank_correlation():

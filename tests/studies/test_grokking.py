@@ -35,8 +35,8 @@ def test_the_trajectory_is_the_median_of_runs_trained_by_ivon_and_by_adamw(study
     median = np.median([run.series("ood_val", "epistemic") for run in runs[2:]], 0)
     drawn = [r for r in record["rows"] if (r["posterior"], r["split"]) == ("Laplace", "ood_val")]
     assert [row["epistemic"] for row in drawn] == pytest.approx(median)
-    early = [c["verdict"] for c in record["claims"] if c["name"].startswith("peak before")]
-    assert early == ["does not hold"] * 2  # Twelve steps reach no high accuracy.
+    early = [c["evidence"][:15] for c in record["claims"] if c["name"].startswith("peak before")]
+    assert early == ["On 0 of 2 seeds"] * 2  # Twelve steps reach no high accuracy.
 
 
 def test_the_exact_predictor_is_sure_after_a_clean_context_and_at_chance_after_noise(study):
@@ -49,6 +49,10 @@ def test_the_context_study_starts_from_one_example(study):
     record = study("grok-context")
     assert [row["value"] for row in record["rows"][:5]] == [1, 2, 3, 4, 5]
     assert len(record["claims"]) == 4
+    ceiling = [row["accuracy"] for row in record["rows"] if row["predictor"] == "copying"]
+    # At p = 5, one example is on the query's line about a sixth of the time.
+    assert ceiling[0] == pytest.approx(1 / 6 + 5 / 6 / 5, abs=0.15)
+    assert ceiling[-1] > ceiling[0]
 
 
 @pytest.mark.usefixtures("short_probes")
@@ -79,7 +83,7 @@ def test_the_papers_scale_plans_the_papers_grid(paper_plan):
 
 def test_a_dry_run_of_a_study_writes_nothing(cli, tiny):
     printed = cli("reproduce", "grok-noise", *tiny, "--dry-run").out
-    assert "8 of 8 runs to train" in printed
+    assert "16 of 16 runs to train" in printed
     assert printed.split()[:4] == ["posterior", "seed", "status", "time"]
     assert not Path("studies").exists()
 

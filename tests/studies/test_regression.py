@@ -1,4 +1,3 @@
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 from iclscope.runs.folder import RunFolder
 from iclscope.studies.catalogue import STUDIES
 from iclscope.studies.regression import blur, design, prior, stopping
-from iclscope.studies.regression.crossing import Threshold, crossing, shift
+from iclscope.studies.regression.crossing import Threshold, crossing
 from iclscope.training.loop import train
 from iclscope.training.recipes import load_config
 from iclscope.training.trainer import Trainer
@@ -36,25 +35,24 @@ def test_curves_that_do_not_cross_have_no_threshold(place):
     threshold = planted(place)
     assert str(threshold) == "no threshold was found from M = 2 to 32"
     assert set(threshold.record().values()) == {None}
-    assert np.isnan(threshold.sides(threshold.pull)).any()
-    assert shift(threshold, threshold) == (-math.inf, math.inf)
+    assert np.isnan(threshold.sides(TASKS, threshold.pull)).any()
+    assert np.isnan(threshold.over(threshold, "").values).all()
 
 
-def test_the_bootstrap_interval_covers_a_planted_threshold():
-    records = [planted(3.3, 0.5, seeds=20, seed=seed).record() for seed in range(30)]
-    covered = [r["threshold_low"] < 2**3.3 < r["threshold_high"] for r in records]
-    assert sum(covered) >= 25
-    assert max(r["threshold_high"] / r["threshold_low"] for r in records) < 1.6
+def test_the_interval_over_four_seeds_covers_a_planted_threshold():
+    ends = np.array([planted(3.3, 0.3, seed=seed).interval() for seed in range(300)])
+    assert 0.92 < np.mean((ends[:, 0] < 3.3) & (ends[:, 1] > 3.3)) < 0.99
+    assert np.median(np.ptp(ends, axis=1)) < 0.8
 
 
-def test_a_shift_is_paired_by_seed():
-    low, high = shift(planted(2.5, 0.3), planted(3.5, 0.3))
-    assert 0.5 < low < high < 1.5
+def test_a_ratio_of_thresholds_is_paired_by_seed():
+    ratio = planted(3.5, 0.1).over(planted(2.5, 0.1), "")
+    assert np.exp(ratio.values) == pytest.approx([2] * 4, rel=0.15)
 
 
 def test_no_seed_chooses_its_own_sides():
     pull = np.array([[1, -1, -1, -1, -1], [1, -1, -1, -1, -1], [9, 9, 9, 9, -1]], float)
-    below, above = Threshold(TASKS, pull).sides(pull)
+    below, above = Threshold(TASKS, pull).sides(TASKS, pull)
     assert (below.tolist(), above.tolist()) == ([-0.5, -0.5, 9], [-1, -1, 6.5])
 
 

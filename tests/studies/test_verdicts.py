@@ -31,7 +31,7 @@ def made_up(config, world, sign):
         at = SimpleNamespace(**{"time": 1, "split": "ood_val", "probe": None} | place)
         values = {"accuracy": 0.5, "epistemic": 0.1, "aleatoric": 1} | world(config, sign, at)
         values = {name: value * noise.uniform(0.998, 1.002) for name, value in values.items()}
-        return values | {"epistemic_se": 1e-4, "prompts": 1000}
+        return values | {"epistemic_se": 1e-4, "prompts": 1000, "prompts_no_ratio": 100}
 
     def row(place, **fixed):
         known = {
@@ -117,30 +117,30 @@ def threshold(place):
     """More data adds to the distance from ridge below log₂ M = place, and takes from it above."""
 
     def world(config, sign, at):
-        more = config.train.steps * config.train.batch_size > 64_000
-        pull = place(config, sign) - math.log2(config.task.tasks)
+        more = config.train.steps * config.train.batch_size > 40_000
+        pull = place(config, sign) + 2 - math.log2(config.task.tasks)
         return {"distance_generalising": math.exp(more * pull / 4), "memorisation": 0.5}
 
     return world
 
 
 def from_dmmse(config, sign, at):
-    few = (config.task.tasks < 10) == (sign > 0)
+    few = (config.task.tasks < 20) == (sign > 0)
     near, far = {"distance_memorising": 0.01}, {"distance_generalising": 0.01, "distance_ridge": 1}
     start = {"distance_memorising": 2, "distance_generalising": 2, "distance_ridge": 1, "loss": 1}
     return start | (near if few else far)
 
 
 def stopping(config, sign, at):
-    tasks, long = config.task.tasks, config.train.steps > 500
+    tasks, long = config.task.tasks / 2, config.train.steps > 600
     best = 0.2 * tasks ** (0.47 * sign) if (tasks < 12) == (sign > 0) else 1
     end = math.exp(long * (3.5 - math.log2(tasks)) / 4)
     return {"distance_generalising": end * (0.3 + abs(at.time - best)) / (0.3 + abs(1 - best))}
 
 
 def gap_in_eu(config, sign, at):
-    memorised = 1 / (1 + (config.task.tasks / 12) ** 3)
-    gap = memorised if sign > 0 else 1 / (1 + (config.task.tasks / 3) ** 4) + 0.3 * (1 - memorised)
+    memorised = 1 / (1 + (config.task.tasks / 48) ** 3)
+    gap = memorised if sign > 0 else 1 / (1 + (config.task.tasks / 12) ** 4) + 0.3 * (1 - memorised)
     crossing = threshold(lambda *_: 3.5)(config, sign, at)
     return crossing | {"memorisation": memorised, "epistemic": 5 ** (gap * (at.split != "train"))}
 
@@ -160,9 +160,9 @@ WORLDS = {
     "regression-stopping": stopping,
     "regression-uncertainty": gap_in_eu,
     "regression-threshold": threshold(
-        lambda config, sign: 3.5 if sign > 0 else 1.5 if config.train.steps > 500 else 6
+        lambda config, sign: 3.5 if sign > 0 else 1.5 if config.train.steps > 600 else 5.5
     ),
-    "regression-dimension": threshold(lambda config, sign: 3 + sign * config.task.dim / 8),
+    "regression-dimension": threshold(lambda config, sign: 3.2 + sign * config.task.dim / 16),
     "regression-decay": threshold(lambda config, sign: 3 - sign * config.muon.weight_decay),
     "regression-capacity": threshold(lambda config, sign: 3 + sign * config.model.width / 32),
 }
@@ -170,7 +170,7 @@ WORLDS = {
 UNMOVED = {
     "regression-threshold": {"threshold by batch size", "threshold by steps"},
     "regression-stopping": {"exponent"},
-    "regression-uncertainty": {"EU tracks memorisation"},
+    "regression-uncertainty": {"EU tracks memorisation", "EU tracks memorisation (IVON)"},
     "grok-diversity": {"Laplace generalises more widely"},
 }
 
@@ -188,7 +188,14 @@ def test_a_planted_effect_holds_and_its_opposite_does_not(name, sign, monkeypatc
     design = f"iclscope.studies.{study.module.partition('.')[0]}.design"
     monkeypatch.setattr(f"{design}.train_all", train_all)
     run = getattr(import_module(f"iclscope.studies.{study.module}"), study.function)
-    claims = run(Request("laptop", Path("study"), Path("runs"), {"seeds": "0,1,2"})).claims
+    claims = run(
+        Request(
+            "laptop",
+            Path("study"),
+            Path("runs"),
+            {"seeds": ",".join(map(str, range(6 if name == "grok-trajectory" else 3)))},
+        )
+    ).claims
     judged = [c for c in claims if sign > 0 or c.name not in UNMOVED.get(name, ())]
     expected = "holds" if sign > 0 else "does not hold"
     assert judged

@@ -138,6 +138,6 @@ def test_the_defaults_are_grok_short(tmp_path):
 
 
 def test_every_key_is_documented():
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/keys.md").read_text(encoding="utf-8")
     keys = {key for recipe in RECIPES for key in flatten(asdict(load_config(recipe)))}
-    assert [key for key in keys if f"`{key}`" not in page] == []
+    assert [key for key in keys if f"`{key}=" not in page] == []

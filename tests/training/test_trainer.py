@@ -1,13 +1,15 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from iclscope import hardware
+from iclscope.training.config import build_task
 from iclscope.training.costs import Costs
 from iclscope.training.recipes import load_config
-from iclscope.training.trainer import Trainer
+from iclscope.training.trainer import Member, Trainer, hardware_for
 
 
 def gradient(config):
@@ -43,11 +45,24 @@ def test_each_optimizer_moves_every_weight_and_learns_a_single_task(tiny_config,
     assert not any(map(torch.equal, before, trainer.model.parameters()))
 
 
-@pytest.mark.parametrize(("speedup", "precision"), [(4.0, "bfloat16"), (1.1, "float32")])
-def test_the_precision_follows_the_measurement(monkeypatch, speedup, precision):
-    seconds = {torch.float32: speedup, torch.bfloat16: 1.0}
-    monkeypatch.setattr(hardware, "_product_seconds", seconds.get)
-    assert hardware.choose_hardware("cpu", "auto").precision == precision
+@pytest.mark.parametrize(
+    ("width", "speedup", "precision"),
+    [(48, 2, "bfloat16"), (48, 1.02, "float32"), (32, 2, "float32"), (256, 0.5, "bfloat16")],
+)
+def test_auto_times_the_model_at_widths_where_either_can_win(
+    tiny_config, monkeypatch, width, speedup, precision
+):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+
+    def update(member, _):
+        clock.now += 1 if member.hardware.precision == "bfloat16" else speedup
+
+    monkeypatch.setattr(hardware, "_has_bfloat16", lambda _: True)
+    monkeypatch.setattr("iclscope.training.trainer.time", clock)
+    monkeypatch.setattr("iclscope.training.trainer._quicker", {})
+    monkeypatch.setattr(Member, "update", update)
+    config = tiny_config("train.precision=auto", "train.compile=none", f"model.width={width}")
+    assert hardware_for(config, build_task(config)).precision == precision
 
 
 def test_the_estimate_counts_every_step_reading_and_probe(tiny_config):

@@ -24,6 +24,12 @@ def reproduce(
     seeds: Annotated[
         str | None, typer.Option(metavar="A,B,...", help="In place of the study's own seeds.")
     ] = None,
+    looks: Annotated[
+        int | None,
+        typer.Option(
+            metavar="K", help="Double the seeds while a verdict is open, in up to K looks."
+        ),
+    ] = None,
     data: Annotated[
         Path | None,
         typer.Option(metavar="PATH", help="lambada: its test file. monitors: its texts."),
@@ -56,6 +62,7 @@ def reproduce(
     from iclscope.studies.reproduce import reproduce as run_study
 
     flags = {"seeds": seeds, "data": data, "model": model, "limit": limit, "device": device}
+    flags["looks"] = looks
     options = {name: value for name, value in flags.items() if value is not None}
     keep_freed_memory()
     placement = Placement(on.lower(), workers, threads, gpus, address, slurm or ())

@@ -8,7 +8,8 @@ task:
   parallelograms: true
   layout: packed
   context: seen
-  curriculum: 4000
+  curriculum: 2000
+  mastery: 0.6  # With 0.8 it can wait where too few prompts make the model choose its example.
 model:
   layers: 2
   width: 96
@@ -19,10 +20,10 @@ model:
   positions: none
 train:
   optimizer: muon
-  steps: 7000
+  steps: 6000
   batch_size: 8
   warmup: 100
-  final_rate: 0.3
+  final_rate: 0.1
 muon:
   lr: 0.017
   weight_decay: 0.05
@@ -32,5 +33,5 @@ adamw:
 laplace:
   prompts: 48
 readings:
-  every: 350
+  every: 300
   prompts: 512

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from iclscope.intervals import Z, wilson
-from iclscope.report.findings import ENOUGH
+from iclscope.report.findings import ENOUGH, copying_ceiling
 from iclscope.report.grid import by_length, examples_axis, grid_legend
 from iclscope.report.style import (
     BLUE,
@@ -190,6 +190,8 @@ def probe(run: Results, kind: str) -> Figure:
         score.plot(values, column(exact, run.score), **style)
         total = np.where(column(exact, "undefined") > 0.5, np.nan, column(exact, "total"))
         aleatoric.plot(values, total, **style)
+    if kind == "context" and (ceiling := copying_ceiling(run, rows)):
+        score.plot(values, ceiling, color=ORANGE, linewidth=1.2, label="ceiling for copying")
     for panel, metric in zip(panels, metrics, strict=True):
         _metric_axis(panel, metric, terms_of(run).labels)
     panels[1].set_xlabel(sweep["label"])

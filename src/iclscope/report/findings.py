@@ -63,6 +63,15 @@ def departures_of(run: Results, but: Container[str] = ()) -> list[str]:
     return [f"{entry['key']}={PurePath(spelled(entry['here'])).name}" for entry in entries]
 
 
+def copying_ceiling(run: Results, rows: list[Row]) -> list[float]:
+    """For each row of a modular run, the accuracy of a model that copies a multiple of an example's
+    answer where it can, and otherwise guesses."""
+    if "prompts_no_ratio" not in rows[0]:
+        return []
+    miss = 1 - 1 / int(run.config["task"]["p"])
+    return [1 - miss * row["prompts_no_ratio"] / row["prompts"] for row in rows]
+
+
 def _has_sure_answers(run: Results) -> bool:
     """Whether a prompt settles its answer, so that accuracy tells the run's story."""
     task = run.setup["task"]

@@ -19,7 +19,7 @@ class Request:
 
     `options` holds those of the study's own flags that were given, and `overrides` the
     `KEY=VALUE` arguments for its runs. `say` reports progress, and `placement` is where the runs
-    go.
+    go. `look` counts the times that the claims have been judged, this one included.
     """
 
     scale: Scale
@@ -30,6 +30,7 @@ class Request:
     say: Callable[[str], None] = lambda _: None
     placement: Placement = field(default_factory=Placement)
     dry_run: bool = False
+    look: int = 1
 
 
 class DryRun(Exception):

@@ -8,7 +8,7 @@ class Study(NamedTuple):
 
     module: str
     question: str
-    flags: tuple[str, ...] = ("seeds", "device")
+    flags: tuple[str, ...] = ("seeds", "looks", "device")
     trains: bool = True
     function: str = "run"
 

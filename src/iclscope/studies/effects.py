@@ -1,16 +1,20 @@
 """Claims that some quantities, each with a value a seed, lie within bounds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import stats
 
 from iclscope.evaluation.metrics import rank_correlation
 from iclscope.intervals import Verdict, judge, quantiles, student
 from iclscope.studies.base import Claim
+from iclscope.studies.seeds import error_rate
+
+_MOST_SEEDS = 1000
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,12 @@ class Effect:
         form = form or "#.3g"
         return f"{np.exp(value):{form}}×" if self.kind == "factor" else f"{value:{form}}"
 
+    def margins(self, low: float, high: float) -> list[tuple[float, float]]:
+        """For each bound, the interval of the distance inside it."""
+        ends = (low - self.above, high - self.above), (self.below - high, self.below - low)
+        bounds = zip(ends, (self.above, self.below), strict=True)
+        return [margin for margin, bound in bounds if math.isfinite(bound)]
+
     def bounds_in_words(self) -> str:
         ends = (("above", self.above), ("below", self.below))
         words = (f"{side} {self.show(x, 'g')}" for side, x in ends if math.isfinite(x))
@@ -65,11 +75,9 @@ def effects_claim(
     for effect in effects:
         values = np.asarray(effect.values, float)
         known = bool(np.isfinite(values).all())
-        low, high = (quantiles if medians else student)(values if known else [])
-        if math.isfinite(effect.above):
-            margins.append((low - effect.above, high - effect.above))
-        if math.isfinite(effect.below):
-            margins.append((effect.below - high, effect.below - low))
+        usable = values if known else []
+        low, high = quantiles(usable) if medians else student(usable, error_rate())
+        margins += effect.margins(low, high)
         if known:
             centre = effect.show(np.median(values) if medians else values.mean()) + effect.unit
             spread = f"{effect.show(low)} to {effect.show(high)}, {len(values)} seeds"
@@ -77,25 +85,67 @@ def effects_claim(
         else:
             found = f"undefined on {np.sum(~np.isfinite(values))} of {len(values)} seeds"
         sentences.append(f"{effect.name}: {found}.")
-    kind = "95% quantile interval" if medians else "95% interval"
+    kind = "95% quantile interval" if medians else f"{confidence()} interval"
     subject = f"the {kind} over seeds lies" if len(effects) == 1 else f"the {kind}s over seeds lie,"
     bounds = "; ".join(effect.bounds_in_words() for effect in effects)
     rule = (
         f"{method} It holds if {subject} {'in turn, ' * (len(effects) > 1)}{bounds}. It does not "
         "hold if an interval lies wholly outside that."
     )
-    return Claim(name, paper, rule.strip(), judge(*margins), " ".join(sentences))
+    if (verdict := judge(*margins)) == "inconclusive":
+        sentences.append(_what_it_takes(effects, medians))
+    return Claim(name, paper, rule.strip(), verdict, " ".join(sentences))
 
 
 def count_claim(name: str, paper: str, event: str, seen: Sequence[bool], detail: str) -> Claim:
-    """A claim that something happens in every run."""
-    verdict: Verdict = "inconclusive"
-    if len(seen) > 1 and len(set(seen)) == 1:
-        verdict = "holds" if seen[0] else "does not hold"
-    rule = f"It holds if {event} on every seed, and does not hold if on none."
-    return Claim(name, paper, rule, verdict, f"On {sum(seen)} of {len(seen)} seeds. {detail}")
+    """A claim that something happens in most runs, by the sign test."""
+    share = np.mean(seen)
+
+    def verdict_at(seeds: int) -> Verdict:
+        fewer = math.ceil(round(seeds * min(share, 1 - share), 6))
+        if stats.binom.cdf(fewer, seeds, 0.5) >= error_rate() / 2:
+            return "inconclusive"
+        return "holds" if share > 0.5 else "does not hold"
+
+    rule = (
+        f"It holds if {event} on more than half of all seeds, by an exact {confidence()} interval "
+        "for that share. It does not hold if the interval lies below a half."
+    )
+    evidence = f"On {sum(seen)} of {len(seen)} seeds. {detail}"
+    if (verdict := verdict_at(len(seen))) == "inconclusive":
+        evidence += f" {_seeds_needed(verdict_at)}"
+    return Claim(name, paper, rule, verdict, evidence)
+
+
+def confidence() -> str:
+    return f"{100 * (1 - error_rate()):.3g}%"
 
 
 def rank_correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """For each seed's row. NaN where a row has one value only."""
     return np.array([rank_correlation(a, b) for a, b in zip(first, second, strict=True)], float)
+
+
+def _what_it_takes(effects: Sequence[Effect], medians: bool) -> str:
+    samples = [np.asarray(effect.values, float) for effect in effects]
+    if min(map(len, samples)) < 2:
+        return "It takes at least two seeds."
+    if not all(np.isfinite(values).all() for values in samples):
+        return "It takes runs in which that is defined: train for longer, or over a wider range."
+    if medians:
+        return "The seeds disagree, which more of them would not change. It takes a larger model."
+
+    def verdict_at(seeds: int) -> Verdict:
+        reach = stats.t.ppf(1 - error_rate() / 2, seeds - 1) / math.sqrt(seeds)
+        ends = (x.mean() + reach * x.std(ddof=1) * np.array([-1, 1]) for x in samples)
+        return judge(*(m for e, own in zip(effects, ends, strict=True) for m in e.margins(*own)))
+
+    return _seeds_needed(verdict_at)
+
+
+def _seeds_needed(verdict_at: Callable[[int], Verdict]) -> str:
+    """If the seeds to come are like those so far."""
+    for seeds in range(2, _MOST_SEEDS):
+        if verdict_at(seeds) != "inconclusive":
+            return f"With results like these, {seeds} seeds would settle it."
+    return f"With results like these, even {_MOST_SEEDS:,} seeds would not settle it."

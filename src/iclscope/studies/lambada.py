@@ -215,6 +215,9 @@ def _claim(name: str, words: str, better: str, worse: str, results: Results) -> 
     )
     if gap.low <= 0 <= gap.high:
         evidence += " The gap is noise."
+        if middle := (gap.low + gap.high) / 2:
+            more = ((gap.high - middle) / middle) ** 2
+            evidence += f" It would take {more:,.1f} times the passages and draws to settle."
     elif gap.high < 0:
         evidence += " The gap runs the other way."
     if all(results.gap(condition, ZERO).high < 0 for condition in (better, worse)):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from iclscope.files.atomic import write_atomically
 from iclscope.report.style import render, save_figure, styled
 from iclscope.studies.base import DryRun, Outcome, Request, Scale
 from iclscope.studies.catalogue import STUDIES
+from iclscope.studies.seeds import looking
 from iclscope.sweeps.placement import Placement
 from iclscope.sweeps.sweep import PAGE
 from iclscope.version import __version__
@@ -42,7 +43,7 @@ def reproduce(
     with styled():
         module = import_module(f"iclscope.studies.{STUDIES[name].module}")
         try:
-            outcome: Outcome = getattr(module, STUDIES[name].function)(request)
+            outcome, looks = _settle(getattr(module, STUDIES[name].function), request)
         except DryRun as stop:
             return {"study": name, "scale": scale, "claims": [], **stop.plan}
         image = save_figure(outcome.figure, folder, "figure")
@@ -52,6 +53,7 @@ def reproduce(
         "study": name,
         "scale": scale,
         "claims": [asdict(claim) for claim in outcome.claims],
+        "looks": looks,
         "departures": list(outcome.departures),
         "rows": [dict(row) for row in outcome.rows],
     }
@@ -63,6 +65,18 @@ def reproduce(
         render("study.html.jinja", image=image, runs=runs, **record, **words),
     )
     return record | {"dir": str(folder), "report": str(folder / "report.html")}
+
+
+def _settle(study: Callable[[Request], Outcome], request: Request) -> tuple[Outcome, int]:
+    """The first look at which every claim has a verdict, or else the last, and its number."""
+    with looking(most := request.options.get("looks", 1)):
+        for look in range(1, most + 1):
+            outcome = study(replace(request, look=look))
+            left = [claim.name for claim in outcome.claims if claim.verdict == "inconclusive"]
+            if not left or look == most:
+                break
+            request.say(f"Doubling the seeds, to settle: {'; '.join(left)}.")
+    return outcome, look
 
 
 def _check(name: str, scale: str, options: Mapping[str, Any], overrides: Sequence[str]) -> None:

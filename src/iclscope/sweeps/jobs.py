@@ -69,7 +69,8 @@ class Job:
             check_same_files(task := build_task(self.config), folder)
         except UserError:
             return None
-        return run if run.probes.keys() >= task.probes.keys() else None
+        probed = run.probes.keys() >= task.probes.keys()
+        return run if probed or not self.config.readings.probes else None
 
 
 @dataclass(frozen=True)

@@ -218,6 +218,17 @@ class Curriculum(Protocol):
         ...
 
 
+@runtime_checkable
+class Examined(Curriculum, Protocol):
+    """A curriculum that stays at a lesson until the model's mean mark on it reaches `mastery`."""
+
+    mastery: float | None
+
+    def marks(self, lesson: Prompts, outputs: Tensor) -> Tensor:
+        """Of a model's outputs at the lesson's queries. It may leave unfair queries out."""
+        ...
+
+
 def without_inputs(answers: Tensor) -> tuple[Tensor, Tensor]:
     """What `Task.examples` gives for a prompt that is only a sequence of answers."""
     return answers.new_zeros(len(answers), answers.shape[1] + 1, 0), answers

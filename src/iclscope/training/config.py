@@ -90,6 +90,8 @@ class ReadingsConfig:
     """For each prompt, in the uncertainty about the task."""
     task_uncertainty: bool = False
     """Measure that at every reading too."""
+    probes: bool = True
+    """Run the task's probes at the end."""
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ def measure_costs(config: RunConfig, task: Task, hardware: Hardware) -> Costs:
     probes = sum(
         fit + sum(scoring(task.description.held_out, **cell) for cell in probe.settings(kind))
         for kind, probe in task.probes.items()
+        if config.readings.probes
     )
     return Costs(whole * method.members, fit + sum(map(scoring, task.description.splits)), probes)
 

@@ -94,7 +94,7 @@ def train(
         if extended:
             folder.write_config(asdict(config))
         _take_steps(trainer, folder, checkpoint, callback, group)
-        for kind in trainer.task.probes:
+        for kind in trainer.task.probes if config.readings.probes else ():
             if not folder.has_probe(kind, steps):
                 folder.write_probe({**trainer.probe(kind), "step": steps})
         if reported and not folder.task_uncertainty(steps):

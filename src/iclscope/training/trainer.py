@@ -29,11 +29,12 @@ from iclscope.prompts import Predictor, Prompts, Query, Tokens
 from iclscope.runs.checkpoints import Checkpoint
 from iclscope.runs.formats import Row
 from iclscope.seeds import derive, seeded_globals, stream
-from iclscope.tasks.base import Curriculum, Task
+from iclscope.tasks.base import Task
 from iclscope.training.compiling import CompiledModel, install_kernels
 from iclscope.training.config import RunConfig, build_task
 from iclscope.training.distributed import SINGLE, ProcessGroup
 from iclscope.training.optimizers import build_optimizers, rate_factor
+from iclscope.training.pace import Pace
 from iclscope.user_code import source_of
 
 _ROLLED_PROMPTS = 64
@@ -47,7 +48,7 @@ class Member:
     """One model in training. `seed` fixes its initial weights, its batches and its dropout."""
 
     def __init__(self, config: RunConfig, task: Task, hardware: Hardware, seed: int) -> None:
-        self._config, self._task, self._seed = config, task, seed
+        self._config, self._seed = config, seed
         self.model = build_model(config.model, task.layout, stream(seed, "weights"))
         self.model.to(hardware.device).variance_share = config.train.variance_gradient
         self.hardware = install_kernels(self.model, config.train, hardware)
@@ -55,17 +56,14 @@ class Member:
         if config.train.compile == "model":
             self._forward = CompiledModel(self.model, config.train, hardware)
         self.optimizers = build_optimizers(config, self.model, hardware.dtype, seed)
+        self.pace = Pace(task, self.model)
         self._loss = likelihood_of(task.layout).training_loss
         self._names = {weight: name for name, weight in self.model.named_parameters()}
 
     def step(self, step: int, group: ProcessGroup = SINGLE) -> Float[Tensor, ""]:
         """Take step number `step`, counted from 1, and return its loss without waiting for it."""
-        size, task, device = self._config.train.batch_size, self._task, self.hardware.device
-        generator = stream(self._seed, "batch", step, device=device)
-        if isinstance(task, Curriculum) and step <= task.lessons:
-            batch = task.lesson(step, size, generator)
-        else:
-            batch = task.batch(size, generator)
+        size, device = self._config.train.batch_size, self.hardware.device
+        batch = self.pace.batch(step, size, stream(self._seed, "batch", step, device=device))
         # Only a backbone of the user's can draw random numbers.
         noise = seeded_globals(derive(self._seed, "dropout", step, group.rank), device)
         with noise if source_of(self._config.model) else nullcontext():
@@ -107,11 +105,12 @@ class Member:
             names, own = self._order(optimizer), optimizer.state_dict()
             del own["param_groups"]
             state[kind] = own | {"state": {names[i]: entry for i, entry in own["state"].items()}}
-        return state
+        return state | ({"waited": self.pace.waited} if self.pace.waited else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Kept weights come without the optimisers' state."""
         load_into(self.model, state["model"])
+        self.pace.waited = state.get("waited", 0)
         for kind in self.optimizers.keys() & state.keys():
             optimizer = self.optimizers[kind]
             names = self._order(optimizer)

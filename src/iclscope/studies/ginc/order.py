@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.intervals import judge, student
 from iclscope.report.style import BLUE, RED, WIDTH, key
 from iclscope.seeds import stream
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, Request
+from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import finished
 from iclscope.studies.training import departures, reopened
 from iclscope.tasks.hmm.config import prompt_length
@@ -65,19 +65,14 @@ def run(request: Request) -> Outcome:
     keys = [key("model", color=BLUE), key("exact predictor", color=RED)]
     figure.legend(handles=keys, loc="outside upper center", ncols=2)
 
-    medians = [row["median_spread"] for row in rows]
-    low, high = student(medians)
-    interval = f" ({100 * low:.1f} to {100 * high:.1f}, {len(rows)} seeds)" * (len(rows) > 1)
-    claim = Claim(
+    largest, unmoved = (max(row[f"{own}largest_spread"] for row in rows) for own in ("", "exact_"))
+    claim = effects_claim(
         "order",
         "Reordering the same examples moves accuracy by 10 to 40 points.",
-        "A set's spread is its best order's accuracy less its worst's. The claim holds if the 95% "
-        "interval over seeds of the median spread lies above 10 points, and does not hold if it "
-        "lies below.",
-        judge((low - _LEAST, high - _LEAST)),
-        f"The median spread is {100 * np.mean(medians):.1f} points{interval}. The largest is "
-        f"{100 * max(row['largest_spread'] for row in rows):.1f}, and the exact predictor's "
-        f"largest {100 * max(row['exact_largest_spread'] for row in rows):.1f}.",
+        [Effect.gain("The median spread", [row["median_spread"] for row in rows], above=_LEAST)],
+        method="A set's spread is its best order's accuracy less its worst's.",
+        lead=f"The largest spread is {100 * largest:.1f} points, and the exact predictor's "
+        f"{100 * unmoved:.1f}.",
     )
     caption = (
         f"Each mark is the accuracy of one order of {_EXAMPLES} examples of {_LENGTH} tokens. A "

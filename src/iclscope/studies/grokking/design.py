@@ -12,42 +12,43 @@ from iclscope.studies.training import departures, plan, train_all
 Cell = TypeVar("Cell")
 
 RECIPES = {"laptop": "grok-short", "paper": "grok-paper"}
-SEEDS = {"laptop": (4, 5, 6, 7), "paper": (0, 1, 2, 3)}  # The settings were tuned on seeds 0 to 3.
+# The settings were tuned on seeds 0 to 3.
+SEEDS = {"laptop": range(4, 12), "paper": range(4)}
 POSTERIORS = {
     "IVON": ("posterior=ivon",),
     "Laplace": ("posterior=laplace", "train.optimizer=adamw"),
 }
 COLOURS = {"IVON": BLUE, "Laplace": RED}
 METRICS = {"accuracy": "Accuracy", "epistemic": "EU (nats)", "aleatoric": "AU (nats)"}
-# A size at which both AdamW and IVON generalise, in about half a minute.
+# The paper's 32 examples, at p = 11. With half this batch, both methods often stall at 0.2 to 0.8.
 _SIZE = {
     "laptop": (
-        *("task.p=7", "task.tasks=36", "task.examples=28", "model.width=48", "model.heads=6"),
-        *("train.steps=2000", "train.batch_size=20", "adamw.lr=0.008", "adamw.weight_decay=0.3"),
-        *("ivon.ess=5e6", "laplace.prompts=64", "readings.every=100", "readings.prompts=512"),
+        *("task.examples=32", "model.positions=none", "train.steps=3000", "train.batch_size=80"),
+        *("train.final_rate=0.1", "adamw.lr=0.003", "adamw.weight_decay=0.2", "ivon.lr=0.04"),
+        *("laplace.prompts=64", "readings.every=100", "readings.prompts=512"),
     ),
     "paper": (),
 }
 
 
 def grid(
-    request: Request, cells: Mapping[Cell, Sequence[str]], sized: Sequence[str] = ()
+    request: Request, cells: Mapping[Cell, Sequence[str]], size: Sequence[str], seeds: Sequence[int]
 ) -> dict[tuple[str, Cell], list[Results]]:
-    """The runs of each posterior at each cell, a run a seed. The user may override `sized`."""
+    """The runs of each posterior at each cell, a run a seed. The user may override `size`."""
     variants = {
         (name, cell): (*own, *settings)
         for name, own in POSTERIORS.items()
         for cell, settings in cells.items()
     }
-    seeds, base = chosen_seeds(request, SEEDS[request.scale]), (*_SIZE[request.scale], *sized)
-    planned = plan(request, RECIPES[request.scale], variants, seeds, base)
+    planned = plan(request, RECIPES[request.scale], variants, chosen_seeds(request, seeds), size)
     folders = train_all(request, planned, reports=request.scale == "paper")
     return {key: [folder.read() for folder in own] for key, own in folders.items()}
 
 
 def main_runs(request: Request) -> dict[str, list[Results]]:
     """The runs that the trajectory, context and noise studies share."""
-    return {name: runs for (name, _), runs in grid(request, {None: ()}).items()}
+    runs = grid(request, {None: ()}, _SIZE[request.scale], SEEDS[request.scale])
+    return {name: own for (name, _), own in runs.items()}
 
 
 def notes(runs: Sequence[Results], *varied: str) -> list[str]:

@@ -15,11 +15,19 @@ from iclscope.report.style import BLUE, ORANGE, WIDTH
 from iclscope.runs.folder import Results
 from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim, rank_correlations
-from iclscope.studies.grokking.design import POSTERIORS, grid, notes
+from iclscope.studies.grokking.design import POSTERIORS, SEEDS, grid, notes
 
 TASKS = {"laptop": (6, 12, 24, 36), "paper": (32, 64, 128, 256, 512)}
 FRACTIONS = {"laptop": (0.4, 0.6, 0.8), "paper": (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)}
-_READINGS = {"laptop": ("readings.every=1000", "readings.prompts=256"), "paper": ()}
+# The grid has many runs, so they are at p = 7, where each takes about twenty seconds.
+_SIZE = {
+    "laptop": (
+        *("task.p=7", "task.tasks=36", "task.examples=28", "model.width=48", "model.heads=6"),
+        *("train.steps=2000", "train.batch_size=20", "adamw.lr=0.008", "adamw.weight_decay=0.3"),
+        *("ivon.ess=5e6", "laplace.prompts=64", "readings.every=1000", "readings.prompts=256"),
+    ),
+    "paper": (),
+}
 _SPLITS = ("id_val", "ood_train", "ood_val")
 _HIGH = 0.9
 _CAPTION = (
@@ -48,7 +56,7 @@ def run(request: Request) -> Outcome:
         (t, a): (f"task.tasks={t}", f"task.input_fraction={a}")
         for t, a in product(tasks, fractions)
     }
-    runs = grid(request, cells, _READINGS[request.scale])
+    runs = grid(request, cells, _SIZE[request.scale], SEEDS[request.scale][:4])
     grids = {n: _Grid(tasks, fractions, {c: runs[n, c] for c in cells}) for n in POSTERIORS}
     claims = [claim for name, own in grids.items() for claim in _claims(name, own)]
     counts = {name: (own.final("accuracy") >= _HIGH).sum((1, 2)) for name, own in grids.items()}

@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.intervals import Z
-from iclscope.report.style import DASHED, GREEN, WIDTH, logarithmic
+from iclscope.report.findings import copying_ceiling
+from iclscope.report.style import DASHED, GREEN, ORANGE, WIDTH, logarithmic
 from iclscope.runs.folder import Results
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import QUANTILES, median_curve
@@ -26,6 +27,7 @@ class _Probed:
     def __init__(self, runs: Sequence[Results], kind: str, start: float) -> None:
         self.label = runs[0].probes[kind]["label"]
         self._rows = [[r for r in run.probes[kind]["rows"] if r["value"] >= start] for run in runs]
+        self._runs = runs
         self.values = [row["value"] for row in self._rows[0]]
 
     def __getitem__(self, metric: str) -> np.ndarray:
@@ -34,6 +36,9 @@ class _Probed:
     def exact(self, metric: str) -> np.ndarray:
         found = [[row["references"]["generalising"][metric] for row in own] for own in self._rows]
         return np.array(found, float)
+
+    def ceiling(self) -> np.ndarray:
+        return np.array(list(map(copying_ceiling, self._runs, self._rows)))
 
     def change(self, metric: str) -> np.ndarray:
         return self[metric][:, -1] - self[metric][:, 0]
@@ -55,17 +60,15 @@ def context(request: Request) -> Outcome:
                     Effect(f"The change in accuracy {span}", own.change("accuracy"), above=0),
                     Effect("In AU", own.change("aleatoric"), below=0),
                 ],
-                medians=True,
             ),
             effects_claim(
                 f"EU rises, then falls ({name})",
                 f"{name}: EU rises, then falls.",
                 [Effect("The highest EU less the higher end, in nats", hump, above=0)],
                 method="Each is taken at the less favourable end of its 95% interval over prompts.",
-                medians=True,
             ),
         ]
-    figure, rows = _draw(probed)
+    figure, rows = _draw(probed, copying=True)
     for panel in figure.axes:
         logarithmic(panel, "x")
     return Outcome(claims, figure, _CAPTION, rows, notes(posteriors["Laplace"]))
@@ -83,20 +86,19 @@ def noise(request: Request) -> Outcome:
                 Effect("In EU", own.change("epistemic"), above=0),
                 Effect("In AU", own.change("aleatoric"), above=0),
             ],
-            medians=True,
         )
         for name, own in probed.items()
     ]
     lead = probed["Laplace"].change("epistemic") - probed["IVON"].change("epistemic")
     more = Effect("Laplace's rise less IVON's, in nats", lead, above=0)
-    claims.append(
-        effects_claim("Laplace rises more", "Laplace's EU rises more.", [more], medians=True)
-    )
+    claims.append(effects_claim("Laplace rises more", "Laplace's EU rises more.", [more]))
     figure, rows = _draw(probed)
     return Outcome(claims, figure, _CAPTION, rows, notes(posteriors["Laplace"]))
 
 
-def _draw(probed: Mapping[str, _Probed]) -> tuple[Figure, list[dict[str, Any]]]:
+def _draw(
+    probed: Mapping[str, _Probed], copying: bool = False
+) -> tuple[Figure, list[dict[str, Any]]]:
     figure, first = Figure(figsize=(WIDTH, 3.1)), next(iter(probed.values()))
     panels = dict(zip(METRICS, figure.subplots(1, len(METRICS)), strict=True))
     drawn = {
@@ -119,6 +121,10 @@ def _draw(probed: Mapping[str, _Probed]) -> tuple[Figure, list[dict[str, Any]]]:
         metric: median_curve(panels[beside], first.values, first.exact(metric), GREEN, **style)
         for metric, beside in (("accuracy", "accuracy"), ("total", "aleatoric"))
     }
+    if copying:
+        style = {"label": "ceiling for copying", **DASHED}
+        line = median_curve(panels["accuracy"], first.values, first.ceiling(), ORANGE, **style)
+        drawn["copying"] = {"accuracy": line}
     for metric, panel in panels.items():
         panel.set(xlabel=first.label, ylabel=METRICS[metric], ylim=(0, None))
     keys = panels["accuracy"].get_legend_handles_labels()

@@ -9,8 +9,7 @@ from iclscope.settings import flatten
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.regression.crossing import Threshold, pulls
-from iclscope.studies.regression.design import by_budget
+from iclscope.studies.regression.crossing import longer_runs
 from iclscope.studies.regression.panels import DMMSE, MARKS, MODEL, RIDGE, mark, table, tasks_axis
 from iclscope.tasks.regression.oracle import score_estimators
 from iclscope.tasks.regression.task import RegressionTask
@@ -20,11 +19,12 @@ _CAPTION = (
     "Losses on new tasks, against noisy targets, and the width that is best for smoothed dMMSE on "
     f"separate prompts. {BANDS} {MARKS}"
 )
+_MOST = {"laptop": 2**14, "paper": 2**20}  # Tuning the width takes a dozen passes over the tasks.
 
 
 def run(request: Request) -> Outcome:
-    base, long = by_budget(request, "base", "steps")
-    tasks, threshold = long.tasks, Threshold(long.tasks, pulls(base, long))
+    long, threshold = longer_runs(request, _MOST[request.scale])
+    tasks = long.tasks
     request.say("Tuning and scoring smoothed dMMSE.")
     scores = np.array([[_smoothed(run) for run in own] for own in long.runs])
     smoothed, widths = scores[..., 0], scores[..., 1]
@@ -34,7 +34,7 @@ def run(request: Request) -> Outcome:
         "dMMSE": (long.exact("memorising", "loss"), DMMSE),
         "ridge": (long.exact("generalising", "loss"), RIDGE),
     }
-    _, above = threshold.sides(np.log(long.final("loss") / smoothed))
+    _, above = threshold.sides(tasks, np.log(long.final("loss") / smoothed))
     claim = effects_claim(
         "beats a blurred memory",
         "Past the threshold the model beats the best smoothed dMMSE.",

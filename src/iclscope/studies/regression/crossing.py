@@ -6,15 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iclscope.intervals import Verdict, judge
-from iclscope.studies.regression.design import Series
-
-_RESAMPLES = 2000
-
-
-def pulls(less: Series, more: Series) -> np.ndarray:
-    """Seeds × task counts: what more data adds to log Δ(model, ridge) on new tasks."""
-    return np.log(more.final("distance_generalising") / less.final("distance_generalising"))
+from iclscope.intervals import student
+from iclscope.studies.base import Request
+from iclscope.studies.effects import Effect
+from iclscope.studies.regression.design import DESIGNS, Series, by_budget
+from iclscope.studies.seeds import error_rate
 
 
 def crossing(tasks: Sequence[int], pull: np.ndarray) -> float:
@@ -37,6 +33,12 @@ class Threshold:
     tasks: Sequence[int]
     pull: np.ndarray
 
+    @staticmethod
+    def between(less: Series, more: Series) -> "Threshold":
+        """The pull is what more data adds to log Δ(model, ridge) on new tasks."""
+        shared = more.final("distance_generalising")[:, np.isin(more.tasks, less.tasks)]
+        return Threshold(less.tasks, np.log(shared / less.final("distance_generalising")))
+
     @property
     def place(self) -> float:
         return crossing(self.tasks, self.pull.mean(0))
@@ -45,64 +47,61 @@ class Threshold:
     def found(self) -> bool:
         return math.isfinite(self.place)
 
-    def resampled(self) -> np.ndarray:
-        """Its place over resamples of the seeds. Every threshold uses the same resamples."""
-        seeds = len(self.pull)
-        if seeds < 2:
-            return np.full(_RESAMPLES, np.nan)
-        chosen = np.random.default_rng(0).integers(seeds, size=(_RESAMPLES, seeds))
-        return np.array([crossing(self.tasks, mean) for mean in self.pull[chosen].mean(1)])
+    def by_seed(self) -> np.ndarray:
+        """The jackknife's pseudo-values, centred on the place. Student's interval applies to them,
+        and they pair by seed. They are NaN if some seeds' curves do not cross."""
+        if (seeds := len(self.pull)) < 2:
+            return np.array([self.place])
+        if not np.isfinite([self.place, *(others := self._without_each())]).all():
+            return np.full(seeds, np.nan)
+        return self.place + (seeds - 1) * (others.mean() - others)
 
-    def sides(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def interval(self) -> tuple[float, float]:
+        """An end that lies past the task counts is infinite."""
+        places = self.by_seed()
+        low, high = student(places if np.isfinite(places).all() else [], error_rate())
+        first, last = np.log2([self.tasks[0], self.tasks[-1]])
+        return low if low >= first else -math.inf, high if high <= last else math.inf
+
+    def over(self, other: "Threshold", name: str, **bounds: float) -> Effect:
+        """This M* as a multiple of the other."""
+        with np.errstate(invalid="ignore"):
+            return Effect.factor(name, math.log(2) * (self.by_seed() - other.by_seed()), **bounds)
+
+    def sides(self, tasks: Sequence[int], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each seed's mean of `values` below and above the threshold that the other seeds give.
 
         So no seed chooses the sides that it is judged on. A side with no task count is NaN.
         """
         means = np.full((2, len(values)), np.nan)
-        for seed, own in enumerate(values if len(values) > 1 else ()):
-            place = crossing(self.tasks, np.delete(self.pull, seed, 0).mean(0))
-            below = np.log2(self.tasks) < place
+        for seed, place in enumerate(self._without_each() if len(values) > 1 else ()):
+            below = np.log2(tasks) < place
             means[:, seed] = [
-                own[side].mean() if side.any() else np.nan for side in (below, ~below)
+                values[seed, side].mean() if side.any() else np.nan for side in (below, ~below)
             ]
         return means[0], means[1]
 
     def __str__(self) -> str:
         if not self.found:
             return f"no threshold was found from M = {self.tasks[0]:,} to {self.tasks[-1]:,}"
-        low, high = percentiles(self.resampled())
+        low, high = self.interval()
         start = f"{2**low:,.1f}" if math.isfinite(low) else f"under {self.tasks[0]:,}"
         end = f"{2**high:,.1f}" if math.isfinite(high) else f"over {self.tasks[-1]:,}"
         return f"M* = {2**self.place:,.1f} ({start} to {end})"
 
     def record(self) -> dict[str, float | None]:
         """M* and its interval, each null where it is outside the range."""
-        places = (self.place, *percentiles(self.resampled()))
-        counts = (2**place if math.isfinite(place) else None for place in places)
+        counts = (2**x if math.isfinite(x) else None for x in (self.place, *self.interval()))
         return dict(zip(("threshold", "threshold_low", "threshold_high"), counts, strict=True))
 
-
-def shift(first: Threshold, second: Threshold) -> tuple[float, float]:
-    """The 95% bootstrap interval of log₂ of the second M* over the first, paired by seed."""
-    with np.errstate(invalid="ignore"):
-        return percentiles(second.resampled() - first.resampled())
+    def _without_each(self) -> np.ndarray:
+        rests = (np.delete(self.pull, seed, 0) for seed in range(len(self.pull)))
+        return np.array([crossing(self.tasks, rest.mean(0)) for rest in rests])
 
 
-def alike(first: Threshold, second: Threshold) -> Verdict:
-    """The verdict on a claim that the two are within a factor of 2."""
-    low, high = shift(first, second)
-    return judge((low + 1, high + 1), (1 - high, 1 - low))
-
-
-def ratio_in_words(first: Threshold, second: Threshold) -> str:
-    if not (first.found and second.found):
-        return "Their ratio is not known."
-    low, high = (f"{2**end:.2g}" if end < math.inf else "no bound" for end in shift(first, second))
-    return f"Their ratio is {2 ** (second.place - first.place):.2g} ({low} to {high})."
-
-
-def percentiles(values: np.ndarray) -> tuple[float, float]:
-    """The middle 95%. A NaN could be anything, so it widens both ends."""
-    low = np.quantile(np.where(np.isnan(values), -np.inf, values), 0.025, method="lower")
-    high = np.quantile(np.where(np.isnan(values), np.inf, values), 0.975, method="higher")
-    return float(low), float(high)
+def longer_runs(request: Request, most: float = math.inf) -> tuple[Series, Threshold]:
+    """The runs with more steps, on up to `most` tasks, and the threshold that they give."""
+    design = DESIGNS[request.scale]
+    tasks = [count for count in design.tasks if count <= max(most, *design.near)]
+    base, long = by_budget(request, base=design.near, steps=tasks)
+    return long, Threshold.between(base, long)

@@ -23,27 +23,27 @@ class Design:
     size: Sequence[str]
     budgets: Mapping[str, Sequence[str]]
     tasks: Sequence[int]
-    near: Sequence[int]  # The task counts among which a threshold is looked for when it moves.
+    near: Sequence[int]  # Those of `tasks` among which a threshold is looked for.
 
 
 DESIGNS = {
-    # Tuned on seeds 0 to 2. The noise keeps the paper's signal-to-noise ratio. Without weight
-    # decay, and on short prompts, so small a model can still memorise.
+    # The paper's task, with a model that was tuned on seed 0. Without weight decay, so small a
+    # model can still memorise.
     "laptop": Design(
         recipe="regression-mean",
         seeds=(4, 5, 6, 7),
         size=(
-            *("task.dim=4", "task.examples=4", "task.noise_variance=0.125", "model.layers=2"),
-            *("model.width=32", "muon.weight_decay=0", "adamw.lr=0.006", "train.warmup=50"),
-            *("laplace.prompts=128", "readings.every=250", "readings.prompts=2048"),
+            *("model.width=32", "model.heads=2", "model.mlp=gated", "model.mlp_ratio=2"),
+            *("muon.weight_decay=0", "adamw.lr=0.006", "train.warmup=50", "laplace.prompts=64"),
+            *("readings.every=600", "readings.prompts=512", "readings.probes=false"),
         ),
         budgets={
-            "base": ("train.batch_size=128", "train.steps=500"),
-            "batch": ("train.batch_size=1024", "train.steps=500"),
-            "steps": ("train.batch_size=128", "train.steps=4000", "readings.every=50"),
+            "base": ("train.batch_size=64", "train.steps=600"),
+            "batch": ("train.batch_size=256", "train.steps=600"),
+            "steps": ("train.batch_size=64", "train.steps=2400", "readings.every=50"),
         },
-        tasks=(2, 3, 4, 6, 8, 16, 32, 128, 1024),
-        near=(2, 4, 8, 16, 32),
+        tasks=[2**power for power in (1, 2, 3, 4, 5, 6, 7, 8, 10, 14, 20)],
+        near=[2**power for power in range(3, 9)],
     ),
     "paper": Design(
         recipe="regression-paper",
@@ -87,21 +87,22 @@ class Series:
 
 
 def measure(
-    request: Request, variants: Mapping[Name, Sequence[str]], tasks: Sequence[int]
+    request: Request, variants: Mapping[Name, tuple[Sequence[str], Sequence[int]]]
 ) -> dict[Name, Series]:
-    """A seed keeps its tasks, initial weights and scored prompts across variants and counts."""
+    """Each variant is its settings and its task counts. A seed keeps its tasks, initial weights and
+    scored prompts across them all."""
     design = DESIGNS[request.scale]
-    cells = {(n, m): (*own, f"task.tasks={m}") for n, own in variants.items() for m in tasks}
+    cells = {(n, m): (*own, f"task.tasks={m}") for n, (own, ms) in variants.items() for m in ms}
     planned = plan(request, design.recipe, cells, chosen_seeds(request, design.seeds), design.size)
     folders = train_all(request, planned, reports=request.scale == "paper")
     runs = {cell: [folder.read() for folder in own] for cell, own in folders.items()}
     return {
         name: Series(tasks, list(zip(*(runs[name, m] for m in tasks), strict=True)))
-        for name in variants
+        for name, (_, tasks) in variants.items()
     }
 
 
-def by_budget(request: Request, *names: str) -> list[Series]:
-    """The runs that most of the studies share."""
-    design = DESIGNS[request.scale]
-    return list(measure(request, {n: design.budgets[n] for n in names}, design.tasks).values())
+def by_budget(request: Request, **tasks: Sequence[int]) -> list[Series]:
+    """The runs that most of the studies share: each named budget, at its task counts."""
+    budgets = DESIGNS[request.scale].budgets
+    return list(measure(request, {n: (budgets[n], own) for n, own in tasks.items()}).values())

@@ -7,7 +7,7 @@ from iclscope.report.style import DASHED, GREY, WIDTH, logarithmic
 from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.regression.design import Series, by_budget
+from iclscope.studies.regression.design import DESIGNS, Series, by_budget
 from iclscope.studies.regression.panels import DMMSE, MODEL, RIDGE, table, tasks_axis
 
 _CAPTION = f"Losses are against noisy targets, and all values are divided by D. {BANDS}"
@@ -16,7 +16,8 @@ _GAP = ("generalising", "distance_memorising")
 
 
 def run(request: Request) -> Outcome:
-    (series,) = by_budget(request, "steps" if request.scale == "laptop" else "base")
+    budget = "steps" if request.scale == "laptop" else "base"
+    (series,) = by_budget(request, **{budget: DESIGNS[request.scale].tasks})
     tasks, figure, rows = series.tasks, Figure(figsize=(WIDTH, 5)), []
     panels = figure.subplots(2, 2, sharex=True)
     for (loss, distance), split, words in zip(

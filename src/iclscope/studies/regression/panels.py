@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
 from iclscope.report.style import BLUE, GREEN, GREY, RED
-from iclscope.studies.regression.crossing import Threshold, percentiles
+from iclscope.studies.regression.crossing import Threshold
 
 MODEL, DMMSE, RIDGE = BLUE, RED, GREEN
-MARKS = "An upright line is M*, and its shading is a 95% bootstrap interval over seeds."
+MARKS = "An upright line is M*, and its shading is its interval over seeds."
 
 
 def tasks_axis(panel: Axes, tasks: Sequence[int]) -> None:
@@ -27,9 +27,7 @@ def tasks_axis(panel: Axes, tasks: Sequence[int]) -> None:
 
 def mark(panel: Axes, threshold: Threshold, colour: str = GREY) -> None:
     if threshold.found:
-        ends = np.clip(
-            np.exp2(percentiles(threshold.resampled())), *np.take(threshold.tasks, [0, -1])
-        )
+        ends = np.clip(np.exp2(threshold.interval()), *np.take(threshold.tasks, [0, -1]))
         panel.axvspan(*ends, color=colour, alpha=0.1, linewidth=0)
         panel.axvline(2**threshold.place, color=colour, linewidth=0.9)
 

@@ -1,16 +1,15 @@
 """What moves the threshold: the dimension, weight decay and the model's capacity."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from iclscope.intervals import judge
 from iclscope.report.style import GREY, PALETTE, WIDTH, logarithmic
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
-from iclscope.studies.regression.crossing import Threshold, pulls, ratio_in_words, shift
+from iclscope.studies.effects import effects_claim
+from iclscope.studies.regression.crossing import Threshold
 from iclscope.studies.regression.design import DESIGNS, measure
 from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
 from iclscope.training.recipes import parse_overrides
@@ -24,13 +23,13 @@ _CAPTION = (
 )
 
 
-def _dimensions(dims: Sequence[int], examples_each: int) -> dict[str, Sequence[str]]:
-    """σ² = D/32 keeps the ratio of signal to noise."""
+def _dimensions(*dims: int) -> dict[str, Sequence[str]]:
+    """K = 2D, and σ² = D/32 keeps the ratio of signal to noise."""
     keys = "task.dim={} task.examples={} task.noise_variance={}"
-    return {f"D = {d}": keys.format(d, examples_each * d, d / 32).split() for d in dims}
+    return {f"D = {d}": keys.format(d, 2 * d, d / 32).split() for d in dims}
 
 
-DIMENSION: Variants = {"laptop": _dimensions((2, 4, 8), 1), "paper": _dimensions((8, 16, 32), 2)}
+DIMENSION: Variants = {"laptop": _dimensions(8, 16), "paper": _dimensions(8, 16, 32)}
 DECAY: Variants = {
     scale: {f"weight decay {value}": (f"{key}={value}",) for value in (most, 0)}
     for scale, key, most in (
@@ -45,9 +44,7 @@ CAPACITY: Variants = {
 
 
 def dimension(request: Request) -> Outcome:
-    found = _compare(request, DIMENSION, "dimension", "The threshold rises with the dimension.")
-    smaller = ["K = D ≤ 8"] if request.scale == "laptop" else []
-    return replace(found, departures=[*smaller, *found.departures])
+    return _compare(request, DIMENSION, "dimension", "The threshold rises with the dimension.")
 
 
 def decay(request: Request) -> Outcome:
@@ -63,16 +60,16 @@ def capacity(request: Request) -> Outcome:
 def _compare(request: Request, by_scale: Variants, name: str, paper: str) -> Outcome:
     design, variants = DESIGNS[request.scale], by_scale[request.scale]
     cells = {
-        (label, budget): (*design.budgets[budget], *settings)
+        (label, budget): ((*design.budgets[budget], *settings), design.near)
         for label, settings in variants.items()
         for budget in ("base", "batch")
     }
-    series, tasks = measure(request, cells, design.near), design.near
+    series, tasks = measure(request, cells), design.near
     figure, rows, found = Figure(figsize=(WIDTH, 3.2)), [], {}
     distance, factor = panels = figure.subplots(1, 2)
     for label, colour in zip(variants, PALETTE, strict=False):
         less, more = series[label, "base"], series[label, "batch"]
-        threshold = found[label] = Threshold(tasks, pulls(less, more))
+        threshold = found[label] = Threshold.between(less, more)
         before, after = (own.final("distance_generalising") for own in (less, more))
         curve(distance, tasks, before, colour, band=False, linestyle=":", linewidth=1.1)
         curve(distance, tasks, after, colour, label=label)
@@ -90,14 +87,8 @@ def _compare(request: Request, by_scale: Variants, name: str, paper: str) -> Out
 
     first, *_, last = variants
     each = " ".join(f"With {label}, {threshold}." for label, threshold in found.items())
-    claim = Claim(
-        name,
-        paper,
-        f"M* is found by batch size. It holds if the 95% bootstrap interval of M* with {last} "
-        f"over M* with {first} lies above 1, and does not hold if it lies below.",
-        judge(shift(found[first], found[last])),
-        f"{each} {ratio_in_words(found[first], found[last])}",
-    )
+    ratio = found[last].over(found[first], f"M* with {last} over M* with {first}", above=1)
+    claim = effects_claim(name, paper, [ratio], method="M* is found by batch size.", lead=each)
     return Outcome(
         [claim], figure, _CAPTION, rows, less.departures(*parse_overrides(variants[last]))
     )

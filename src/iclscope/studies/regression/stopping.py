@@ -9,8 +9,7 @@ from iclscope.report.style import BLUE, DASHED, GREY, WIDTH, logarithmic
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import curve
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.regression.crossing import Threshold, pulls
-from iclscope.studies.regression.design import by_budget
+from iclscope.studies.regression.crossing import longer_runs
 from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
 
 _CAPTION = (
@@ -22,14 +21,14 @@ _EXPONENT, _MARGIN = 0.47, 0.15
 
 
 def run(request: Request) -> Outcome:
-    base, long = by_budget(request, "base", "steps")
-    tasks, threshold = long.tasks, Threshold(long.tasks, pulls(base, long))
+    long, threshold = longer_runs(request)
+    tasks = long.tasks
     steps = np.array(long.runs[0][0].series("ood_val", "step")[1:])
     paths = np.array(
         [[r.series("ood_val", "distance_generalising")[1:] for r in own] for own in long.runs]
     )
     best, rebound = steps[paths.argmin(-1)], np.log(paths[..., -1] / paths.min(-1))
-    below, above = threshold.sides(rebound)
+    below, above = threshold.sides(tasks, rebound)
     fitted = np.log2(tasks) < threshold.place
     exponents = [exponent(np.compress(fitted, tasks), own[fitted]) for own in best]
     claims = [

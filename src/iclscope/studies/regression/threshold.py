@@ -7,8 +7,8 @@ from iclscope.report.style import BLUE, GREY, ORANGE, WIDTH, logarithmic
 from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.regression.crossing import Threshold, alike, pulls, ratio_in_words
-from iclscope.studies.regression.design import by_budget
+from iclscope.studies.regression.crossing import Threshold
+from iclscope.studies.regression.design import DESIGNS, by_budget
 from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
 
 _CAPTION = (
@@ -22,14 +22,15 @@ _SIDES = (
 
 
 def run(request: Request) -> Outcome:
-    base, *larger = by_budget(request, "base", "batch", "steps")
+    near = DESIGNS[request.scale].near
+    base, *larger = by_budget(request, base=near, batch=near, steps=near)
     tasks, figure = base.tasks, Figure(figsize=(WIDTH, 3.2))
     distance, factor, position = panels = figure.subplots(1, 3)
     curve(distance, tasks, base.final("distance_generalising"), GREY, label=base.budget)
     rows = table(tasks, {"distance": base.final("distance_generalising")}, budget=base.budget)
     claims, found = [], []
     for way, more, colour in zip(("batch size", "steps"), larger, (ORANGE, BLUE), strict=True):
-        found.append(threshold := Threshold(tasks, pulls(base, more)))
+        found.append(threshold := Threshold.between(base, more))
         columns = {
             "distance": more.final("distance_generalising"),
             "factor": np.exp(threshold.pull),
@@ -41,13 +42,11 @@ def run(request: Request) -> Outcome:
         rows += table(tasks, columns, budget=more.budget, **threshold.record())
         claims.append(_opposite(way, threshold))
     claims.append(
-        Claim(
+        effects_claim(
             "batch size and steps alike",
             "Batch size and steps give the same threshold.",
-            "It holds if the 95% bootstrap interval of the ratio of the two M* lies between 0.5 "
-            "and 2, and does not hold if it lies outside.",
-            alike(*found),
-            f"By batch size, {found[0]}. By steps, {found[1]}. {ratio_in_words(*found)}",
+            [found[1].over(found[0], "The second over the first", above=0.5, below=2)],
+            lead=f"By batch size, {found[0]}. By steps, {found[1]}.",
         )
     )
 
@@ -63,7 +62,7 @@ def run(request: Request) -> Outcome:
 
 
 def _opposite(way: str, threshold: Threshold) -> Claim:
-    below, above = threshold.sides(threshold.pull)
+    below, above = threshold.sides(threshold.tasks, threshold.pull)
     return effects_claim(
         f"threshold by {way}",
         f"More data, by {way}, pulls the model away from ridge below M*, and toward it above.",

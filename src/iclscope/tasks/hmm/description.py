@@ -36,6 +36,9 @@ _PAPER = {
     "readings.prompts": 2500,
 }
 
+# It only picks among its own sample of concepts, so it hardly learns a new one from a prompt.
+_OTHERS = "the mixture of other concepts"
+
 
 def describe(config: HMMConfig, mixture: Mixture, family: int) -> Description:
     source = "uniformly random tokens" if config.pretraining == "random" else "the concepts"
@@ -64,6 +67,7 @@ def describe(config: HMMConfig, mixture: Mixture, family: int) -> Description:
         citation="Xie et al. 2022",
         paper=_PAPER,
         references=references,
+        titles={"generalising": _OTHERS} if "generalising" in references else {},
         files={str(path): _digest(path) for path in files},
     )
 

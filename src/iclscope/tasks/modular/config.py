@@ -32,6 +32,10 @@ class ModularConfig:
     """The chance that an answer is replaced at random. Scored queries stay clean."""
     curriculum: int = bounded(0, at_least=0, at_most=10**9)
     """The first so many steps train on easier prompts. It needs a prime p."""
+    lessons: Literal["ratio", "pairs"] = "ratio"
+    """What the curriculum teaches: to scale one example's answer, or to combine two."""
+    mastery: float | None = bounded(None, above=0, below=1)
+    """The curriculum waits while accuracy on its present prompts is below this."""
 
     @property
     def seen_inputs(self) -> int:

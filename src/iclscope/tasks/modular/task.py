@@ -1,5 +1,6 @@
 """Prompts of the modular family, drawn on the device with no loop over prompts."""
 
+from functools import partial
 from types import MappingProxyType
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from iclscope.errors import UserError
 from iclscope.prompts import Condition, Prompts, Tokens
 from iclscope.tasks.base import Probe, Task, check_symbols
-from iclscope.tasks.modular import curriculum
+from iclscope.tasks.modular import curriculum, two_examples
 from iclscope.tasks.modular.config import ModularConfig
 from iclscope.tasks.modular.description import describe
 from iclscope.tasks.modular.exact import ExactPredictor
@@ -23,6 +24,7 @@ class ModularTask(Task):
 
     def __init__(self, config: ModularConfig, seed: int) -> None:
         self.config, self.seed, self.lessons = config, seed, config.curriculum
+        self.mastery = config.mastery
         self.tasks = split_tasks(config, seed)
         self.inputs = split_inputs(config, seed)
         self.codec = CODECS[config.layout](config.p)
@@ -51,14 +53,27 @@ class ModularTask(Task):
         return self._training_prompts(tasks, pairs, generator)
 
     def lesson(self, step: int, size: int, generator: torch.Generator) -> Prompts:
-        """Seen tasks on those seen inputs that lie on a few lines through the origin."""
+        """Seen tasks, on seen inputs that are chosen by their lines through the origin."""
         config = self.config
         task_pool, input_pool, lines = self._seen(generator.device)
-        stage = curriculum.stage_at(step / self.lessons, config)
-        size = size * config.examples // stage.examples
+        if config.lessons == "pairs":
+            examples = (stage := two_examples.stage_at(step, config)).examples
+            draw = partial(two_examples.draw_inputs, stage)
+        else:
+            examples = (spread := curriculum.stage_at(step / self.lessons, config)).examples
+            draw = partial(curriculum.draw_inputs, spread)
+        size = size * config.examples // examples
         tasks = _independent(task_pool, (size,), generator)
-        pairs = curriculum.draw_inputs(stage, input_pool, lines, config.p, size, generator)
-        return self._training_prompts(tasks, pairs, generator)
+        inputs = draw(input_pool, lines, config.p, size, generator)
+        return self._training_prompts(tasks, inputs, generator)
+
+    def marks(self, lesson: Prompts, outputs: Tensor) -> Bool[Tensor, " queries"]:
+        """Whether each query is right, of those that the lessons' method can answer."""
+        if self.config.lessons == "pairs":
+            fair = self.exact["generalising"](lesson.tokens)[:, -1].amax(-1).exp() > 0.5
+        else:
+            fair = answerable_by_ratio(self.codec.decode(lesson.tokens)[0], self.config.p)
+        return (outputs.argmax(-1) == lesson.targets[:, -1])[fair]
 
     def condition(
         self, split: str, size: int, generator: torch.Generator, **probed: float

@@ -1,0 +1,37 @@
+# Modular arithmetic from eight examples, by a curriculum that teaches the model to combine two.
+# With less weight decay, it learns a table of its seen tasks instead.
+task:
+  p: 7
+  tasks: 40
+  input_fraction: 0.8
+  examples: 9
+  layout: packed
+  context: seen
+  curriculum: 3000
+  lessons: pairs
+  mastery: 0.85
+model:
+  layers: 5
+  width: 64
+  heads: 4
+  mlp: gated
+  mlp_ratio: 2
+  first_attention: false
+  positions: none
+train:
+  optimizer: muon
+  steps: 8000
+  batch_size: 96
+  warmup: 100
+  final_rate: 0.2
+muon:
+  lr: 0.008
+  weight_decay: 0.3
+adamw:
+  lr: 0.005
+  weight_decay: 0.1
+laplace:
+  prompts: 256
+readings:
+  every: 250
+  prompts: 1024

@@ -1,0 +1,36 @@
+"""Which batch a step trains on: a lesson of the task's curriculum, or its usual prompts."""
+
+import torch
+from torch import nn
+
+from iclscope.calls.isolation import evaluating
+from iclscope.prompts import Prompts
+from iclscope.tasks.base import Curriculum, Examined, Task
+
+_TERM = 20  # Steps between exams.
+_EXAM = 2  # An exam is so many batches.
+
+
+class Pace:
+    """One model's way through the lessons. `waited` counts the steps that it was held back for.
+
+    An exam has training prompts alone, and depends on the weights and the step and nothing else. So
+    every process of a run, and a resumed run, sets the same pace.
+    """
+
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        self._task, self._model, self.waited = task, model, 0
+
+    def batch(self, step: int, size: int, generator: torch.Generator) -> Prompts:
+        """For step 1, 2, …. A failed exam repeats the lessons since the one before."""
+        task = self._task
+        if not isinstance(task, Curriculum) or (lesson := step - self.waited) > task.lessons:
+            return task.batch(size, generator)
+        batch = task.lesson(lesson, size, generator)
+        if lesson % _TERM == 0 and isinstance(task, Examined) and task.mastery:
+            # From the term's start, since a stage that begins late in it has hardly been taught.
+            exam = task.lesson(lesson - _TERM + 1, _EXAM * size, generator)
+            with torch.no_grad(), evaluating(self._model):
+                marks = task.marks(exam, self._model(exam.tokens, True)[:, -1])
+            self.waited += _TERM * bool(marks.float().mean() < task.mastery)
+        return batch
