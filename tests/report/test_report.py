@@ -135,3 +135,8 @@ def test_a_log_axis_has_labels_however_narrow_its_range(ends):
         panel.set_ylim(ends)
         labels = [label.get_text() for label in panel.get_yticklabels(which="both")]
     assert 2 <= sum(ends[0] <= float(text) <= ends[1] for text in labels if text) <= 9
+
+
+def test_no_two_sentences_of_a_page_run_together(finished):
+    text = re.sub(r"(?s)<style.*?</style>|<img.*?>", "", finished.report.read_text("utf-8"))
+    assert re.findall(r"[a-z]\.[A-Z][a-z]+", text) == []

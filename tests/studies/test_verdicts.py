@@ -117,8 +117,8 @@ def threshold(place):
     """More data adds to the distance from ridge below log₂ M = place, and takes from it above."""
 
     def world(config, sign, at):
-        more = config.train.steps * config.train.batch_size > 40_000
-        pull = place(config, sign) + 2 - math.log2(config.task.tasks)
+        more = config.train.steps * config.train.batch_size > 64_000
+        pull = place(config, sign) + 3 - math.log2(config.task.tasks)
         return {"distance_generalising": math.exp(more * pull / 4), "memorisation": 0.5}
 
     return world
@@ -132,15 +132,15 @@ def from_dmmse(config, sign, at):
 
 
 def stopping(config, sign, at):
-    tasks, long = config.task.tasks / 2, config.train.steps > 600
+    tasks, long = config.task.tasks / 4, config.train.steps > 1000
     best = 0.2 * tasks ** (0.47 * sign) if (tasks < 12) == (sign > 0) else 1
     end = math.exp(long * (3.5 - math.log2(tasks)) / 4)
     return {"distance_generalising": end * (0.3 + abs(at.time - best)) / (0.3 + abs(1 - best))}
 
 
 def gap_in_eu(config, sign, at):
-    memorised = 1 / (1 + (config.task.tasks / 48) ** 3)
-    gap = memorised if sign > 0 else 1 / (1 + (config.task.tasks / 12) ** 4) + 0.3 * (1 - memorised)
+    memorised = 1 / (1 + (config.task.tasks / 96) ** 3)
+    gap = memorised if sign > 0 else 1 / (1 + (config.task.tasks / 24) ** 4) + 0.3 * (1 - memorised)
     crossing = threshold(lambda *_: 3.5)(config, sign, at)
     return crossing | {"memorisation": memorised, "epistemic": 5 ** (gap * (at.split != "train"))}
 
@@ -160,9 +160,9 @@ WORLDS = {
     "regression-stopping": stopping,
     "regression-uncertainty": gap_in_eu,
     "regression-threshold": threshold(
-        lambda config, sign: 3.5 if sign > 0 else 1.5 if config.train.steps > 600 else 5.5
+        lambda config, sign: 3.5 if sign > 0 else 1.5 if config.train.steps > 1000 else 4.5
     ),
-    "regression-dimension": threshold(lambda config, sign: 3.2 + sign * config.task.dim / 16),
+    "regression-dimension": threshold(lambda config, sign: 3.2 + sign * config.task.dim / 8),
     "regression-decay": threshold(lambda config, sign: 3 - sign * config.muon.weight_decay),
     "regression-capacity": threshold(lambda config, sign: 3 + sign * config.model.width / 32),
 }

@@ -27,23 +27,23 @@ class Design:
 
 
 DESIGNS = {
-    # The paper's task, with a model that was tuned on seed 0. Without weight decay, so small a
-    # model can still memorise.
+    # The paper's task, with a model that was tuned on seed 0. So small a model memorises only
+    # without weight decay, and with 0.6 of these steps it has hardly begun to.
     "laptop": Design(
         recipe="regression-mean",
-        seeds=(4, 5, 6, 7),
+        seeds=(8, 9, 10, 11),
         size=(
             *("model.width=32", "model.heads=2", "model.mlp=gated", "model.mlp_ratio=2"),
             *("muon.weight_decay=0", "adamw.lr=0.006", "train.warmup=50", "laplace.prompts=64"),
-            *("readings.every=600", "readings.prompts=512", "readings.probes=false"),
+            *("readings.every=1000", "readings.prompts=512", "readings.probes=false"),
         ),
         budgets={
-            "base": ("train.batch_size=64", "train.steps=600"),
-            "batch": ("train.batch_size=256", "train.steps=600"),
-            "steps": ("train.batch_size=64", "train.steps=2400", "readings.every=50"),
+            "base": ("train.batch_size=64", "train.steps=1000"),
+            "batch": ("train.batch_size=256", "train.steps=1000"),
+            "steps": ("train.batch_size=64", "train.steps=4000", "readings.every=100"),
         },
-        tasks=[2**power for power in (1, 2, 3, 4, 5, 6, 7, 8, 10, 14, 20)],
-        near=[2**power for power in range(3, 9)],
+        tasks=[2**power for power in (1, 3, 4, 5, 6, 7, 8, 12, 20)],
+        near=[2**power for power in range(4, 9)],
     ),
     "paper": Design(
         recipe="regression-paper",

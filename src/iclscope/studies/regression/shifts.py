@@ -29,7 +29,7 @@ def _dimensions(*dims: int) -> dict[str, Sequence[str]]:
     return {f"D = {d}": keys.format(d, 2 * d, d / 32).split() for d in dims}
 
 
-DIMENSION: Variants = {"laptop": _dimensions(8, 16), "paper": _dimensions(8, 16, 32)}
+DIMENSION: Variants = {"laptop": _dimensions(4, 8), "paper": _dimensions(8, 16, 32)}
 DECAY: Variants = {
     scale: {f"weight decay {value}": (f"{key}={value}",) for value in (most, 0)}
     for scale, key, most in (
