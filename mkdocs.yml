@@ -41,7 +41,7 @@ nav:
   - Evidence:
       - docs/claims.md
       - docs/results/grokking.md
-      - docs/results/grok-29.md
+      - docs/results/curricula.md
       - docs/results/ginc.md
       - docs/results/regression.md
       - docs/results/bayes.md

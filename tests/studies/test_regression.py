@@ -79,6 +79,7 @@ def test_a_study_trains_its_runs_and_writes_its_page(ask, out, monkeypatch, name
     budgets = {k: (f"train.batch_size={b}", f"train.steps={s}") for k, (b, s) in sizes.items()}
     small = replace(design.DESIGNS["laptop"], budgets=budgets, tasks=(2, 8), near=(2, 8))
     monkeypatch.setitem(design.DESIGNS, "laptop", small)
+    monkeypatch.setitem(design.SMALLER, "laptop", small)
     monkeypatch.setitem(prior._TASKS, "laptop", (2, 8))
     keys = [
         "readings.prompts=8",

@@ -118,7 +118,7 @@ def threshold(place):
 
     def world(config, sign, at):
         more = config.train.steps * config.train.batch_size > 64_000
-        pull = place(config, sign) + 3 - math.log2(config.task.tasks)
+        pull = place(config, sign) - math.log2(config.task.tasks)
         return {"distance_generalising": math.exp(more * pull / 4), "memorisation": 0.5}
 
     return world
@@ -141,7 +141,7 @@ def stopping(config, sign, at):
 def gap_in_eu(config, sign, at):
     memorised = 1 / (1 + (config.task.tasks / 96) ** 3)
     gap = memorised if sign > 0 else 1 / (1 + (config.task.tasks / 24) ** 4) + 0.3 * (1 - memorised)
-    crossing = threshold(lambda *_: 3.5)(config, sign, at)
+    crossing = threshold(lambda *_: 6.5)(config, sign, at)
     return crossing | {"memorisation": memorised, "epistemic": 5 ** (gap * (at.split != "train"))}
 
 
@@ -160,9 +160,9 @@ WORLDS = {
     "regression-stopping": stopping,
     "regression-uncertainty": gap_in_eu,
     "regression-threshold": threshold(
-        lambda config, sign: 3.5 if sign > 0 else 1.5 if config.train.steps > 1000 else 4.5
+        lambda config, sign: 6.5 if sign > 0 else 4.5 if config.train.steps > 1000 else 7.5
     ),
-    "regression-dimension": threshold(lambda config, sign: 3.2 + sign * config.task.dim / 8),
+    "regression-dimension": threshold(lambda config, sign: 3 + sign * config.task.dim / 8),
     "regression-decay": threshold(lambda config, sign: 3 - sign * config.muon.weight_decay),
     "regression-capacity": threshold(lambda config, sign: 3 + sign * config.model.width / 32),
 }

@@ -43,7 +43,7 @@ DESIGNS = {
             "steps": ("train.batch_size=64", "train.steps=4000", "readings.every=100"),
         },
         tasks=[2**power for power in (1, 3, 4, 5, 6, 7, 8, 12, 20)],
-        near=[2**power for power in range(4, 9)],
+        near=[2**power for power in range(3, 9)],
     ),
     "paper": Design(
         recipe="regression-paper",
@@ -57,6 +57,26 @@ DESIGNS = {
         tasks=[2**power for power in range(21)],
         near=[2**power for power in range(9, 19)],
     ),
+}
+# For the studies that need several thresholds or a sampler. On a laptop the task shrinks too, to
+# D = K = 4 at the paper's signal-to-noise ratio. Tuned on seeds 0 to 2.
+SMALLER = DESIGNS | {
+    "laptop": Design(
+        recipe="regression-mean",
+        seeds=(4, 5, 6, 7),
+        size=(
+            *("task.dim=4", "task.examples=4", "task.noise_variance=0.125", "model.layers=2"),
+            *("model.width=32", "muon.weight_decay=0", "adamw.lr=0.006", "train.warmup=50"),
+            *("laplace.prompts=128", "readings.every=250", "readings.prompts=2048"),
+            "readings.probes=false",
+        ),
+        budgets={
+            "base": ("train.batch_size=128", "train.steps=500"),
+            "batch": ("train.batch_size=1024", "train.steps=500"),
+        },
+        tasks=(2, 4, 8, 16, 32),
+        near=(2, 4, 8, 16, 32),
+    )
 }
 
 
@@ -87,11 +107,13 @@ class Series:
 
 
 def measure(
-    request: Request, variants: Mapping[Name, tuple[Sequence[str], Sequence[int]]]
+    request: Request,
+    variants: Mapping[Name, tuple[Sequence[str], Sequence[int]]],
+    designs: Mapping[str, Design] = DESIGNS,
 ) -> dict[Name, Series]:
     """Each variant is its settings and its task counts. A seed keeps its tasks, initial weights and
     scored prompts across them all."""
-    design = DESIGNS[request.scale]
+    design = designs[request.scale]
     cells = {(n, m): (*own, f"task.tasks={m}") for n, (own, ms) in variants.items() for m in ms}
     planned = plan(request, design.recipe, cells, chosen_seeds(request, design.seeds), design.size)
     folders = train_all(request, planned, reports=request.scale == "paper")

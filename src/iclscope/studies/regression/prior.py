@@ -7,20 +7,20 @@ from iclscope.report.style import DASHED, GREY, PINK, WIDTH, logarithmic
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.regression.design import DESIGNS, measure
+from iclscope.studies.regression.design import SMALLER, measure
 from iclscope.studies.regression.panels import DMMSE, RIDGE, table, tasks_axis
 
 _CAPTION = (
     "Distances on new tasks with Laplace entries. The Laplace-prior estimator is sampled, which "
     f"adds a little to each distance from it. {BANDS}"
 )
-_TASKS = {"laptop": (4, 64, 4096), "paper": [2**power for power in range(0, 21, 2)]}
+_TASKS = {"laptop": (2, 8, 32, 256, 4096), "paper": [2**power for power in range(0, 21, 2)]}
 
 
 def run(request: Request) -> Outcome:
-    budget = DESIGNS[request.scale].budgets["batch" if request.scale == "laptop" else "base"]
+    budget = SMALLER[request.scale].budgets["batch" if request.scale == "laptop" else "base"]
     tasks = _TASKS[request.scale]
-    (series,) = measure(request, {"": ((*budget, "task.prior=laplace"), tasks)}).values()
+    (series,) = measure(request, {"": ((*budget, "task.prior=laplace"), tasks)}, SMALLER).values()
     dmmse, laplace, ridge = (
         series.final(f"distance_{name}") for name in ("memorising", "generalising", "ridge")
     )

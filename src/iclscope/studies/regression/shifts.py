@@ -1,6 +1,7 @@
 """What moves the threshold: the dimension, weight decay and the model's capacity."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,7 +11,7 @@ from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import effects_claim
 from iclscope.studies.regression.crossing import Threshold
-from iclscope.studies.regression.design import DESIGNS, measure
+from iclscope.studies.regression.design import SMALLER, measure
 from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
 from iclscope.training.recipes import parse_overrides
 
@@ -23,13 +24,13 @@ _CAPTION = (
 )
 
 
-def _dimensions(*dims: int) -> dict[str, Sequence[str]]:
-    """K = 2D, and σ² = D/32 keeps the ratio of signal to noise."""
+def _dimensions(dims: Sequence[int], examples_each: int) -> dict[str, Sequence[str]]:
+    """σ² = D/32 keeps the ratio of signal to noise."""
     keys = "task.dim={} task.examples={} task.noise_variance={}"
-    return {f"D = {d}": keys.format(d, 2 * d, d / 32).split() for d in dims}
+    return {f"D = {d}": keys.format(d, examples_each * d, d / 32).split() for d in dims}
 
 
-DIMENSION: Variants = {"laptop": _dimensions(4, 8), "paper": _dimensions(8, 16, 32)}
+DIMENSION: Variants = {"laptop": _dimensions((2, 4, 8), 1), "paper": _dimensions((8, 16, 32), 2)}
 DECAY: Variants = {
     scale: {f"weight decay {value}": (f"{key}={value}",) for value in (most, 0)}
     for scale, key, most in (
@@ -44,7 +45,9 @@ CAPACITY: Variants = {
 
 
 def dimension(request: Request) -> Outcome:
-    return _compare(request, DIMENSION, "dimension", "The threshold rises with the dimension.")
+    found = _compare(request, DIMENSION, "dimension", "The threshold rises with the dimension.")
+    smaller = ["K = D ≤ 8"] if request.scale == "laptop" else []
+    return replace(found, departures=[*smaller, *found.departures])
 
 
 def decay(request: Request) -> Outcome:
@@ -58,13 +61,13 @@ def capacity(request: Request) -> Outcome:
 
 
 def _compare(request: Request, by_scale: Variants, name: str, paper: str) -> Outcome:
-    design, variants = DESIGNS[request.scale], by_scale[request.scale]
+    design, variants = SMALLER[request.scale], by_scale[request.scale]
     cells = {
         (label, budget): ((*design.budgets[budget], *settings), design.near)
         for label, settings in variants.items()
         for budget in ("base", "batch")
     }
-    series, tasks = measure(request, cells), design.near
+    series, tasks = measure(request, cells, SMALLER), design.near
     figure, rows, found = Figure(figsize=(WIDTH, 3.2)), [], {}
     distance, factor = panels = figure.subplots(1, 2)
     for label, colour in zip(variants, PALETTE, strict=False):
