@@ -20,7 +20,7 @@ POSTERIORS = {
 }
 COLOURS = {"IVON": BLUE, "Laplace": RED}
 METRICS = {"accuracy": "Accuracy", "epistemic": "EU (nats)", "aleatoric": "AU (nats)"}
-# The paper's 32 examples, at p = 11. With half this batch, both methods often stall at 0.2 to 0.8.
+# The paper's 32 examples, at p = 11. With half this batch, both methods often stall below 0.85.
 _SIZE = {
     "laptop": (
         *("task.examples=32", "model.positions=none", "train.steps=3000", "train.batch_size=80"),
