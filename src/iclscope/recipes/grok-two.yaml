@@ -1,5 +1,5 @@
 # Modular arithmetic from eight examples, by a curriculum that teaches the model to combine two.
-# With less weight decay, it learns a table of its seen tasks instead.
+# The strong weight decay works against learning a table of the seen tasks.
 task:
   p: 7
   tasks: 40

@@ -195,6 +195,8 @@ def probe(run: Results, kind: str) -> Figure:
     for panel, metric in zip(panels, metrics, strict=True):
         _metric_axis(panel, metric, terms_of(run).labels)
     panels[1].set_xlabel(sweep["label"])
+    if all(isinstance(value, int) for value in values):
+        score.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
     return _with_legend(figure)
 
 

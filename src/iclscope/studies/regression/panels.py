@@ -12,15 +12,15 @@ from iclscope.studies.regression.crossing import Threshold
 
 MODEL, DMMSE, RIDGE = BLUE, RED, GREEN
 MARKS = "An upright line is M*, and its shading is its interval over seeds."
+_RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def tasks_axis(panel: Axes, tasks: Sequence[int]) -> None:
     panel.set_xscale("log", base=2)
     first, last = np.log2([tasks[0], tasks[-1]]).round().astype(int)
     powers = range(first, last + 1, 1 + (last - first) // 5)
-    panel.set_xticks(
-        [2**p for p in powers], [f"{2**p:,}" if last < 13 else f"2^{p}" for p in powers]
-    )
+    labels = (f"{2**p:,}" if last < 13 else "2" + str(p).translate(_RAISED) for p in powers)
+    panel.set_xticks([2**p for p in powers], list(labels))
     panel.xaxis.set_minor_locator(NullLocator())
     panel.set_xlabel("Pretraining tasks M")
 
