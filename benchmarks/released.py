@@ -21,7 +21,7 @@ ROOT, RELEASE, ROUNDS = Path(__file__).parents[1], "bfad875", 1
 SWEEP = "seed=4..11 --no-reports"
 # Our arguments. In the release, these recipes had other names.
 COMMANDS = {
-    "grok": "run grok-short",
+    "grok": "run grok",
     "regression": "run regression-mean",
     "regression-study": f"sweep {SHAPES['regression study']} {SWEEP}",
     "grokking-study": f"sweep {SHAPES['grokking study']} {SWEEP}",
