@@ -338,7 +338,7 @@ def follows(page):
 def test_the_readme(follow, page):
     follow(page)
     assert len(list(Path("runs").glob("*/report.html"))) == 5
-    assert len(Path("labelled.csv").read_bytes().splitlines()) == 49
+    assert len(Path("labelled.csv").read_bytes().splitlines()) == 73
 
 
 @follows("docs/tutorial.md")
@@ -383,7 +383,7 @@ def test_bayes(follow, page):
 def test_predicting(follow, page):
     shutil.copy("examples/reviews.csv", "reviews.csv")
     assert follow(page)["result"].summary["answered"] == 1
-    assert len(Path("labelled.csv").read_bytes().splitlines()) == 49
+    assert len(Path("labelled.csv").read_bytes().splitlines()) == 73
 
 
 @follows("docs/sweeps.md")

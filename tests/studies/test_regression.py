@@ -96,7 +96,9 @@ def test_a_study_trains_its_runs_and_writes_its_page(ask, out, monkeypatch, name
 @pytest.mark.parametrize("name", NAMES)
 def test_the_papers_scale_is_planned_and_its_models_take_steps(paper_plan, name):
     configs = paper_plan(name)
-    assert {(c.train.optimizer, c.task.layout) for c in configs} == {("adamw", "tokens")}
+    assert {(c.train.optimizer, c.task.layout) for c in configs} == {
+        (optimizer, "tokens") for optimizer in ("adamw", "ivon")[: 1 + name.endswith("uncertainty")]
+    }
     assert max(config.task.tasks for config in configs) >= 2**18
     for config in {(c.model, c.task.dim, c.task.prior, c.adamw): c for c in configs}.values():
         few = replace(config.train, batch_size=2, warmup=0, precision="float32")

@@ -68,7 +68,9 @@ def test_a_widened_sweep_keeps_the_settings_of_its_runs(ask):
 def test_a_study_keeps_its_runs_and_their_folders(ask, monkeypatch):
     cells = []
     monkeypatch.setattr(training, "plan_sweep", lambda found, _: cells.extend(found) or {})
-    ask("reproduce", "grok-noise", "--seeds", 4, "--dry-run")
+    keys = "readings.every=100", "readings.prompts=512"
+    ask("reproduce", "grok-diversity", *keys, "--seeds", 4, "--dry-run")
+    cells = cells[11::12]  # Each posterior's with the most tasks and inputs.
     # A long name ends in a digest of all that differs from the recipe.
     assert [cell.path.name[-8:] for cell in cells] == ["6e614a2e", "6b55ef62"]
     assert [cell.job.config.ivon.beta1 for cell in cells] == [0.9, 0.9]

@@ -53,7 +53,9 @@ STUDIES = {
     "regression-prior": Study("regression.prior", "Does it learn a Laplace prior too?"),
     "regression-uncertainty": Study("regression.uncertainty", "Does EU mark the threshold?"),
     "bayes-through-training": Study(
-        "bayes.through_training", "When in training does a model become Bayesian?"
+        "bayes.through_training",
+        "When in training does a model become Bayesian?",
+        ("seeds", "device"),
     ),
     "bayes-language-models": Study(
         "bayes.language_models",

@@ -75,7 +75,7 @@ def effects_claim(
     for effect in effects:
         values = np.asarray(effect.values, float)
         known = bool(np.isfinite(values).all())
-        usable = values if known else []
+        usable = values if known else values[:0]
         low, high = quantiles(usable) if medians else student(usable, error_rate())
         margins += effect.margins(low, high)
         if known:
@@ -115,6 +115,15 @@ def count_claim(name: str, paper: str, event: str, seen: Sequence[bool], detail:
     if (verdict := verdict_at(len(seen))) == "inconclusive":
         evidence += f" {_seeds_needed(verdict_at)}"
     return Claim(name, paper, rule, verdict, evidence)
+
+
+def unanimous_claim(name: str, paper: str, event: str, seen: Sequence[bool], detail: str) -> Claim:
+    """A claim about the seeds that were run, and no others."""
+    verdict: Verdict = "inconclusive"
+    if len(seen) > 1 and len(set(seen)) == 1:
+        verdict = "holds" if seen[0] else "does not hold"
+    rule = f"It holds if {event} on every seed, and does not hold if on none."
+    return Claim(name, paper, rule, verdict, f"On {sum(seen)} of {len(seen)} seeds. {detail}")
 
 
 def confidence() -> str:

@@ -20,7 +20,7 @@ from iclscope.runs.formats import Row
 from iclscope.runs.weights import kept_steps
 from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.curves import BANDS, curve
-from iclscope.studies.effects import Effect, count_claim, effects_claim
+from iclscope.studies.effects import Effect, effects_claim, unanimous_claim
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.training import plan, reopened, train_all
 
@@ -110,7 +110,7 @@ def _at_the_end(family: str, pool: str, runs: Sequence[Sequence[Row]]) -> Claim:
         since = f", from step {statistics.median_low(steps):,} in the median" if steps else ""
         size = statistics.median(rows[-1]["sizes"][name] for rows in runs)
         details.append(f"{name} ends at {size:.0%}, and holds on {len(steps)}{since}.")
-    return count_claim(
+    return unanimous_claim(
         f"{family}, {pool}",
         f"Trained on {pool} of the {family} family, the model becomes Bayesian.",
         "every claim that applies holds at the last step",
