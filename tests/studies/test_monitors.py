@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from iclscope.studies.monitors import data, fitting, kinds, measuring, scoring, study
+from iclscope.studies.monitors.data import TEXTS, sentences
 from iclscope.studies.monitors.fitting import GENERALISING, LEARNING, MEMORISING, UNTRAINED
 from iclscope.studies.monitors.measuring import Run, measured
 from iclscope.studies.monitors.rivals import RIVALS, features_of
@@ -92,3 +93,9 @@ def test_the_study_runs_and_then_scores_without_training(ask, monkeypatch, tmp_p
 )
 def test_it_refuses_what_it_cannot_honour(refusal, flags, words):
     assert words in refusal("reproduce", "monitors", *flags)
+
+
+def test_a_header_is_no_class_of_the_texts(tmp_path):
+    (path := tmp_path / TEXTS["sst2"]).parent.mkdir()
+    path.write_text("label text\n" + "0 dull\n1 fine\n" * 1500)
+    assert sentences(tmp_path, "sst2")[1].bincount().tolist() == [1500, 1500]

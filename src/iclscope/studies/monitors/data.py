@@ -48,6 +48,8 @@ def sentences(folder: Path, name: str) -> tuple[list[str], Int[Tensor, " rows"]]
             "label, a space and a text. Put that file there."
         )
     labels = [label.partition(":")[0].lower() for label, _ in lines]
+    if labels.count(labels[0]) == 1:  # A title or a header.
+        lines, labels = lines[1:], labels[1:]
     names = sorted(set(labels))
     return [text.strip() for _, text in lines], torch.tensor([names.index(n) for n in labels])
 
