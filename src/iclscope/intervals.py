@@ -20,13 +20,18 @@ def wilson(share: ArrayLike, count: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
 
 def student(values: ArrayLike, error: float = 0.05) -> tuple[float, float]:
     """Student's interval for the mean of independent values. One value bounds nothing."""
-    from scipy.stats import t
-
     x = np.asarray(values, float)
     if len(x) < 2:
         return -np.inf, np.inf
-    half = t.ppf(1 - error / 2, len(x) - 1) * x.std(ddof=1) / np.sqrt(len(x))
-    return float(x.mean() - half), float(x.mean() + half)
+    return student_at(x, len(x), error)
+
+
+def student_at(values: np.ndarray, count: int, error: float) -> tuple[float, float]:
+    """The interval that `count` values would give, with the mean and the spread of these."""
+    from scipy.stats import t
+
+    half = t.ppf(1 - error / 2, count - 1) * values.std(ddof=1) / np.sqrt(count)
+    return float(values.mean() - half), float(values.mean() + half)
 
 
 def quantiles(values: ArrayLike) -> tuple[float, float]:

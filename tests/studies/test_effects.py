@@ -6,7 +6,13 @@ from scipy import stats
 
 from iclscope.intervals import quantiles
 from iclscope.studies.base import Outcome, Request
-from iclscope.studies.effects import Effect, count_claim, effects_claim, rank_correlations
+from iclscope.studies.effects import (
+    Effect,
+    count_claim,
+    effects_claim,
+    rank_correlations,
+    unanimous_claim,
+)
 from iclscope.studies.reproduce import _settle
 from iclscope.studies.seeds import chosen_seeds, looking
 
@@ -43,6 +49,14 @@ def test_a_ratio_is_judged_and_shown_as_a_ratio():
     assert claim.verdict == "holds"
     assert claim.evidence.startswith("It: 2.00× (1.76× to 2.26×")
     assert "above 1× and below 4×" in claim.rule
+
+
+@pytest.mark.parametrize(
+    ("seen", "expected"),
+    [([1, 1], "holds"), ([0, 0], "does not hold"), ([1, 0], "inconclusive"), ([1], "inconclusive")],
+)
+def test_an_event_must_come_on_every_seed(seen, expected):
+    assert unanimous_claim("", "", "", seen, "").verdict == expected
 
 
 @pytest.mark.parametrize("looks", [1, 2])

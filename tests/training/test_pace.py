@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from iclscope.api.checks import _StopsHalfway
 from iclscope.runs.checkpoints import load_checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.tasks.modular.config import ModularConfig
@@ -35,18 +36,6 @@ def test_the_lessons_wait_for_the_model(lessons, mastery, waited):
     assert batch.tokens.shape[:2] == (4, config.examples)
 
 
-class StopsAt:
-    def __init__(self, step):
-        self.step = step
-
-    def started(self, *_):
-        pass
-
-    def advanced(self, step, _):
-        if step == self.step:
-            raise InterruptedError
-
-
 @pytest.mark.usefixtures("short_probes")
 def test_a_run_that_has_waited_resumes_at_the_same_lesson(tiny_config, tmp_path):
     keys = "task.curriculum=40 task.mastery=0.99 train.steps=50 readings.every=25"
@@ -56,7 +45,7 @@ def test_a_run_that_has_waited_resumes_at_the_same_lesson(tiny_config, tmp_path)
     )
     train(config, whole)
     with pytest.raises(InterruptedError):
-        train(config, broken, StopsAt(25))
+        train(config, broken, _StopsHalfway())
     train(config, broken)
     first, second = (load_checkpoint(folder.checkpoints).state for folder in (whole, broken))
     assert first["waited"] == second["waited"] == 40

@@ -61,8 +61,14 @@ def reproduce(
     from iclscope.hardware import keep_freed_memory
     from iclscope.studies.reproduce import reproduce as run_study
 
-    flags = {"seeds": seeds, "data": data, "model": model, "limit": limit, "device": device}
-    flags["looks"] = looks
+    flags = {
+        "seeds": seeds,
+        "data": data,
+        "model": model,
+        "limit": limit,
+        "device": device,
+        "looks": looks,
+    }
     options = {name: value for name, value in flags.items() if value is not None}
     keep_freed_memory()
     placement = Placement(on.lower(), workers, threads, gpus, address, slurm or ())

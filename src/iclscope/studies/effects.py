@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from iclscope.evaluation.metrics import rank_correlation
-from iclscope.intervals import Verdict, judge, quantiles, student
+from iclscope.intervals import Verdict, judge, quantiles, student, student_at
 from iclscope.studies.base import Claim
 from iclscope.studies.seeds import error_rate
 
@@ -145,8 +145,7 @@ def _what_it_takes(effects: Sequence[Effect], medians: bool) -> str:
         return "The seeds disagree, which more of them would not change. It takes a larger model."
 
     def verdict_at(seeds: int) -> Verdict:
-        reach = stats.t.ppf(1 - error_rate() / 2, seeds - 1) / math.sqrt(seeds)
-        ends = (x.mean() + reach * x.std(ddof=1) * np.array([-1, 1]) for x in samples)
+        ends = (student_at(values, seeds, error_rate()) for values in samples)
         return judge(*(m for e, own in zip(effects, ends, strict=True) for m in e.margins(*own)))
 
     return _seeds_needed(verdict_at)

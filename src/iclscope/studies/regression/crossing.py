@@ -57,9 +57,8 @@ class Threshold:
         return self.place + (seeds - 1) * (others.mean() - others)
 
     def interval(self) -> tuple[float, float]:
-        """An end that lies past the task counts is infinite."""
-        places = self.by_seed()
-        low, high = student(places if np.isfinite(places).all() else [], error_rate())
+        """An end that lies past the task counts, or is NaN, is infinite."""
+        low, high = student(self.by_seed(), error_rate())
         first, last = np.log2([self.tasks[0], self.tasks[-1]])
         return low if low >= first else -math.inf, high if high <= last else math.inf
 
