@@ -21,13 +21,16 @@ def test_muon_follows_pytorch_up_to_its_bfloat16_rounding():
         assert (a - b).norm() < 0.03 * (b - origin).norm()
 
 
-def test_orthogonalise_applies_its_polynomial_to_the_singular_values():
-    x = torch.randn(3, 5, 9, dtype=torch.float64)
+@pytest.mark.parametrize("columns", [9, 20])
+@pytest.mark.parametrize("rank", [1, 5])
+def test_orthogonalise_applies_its_polynomial_to_the_singular_values(columns, rank):
+    x = torch.randn(3, 5, rank).double() @ torch.randn(3, rank, columns).double()
     u, s, vh = torch.linalg.svd(x, full_matrices=False)
     s = s / s.norm(dim=-1, keepdim=True)
     for _ in range(5):
         s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
     assert_close(orthogonalise(x), u @ s.diag_embed() @ vh)
+    assert_close(orthogonalise(x.float()).double(), orthogonalise(x), atol=2e-4, rtol=0)
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():

@@ -1,6 +1,8 @@
 """The program and its exit codes. A command imports on use, so `--help` is quick."""
 
+import atexit
 import errno
+import gc
 import io
 import sys
 import warnings
@@ -60,6 +62,10 @@ app.add_typer(theory.app, name="theory")
 
 def main() -> None:
     """Exit with 2 for a user's mistake, 1 for the machine's, and 130 when interrupted."""
+    # Importing PyTorch makes many lasting objects, and searching them for garbage, on the way
+    # in and at exit, takes seconds.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no Δ.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

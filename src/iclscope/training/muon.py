@@ -12,6 +12,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+Square = Float[Tensor, "n rows rows"]
+
+_STEPS = 5
+_A, _B, _C = 3.4445, -4.7750, 2.0315  # A step takes x to Px, with P = A + B·xxᵀ + C·(xxᵀ)².
+
 
 class Muon(torch.optim.Optimizer):
     def __init__(
@@ -54,8 +59,25 @@ class Muon(torch.optim.Optimizer):
 def orthogonalise(x: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n rows columns"]:
     """Five quintic Newton-Schulz steps toward UVᵀ, for x = USVᵀ with rows ≤ columns."""
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-7)
-    for _ in range(5):
+    if x.shape[2] > 2 * x.shape[1] and x.dtype != torch.bfloat16:
+        return torch.bmm(_factor_from(torch.bmm(x, x.mT)), x)
+    for _ in range(_STEPS):
         gram = torch.bmm(x, x.mT)
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return x
+
+
+def _quintic(gram: Square) -> Square:
+    factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+    factor.diagonal(0, 1, 2).add_(_A)
+    return factor
+
+
+def _factor_from(gram: Square) -> Square:
+    """The product of every step's P. A step takes xxᵀ to P·xxᵀ·P, so a wide x need not be formed.
+    This squares the condition number, which bfloat16 cannot bear."""
+    total = factor = _quintic(gram)
+    for _ in range(_STEPS - 1):
+        factor = _quintic(gram := torch.bmm(torch.bmm(factor, gram), factor))
+        total = torch.bmm(factor, total)
+    return total
