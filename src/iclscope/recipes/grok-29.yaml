@@ -9,7 +9,7 @@ task:
   layout: packed
   context: seen
   curriculum: 2000
-  mastery: 0.6  # With 0.8 it can wait where too few prompts make the model choose its example.
+  mastery: 0.75
 model:
   layers: 2
   width: 96
@@ -20,16 +20,16 @@ model:
   positions: none
 train:
   optimizer: muon
-  steps: 6000
+  steps: 3600
   batch_size: 8
   warmup: 100
   final_rate: 0.1
 muon:
   lr: 0.017
-  weight_decay: 0.05
+  weight_decay: 0.25  # With less, it can keep a table of the seen inputs' lines.
 adamw:
   lr: 0.01
-  weight_decay: 0.03
+  weight_decay: 0.3
 laplace:
   prompts: 48
 readings:

@@ -24,13 +24,13 @@ def test_two_inputs_share_a_line_when_one_is_a_multiple_of_the_other(p):
     assert torch.equal(lines[:, None] == lines, (x[:, None] * y - y[:, None] * x) % p == 0)
 
 
-@pytest.mark.parametrize("step", [1, 150, 190, 500, 900, 1000])
-def test_a_lesson_holds_only_seen_tasks_and_distinct_seen_inputs(step):
+@pytest.mark.parametrize("step", [1, 31, 190, 500, 900, 1000])
+def test_a_lesson_holds_only_seen_tasks_and_inputs_and_repeats_them_only_at_first(step):
     task = ModularTask(CONFIG, 0)
     pairs, answers = lesson(task, step)
     assert 0.8 * 4 * 128 < pairs.numel() <= 4 * 128
     assert torch.isin(pairs, task.inputs.seen).all()
-    assert all(len(set(row)) == len(row) for row in pairs.tolist())
+    assert all(len(set(row)) == len(row) for row in pairs.tolist()) == (step > 30)
     a, b = task.tasks.seen // 29, task.tasks.seen % 29
     outputs = (pairs[..., None] // 29 * a + pairs[..., None] % 29 * b) % 29
     assert (outputs == answers[..., None]).all(1).any(-1).all()
@@ -40,9 +40,9 @@ def test_lessons_widen_from_one_line_to_the_tasks_own_prompts():
     task = ModularTask(CONFIG, 0)
     counts = {
         step: Counter(len(set(row)) for row in lines_of(lesson(task, step)[0], 29).tolist())
-        for step in (120, 300, 1000)
+        for step in (30, 300, 1000)
     }
-    assert set(counts[120]) == {1}
+    assert set(counts[30]) == {1}
     assert 3 <= counts[300].most_common(1)[0][0] <= 6
     assert min(counts[1000]) > 24
     assert stage_at(1, CONFIG) == (pytest.approx(30), 128, False)
@@ -50,7 +50,7 @@ def test_lessons_widen_from_one_line_to_the_tasks_own_prompts():
 
 def test_the_first_lessons_open_on_a_coordinate_of_one():
     task = ModularTask(CONFIG, 0)
-    early, later = (lesson(task, step)[0][:, 0] for step in (70, 71))
+    early, later = (lesson(task, step)[0][:, 0] for step in (30, 81))
     shares = [((first // 29 == 1) | (first % 29 == 1)).float().mean() for first in (early, later)]
     assert shares[0] > 0.65 > 0.2 > shares[1]
 

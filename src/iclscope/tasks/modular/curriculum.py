@@ -1,9 +1,13 @@
 """Easier prompts for the start of training, whose inputs lie on few lines through the origin.
 
-On one line, any example gives the query's answer by ratio. At first that example has a coordinate
-of 1, which leaves a product of two numbers to learn, and not of three. Each added line then makes
-the model choose its example. Prompts stay short, since long ones can be half answered by copying,
-and a model that learns to copy stays there.
+On one line, any example gives the query's answer by ratio. Each added line makes the model choose
+its example. Prompts stay short, since long ones can be half answered by copying, and a model that
+learns to copy stays there.
+
+A model can wait for thousands of steps where it must learn several things at once, so two aids take
+those apart. At first a line's first example has a coordinate of 1: its answer needs no division,
+and its other coordinate names its line. And on one line an input is sometimes repeated. Without
+that, a model can settle for the answer up to its sign.
 """
 
 import math
@@ -17,8 +21,8 @@ from torch import Tensor
 from iclscope.tasks.modular.config import ModularConfig
 
 # The share of the curriculum gone by, the lines, and the examples in a prompt. Tuned at p = 29.
-_STAGES = ((0, 1, 3), (0.07, 1, 3), (0.12, 1, 4), (0.15, 2, 6), (0.22, 4, 10), (0.75, 12, 28))
-_ANCHORED = 0.07
+_STAGES = ((0.03, 1, 3), (0.0301, 2, 6), (0.15, 2, 6), (0.22, 4, 10), (0.75, 12, 28))
+_ANCHORED, _REPEATS = 0.08, 0.1
 
 
 class Stage(NamedTuple):
@@ -53,7 +57,7 @@ def draw_inputs(
     prompts: int,
     generator: torch.Generator,
 ) -> Int[Tensor, "prompts examples"]:
-    """Distinct inputs of `pool` for each prompt. One that uses up its lines goes on to others."""
+    """Inputs of `pool` for each prompt. One that uses up its lines goes on to others."""
 
     def uniform(columns: int) -> Tensor:
         return torch.rand(prompts, columns, generator=generator, device=pool.device)
@@ -64,4 +68,7 @@ def draw_inputs(
     if stage.anchored:
         coordinate = torch.where(uniform(1) < 0.5, pool // p, pool % p)
         keys += (coordinate == 1) & (waits == 0)
-    return pool[keys.topk(stage.examples).indices]
+    inputs = pool[keys.topk(stage.examples).indices]
+    if stage.lines == 1:
+        return torch.where(uniform(stage.examples) < _REPEATS, inputs[:, :1], inputs)
+    return inputs
