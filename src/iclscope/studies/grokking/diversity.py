@@ -15,11 +15,12 @@ from iclscope.report.style import BLUE, ORANGE, WIDTH
 from iclscope.runs.folder import Results
 from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim, rank_correlations
-from iclscope.studies.grokking.design import POSTERIORS, SEEDS, grid, notes
+from iclscope.studies.grokking.design import POSTERIORS, grid, notes
 
 TASKS = {"laptop": (6, 12, 24, 36), "paper": (32, 64, 128, 256, 512)}
 FRACTIONS = {"laptop": (0.4, 0.6, 0.8), "paper": (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)}
 # The grid has many runs, so they are at p = 7, where each takes about twenty seconds.
+_SEEDS = {"laptop": range(4, 8), "paper": range(4)}  # The settings were tuned on seeds 0 to 3.
 _SIZE = {
     "laptop": (
         *("task.p=7", "task.tasks=36", "task.examples=28", "model.width=48", "model.heads=6"),
@@ -56,7 +57,7 @@ def run(request: Request) -> Outcome:
         (t, a): (f"task.tasks={t}", f"task.input_fraction={a}")
         for t, a in product(tasks, fractions)
     }
-    runs = grid(request, cells, _SIZE[request.scale], SEEDS[request.scale][:4])
+    runs = grid(request, cells, _SIZE[request.scale], _SEEDS[request.scale])
     grids = {n: _Grid(tasks, fractions, {c: runs[n, c] for c in cells}) for n in POSTERIORS}
     claims = [claim for name, own in grids.items() for claim in _claims(name, own)]
     counts = {name: (own.final("accuracy") >= _HIGH).sum((1, 2)) for name, own in grids.items()}
