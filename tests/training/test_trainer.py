@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from iclscope import hardware
+from iclscope.errors import UserError
 from iclscope.training.config import build_task
 from iclscope.training.costs import Costs
 from iclscope.training.recipes import load_config
@@ -85,3 +86,25 @@ def test_rollouts_are_shorter_only_where_a_backbone_would_draw_many_tokens(recip
     gru = Path(__file__).parents[2] / "examples" / "gru.py"
     configs = [load_config(recipe, ["device=cpu", *model]) for model in ([], [f"model={gru}:GRU"])]
     assert tuple(Trainer.restore(config, None)._contexts(2)[1] for config in configs) == horizons
+
+
+def test_weight_decay_rises_through_its_warm_up_and_spares_vectors(tiny_config):
+    keys = "train.decay_warmup=8 train.warmup=0 train.final_rate=1 train.optimizer=muon"
+    config = tiny_config(*keys.split(), "muon.weight_decay=2", "adamw.weight_decay=3")
+    (member,) = Trainer.restore(config).members
+    model, member.pace.waited = member.model, 4
+    weights = model.blocks[0].up.weight, model.head.weight, model.norm.weight
+    for step, share in [(6, 0.25), (12, 1), (20, 1)]:
+        before = [weight.detach().clone() for weight in weights]
+        for weight in weights:
+            weight.grad = torch.zeros_like(weight)
+        member.update(step)
+        rates = 2 * config.muon.lr, 3 * config.adamw.lr, 0
+        assert_close(
+            list(weights), [w * (1 - share * r) for w, r in zip(before, rates, strict=True)]
+        )
+
+
+def test_ivons_prior_has_no_warm_up(tiny_config):
+    with pytest.raises(UserError, match="its prior"):
+        tiny_config("posterior=ivon", "train.decay_warmup=5")

@@ -20,13 +20,14 @@ model:
   positions: none
 train:
   optimizer: muon
-  steps: 3600
+  steps: 4000
   batch_size: 8
   warmup: 100
+  decay_warmup: 2000  # Strong decay stalls the lessons, and afterwards helps on unseen inputs.
   final_rate: 0.1
 muon:
   lr: 0.017
-  weight_decay: 0.25  # With less, it can keep a table of the seen inputs' lines.
+  weight_decay: 0.25
 adamw:
   lr: 0.01
   weight_decay: 0.3

@@ -94,6 +94,11 @@ class Member:
         for optimizer in self.optimizers.values():
             for group in optimizer.param_groups:
                 group["lr"] = factor * optimizer.defaults["lr"]
+            if warmup := self._config.train.decay_warmup:  # Only the first group is decayed.
+                share = min(1, (step - self.pace.waited) / warmup)
+                optimizer.param_groups[0]["weight_decay"] = (
+                    share * optimizer.defaults["weight_decay"]
+                )
             optimizer.step()
         for weight in self._names:  # `zero_grad` takes a twentieth of a small model's step.
             weight.grad = None

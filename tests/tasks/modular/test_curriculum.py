@@ -50,9 +50,16 @@ def test_lessons_widen_from_one_line_to_the_tasks_own_prompts():
 
 def test_the_first_lessons_open_on_a_coordinate_of_one():
     task = ModularTask(CONFIG, 0)
-    early, later = (lesson(task, step)[0][:, 0] for step in (30, 81))
+    early, later = (lesson(task, step)[0][:, 0] for step in (300, 301))
     shares = [((first // 29 == 1) | (first % 29 == 1)).float().mean() for first in (early, later)]
     assert shares[0] > 0.65 > 0.2 > shares[1]
+
+
+def test_lessons_favour_the_axes():
+    task = ModularTask(CONFIG, 0)
+    lines = torch.cat([lines_of(lesson(task, step)[0][:, 0], 29) for step in range(1, 11)])
+    expected = 1 - 0.85**2 * 28 / 30
+    assert (lines % 29 == 0).float().mean() == pytest.approx(expected, abs=0.04)
 
 
 @pytest.mark.parametrize("layout", ["packed", "tokens"])

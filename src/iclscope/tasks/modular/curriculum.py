@@ -4,10 +4,10 @@ On one line, any example gives the query's answer by ratio. Each added line make
 its example. Prompts stay short, since long ones can be half answered by copying, and a model that
 learns to copy stays there.
 
-A model can wait for thousands of steps where it must learn several things at once, so two aids take
-those apart. At first a line's first example has a coordinate of 1: its answer needs no division,
-and its other coordinate names its line. And on one line an input is sometimes repeated. Without
-that, a model can settle for the answer up to its sign.
+Three aids keep a model from stalling. At first a line's first example has a coordinate of 1, so its
+answer needs no division, and its other coordinate names its line. On one line an input is sometimes
+repeated, or the model may settle for the answer up to its sign. And the axes come often, or it may
+scale by x alone, and keep too little of y to tell all the lines apart.
 """
 
 import math
@@ -22,7 +22,8 @@ from iclscope.tasks.modular.config import ModularConfig
 
 # The share of the curriculum gone by, the lines, and the examples in a prompt. Tuned at p = 29.
 _STAGES = ((0.03, 1, 3), (0.0301, 2, 6), (0.15, 2, 6), (0.22, 4, 10), (0.75, 12, 28))
-_ANCHORED, _REPEATS = 0.08, 0.1
+_ANCHORED = 0.3  # A share of the curriculum.
+_REPEATED, _AXIS_FIRST = 0.1, 0.15  # Chances, for an example and for each axis.
 
 
 class Stage(NamedTuple):
@@ -62,7 +63,9 @@ def draw_inputs(
     def uniform(columns: int) -> Tensor:
         return torch.rand(prompts, columns, generator=generator, device=pool.device)
 
-    turns = uniform(p + 1).argsort(1)[:, lines]
+    draws, axes = uniform(p + 1), torch.arange(p + 1, device=pool.device) % p == 0
+    early = axes & (uniform(p + 1) < _AXIS_FIRST)
+    turns = (draws - early.float()).argsort(1).argsort(1)[:, lines]
     waits = (turns + 1 - (stage.lines + uniform(1)).floor()).clamp(min=0)
     keys = uniform(len(pool)) - waits
     if stage.anchored:
@@ -70,5 +73,5 @@ def draw_inputs(
         keys += (coordinate == 1) & (waits == 0)
     inputs = pool[keys.topk(stage.examples).indices]
     if stage.lines == 1:
-        return torch.where(uniform(stage.examples) < _REPEATS, inputs[:, :1], inputs)
+        return torch.where(uniform(stage.examples) < _REPEATED, inputs[:, :1], inputs)
     return inputs
