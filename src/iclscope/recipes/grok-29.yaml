@@ -20,7 +20,7 @@ model:
   positions: none
 train:
   optimizer: muon
-  steps: 4000
+  steps: 8000
   batch_size: 8
   warmup: 100
   decay_warmup: 2000  # Strong decay stalls the lessons, and afterwards helps on unseen inputs.
