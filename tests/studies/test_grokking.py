@@ -83,7 +83,7 @@ def test_the_papers_scale_plans_the_papers_grid(paper_plan):
 
 def test_a_dry_run_of_a_study_writes_nothing(cli, tiny):
     printed = cli("reproduce", "grok-noise", *tiny, "--dry-run").out
-    assert "16 of 16 runs to train" in printed
+    assert "24 of 24 runs to train" in printed
     assert printed.split()[:4] == ["posterior", "seed", "status", "time"]
     assert not Path("studies").exists()
 

@@ -6,7 +6,6 @@ import torch
 from torch.testing import assert_close
 
 from iclscope import hardware
-from iclscope.errors import UserError
 from iclscope.training.config import build_task
 from iclscope.training.costs import Costs
 from iclscope.training.recipes import load_config
@@ -78,7 +77,7 @@ def test_a_curriculum_gives_way_to_the_tasks_own_prompts(tiny_config):
     for step in (1, 21):
         trainer.step(step)
     size = trainer.config.train.batch_size
-    assert shapes == [(16 * size // 3, 3), (size, 16)]
+    assert shapes == [(16 * size // 6, 6), (size, 16)]
 
 
 @pytest.mark.parametrize(("recipe", "horizons"), [("ginc", (16, 4)), ("urn", (16, 16))])
@@ -106,5 +105,7 @@ def test_weight_decay_rises_through_its_warm_up_and_spares_vectors(tiny_config):
 
 
 def test_ivons_prior_has_no_warm_up(tiny_config):
-    with pytest.raises(UserError, match="its prior"):
-        tiny_config("posterior=ivon", "train.decay_warmup=5")
+    config = tiny_config("posterior=ivon", "train.decay_warmup=5")
+    (member,) = Trainer.restore(config).members
+    member.step(1)
+    assert member.optimizers["ivon"].param_groups[0]["weight_decay"] == config.ivon.weight_decay

@@ -46,16 +46,12 @@ class TrainConfig:
     start_step: int | None = bounded(None, at_least=0)
     """Which of its steps. By default, the last."""
     decay_warmup: int = bounded(0, at_least=0)
-    """Steps over which weight decay rises from 0, not counting those that a curriculum waits."""
+    """Steps over which AdamW's and Muon's weight decay rise from 0, less a curriculum's waits."""
 
     def __post_init__(self) -> None:
         if self.start_step is not None and self.start_from is None:
             raise UserError(
                 "train.start_step is a step of another run. Name it in train.start_from."
-            )
-        if self.decay_warmup and self.optimizer == "ivon":
-            raise UserError(
-                "IVON's weight decay is its prior, which cannot change. Set train.decay_warmup=0."
             )
 
     @property

@@ -91,14 +91,13 @@ class Member:
         if self._config.train.clip is not None:
             nn.utils.clip_grad_norm_(list(self._names), self._config.train.clip)
         factor = rate_factor(self._config.train, step)
-        for optimizer in self.optimizers.values():
+        warmup = self._config.train.decay_warmup
+        for kind, optimizer in self.optimizers.items():
             for group in optimizer.param_groups:
                 group["lr"] = factor * optimizer.defaults["lr"]
-            if warmup := self._config.train.decay_warmup:  # Only the first group is decayed.
-                share = min(1, (step - self.pace.waited) / warmup)
-                optimizer.param_groups[0]["weight_decay"] = (
-                    share * optimizer.defaults["weight_decay"]
-                )
+            if warmup and kind != "ivon":  # IVON's decay is its prior.
+                decayed, share = optimizer.param_groups[0], (step - self.pace.waited) / warmup
+                decayed["weight_decay"] = min(1, share) * optimizer.defaults["weight_decay"]
             optimizer.step()
         for weight in self._names:  # `zero_grad` takes a twentieth of a small model's step.
             weight.grad = None

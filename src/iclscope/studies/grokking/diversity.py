@@ -19,8 +19,8 @@ from iclscope.studies.grokking.design import POSTERIORS, grid, notes
 
 TASKS = {"laptop": (6, 12, 24, 36), "paper": (32, 64, 128, 256, 512)}
 FRACTIONS = {"laptop": (0.4, 0.6, 0.8), "paper": (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)}
-# The grid has many runs, so they are at p = 7, where each takes about twenty seconds.
 _SEEDS = {"laptop": range(4, 8), "paper": range(4)}  # The settings were tuned on seeds 0 to 3.
+# The grid has many runs, so they are at p = 7, where each takes about twenty seconds.
 _SIZE = {
     "laptop": (
         *("task.p=7", "task.tasks=36", "task.examples=28", "model.width=48", "model.heads=6"),
