@@ -60,6 +60,15 @@ def build_optimizers(
     return optimizers
 
 
+def schedule(optimizer: Optimizer, config: TrainConfig, step: int, waited: int) -> None:
+    """Set the step's rate and weight decay. The decay rises only as a curriculum advances."""
+    for group in optimizer.param_groups:
+        group["lr"] = rate_factor(config, step) * optimizer.defaults["lr"]
+    if config.decay_warmup and not isinstance(optimizer, IVON):  # Whose decay is its prior.
+        matrices, share = optimizer.param_groups[0], min(1, (step - waited) / config.decay_warmup)
+        matrices["weight_decay"] = share * optimizer.defaults["weight_decay"]
+
+
 def rate_factor(config: TrainConfig, step: int) -> float:
     """The share of the peak rate at step 1, 2, …: a linear warm-up, then a decay."""
     if step <= config.warmup:

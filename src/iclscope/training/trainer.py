@@ -33,7 +33,7 @@ from iclscope.tasks.base import Task
 from iclscope.training.compiling import CompiledModel, install_kernels
 from iclscope.training.config import RunConfig, build_task
 from iclscope.training.distributed import SINGLE, ProcessGroup
-from iclscope.training.optimizers import build_optimizers, rate_factor
+from iclscope.training.optimizers import build_optimizers, schedule
 from iclscope.training.pace import Pace
 from iclscope.user_code import source_of
 
@@ -90,14 +90,8 @@ class Member:
     def update(self, step: int) -> None:
         if self._config.train.clip is not None:
             nn.utils.clip_grad_norm_(list(self._names), self._config.train.clip)
-        factor = rate_factor(self._config.train, step)
-        warmup = self._config.train.decay_warmup
-        for kind, optimizer in self.optimizers.items():
-            for group in optimizer.param_groups:
-                group["lr"] = factor * optimizer.defaults["lr"]
-            if warmup and kind != "ivon":  # IVON's decay is its prior.
-                decayed, share = optimizer.param_groups[0], (step - self.pace.waited) / warmup
-                decayed["weight_decay"] = min(1, share) * optimizer.defaults["weight_decay"]
+        for optimizer in self.optimizers.values():
+            schedule(optimizer, self._config.train, step, self.pace.waited)
             optimizer.step()
         for weight in self._names:  # `zero_grad` takes a twentieth of a small model's step.
             weight.grad = None

@@ -45,7 +45,7 @@ def test_lessons_widen_from_one_line_to_the_tasks_own_prompts():
     assert set(counts[30]) == {1}
     assert 3 <= counts[300].most_common(1)[0][0] <= 6
     assert min(counts[1000]) > 24
-    assert stage_at(1, CONFIG) == (pytest.approx(30), 128, False)
+    assert stage_at(1, CONFIG) == (pytest.approx(30), 128, False, False)
 
 
 def test_the_first_lessons_open_on_a_coordinate_of_one():

@@ -21,8 +21,8 @@ from torch import Tensor
 from iclscope.tasks.modular.config import ModularConfig
 
 # The share of the curriculum gone by, the lines, and the examples in a prompt. Tuned at p = 29.
-_STAGES = ((0.03, 1, 3), (0.0301, 2, 6), (0.15, 2, 6), (0.22, 4, 10), (0.75, 12, 28))
-_ANCHORED = 0.3  # A share of the curriculum.
+_STAGES = ((0.15, 2, 6), (0.22, 4, 10), (0.75, 12, 28))
+_ONE_LINE, _ANCHORED = 0.03, 0.3  # Shares of the curriculum.
 _REPEATED, _AXIS_FIRST = 0.1, 0.15  # Chances, for an example and for each axis.
 
 
@@ -30,11 +30,14 @@ class Stage(NamedTuple):
     lines: float  # On average over the prompts.
     examples: int
     anchored: bool  # Whether a prompt opens on an input with a coordinate of 1, if one is seen.
+    repeats: bool = False  # Whether that first input may come again.
 
 
 def stage_at(progress: float, config: ModularConfig) -> Stage:
     """Lines and examples move geometrically between the stages, and end at the task's own."""
     last = config.p + 1, min(config.examples, config.seen_inputs)
+    if progress <= _ONE_LINE:
+        return Stage(1, min(3, last[1]), anchored=True, repeats=True)
     shares, *columns = np.array([*_STAGES, (1, *last)]).T
     lines, examples = (
         min(most, math.exp(np.interp(progress, shares, np.log(column))))
@@ -72,6 +75,6 @@ def draw_inputs(
         coordinate = torch.where(uniform(1) < 0.5, pool // p, pool % p)
         keys += (coordinate == 1) & (waits == 0)
     inputs = pool[keys.topk(stage.examples).indices]
-    if stage.lines == 1:
+    if stage.repeats:
         return torch.where(uniform(stage.examples) < _REPEATED, inputs[:, :1], inputs)
     return inputs
