@@ -12,7 +12,7 @@ from iclscope.intervals import judge, student
 from iclscope.studies import training
 from iclscope.studies.base import Request
 from iclscope.studies.catalogue import STUDIES
-from iclscope.studies.ginc import depth, order
+from iclscope.studies.ginc import answers, depth, order
 from iclscope.tasks.hmm.prompting import FewShot
 from iclscope.training.trainer import Trainer
 
@@ -95,6 +95,13 @@ def test_a_model_that_copies_its_first_example_is_right_in_a_third_of_the_orders
     prompts = FewShot(torch.zeros(2).long(), examples, examples[:, 0], torch.eye(4)[[2, 2]])
     found = order.accuracy_by_order(lambda text: torch.eye(4)[text[:, 0]], prompts, 0)
     assert found == [0, 0, 1, 1, 0, 0]
+
+
+def test_the_gain_from_examples_is_over_the_same_test_inputs_alone():
+    examples, tests = torch.tensor([2, 2, 2, 1]), torch.tensor([2, 3, 3, 3])
+    optimal = torch.eye(4)[[2] * 4]
+    prompts = FewShot(torch.zeros(4).long(), examples[:, None, None], tests[:, None], optimal)
+    assert answers.gain_from_examples(lambda text: torch.eye(4)[text[:, 0]], prompts, 0) == 0.5
 
 
 @pytest.mark.parametrize(

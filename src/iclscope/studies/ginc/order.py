@@ -1,12 +1,10 @@
 """The same four examples in each of their 24 orders, before the same test inputs."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -15,6 +13,7 @@ from iclscope.report.style import BLUE, RED, WIDTH, key
 from iclscope.seeds import stream
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
+from iclscope.studies.ginc.answers import Answerer, accuracy, answerer
 from iclscope.studies.ginc.design import finished
 from iclscope.studies.training import departures, reopened
 from iclscope.tasks.hmm.config import prompt_length
@@ -22,10 +21,8 @@ from iclscope.tasks.hmm.prompting import FewShot, draw_prompts
 from iclscope.tasks.hmm.task import HMMTask
 from iclscope.training.trainer import Trainer
 
-Answerer = Callable[[Int[Tensor, "batch length"]], Float[Tensor, "batch classes"]]
-
-_SETS, _EXAMPLES, _LENGTH = 10, 4, 10
-_QUERIES = 4  # A set has `readings.prompts` over this many test inputs.
+_SETS, _DRAWN, _EXAMPLES, _LENGTH = 30, 10, 4, 10  # The paper has ten sets, too few for a median.
+_QUERIES = 2  # A set has `readings.prompts` over this many test inputs.
 _LEAST = 0.10  # The low end of the paper's range.
 
 
@@ -34,8 +31,7 @@ def accuracy_by_order(answer: Answerer, prompts: FewShot, delimiter: int) -> lis
     accuracies = []
     for order in itertools.permutations(range(prompts.examples.shape[1])):
         examples = prompts.examples[:1, order].expand_as(prompts.examples)
-        answers = answer(replace(prompts, examples=examples).text(delimiter)).argmax(-1)
-        accuracies.append((answers == prompts.labels).double().mean().item())
+        accuracies.append(accuracy(answer, replace(prompts, examples=examples), delimiter))
     return accuracies
 
 
@@ -47,8 +43,8 @@ def run(request: Request) -> Outcome:
     for panel, folder, run in zip(panels, folders, runs, strict=True):
         request.say(f"Reordering the examples for {run.name}.")
         model, exact = _measure(reopened(request, folder))
-        for values, shift, colour in ((model, -0.17, BLUE), (exact, 0.17, RED)):
-            sets = np.arange(1, _SETS + 1) + shift
+        for values, shift, colour in ((model[:_DRAWN], -0.17, BLUE), (exact, 0.17, RED)):
+            sets = np.arange(1, len(values) + 1) + shift
             panel.vlines(sets, values.min(1), values.max(1), color=colour, linewidth=0.8)
             panel.plot(sets, values, "_", color=colour, markersize=3.5)
         panel.set(title=f"Seed {run.config['seed']}", xlabel="Set of examples", xticks=[1, 5, 10])
@@ -72,27 +68,22 @@ def run(request: Request) -> Outcome:
         [Effect.gain("The median spread", [row["median_spread"] for row in rows], above=_LEAST)],
         method="A set's spread is its best order's accuracy less its worst's.",
         lead=f"The largest spread is {100 * largest:.1f} points, and the exact predictor's "
-        f"{100 * unmoved:.1f}.",
+        f"{100 * unmoved:.1f} on the sets drawn.",
     )
     caption = (
         f"Each mark is the accuracy of one order of {_EXAMPLES} examples of {_LENGTH} tokens. A "
-        "set has one concept and one start property, and all its orders meet the same test inputs."
+        "set has one concept and one start property, and all its orders meet the same test inputs. "
+        f"These are the first {_DRAWN} of {_SETS} sets."
     )
     return Outcome([claim], figure, caption, rows, departures(runs))
 
 
-@torch.no_grad()
 def _measure(trainer: Trainer) -> tuple[np.ndarray, np.ndarray]:
-    """Sets × orders, for the model and for the exact predictor."""
-    trainer.model.eval()
+    """Sets × orders, for the model, and on the drawn sets for the exact predictor."""
     task, config = trainer.task, trainer.config
     assert isinstance(task, HMMTask)
     if (needed := prompt_length(_EXAMPLES, _LENGTH)) > task.config.window:
         raise UserError(f"This study's prompts have {needed} tokens. Raise task.window to that.")
-
-    def model(text: Tensor) -> Tensor:
-        parts = text[..., None].to(trainer.hardware.device).split(8 * config.train.pass_size)
-        return torch.cat([trainer.model(part, query_only=True)[:, 0] for part in parts]).cpu()
 
     def exact(text: Tensor) -> Tensor:
         return task.filter(text).predict().log_probs
@@ -106,5 +97,6 @@ def _measure(trainer: Trainer) -> tuple[np.ndarray, np.ndarray]:
                 task.mixture, size, _EXAMPLES, _LENGTH, generator, concept, start.expand(size)
             )
         )
-    ours, theirs = ([accuracy_by_order(f, s, task.delimiter) for s in sets] for f in (model, exact))
+    ours = [accuracy_by_order(answerer(trainer), own, task.delimiter) for own in sets]
+    theirs = [accuracy_by_order(exact, own, task.delimiter) for own in sets[:_DRAWN]]
     return np.array(ours), np.array(theirs)

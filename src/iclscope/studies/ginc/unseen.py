@@ -6,11 +6,14 @@ from iclscope.report.grid import examples_axis
 from iclscope.report.style import BLUE, DASHED, GREEN, RED, WIDTH
 from iclscope.runs.folder import Results
 from iclscope.runs.formats import Row
+from iclscope.seeds import stream
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
+from iclscope.studies.ginc.answers import answerer, gain_from_examples
 from iclscope.studies.ginc.design import FLAT, finished
 from iclscope.studies.training import departures, reopened
+from iclscope.tasks.hmm.task import HMMTask
 from iclscope.training.trainer import Trainer
 
 _TITLES = {
@@ -22,6 +25,8 @@ _CLAIMS = {
     "patternless": ("random properties", "Prompts of uniformly random properties are not learned."),
     "ood_val": ("unseen concepts", "Prompts from new concepts of the same family are not learned."),
 }
+_MORE = 16  # Times a reading's prompts, whose own noise is larger than FLAT.
+_METHOD = f"Each seed's gain is measured on {_MORE} times as many prompts as are plotted."
 _EXACT = {"memorising": ("seen concepts", RED), "generalising": ("256 other concepts", GREEN)}
 
 
@@ -29,7 +34,11 @@ def run(request: Request) -> Outcome:
     (folders,) = finished(request).values()
     runs = [folder.read() for folder in folders]
     request.say("Probing the other splits.")
-    probed = [_by_split(reopened(request, f), run) for f, run in zip(folders, runs, strict=True)]
+    probed, gains = [], []
+    for folder, run in zip(folders, runs, strict=True):
+        trainer = reopened(request, folder)
+        probed.append(_by_split(trainer, run))
+        gains.append(_gains(trainer, run.probes["context"]["rows"][-1]["value"]))
     length = runs[0].config["task"]["example_length"]
     figure, rows, claims = Figure(figsize=(WIDTH, 3.2)), [], []
     panels = figure.subplots(1, len(_TITLES), sharey=True)
@@ -47,9 +56,9 @@ def run(request: Request) -> Outcome:
             for i, x in enumerate(n)
         ]
         if split in _CLAIMS:
-            gains = [accuracy[-1] - accuracy[0] for accuracy in accuracies]
             measure = f"From no example to {n[-1]}, at k = {length}"
-            claims.append(effects_claim(*_CLAIMS[split], [Effect.gain(measure, gains, below=FLAT)]))
+            effect = Effect.gain(measure, [own[split] for own in gains], below=FLAT)
+            claims.append(effects_claim(*_CLAIMS[split], [effect], _METHOD))
         examples_axis(panel, n)
         panel.set(title=title, ylim=(-0.03, 1.04))
     panels[0].set_ylabel("Accuracy")
@@ -68,3 +77,13 @@ def _by_split(trainer: Trainer, run: Results) -> dict[str, list[Row]]:
         others = (split for split in _TITLES if split != stored["split"])
         probes = [stored, *(trainer.probe("context", split=split) for split in others)]
     return {probe["split"]: probe["rows"] for probe in probes}
+
+
+def _gains(trainer: Trainer, examples: int) -> dict[str, float]:
+    task, config, gains = trainer.task, trainer.config, {}
+    assert isinstance(task, HMMTask)
+    size, length = _MORE * config.readings.prompts, task.config.example_length
+    for split in _CLAIMS:
+        prompts = task.prompts(split, size, examples, length, stream(config.seed, "gain", split))
+        gains[split] = gain_from_examples(answerer(trainer), prompts, task.delimiter)
+    return gains
