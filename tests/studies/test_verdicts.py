@@ -163,7 +163,7 @@ WORLDS = {
         lambda config, sign: 6.5 if sign > 0 else 4.5 if config.train.steps > 1000 else 7.5
     ),
     "regression-dimension": threshold(lambda config, sign: 3 + sign * config.task.dim / 8),
-    "regression-decay": threshold(lambda config, sign: 3 - sign * config.muon.weight_decay),
+    "regression-decay": threshold(lambda config, sign: 4.5 - 3 * sign * config.muon.weight_decay),
     "regression-capacity": threshold(lambda config, sign: 3 + sign * config.model.width / 32),
 }
 # Claims that the opposite world leaves as they were, or with nothing to measure.

@@ -11,7 +11,7 @@ from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import effects_claim
 from iclscope.studies.regression.crossing import Threshold
-from iclscope.studies.regression.design import SMALLER, measure
+from iclscope.studies.regression.design import DESIGNS, SMALLER, Design, measure
 from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
 from iclscope.training.recipes import parse_overrides
 
@@ -19,8 +19,8 @@ from iclscope.training.recipes import parse_overrides
 Variants = Mapping[str, Mapping[str, Sequence[str]]]
 
 _CAPTION = (
-    "Left: the distance from ridge on new tasks, at the base budget (dotted) and with a larger "
-    f"batch. Right: the second over the first, which is 1 at M*. {BANDS} {MARKS}"
+    "Left: the distance from ridge on new tasks, at the base budget (dotted) and with more "
+    f"data. Right: the second over the first, which is 1 at M*. {BANDS} {MARKS}"
 )
 
 
@@ -34,7 +34,7 @@ DIMENSION: Variants = {"laptop": _dimensions((2, 4, 8), 1), "paper": _dimensions
 DECAY: Variants = {
     scale: {f"weight decay {value}": (f"{key}={value}",) for value in (most, 0)}
     for scale, key, most in (
-        ("laptop", "muon.weight_decay", 1),
+        ("laptop", "muon.weight_decay", 0.3),
         ("paper", "adamw.weight_decay", 0.1),
     )
 }
@@ -42,6 +42,8 @@ CAPACITY: Variants = {
     "laptop": {f"width {width}": (f"model.width={width}",) for width in (16, 32)},
     "paper": {f"4 layers of {w}": ("model.layers=4", f"model.width={w}") for w in (64, 128)},
 }
+# The paper's task. The runs with no decay are those of the threshold study.
+_UP_TO_THRESHOLD = DESIGNS | {"laptop": replace(DESIGNS["laptop"], near=(8, 16, 32, 64))}
 
 
 def dimension(request: Request) -> Outcome:
@@ -51,7 +53,8 @@ def dimension(request: Request) -> Outcome:
 
 
 def decay(request: Request) -> Outcome:
-    return _compare(request, DECAY, "weight decay", "Weight decay lowers the threshold.")
+    paper = "Weight decay lowers the threshold."
+    return _compare(request, DECAY, "weight decay", paper, _UP_TO_THRESHOLD, "steps")
 
 
 def capacity(request: Request) -> Outcome:
@@ -60,18 +63,26 @@ def capacity(request: Request) -> Outcome:
     )
 
 
-def _compare(request: Request, by_scale: Variants, name: str, paper: str) -> Outcome:
-    design, variants = SMALLER[request.scale], by_scale[request.scale]
+def _compare(
+    request: Request,
+    by_scale: Variants,
+    name: str,
+    paper: str,
+    designs: Mapping[str, Design] = SMALLER,
+    way: str = "batch",
+) -> Outcome:
+    """`way` names the budget that has more data than the base."""
+    design, variants = designs[request.scale], by_scale[request.scale]
     cells = {
         (label, budget): ((*design.budgets[budget], *settings), design.near)
         for label, settings in variants.items()
-        for budget in ("base", "batch")
+        for budget in ("base", way)
     }
-    series, tasks = measure(request, cells, SMALLER), design.near
+    series, tasks = measure(request, cells, designs), design.near
     figure, rows, found = Figure(figsize=(WIDTH, 3.2)), [], {}
     distance, factor = panels = figure.subplots(1, 2)
     for label, colour in zip(variants, PALETTE, strict=False):
-        less, more = series[label, "base"], series[label, "batch"]
+        less, more = series[label, "base"], series[label, way]
         threshold = found[label] = Threshold.between(less, more)
         before, after = (own.final("distance_generalising") for own in (less, more))
         curve(distance, tasks, before, colour, band=False, linestyle=":", linewidth=1.1)
@@ -91,7 +102,8 @@ def _compare(request: Request, by_scale: Variants, name: str, paper: str) -> Out
     first, *_, last = variants
     each = " ".join(f"With {label}, {threshold}." for label, threshold in found.items())
     ratio = found[last].over(found[first], f"M* with {last} over M* with {first}", above=1)
-    claim = effects_claim(name, paper, [ratio], method="M* is found by batch size.", lead=each)
+    method = f"M* is found between {less.budget} and {more.budget}."
+    claim = effects_claim(name, paper, [ratio], method=method, lead=each)
     return Outcome(
         [claim], figure, _CAPTION, rows, less.departures(*parse_overrides(variants[last]))
     )
