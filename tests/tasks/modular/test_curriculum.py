@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,6 +47,13 @@ def test_lessons_widen_from_one_line_to_the_tasks_own_prompts():
     assert 3 <= counts[300].most_common(1)[0][0] <= 6
     assert min(counts[1000]) > 24
     assert stage_at(1, CONFIG) == (pytest.approx(30), 128, False, False)
+
+
+def test_two_lines_are_often_each_others_mirror_image():
+    task = ModularTask(CONFIG, 0)
+    rows = [row for step in range(40, 60) for row in lines_of(lesson(task, step)[0], 29).tolist()]
+    pairs = [own for own in map(set, rows) if len(own) == 2 and not own & {0, 29}]
+    assert np.mean([sum(pair) == 29 for pair in pairs]) == pytest.approx(0.4 + 0.6 / 27, abs=0.04)
 
 
 def test_the_first_lessons_open_on_a_coordinate_of_one():

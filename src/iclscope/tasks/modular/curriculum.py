@@ -4,10 +4,11 @@ On one line, any example gives the query's answer by ratio. Each added line make
 its example. Prompts stay short, since long ones can be half answered by copying, and a model that
 learns to copy stays there.
 
-Three aids keep a model from stalling. At first a line's first example has a coordinate of 1, so its
+Four aids keep a model from stalling. At first a line's first example has a coordinate of 1, so its
 answer needs no division, and its other coordinate names its line. On one line an input is sometimes
-repeated, or the model may settle for the answer up to its sign. And the axes come often, or it may
-scale by x alone, and keep too little of y to tell all the lines apart.
+repeated, or the model may settle for the answer up to its sign. The axes come often, or it may
+scale by x alone, and keep too little of y to tell all the lines apart. And a line often comes with
+its mirror image, or the model may tell the two apart only by a table of its seen inputs.
 """
 
 import math
@@ -15,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from iclscope.tasks.modular.config import ModularConfig
@@ -23,7 +24,7 @@ from iclscope.tasks.modular.config import ModularConfig
 # The share of the curriculum gone by, the lines, and the examples in a prompt. Tuned at p = 29.
 _STAGES = ((0.15, 2, 6), (0.22, 4, 10), (0.75, 12, 28))
 _ONE_LINE, _ANCHORED = 0.03, 0.3  # Shares of the curriculum.
-_REPEATED, _AXIS_FIRST = 0.1, 0.15  # Chances, for an example and for each axis.
+_REPEATED, _AXIS_FIRST, _MIRRORED = 0.1, 0.15, 0.4  # Chances: for an example, an axis, a prompt.
 
 
 class Stage(NamedTuple):
@@ -67,8 +68,10 @@ def draw_inputs(
         return torch.rand(prompts, columns, generator=generator, device=pool.device)
 
     draws, axes = uniform(p + 1), torch.arange(p + 1, device=pool.device) % p == 0
-    early = axes & (uniform(p + 1) < _AXIS_FIRST)
-    turns = (draws - early.float()).argsort(1).argsort(1)[:, lines]
+    draws -= (axes & (uniform(p + 1) < _AXIS_FIRST)).float()
+    if stage.lines > 1:
+        draws = torch.where(uniform(1) < _MIRRORED, _mirror_second(draws, p), draws)
+    turns = draws.argsort(dim=1, stable=True).argsort(1)[:, lines]
     waits = (turns + 1 - (stage.lines + uniform(1)).floor()).clamp(min=0)
     keys = uniform(len(pool)) - waits
     if stage.anchored:
@@ -78,3 +81,9 @@ def draw_inputs(
     if stage.repeats:
         return torch.where(uniform(stage.examples) < _REPEATED, inputs[:, :1], inputs)
     return inputs
+
+
+def _mirror_second(draws: Float[Tensor, "prompts lines"], p: int) -> Float[Tensor, "prompts lines"]:
+    """Lines come in the order of their draws. Put the first one's mirror image beside it."""
+    least, slope = draws.min(1, keepdim=True)
+    return draws.scatter(1, torch.where(slope % p == 0, slope, p - slope), least)
