@@ -49,11 +49,15 @@ def test_lessons_widen_from_one_line_to_the_tasks_own_prompts():
     assert stage_at(1, CONFIG) == (pytest.approx(30), 128, False, False)
 
 
-def test_two_lines_are_often_each_others_mirror_image():
+def test_lines_come_with_their_mirror_images_once_there_are_more_than_two():
     task = ModularTask(CONFIG, 0)
-    rows = [row for step in range(40, 60) for row in lines_of(lesson(task, step)[0], 29).tolist()]
-    pairs = [own for own in map(set, rows) if len(own) == 2 and not own & {0, 29}]
-    assert np.mean([sum(pair) == 29 for pair in pairs]) == pytest.approx(0.4 + 0.6 / 27, abs=0.04)
+
+    def mirrored(steps):
+        rows = [set(row) for step in steps for row in lines_of(lesson(task, step)[0], 29).tolist()]
+        return np.mean([any(29 - line in row for line in row - {0, 29}) for row in rows])
+
+    assert mirrored(range(100, 110)) < 0.06
+    assert 0.45 < mirrored(range(220, 230)) < 0.65
 
 
 def test_the_first_lessons_open_on_a_coordinate_of_one():

@@ -7,8 +7,9 @@ learns to copy stays there.
 Four aids keep a model from stalling. At first a line's first example has a coordinate of 1, so its
 answer needs no division, and its other coordinate names its line. On one line an input is sometimes
 repeated, or the model may settle for the answer up to its sign. The axes come often, or it may
-scale by x alone, and keep too little of y to tell all the lines apart. And a line often comes with
-its mirror image, or the model may tell the two apart only by a table of its seen inputs.
+scale by x alone, and keep too little of y to tell all the lines apart. And lines often come with
+their mirror images, or the model may tell those apart only by a table of its seen inputs. That
+waits for a third line: if it comes sooner, some models never learn to choose their example.
 """
 
 import math
@@ -16,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from iclscope.tasks.modular.config import ModularConfig
@@ -24,7 +25,7 @@ from iclscope.tasks.modular.config import ModularConfig
 # The share of the curriculum gone by, the lines, and the examples in a prompt. Tuned at p = 29.
 _STAGES = ((0.15, 2, 6), (0.22, 4, 10), (0.75, 12, 28))
 _ONE_LINE, _ANCHORED = 0.03, 0.3  # Shares of the curriculum.
-_REPEATED, _AXIS_FIRST, _MIRRORED = 0.1, 0.15, 0.4  # Chances: for an example, an axis, a prompt.
+_REPEATED, _AXIS_FIRST, _MIRRORED = 0.1, 0.15, 0.5  # Chances: for an example, an axis, a prompt.
 
 
 class Stage(NamedTuple):
@@ -67,10 +68,12 @@ def draw_inputs(
     def uniform(columns: int) -> Tensor:
         return torch.rand(prompts, columns, generator=generator, device=pool.device)
 
-    draws, axes = uniform(p + 1), torch.arange(p + 1, device=pool.device) % p == 0
+    slopes = torch.arange(p + 1, device=pool.device)
+    draws, axes = uniform(p + 1), slopes % p == 0
     draws -= (axes & (uniform(p + 1) < _AXIS_FIRST)).float()
-    if stage.lines > 1:
-        draws = torch.where(uniform(1) < _MIRRORED, _mirror_second(draws, p), draws)
+    if stage.lines > 2:
+        paired = draws[:, torch.where(axes, slopes, slopes.minimum(p - slopes))]
+        draws = torch.where(uniform(1) < _MIRRORED, paired, draws)
     turns = draws.argsort(dim=1, stable=True).argsort(1)[:, lines]
     waits = (turns + 1 - (stage.lines + uniform(1)).floor()).clamp(min=0)
     keys = uniform(len(pool)) - waits
@@ -81,9 +84,3 @@ def draw_inputs(
     if stage.repeats:
         return torch.where(uniform(stage.examples) < _REPEATED, inputs[:, :1], inputs)
     return inputs
-
-
-def _mirror_second(draws: Float[Tensor, "prompts lines"], p: int) -> Float[Tensor, "prompts lines"]:
-    """Lines come in the order of their draws. Put the first one's mirror image beside it."""
-    least, slope = draws.min(1, keepdim=True)
-    return draws.scatter(1, torch.where(slope % p == 0, slope, p - slope), least)
