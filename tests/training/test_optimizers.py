@@ -5,6 +5,7 @@ from torch.testing import assert_close
 from iclscope.training.config import TrainConfig
 from iclscope.training.muon import Muon, orthogonalise
 from iclscope.training.optimizers import rate_factor
+from iclscope.training.trainer import Trainer
 
 
 def test_muon_follows_pytorch_up_to_its_bfloat16_rounding():
@@ -31,6 +32,18 @@ def test_orthogonalise_applies_its_polynomial_to_the_singular_values(columns, ra
         s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
     assert_close(orthogonalise(x), u @ s.diag_embed() @ vh)
     assert_close(orthogonalise(x.float()).double(), orthogonalise(x), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("embeddings", [False, True])
+def test_muon_takes_the_embeddings_and_the_read_out_only_if_asked(tiny_config, embeddings):
+    config = tiny_config("train.optimizer=muon", f"muon.embeddings={embeddings}")
+    trainer = Trainer.restore(config)
+    trainer.step(1)
+    state = trainer.members[0].state_dict()
+    muon, adamw = (set(state[kind]["state"]) for kind in ("muon", "adamw"))
+    assert {"embedding.answers", "head.weight"} <= (muon if embeddings else adamw)
+    assert "norm.weight" in adamw
+    assert not muon & adamw
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():

@@ -28,9 +28,9 @@ train:
 muon:
   lr: 0.017
   weight_decay: 0.25
+  embeddings: true  # Under AdamW, one frequency can crowd the others out of them.
 adamw:
   lr: 0.01
-  weight_decay: 0.3
 laplace:
   prompts: 48
 readings:

@@ -78,6 +78,8 @@ class MuonConfig:
     lr: float = bounded(0.015, above=0)
     momentum: float = bounded(0.95, at_least=0, below=1)
     weight_decay: float = bounded(0.1, at_least=0)
+    embeddings: bool = False
+    """Muon takes the embeddings and the read-out too, and leaves AdamW no matrix."""
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ AGAINST_DIVERGENCE = {
 def build_optimizers(
     config: RunConfig, model: SequenceModel, dtype: torch.dtype, seed: int
 ) -> dict[str, Optimizer]:
-    """Muon takes only the blocks' matrices, and leaves the rest to AdamW. Vectors are not decayed,
-    except by IVON, where the decay is the prior."""
+    """Muon takes the blocks' matrices, or all matrices, and leaves the rest to AdamW. Vectors are
+    not decayed, except by IVON, where the decay is the prior."""
     if config.train.optimizer == "ivon":
         ivon: Any = getattr(config, "ivon")  # noqa: B009
         return {
@@ -42,7 +42,10 @@ def build_optimizers(
     optimizers: dict[str, Optimizer] = {}
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if config.train.optimizer == "muon":
-        inner, muon = {w for w in model.blocks.parameters() if w.ndim == 2}, config.muon
+        muon = config.muon
+        inner = {
+            w for w in (model if muon.embeddings else model.blocks).parameters() if w.ndim == 2
+        }
         if hidden := [weight for weight in weights if weight in inner]:
             optimizers["muon"] = Muon(hidden, muon.lr, muon.weight_decay, muon.momentum, dtype)
         weights = [weight for weight in weights if weight not in inner]
