@@ -12,8 +12,8 @@ from iclscope.studies.training import departures, plan, train_all
 Cell = TypeVar("Cell")
 
 RECIPES = {"laptop": "grok-short", "paper": "grok-paper"}
-# The settings were tuned, for accuracy alone, on seeds up to 12. The sign test needs six seeds.
-SEEDS = {"laptop": range(13, 25), "paper": range(8)}
+# The settings were tuned, for accuracy alone, on seeds up to 24. The sign test needs six seeds.
+SEEDS = {"laptop": range(25, 37), "paper": range(8)}
 POSTERIORS = {
     "IVON": ("posterior=ivon",),
     "Laplace": ("posterior=laplace", "train.optimizer=adamw"),
@@ -21,13 +21,15 @@ POSTERIORS = {
 COLOURS = {"IVON": BLUE, "Laplace": RED}
 METRICS = {"accuracy": "Accuracy", "epistemic": "EU (nats)", "aleatoric": "AU (nats)"}
 # The paper's 32 examples, at p = 11. With half this batch, both methods often stall below 0.85.
-# They also stall if the rate is high at the start, hence the long warm-up.
+# They also stall if the rate is high at the start, hence the long warm-up. From the usual small
+# weights, a quarter of IVON's seeds learn the answer only up to its sign.
 _SIZE = {
     "laptop": (
         *("task.examples=32", "model.positions=none", "train.steps=3600", "train.batch_size=80"),
         *("train.warmup=1400", "train.final_rate=0.1", "ivon.lr=0.1", "ivon.beta1=0.8"),
         *("adamw.lr=0.006", "adamw.weight_decay=0.03", "adamw.beta1=0.8", "adamw.beta2=0.999"),
-        *("laplace.prompts=64", "readings.every=150", "readings.prompts=512"),
+        *("model.init_std=0.15", "laplace.prompts=64"),
+        *("readings.every=150", "readings.prompts=512"),
     ),
     "paper": (),
 }
