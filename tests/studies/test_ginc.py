@@ -24,14 +24,15 @@ def out(tmp_path_factory):
     return tmp_path_factory.mktemp("studies")
 
 
-@pytest.mark.parametrize("name", ["ginc-accuracy", "ginc-unseen", "ginc-order"])
+@pytest.mark.parametrize("name", ["ginc-accuracy", "ginc-unseen", "ginc-order", "ginc-vocabulary"])
 @pytest.mark.usefixtures("unshaped", "unprinted")
 def test_a_study_trains_its_runs_and_reuses_them(cli, tiny_ginc, out, monkeypatch, name):
     # Reports are tested with `run`.
     monkeypatch.setattr("iclscope.report.page.write_report", lambda _, f: f.report.touch())
     monkeypatch.setattr(order, "_SETS", 2)
     monkeypatch.setattr("iclscope.tasks.hmm.task.EXAMPLES", (0, 4))
-    keys = [*tiny_ginc, "--workers=0"]
+    keys = [key for key in tiny_ginc if "vocabulary" not in key or "vocabulary" not in name]
+    keys.append("--workers=0")
     result = cli("reproduce", name, *keys, "--seeds", "0,1", "--out", out, "--json")
     record = json.loads(result.out)
     assert all("2 seeds" in claim["evidence"] for claim in record["claims"])

@@ -13,14 +13,18 @@ Variants = Mapping[str, Sequence[str]]
 
 RECIPES = {"laptop": "ginc", "paper": "ginc-paper"}
 SEEDS = {"laptop": (4, 5, 6, 7), "paper": (0, 1, 2, 3, 4)}  # The recipe was tuned on seed 0.
+# For effects of a few points, which four seeds leave open. These were fixed before they were run.
+MORE_SEEDS = SEEDS | {"laptop": tuple(range(8, 16))}
 FLAT = 0.02  # A gain in accuracy under this is no learning.
 TRANSFORMER = "model.kind=transformer"
 BASE: Variants = {"transformer": (TRANSFORMER,)}
 _SIZE = {"laptop": ("readings.prompts=320",), "paper": ()}  # The seeds make up for fewer prompts.
 
 
-def finished(request: Request, variants: Variants = BASE) -> dict[str, list[RunFolder]]:
-    seeds = chosen_seeds(request, SEEDS[request.scale])
+def finished(
+    request: Request, variants: Variants = BASE, default: Mapping[str, Sequence[int]] = SEEDS
+) -> dict[str, list[RunFolder]]:
+    seeds = chosen_seeds(request, default[request.scale])
     sized = {name: (*_SIZE[request.scale], *settings) for name, settings in variants.items()}
     planned = plan(request, RECIPES[request.scale], sized, seeds)
     if any(config.task.mixture for entries in planned.values() for config, _ in entries):

@@ -14,7 +14,7 @@ from iclscope.seeds import stream
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.answers import Answerer, accuracy, answerer
-from iclscope.studies.ginc.design import finished
+from iclscope.studies.ginc.design import MORE_SEEDS, finished
 from iclscope.studies.training import departures, reopened
 from iclscope.tasks.hmm.config import prompt_length
 from iclscope.tasks.hmm.prompting import FewShot, draw_prompts
@@ -36,7 +36,7 @@ def accuracy_by_order(answer: Answerer, prompts: FewShot, delimiter: int) -> lis
 
 
 def run(request: Request) -> Outcome:
-    (folders,) = finished(request).values()
+    (folders,) = finished(request, default=MORE_SEEDS).values()
     runs = [folder.read() for folder in folders]
     figure, rows = Figure(figsize=(WIDTH, 3.0)), []
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]

@@ -2,19 +2,27 @@
 
 import numpy as np
 
+from iclscope.runs.folder import RunFolder
+from iclscope.seeds import stream
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.ginc.design import Variants, results
+from iclscope.studies.ginc.answers import accuracy, answerer
+from iclscope.studies.ginc.design import MORE_SEEDS, Variants, finished, grid_of
 from iclscope.studies.ginc.panels import CAPTION, grid_panels, last_cell
-from iclscope.studies.training import departures
+from iclscope.studies.training import departures, reopened
+from iclscope.tasks.hmm.task import HMMTask
 
 _SIZES = {f"{size} tokens": (f"task.vocabulary={size}",) for size in (50, 100, 150)}
 VARIANTS: dict[str, Variants] = {"laptop": _SIZES, "paper": _SIZES}
+_MORE = 8  # Times a reading's prompts, whose own noise is as large as the effect.
 
 
 def run(request: Request) -> Outcome:
-    variants = results(request, VARIANTS[request.scale])
-    cells, accuracies = zip(*map(last_cell, variants.values()), strict=True)
+    folders = finished(request, VARIANTS[request.scale], MORE_SEEDS)
+    variants = {name: [folder.read() for folder in own] for name, own in folders.items()}
+    cell, _ = last_cell(variants["50 tokens"])
+    request.say(f"Measuring each model at {cell}.")
+    accuracies = [[_accuracy(request, folder) for folder in own] for own in folders.values()]
     means = ", ".join(
         f"{np.mean(a):.1%} with {n}" for n, a in zip(variants, accuracies, strict=True)
     )
@@ -23,11 +31,22 @@ def run(request: Request) -> Outcome:
         "A larger vocabulary gives higher accuracy.",
         [
             Effect.gain(
-                f"At {cells[0]}, {means}. From the smallest to the largest",
+                f"At {cell}, {means}. From the smallest to the largest",
                 np.subtract(accuracies[-1], accuracies[0]),
                 above=0,
             )
         ],
+        method=f"Each accuracy is measured on {_MORE} times as many prompts as are plotted.",
     )
     figure, rows = grid_panels(variants)
     return Outcome([claim], figure, CAPTION, rows, departures(variants["50 tokens"]))
+
+
+def _accuracy(request: Request, folder: RunFolder) -> float:
+    """In the grid's last cell."""
+    trainer, cell = reopened(request, folder), grid_of(folder.read())[-1]
+    task, config = trainer.task, trainer.config
+    assert isinstance(task, HMMTask)
+    size, generator = _MORE * config.readings.prompts, stream(config.seed, "vocabulary")
+    prompts = task.prompts("id_val", size, cell["value"], cell["length"], generator)
+    return accuracy(answerer(trainer), prompts, task.delimiter)

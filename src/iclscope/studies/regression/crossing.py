@@ -1,7 +1,7 @@
 """The threshold M*: where more data stops pulling a model away from ridge, and pulls it closer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from iclscope.intervals import student
 from iclscope.studies.base import Request
 from iclscope.studies.effects import Effect
-from iclscope.studies.regression.design import DESIGNS, Series, by_budget
+from iclscope.studies.regression.design import DESIGNS, Design, Series, by_budget
 from iclscope.studies.seeds import error_rate
 
 
@@ -98,9 +98,11 @@ class Threshold:
         return np.array([crossing(self.tasks, rest.mean(0)) for rest in rests])
 
 
-def longer_runs(request: Request, most: float = math.inf) -> tuple[Series, Threshold]:
+def longer_runs(
+    request: Request, most: float = math.inf, designs: Mapping[str, Design] = DESIGNS
+) -> tuple[Series, Threshold]:
     """The runs with more steps, on up to `most` tasks, and the threshold that they give."""
-    design = DESIGNS[request.scale]
+    design = designs[request.scale]
     tasks = [count for count in design.tasks if count <= max(most, *design.near)]
-    base, long = by_budget(request, base=design.near, steps=tasks)
+    base, long = by_budget(request, designs, base=design.near, steps=tasks)
     return long, Threshold.between(base, long)

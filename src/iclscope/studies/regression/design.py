@@ -1,7 +1,7 @@
 """Which runs the regression studies compare, at each scale."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -58,6 +58,9 @@ DESIGNS = {
         near=[2**power for power in range(9, 19)],
     ),
 }
+# For the pull and the dip below the threshold. They change Δ by under a tenth, which eight seeds
+# leave open. These twelve were fixed before they were run.
+MORE_SEEDS = DESIGNS | {"laptop": replace(DESIGNS["laptop"], seeds=range(16, 28))}
 # For the studies that need several thresholds or a sampler. On a laptop the task shrinks too, to
 # D = K = 4 at the paper's signal-to-noise ratio. Tuned on seeds 0 to 2.
 SMALLER = DESIGNS | {
@@ -124,7 +127,10 @@ def measure(
     }
 
 
-def by_budget(request: Request, **tasks: Sequence[int]) -> list[Series]:
+def by_budget(
+    request: Request, designs: Mapping[str, Design] = DESIGNS, **tasks: Sequence[int]
+) -> list[Series]:
     """The runs that most of the studies share: each named budget, at its task counts."""
-    budgets = DESIGNS[request.scale].budgets
-    return list(measure(request, {n: (budgets[n], own) for n, own in tasks.items()}).values())
+    budgets = designs[request.scale].budgets
+    variants = {name: (budgets[name], own) for name, own in tasks.items()}
+    return list(measure(request, variants, designs).values())

@@ -17,7 +17,7 @@ _GAP = ("generalising", "distance_memorising")
 
 def run(request: Request) -> Outcome:
     budget = "steps" if request.scale == "laptop" else "base"
-    (series,) = by_budget(request, **{budget: DESIGNS[request.scale].tasks})
+    (series,) = by_budget(request, DESIGNS, **{budget: DESIGNS[request.scale].tasks})
     tasks, figure, rows = series.tasks, Figure(figsize=(WIDTH, 5)), []
     panels = figure.subplots(2, 2, sharex=True)
     for (loss, distance), split, words in zip(

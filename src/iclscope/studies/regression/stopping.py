@@ -10,6 +10,7 @@ from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.regression.crossing import longer_runs
+from iclscope.studies.regression.design import MORE_SEEDS
 from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
 
 _CAPTION = (
@@ -21,7 +22,7 @@ _EXPONENT, _MARGIN = 0.47, 0.15
 
 
 def run(request: Request) -> Outcome:
-    long, threshold = longer_runs(request)
+    long, threshold = longer_runs(request, designs=MORE_SEEDS)
     tasks = long.tasks
     steps = np.array(long.runs[0][0].series("ood_val", "step")[1:])
     paths = np.array(

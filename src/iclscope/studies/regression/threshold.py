@@ -8,7 +8,7 @@ from iclscope.studies.base import Claim, Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.regression.crossing import Threshold
-from iclscope.studies.regression.design import DESIGNS, by_budget
+from iclscope.studies.regression.design import MORE_SEEDS, by_budget
 from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
 
 _CAPTION = (
@@ -22,8 +22,8 @@ _SIDES = (
 
 
 def run(request: Request) -> Outcome:
-    near = DESIGNS[request.scale].near
-    base, *larger = by_budget(request, base=near, batch=near, steps=near)
+    near = MORE_SEEDS[request.scale].near
+    base, *larger = by_budget(request, MORE_SEEDS, base=near, batch=near, steps=near)
     tasks, figure = base.tasks, Figure(figsize=(WIDTH, 3.2))
     distance, factor, position = panels = figure.subplots(1, 3)
     curve(distance, tasks, base.final("distance_generalising"), GREY, label=base.budget)
