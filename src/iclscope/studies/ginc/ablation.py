@@ -3,7 +3,7 @@
 from iclscope.report.grid import rise_with_examples
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.ginc.design import FLAT, Variants, grid_of, results
+from iclscope.studies.ginc.design import FEWER_SEEDS, FLAT, Variants, grid_of, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels
 from iclscope.studies.training import departures
 
@@ -12,7 +12,7 @@ VARIANTS: dict[str, Variants] = {"laptop": _BOTH, "paper": _BOTH}
 
 
 def run(request: Request) -> Outcome:
-    variants = results(request, VARIANTS[request.scale])
+    variants = results(request, VARIANTS[request.scale], FEWER_SEEDS)
     usual, random = variants.values()
     claim = effects_claim(
         "random transitions",

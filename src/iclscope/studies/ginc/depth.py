@@ -13,7 +13,7 @@ from iclscope.report.style import PALETTE, WIDTH, key
 from iclscope.runs.folder import Results
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.ginc.design import TRANSFORMER, Variants, results
+from iclscope.studies.ginc.design import FEWER_SEEDS, TRANSFORMER, Variants, results
 from iclscope.studies.training import departures
 
 VARIANTS: dict[str, Variants] = {
@@ -34,7 +34,7 @@ def accuracy_at(losses: Sequence[float], accuracies: Sequence[float], level: flo
 
 
 def run(request: Request) -> Outcome:
-    variants = results(request, VARIANTS[request.scale])
+    variants = results(request, VARIANTS[request.scale], FEWER_SEEDS)
     seeds = list(zip(*variants.values(), strict=True))
     figure, rows = Figure(figsize=(WIDTH, 3.0)), []
     panels = figure.subplots(1, len(seeds), sharey=True, squeeze=False)[0]

@@ -12,9 +12,9 @@ from iclscope.studies.training import plan, train_all
 Variants = Mapping[str, Sequence[str]]
 
 RECIPES = {"laptop": "ginc", "paper": "ginc-paper"}
-SEEDS = {"laptop": (4, 5, 6, 7), "paper": (0, 1, 2, 3, 4)}  # The recipe was tuned on seed 0.
-# For effects of a few points, which four seeds leave open. These were fixed before they were run.
-MORE_SEEDS = SEEDS | {"laptop": tuple(range(8, 16))}
+# The recipe was tuned on seed 0. An effect of a few points takes eight seeds, and the rest four.
+SEEDS = {"laptop": range(8, 16), "paper": range(5)}
+FEWER_SEEDS = SEEDS | {"laptop": range(4, 8)}
 FLAT = 0.02  # A gain in accuracy under this is no learning.
 TRANSFORMER = "model.kind=transformer"
 BASE: Variants = {"transformer": (TRANSFORMER,)}
@@ -35,8 +35,11 @@ def finished(
     return train_all(request, planned)
 
 
-def results(request: Request, variants: Variants = BASE) -> dict[str, list[Results]]:
-    return {name: [f.read() for f in own] for name, own in finished(request, variants).items()}
+def results(
+    request: Request, variants: Variants = BASE, default: Mapping[str, Sequence[int]] = SEEDS
+) -> dict[str, list[Results]]:
+    folders = finished(request, variants, default)
+    return {name: [folder.read() for folder in own] for name, own in folders.items()}
 
 
 def grid_of(run: Results) -> list[Row]:

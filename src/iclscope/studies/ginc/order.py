@@ -14,7 +14,7 @@ from iclscope.seeds import stream
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.answers import Answerer, accuracy, answerer
-from iclscope.studies.ginc.design import MORE_SEEDS, finished
+from iclscope.studies.ginc.design import finished
 from iclscope.studies.training import departures, reopened
 from iclscope.tasks.hmm.config import prompt_length
 from iclscope.tasks.hmm.prompting import FewShot, draw_prompts
@@ -36,7 +36,7 @@ def accuracy_by_order(answer: Answerer, prompts: FewShot, delimiter: int) -> lis
 
 
 def run(request: Request) -> Outcome:
-    (folders,) = finished(request, default=MORE_SEEDS).values()
+    (folders,) = finished(request).values()
     runs = [folder.read() for folder in folders]
     figure, rows = Figure(figsize=(WIDTH, 3.0)), []
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
@@ -47,7 +47,7 @@ def run(request: Request) -> Outcome:
             sets = np.arange(1, len(values) + 1) + shift
             panel.vlines(sets, values.min(1), values.max(1), color=colour, linewidth=0.8)
             panel.plot(sets, values, "_", color=colour, markersize=3.5)
-        panel.set(title=f"Seed {run.config['seed']}", xlabel="Set of examples", xticks=[1, 5, 10])
+        panel.set(title=f"Seed {run.config['seed']}", xticks=[1, 5, 10])
         spreads = np.ptp(model, axis=1), np.ptp(exact, axis=1)
         rows.append(
             {
@@ -57,6 +57,7 @@ def run(request: Request) -> Outcome:
                 "exact_largest_spread": float(spreads[1].max()),
             }
         )
+    figure.supxlabel("Set of examples", fontsize="medium")
     panels[0].set(ylabel="Accuracy", ylim=(-0.03, 1.04))
     keys = [key("model", color=BLUE), key("exact predictor", color=RED)]
     figure.legend(handles=keys, loc="outside upper center", ncols=2)

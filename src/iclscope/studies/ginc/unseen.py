@@ -11,7 +11,7 @@ from iclscope.studies.base import Outcome, Request
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.answers import answerer, gain_from_examples
-from iclscope.studies.ginc.design import FLAT, MORE_SEEDS, finished
+from iclscope.studies.ginc.design import FLAT, finished
 from iclscope.studies.training import departures, reopened
 from iclscope.tasks.hmm.task import HMMTask
 from iclscope.training.trainer import Trainer
@@ -31,7 +31,7 @@ _EXACT = {"memorising": ("seen concepts", RED), "generalising": ("256 other conc
 
 
 def run(request: Request) -> Outcome:
-    (folders,) = finished(request, default=MORE_SEEDS).values()
+    (folders,) = finished(request).values()
     runs = [folder.read() for folder in folders]
     request.say("Probing the other splits.")
     probed, gains = [], []

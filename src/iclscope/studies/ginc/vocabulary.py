@@ -7,7 +7,7 @@ from iclscope.seeds import stream
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.answers import accuracy, answerer
-from iclscope.studies.ginc.design import MORE_SEEDS, Variants, finished, grid_of
+from iclscope.studies.ginc.design import Variants, finished, grid_of
 from iclscope.studies.ginc.panels import CAPTION, grid_panels, last_cell
 from iclscope.studies.training import departures, reopened
 from iclscope.tasks.hmm.task import HMMTask
@@ -18,7 +18,7 @@ _MORE = 8  # Times a reading's prompts, whose own noise is as large as the effec
 
 
 def run(request: Request) -> Outcome:
-    folders = finished(request, VARIANTS[request.scale], MORE_SEEDS)
+    folders = finished(request, VARIANTS[request.scale])
     variants = {name: [folder.read() for folder in own] for name, own in folders.items()}
     cell, _ = last_cell(variants["50 tokens"])
     request.say(f"Measuring each model at {cell}.")

@@ -59,7 +59,7 @@ DESIGNS = {
     ),
 }
 # For the pull and the dip below the threshold. They change Δ by under a tenth, which eight seeds
-# leave open. These twelve were fixed before they were run.
+# leave open.
 MORE_SEEDS = DESIGNS | {"laptop": replace(DESIGNS["laptop"], seeds=range(16, 28))}
 # For the studies that need several thresholds or a sampler. On a laptop the task shrinks too, to
 # D = K = 4 at the paper's signal-to-noise ratio. Tuned on seeds 0 to 2.
