@@ -31,8 +31,9 @@ def test_a_study_trains_its_runs_and_reuses_them(cli, tiny_ginc, out, monkeypatc
     monkeypatch.setattr("iclscope.report.page.write_report", lambda _, f: f.report.touch())
     monkeypatch.setattr(order, "_SETS", 2)
     monkeypatch.setattr("iclscope.tasks.hmm.task.EXAMPLES", (0, 4))
-    keys = [key for key in tiny_ginc if "vocabulary" not in key or "vocabulary" not in name]
-    keys.append("--workers=0")
+    keys = [*tiny_ginc, "--workers=0"]
+    if name == "ginc-vocabulary":
+        keys.remove("task.vocabulary=12")  # The study sets it.
     result = cli("reproduce", name, *keys, "--seeds", "0,1", "--out", out, "--json")
     record = json.loads(result.out)
     assert all("2 seeds" in claim["evidence"] for claim in record["claims"])

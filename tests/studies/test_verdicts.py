@@ -189,7 +189,7 @@ def test_a_planted_effect_holds_and_its_opposite_does_not(name, sign, monkeypatc
     monkeypatch.setattr(f"{design}.train_all", train_all)
     monkeypatch.setattr(
         "iclscope.studies.ginc.vocabulary._accuracy",
-        lambda _, folder: folder.read().probes["grid"]["rows"][-1]["accuracy"],
+        lambda _, folder, cell: folder.read().probes["grid"]["rows"][-1]["accuracy"],
     )
     run = getattr(import_module(f"iclscope.studies.{study.module}"), study.function)
     claims = run(

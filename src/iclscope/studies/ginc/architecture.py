@@ -4,8 +4,8 @@ import numpy as np
 
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.ginc.design import TRANSFORMER, Variants, results
-from iclscope.studies.ginc.panels import CAPTION, grid_panels, last_cell
+from iclscope.studies.ginc.design import TRANSFORMER, Variants, grid_of, results
+from iclscope.studies.ginc.panels import CAPTION, cell_in_words, grid_panels
 from iclscope.studies.training import departures
 
 VARIANTS: dict[str, Variants] = {
@@ -16,7 +16,8 @@ VARIANTS: dict[str, Variants] = {
 
 def run(request: Request) -> Outcome:
     variants = results(request, VARIANTS[request.scale])
-    (cell, transformer), (_, lstm) = map(last_cell, variants.values())
+    cell = cell_in_words(grid_of(variants["transformer"][0])[-1])
+    transformer, lstm = ([grid_of(r)[-1]["accuracy"] for r in own] for own in variants.values())
     claim = effects_claim(
         "lstm",
         "An LSTM does better than a transformer with more weights.",

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from iclscope.report.grid import by_length, examples_axis, grid_legend
 from iclscope.report.style import DASHED, PALETTE, WIDTH
 from iclscope.runs.folder import Results
+from iclscope.runs.formats import Row
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.ginc.design import grid_of
 
@@ -39,9 +40,5 @@ def grid_panels(variants: Mapping[str, Sequence[Results]]) -> tuple[Figure, list
     return figure, rows
 
 
-def last_cell(runs: Sequence[Results]) -> tuple[str, list[float]]:
-    """The cell with the longest examples and the most of them, and each seed's accuracy there."""
-    cell = grid_of(runs[0])[-1]
-    return f"k = {cell['length']} and n = {cell['value']}", [
-        grid_of(r)[-1]["accuracy"] for r in runs
-    ]
+def cell_in_words(cell: Row) -> str:
+    return f"k = {cell['length']} and n = {cell['value']}"

@@ -3,12 +3,13 @@
 import numpy as np
 
 from iclscope.runs.folder import RunFolder
+from iclscope.runs.formats import Row
 from iclscope.seeds import stream
 from iclscope.studies.base import Outcome, Request
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.answers import accuracy, answerer
 from iclscope.studies.ginc.design import Variants, finished, grid_of
-from iclscope.studies.ginc.panels import CAPTION, grid_panels, last_cell
+from iclscope.studies.ginc.panels import CAPTION, cell_in_words, grid_panels
 from iclscope.studies.training import departures, reopened
 from iclscope.tasks.hmm.task import HMMTask
 
@@ -20,9 +21,9 @@ _MORE = 8  # Times a reading's prompts, whose own noise is as large as the effec
 def run(request: Request) -> Outcome:
     folders = finished(request, VARIANTS[request.scale])
     variants = {name: [folder.read() for folder in own] for name, own in folders.items()}
-    cell, _ = last_cell(variants["50 tokens"])
-    request.say(f"Measuring each model at {cell}.")
-    accuracies = [[_accuracy(request, folder) for folder in own] for own in folders.values()]
+    cell = grid_of(variants["50 tokens"][0])[-1]
+    request.say(f"Measuring each model at {cell_in_words(cell)}.")
+    accuracies = [[_accuracy(request, folder, cell) for folder in own] for own in folders.values()]
     means = ", ".join(
         f"{np.mean(a):.1%} with {n}" for n, a in zip(variants, accuracies, strict=True)
     )
@@ -31,7 +32,7 @@ def run(request: Request) -> Outcome:
         "A larger vocabulary gives higher accuracy.",
         [
             Effect.gain(
-                f"At {cell}, {means}. From the smallest to the largest",
+                f"At {cell_in_words(cell)}, {means}. From the smallest to the largest",
                 np.subtract(accuracies[-1], accuracies[0]),
                 above=0,
             )
@@ -42,9 +43,8 @@ def run(request: Request) -> Outcome:
     return Outcome([claim], figure, CAPTION, rows, departures(variants["50 tokens"]))
 
 
-def _accuracy(request: Request, folder: RunFolder) -> float:
-    """In the grid's last cell."""
-    trainer, cell = reopened(request, folder), grid_of(folder.read())[-1]
+def _accuracy(request: Request, folder: RunFolder, cell: Row) -> float:
+    trainer = reopened(request, folder)
     task, config = trainer.task, trainer.config
     assert isinstance(task, HMMTask)
     size, generator = _MORE * config.readings.prompts, stream(config.seed, "vocabulary")
