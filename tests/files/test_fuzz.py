@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iclscope.errors import UserError
-from iclscope.files.grid import Wanted
+from iclscope.files.grid import ColumnSpec
 from iclscope.files.matrix import read_matrix
 from iclscope.files.tables import read_table
 from iclscope.tasks.hmm import read_mixture
@@ -26,7 +26,7 @@ MIXTURES = [{"vocabulary": ["/", "a"], "delimiter": "/", **form} for form in (GE
 
 
 def table(path):
-    return read_table(path, Wanted(str(path), ["text"], ["label"]))
+    return read_table(path, ColumnSpec(str(path), ["text"], ["label"]))
 
 
 def documents(path):

@@ -3,7 +3,7 @@
 import pytest
 
 from iclscope.errors import UserError
-from iclscope.files.grid import Wanted
+from iclscope.files.grid import ColumnSpec
 from iclscope.files.matrix import read_matrix
 from iclscope.files.tables import read_table
 from iclscope.files.yaml_file import read_settings
@@ -24,7 +24,7 @@ ALIASES = "a0: &a0 {x: 1}\n" + "".join(
         (read_mixture, "[", 100_000, "nested too deep"),
         (read_matrix, "1\r", 1_100_001, "1,100,000 lines"),
         (lambda path: read_documents(path, ["a"]), "a\n", 1_100_001, "1,100,000 lines"),
-        (lambda path: read_table(path, Wanted("", ["a"])), "a\n", 2_500_001, "2,500,000 lines"),
+        (lambda path: read_table(path, ColumnSpec("", ["a"])), "a\n", 2_500_001, "2,500,000 lines"),
     ],
     ids=["aliases", "lists", "nesting", "matrix", "documents", "table"],
 )

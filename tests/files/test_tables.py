@@ -11,7 +11,7 @@ import pytest
 from iclscope.errors import UserError
 from iclscope.files import tables, text
 from iclscope.files.delimited import to_csv
-from iclscope.files.grid import Wanted
+from iclscope.files.grid import ColumnSpec
 
 ROWS = [
     ("Café, “nice”; yes", "good"),
@@ -31,7 +31,9 @@ def written(rows=(HEADER, *ROWS), **dialect):
 def read(path, content=None, optional=False, **options):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    wanted = Wanted(path.name, ["text"], ["label"]) if optional else Wanted(path.name, HEADER)
+    wanted = (
+        ColumnSpec(path.name, ["text"], ["label"]) if optional else ColumnSpec(path.name, HEADER)
+    )
     rows = tables.read_table(path, wanted, **options).rows.values()
     return [(row["text"], row.get("label", "")) for row in rows]
 
@@ -131,7 +133,7 @@ def test_quotation_marks_that_a_spreadsheet_put_around_a_cell_are_not(tmp_path, 
 def test_an_encoding_is_found_and_named_with_a_line_as_it_was_read(tmp_path, encoding, name, texts):
     path = tmp_path / "a.csv"
     path.write_bytes(written([HEADER, *((text, "x") for text in texts)]).encode(encoding))
-    table = tables.read_table(path, Wanted("a", HEADER))
+    table = tables.read_table(path, ColumnSpec("a", HEADER))
     assert [row["text"] for row in table.rows.values()] == texts
     assert f"read as {name}, in which line 2 has '{texts[0]},x'" in table.notes[0]
 
@@ -140,7 +142,7 @@ def test_a_named_encoding_overrules_the_guess_and_finds_a_stray_byte(tmp_path):
     path = tmp_path / "a.csv"
     assert read(path, "text,label\nä,x".encode("cp850"), encoding="cp850") == [("ä", "x")]
     path.write_bytes("text,label\nété,x\nà côté,x\n".encode() + b"n\xe9,x")
-    assert "line 2 has" in tables.read_table(path, Wanted("a", HEADER)).notes[0]
+    assert "line 2 has" in tables.read_table(path, ColumnSpec("a", HEADER)).notes[0]
     with pytest.raises(UserError, match="line 4 is not text in utf-8"):
         read(path, encoding="utf-8")
     with pytest.raises(UserError, match="--encoding hex is not an encoding"):
@@ -150,17 +152,17 @@ def test_a_named_encoding_overrules_the_guess_and_finds_a_stray_byte(tmp_path):
 @pytest.mark.parametrize("cell", ["plain", "é", "~{ab~} +AGE-", "%PDF \x1b[0m\x07"])
 def test_utf_8_is_read_without_a_note(tmp_path, cell):
     (tmp_path / "a.csv").write_bytes(f"text,label\n{cell},x".encode())
-    table = tables.read_table(tmp_path / "a.csv", Wanted("a", HEADER))
+    table = tables.read_table(tmp_path / "a.csv", ColumnSpec("a", HEADER))
     assert (table.rows[2]["text"], table.notes) == (cell, [])
 
 
 def test_a_table_with_no_header_is_read_if_its_columns_are_plain_or_given_by_number(tmp_path):
     path, rows = tmp_path / "a.csv", [(f"story number {n}", str(n % 2 + 1)) for n in range(6)]
     assert read(path, written([(n, *row[::-1]) for n, row in enumerate(rows)])) == rows
-    assert "column 2 is the label" in tables.read_table(path, Wanted("a", HEADER)).notes[0]
+    assert "column 2 is the label" in tables.read_table(path, ColumnSpec("a", HEADER)).notes[0]
     with pytest.raises(UserError, match="--text-column column3 --label-column column1"):
         read(path, written([(label, "A title", text) for text, label in rows]))
-    table = tables.read_table(path, Wanted("a", ["column3", "column1"]))
+    table = tables.read_table(path, ColumnSpec("a", ["column3", "column1"]))
     assert [(row["column3"], row["column1"]) for row in table.rows.values()] == rows
 
 
@@ -175,18 +177,19 @@ def test_every_column_is_kept_in_its_place(tmp_path):
     names, cells = ["", "note", "Text", "note", "note_2"], list("01234")
     (tmp_path / "a.csv").write_text(written([names, cells]), newline="")
     for source in (tmp_path / "a.csv", pd.DataFrame([cells], columns=names)):
-        stream = tables.stream_table(source, Wanted("a", ["text"]))
+        stream = tables.stream_table(source, ColumnSpec("a", ["text"]))
         ((_, row),) = stream.rows
         assert list(stream.columns) == ["column1", "note", "text", "note_3", "note_2"]
         assert [row[key] for key in stream.columns] == cells
     assert (
-        list(tables.read_table(tmp_path / "a.csv", Wanted("a", ["text"])).columns.values()) == names
+        list(tables.read_table(tmp_path / "a.csv", ColumnSpec("a", ["text"])).columns.values())
+        == names
     )
 
 
 def test_no_cell_is_a_python_repr():
     row = {"text": np.array(["a"]), "label": np.float32(1), "tags": ["é", None], "ok": np.True_}
-    (found,) = tables.read_table([row], Wanted("a", HEADER)).rows.values()
+    (found,) = tables.read_table([row], ColumnSpec("a", HEADER)).rows.values()
     assert found == {"text": "a", "label": "1", "tags": '["é", null]', "ok": "true"}
 
 
@@ -200,7 +203,7 @@ def test_no_cell_is_a_python_repr():
     ],
 )
 def test_a_stream_passes_the_limits_in_bounded_memory(tmp_path, monkeypatch, name, top, line):
-    path, wanted = tmp_path / name, Wanted(name, ["text"])
+    path, wanted = tmp_path / name, ColumnSpec(name, ["text"])
     path.write_bytes((top + line.format("a" * 2000) * 3000 + line.format("é")).encode())
     tables.read_table(path, wanted)  # Loads chardet's tables, which are not the stream's memory.
     monkeypatch.setattr(tables, "MAX_ROWS", 10)
@@ -232,7 +235,7 @@ def test_a_label_and_a_text_on_each_line_need_no_header(tmp_path, content, label
 
 def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
     (tmp_path / "a.csv").write_text(written([["Title"], [], HEADER, *ROWS]), "utf-8", newline="")
-    assert list(tables.read_table(tmp_path / "a.csv", Wanted("a", HEADER)).rows) == [4, 5, 6, 7]
+    assert list(tables.read_table(tmp_path / "a.csv", ColumnSpec("a", HEADER)).rows) == [4, 5, 6, 7]
 
 
 @pytest.mark.parametrize(
@@ -280,5 +283,5 @@ def test_a_written_cell_is_never_a_formula_and_a_number_stays_one():
 
 def test_a_markdown_fence_is_not_a_row(tmp_path):
     (tmp_path / "a.csv").write_text("```csv\ntext,label\nFine.,good\n```\n")
-    table = tables.read_table(tmp_path / "a.csv", Wanted("a.csv", ["text"], ["label"]))
+    table = tables.read_table(tmp_path / "a.csv", ColumnSpec("a.csv", ["text"], ["label"]))
     assert table.rows == {3: {"text": "Fine.", "label": "good"}}

@@ -12,8 +12,7 @@ import torch
 
 from iclscope.auditing.labels import Names, resolve
 from iclscope.errors import UserError
-from iclscope.files.grid import Wanted, folded
-from iclscope.files.tables import Source, Table, read_table
+from iclscope.files.tables import ColumnSpec, Source, Table, folded, read_table
 from iclscope.seeds import stream
 
 T = TypeVar("T")
@@ -153,12 +152,14 @@ def _distinct(rows: Iterable[Item]) -> list[Item]:
     return list({row.key: row for row in rows}.values())
 
 
-def wanted_of(source: Source, name: str, texts: list[str], label: str, unlabelled: bool) -> Wanted:
+def wanted_of(
+    source: Source, name: str, texts: list[str], label: str, unlabelled: bool
+) -> ColumnSpec:
     """The columns to look for. `name` stands for a source that is not a file."""
     required, optional = (texts, [label]) if unlabelled else ([*texts, label], [])
     if isinstance(source, str | os.PathLike):
         name = str(Path(source).expanduser())
-    return Wanted(name, required, optional, _REMEDY)
+    return ColumnSpec(name, required, optional, _REMEDY)
 
 
 def _blank_rows(table: Table, texts: Sequence[str]) -> list[str]:

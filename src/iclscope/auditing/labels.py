@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from iclscope.errors import UserError
-from iclscope.files.grid import cell_text, folded
+from iclscope.files.tables import cell_text, folded
 
 MAX_LABELS = 200
 

@@ -20,8 +20,7 @@ from iclscope.auditing.progress import Progress, Tally
 from iclscope.auditing.rows import Row, renamed
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
-from iclscope.files.grid import Stream, unused
-from iclscope.files.tables import Source, stream_table
+from iclscope.files.tables import Source, Stream, stream_table, unused
 from iclscope.llm.access import Access
 from iclscope.llm.interface import Advance, LanguageModel, Scores, TooLongError
 from iclscope.llm.served import ServedModel

@@ -6,7 +6,7 @@ from typing import Any
 from iclscope.auditing.choice import Choice
 from iclscope.auditing.data import Dataset
 from iclscope.auditing.questions import Questions
-from iclscope.files.grid import unused
+from iclscope.files.tables import unused
 from iclscope.llm.interface import Scores
 
 Row = dict[str, Any]

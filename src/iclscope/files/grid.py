@@ -36,7 +36,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSpec:
     """The columns that a reader looks for, and what to say if its source lacks one."""
 
     source: str
@@ -98,7 +98,7 @@ def tidy(rows: Iterable[tuple[int, Iterable[Any]]]) -> Iterator[Cells]:
             yield number, cells
 
 
-def from_grid(grid: Iterable[Cells], wanted: Wanted, ragged: bool = False) -> Stream:
+def from_grid(grid: Iterable[Cells], wanted: ColumnSpec, ragged: bool = False) -> Stream:
     """Titles above the header, and repeats of the header below it, are passed over.
 
     A row that is longer than the header has been split wrongly, unless the source is `ragged`.
@@ -137,7 +137,7 @@ def from_grid(grid: Iterable[Cells], wanted: Wanted, ragged: bool = False) -> St
     return Stream(wanted.source, columns, rows(), notes)
 
 
-def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted) -> Stream:
+def from_records(records: Iterable[tuple[int, Any]], wanted: ColumnSpec) -> Stream:
     """`records` is gone through twice: any of them may bring a column that the others lack."""
     written: dict[Any, str] = {}
     for number, record in records:
@@ -172,7 +172,7 @@ def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted) -> Stream:
 
 
 def named(
-    names: Iterable[Any], rows: Iterable[Iterable[Any]], wanted: Wanted
+    names: Iterable[Any], rows: Iterable[Iterable[Any]], wanted: ColumnSpec
 ) -> Iterator[dict[str, Any]]:
     """Records from a data frame's column names and rows. Two columns of one name are both kept."""
     keys = _keys([cell_text(name) for name in names], [], wanted)
@@ -198,7 +198,7 @@ def _single(value: Any, place: str, column: str) -> Any:
     return value
 
 
-def _keys(names: Sequence[str], sample: Sequence[list[str]], wanted: Wanted) -> list[str]:
+def _keys(names: Sequence[str], sample: Sequence[list[str]], wanted: ColumnSpec) -> list[str]:
     """A key for each column, which is empty for one that has neither a name nor a cell."""
     keys: list[str] = []
     taken = set(names)
@@ -221,7 +221,7 @@ def _untitled(sample: list[Cells]) -> list[Cells]:
     return list(dropwhile(lambda row: len(row[1]) == 1 or row[1][0] == "sep=", sample))
 
 
-def _headerless(sample: Sequence[list[str]], wanted: Wanted) -> list[str]:
+def _headerless(sample: Sequence[list[str]], wanted: ColumnSpec) -> list[str]:
     """Names for the columns, if they are asked for by number or the first row is plainly data.
 
     It is if one column holds a few labels, among them the first row's, and one holds texts.

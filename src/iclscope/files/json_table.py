@@ -5,8 +5,8 @@ from typing import Any
 from iclscope.errors import UserError, suggestion
 from iclscope.files.grid import (
     HEADER_ROWS,
+    ColumnSpec,
     Stream,
-    Wanted,
     folded,
     from_grid,
     from_records,
@@ -15,7 +15,7 @@ from iclscope.files.grid import (
 )
 
 
-def from_json(value: Any, wanted: Wanted, key: str | None) -> Stream:
+def from_json(value: Any, wanted: ColumnSpec, key: str | None) -> Stream:
     """A list of rows, alone or under a `key` of an object, or any form that pandas writes."""
     rows = _unwrapped(value, wanted, key) if isinstance(value, dict) else value
     if not isinstance(rows, list):
@@ -25,7 +25,7 @@ def from_json(value: Any, wanted: Wanted, key: str | None) -> Stream:
     return from_records(list(enumerate(rows, 1)), wanted)
 
 
-def _unwrapped(tree: dict[str, Any], wanted: Wanted, key: str | None) -> Any:
+def _unwrapped(tree: dict[str, Any], wanted: ColumnSpec, key: str | None) -> Any:
     lists = {
         name: rows
         for name, rows in tree.items()
@@ -60,7 +60,7 @@ def _unwrapped(tree: dict[str, Any], wanted: Wanted, key: str | None) -> Any:
     return tree
 
 
-def _transposed(tree: dict[str, Any], wanted: Wanted) -> list[dict[str, Any]]:
+def _transposed(tree: dict[str, Any], wanted: ColumnSpec) -> list[dict[str, Any]]:
     """Rows from columns, each a list or an object with a key for each row. Or else one row."""
     text = next(cells for name, cells in tree.items() if folded(name) == folded(wanted.names[0]))
     if not isinstance(text, list | dict):

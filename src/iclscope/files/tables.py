@@ -14,10 +14,35 @@ from typing import Any
 
 from iclscope.errors import UserError
 from iclscope.files import delimited, workbook
-from iclscope.files.grid import HEADER_ROWS, Row, Stream, Wanted, from_grid, from_records, named
+from iclscope.files.delimited import to_csv
+from iclscope.files.grid import (
+    HEADER_ROWS,
+    ColumnSpec,
+    Row,
+    Stream,
+    cell_text,
+    folded,
+    from_grid,
+    from_records,
+    named,
+    unused,
+)
 from iclscope.files.json_file import JsonLines, is_json_lines, parse_json
 from iclscope.files.json_table import from_json
 from iclscope.files.text import Note, TextFile
+
+__all__ = [
+    "ColumnSpec",
+    "Source",
+    "Stream",
+    "Table",
+    "cell_text",
+    "folded",
+    "read_table",
+    "stream_table",
+    "to_csv",
+    "unused",
+]
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
@@ -49,7 +74,7 @@ class Table:
 
 
 def read_table(
-    source: Source, wanted: Wanted, sheet: str | None = None, encoding: str | None = None
+    source: Source, wanted: ColumnSpec, sheet: str | None = None, encoding: str | None = None
 ) -> Table:
     """The rows under the header that names the wanted columns, in any case or spacing.
 
@@ -64,7 +89,7 @@ def read_table(
 
 
 def stream_table(
-    source: Source, wanted: Wanted, sheet: str | None = None, encoding: str | None = None
+    source: Source, wanted: ColumnSpec, sheet: str | None = None, encoding: str | None = None
 ) -> Stream:
     """The same rows one at a time, with no limit on their number.
 
@@ -75,7 +100,7 @@ def stream_table(
 
 
 def _open(
-    source: Source, wanted: Wanted, sheet: str | None, encoding: str | None, streamed: bool
+    source: Source, wanted: ColumnSpec, sheet: str | None, encoding: str | None, streamed: bool
 ) -> Stream:
     notes: list[str] = []
     if not isinstance(source, str | os.PathLike):
@@ -97,14 +122,14 @@ def _open(
     return replace(stream, rows=chain([first], stream.rows), notes=notes + stream.notes)
 
 
-def _records(source: Any, wanted: Wanted) -> Iterable[Any]:
+def _records(source: Any, wanted: ColumnSpec) -> Iterable[Any]:
     if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
         values = source.astype(object).where(source.notna(), None).itertuples(False, None)
         return named(source.columns, values, wanted)
     return source
 
 
-def _from_text(file: TextFile, wanted: Wanted, key: str | None, note: Note) -> Stream:
+def _from_text(file: TextFile, wanted: ColumnSpec, key: str | None, note: Note) -> Stream:
     path, suffix = file.path, file.path.suffix.lower()
     top = "".join(line[:100] for line in islice(filter(str.strip, file), 3))
     if not top:
@@ -133,5 +158,5 @@ def _labelled(file: TextFile, form: re.Pattern[str], keys: list[str]) -> Iterato
             yield number, dict(zip(keys, map(str.strip, match.groups()), strict=True))
 
 
-def _too_long(wanted: Wanted) -> UserError:
+def _too_long(wanted: ColumnSpec) -> UserError:
     return UserError(f"{wanted.source} is over the limit of {MAX_ROWS:,} rows. Split it.")

@@ -11,12 +11,12 @@ from xml.etree.ElementTree import ParseError
 
 from iclscope.errors import UserError, suggestion
 from iclscope.files.extras import require
-from iclscope.files.grid import HEADER_ROWS, Cells, Wanted, folded, tidy
+from iclscope.files.grid import HEADER_ROWS, Cells, ColumnSpec, folded, tidy
 
 _INFLATION = 4  # XML takes about this many times the room of the text that it holds.
 
 
-def read(path: Path, wanted: Wanted, sheet: str | None, limit: int) -> Iterator[Cells]:
+def read(path: Path, wanted: ColumnSpec, sheet: str | None, limit: int) -> Iterator[Cells]:
     """The rows of the named sheet, or of the only visible one that has the wanted columns."""
     try:
         with zipfile.ZipFile(path) as archive:

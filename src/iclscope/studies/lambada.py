@@ -13,8 +13,7 @@ from iclscope.auditing.data import shuffled
 from iclscope.auditing.estimates import Estimate, clustered_difference
 from iclscope.auditing.progress import Tally, in_lines
 from iclscope.errors import UserError
-from iclscope.files.grid import Wanted
-from iclscope.files.tables import read_table
+from iclscope.files.tables import ColumnSpec, read_table
 from iclscope.intervals import judge, wilson
 from iclscope.llm import interface
 from iclscope.llm.access import Access
@@ -111,7 +110,7 @@ def run(request: Request) -> Outcome:
 
 
 def read_passages(path: Path) -> list[str]:
-    table = read_table(path, Wanted(str(path), ["text"], remedy=f"Pass {_FILE}."))
+    table = read_table(path, ColumnSpec(str(path), ["text"], remedy=f"Pass {_FILE}."))
     for number, row in table.rows.items():
         if " " not in row.get("text", ""):
             raise UserError(

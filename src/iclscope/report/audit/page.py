@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from iclscope.files.atomic import write_atomically
-from iclscope.files.delimited import to_csv
+from iclscope.files.tables import to_csv
 from iclscope.report.audit import figures
 from iclscope.report.audit.advice import RISKS, Record, points, written
 from iclscope.report.style import remove_figure, render, save_figure, styled
