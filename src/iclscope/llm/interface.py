@@ -1,7 +1,7 @@
 """What every language model answers to, whether its weights are here or behind a server."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +13,9 @@ from iclscope.errors import UserError
 Messages = tuple[tuple[str, str], ...]  # A chat: each turn's role and text.
 Advance = Callable[[int, bool], None]  # Told of requests that are done, and if they were stored.
 
+# Why a request was not scored. `REJECTED` is followed by the server's own reason.
+TOO_LONG, UNREADABLE, REJECTED = "too long", "unreadable", "rejected: "
+
 
 class TooLongError(UserError):
     """A request does not fit the model's window."""
@@ -23,29 +26,68 @@ class Request:
     """A text to be continued or a chat to be replied to, and the answers to weigh.
 
     `after` is what would follow an answer. It tells apart an answer that begins another.
+    `row` holds the cells in the prompt that the request asks about. If the tokenizer cannot write
+    them, the request is unreadable, whatever it makes of the template and the examples.
     """
 
     prompt: str | Messages
     answers: tuple[str, ...]
     after: str = ""
+    row: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Where `exact` is False a server did not list the answer, and `log_probs` is an upper bound.
+    """The log-probability of each answer to each request, not normalised over the answers.
+
+    Where `exact` is False, `log_probs` is an upper bound. So the likeliest answer is known only if
+    the highest score is exact.
+
+    `unscored` is None for a request that was scored, and otherwise a short reason for a person.
+    Such a request has the trivial bound of zero for each answer. By default, all were scored.
 
     `greedy` says whether greedy decoding writes the answer. `features` holds the output layer's
-    input at each fork of each query, in that order. A server gives neither.
+    input at each fork of each scored query, in that order. A server gives neither.
     """
 
     log_probs: Float[Tensor, "queries answers"]
     exact: Bool[Tensor, "queries answers"]
     greedy: Bool[Tensor, "queries answers"]
     features: Float[Tensor, "forks d"]
+    unscored: tuple[str | None, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.unscored:
+            object.__setattr__(self, "unscored", (None,) * len(self.log_probs))
+
+    @property
+    def scored(self) -> Bool[Tensor, " queries"]:
+        return torch.tensor([reason is None for reason in self.unscored], dtype=torch.bool)
+
+    def complete(self) -> "Scores":
+        """Return these scores, or raise if any request is unscored."""
+        reason = next(filter(None, self.unscored), None)
+        if reason == TOO_LONG:
+            raise TooLongError(
+                "A prompt is longer than the model's window. "
+                "Shorten it, or use a model with a longer window."
+            )
+        if reason:
+            raise UserError(
+                f"The model cannot score a prompt ({reason}). Reword it, or use another model."
+            )
+        return self
 
     @staticmethod
     def join(parts: Sequence["Scores"]) -> "Scores":
-        return Scores(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+        features = [part.features for part in parts if len(part.features)]
+        return Scores(
+            torch.cat([part.log_probs for part in parts]),
+            torch.cat([part.exact for part in parts]),
+            torch.cat([part.greedy for part in parts]),
+            torch.cat(features) if features else parts[0].features,
+            tuple(reason for part in parts for reason in part.unscored),
+        )
 
 
 class LanguageModel(Protocol):
@@ -61,19 +103,28 @@ class LanguageModel(Protocol):
         """What the model reads, for a person."""
 
     def size(self, request: Request) -> int:
-        """In tokens, or in characters where they are not known."""
+        """In tokens, or in characters where they are not known. Past the window, an estimate."""
 
     def overflow(self, request: Request) -> str | None:
         """If the request does not fit the model's window, that window in words."""
 
     def score(self, requests: Iterable[Request], advance: Advance = ...) -> Scores:
-        """Requests that begin alike should come together, since their beginning is cached."""
+        """Score each request, or say in `Scores.unscored` why not. One never stops the rest.
+
+        Requests that begin alike should come together, since their beginning is cached.
+        """
 
     def describe(self) -> dict[str, Any]:
         """Plain values that say which model this is and how it was run."""
 
     def export(self, request: Request) -> dict[str, Any]:
         """The prompt and answers as another program would send them, and how it should."""
+
+
+def texts_of(request: Request) -> list[str]:
+    """The prompt, or the text of each turn of a chat."""
+    prompt = request.prompt
+    return [prompt] if isinstance(prompt, str) else [text for _, text in prompt]
 
 
 def unheeded(count: int, stored: bool) -> None:

@@ -17,7 +17,17 @@ from safetensors import SafetensorError
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
 from iclscope.llm.fingerprint import settings_fingerprint, weights_fingerprint
-from iclscope.llm.interface import Advance, Request, Scores, as_dicts, spaced, unheeded
+from iclscope.llm.interface import (
+    TOO_LONG,
+    UNREADABLE,
+    Advance,
+    Request,
+    Scores,
+    as_dicts,
+    spaced,
+    texts_of,
+    unheeded,
+)
 from iclscope.llm.models import is_seq2seq
 from iclscope.llm.scorer import Scorer, Seq2SeqScorer
 from iclscope.llm.tokens import CHAT_OPTIONS, Encoder, Query
@@ -75,19 +85,26 @@ class LocalModel:
         return self.encoder.readable(written)
 
     def size(self, request: Request) -> int:
-        return self.scorer.length(self.encoder.query(request))
+        estimate = self.encoder.size_past(texts_of(request), self.scorer.window)
+        return estimate or self.scorer.length(self.encoder.query(request))
 
     def overflow(self, request: Request) -> str | None:
         window = self.scorer.window
         return f"the model's window of {window:,} tokens" if self.size(request) > window else None
 
-    def score(self, requests: Iterable[Request], advance: Advance = unheeded) -> Scores:
-        return self.score_tokens(map(self.encoder.query, requests), advance)
+    def score(
+        self, requests: Iterable[Request], advance: Advance = unheeded, features: bool = False
+    ) -> Scores:
+        """`features` are large, so they are dropped unless asked for."""
+        stream, parts = iter(requests), []
+        while chunk := list(islice(stream, _CHUNK)):
+            parts.append(self._score_requests(chunk, advance, features))
+        return Scores.join(parts)
 
     def score_tokens(
         self, queries: Iterable[Query], advance: Advance, features: bool = False
     ) -> Scores:
-        """`features` are large, so they are dropped unless asked for."""
+        """Score queries that are already tokens. One that is past the window raises."""
         stream, parts = iter(queries), []
         while chunk := list(islice(stream, _CHUNK)):
             parts.append(self._score_chunk(chunk, advance, features))
@@ -132,6 +149,31 @@ class LocalModel:
         rescaled = " rescaled" * (scorer.rescales_at < scorer.window)
         return self._weights + settings_fingerprint(scorer.model) + narrow + rescaled
 
+    def _query_or_reason(self, request: Request) -> Query | str:
+        if self.encoder.size_past(texts_of(request), self.scorer.window):
+            return TOO_LONG
+        query = self.encoder.query(request)
+        if self.scorer.length(query) > self.scorer.window:
+            return TOO_LONG
+        return query if self.encoder.can_write(request.row) else UNREADABLE
+
+    def _score_requests(self, chunk: list[Request], advance: Advance, features: bool) -> Scores:
+        outcomes = [self._query_or_reason(request) for request in chunk]
+        queries = [outcome for outcome in outcomes if isinstance(outcome, Query)]
+        if len(queries) == len(chunk):
+            return self._score_chunk(queries, advance, features)
+        advance(len(chunk) - len(queries), True)
+        bounds = torch.zeros(len(chunk), len(chunk[0].answers))
+        reasons = tuple(outcome if isinstance(outcome, str) else None for outcome in outcomes)
+        scores = Scores(bounds, bounds.bool(), bounds.bool(), torch.empty(0, 0), reasons)
+        if not queries:
+            return scores
+        found = self._score_chunk(queries, advance, features)
+        scores.log_probs[scores.scored] = found.log_probs
+        scores.exact[scores.scored] = found.exact
+        scores.greedy[scores.scored] = found.greedy
+        return replace(scores, features=found.features)
+
     def _score_chunk(self, chunk: list[Query], advance: Advance, features: bool) -> Scores:
         path = None
         if self._folder:
@@ -146,6 +188,6 @@ class LocalModel:
         if not features:
             scores = replace(scores, features=scores.features[:0].clone())
         if path:
-            kept = {name: tensor for name, tensor in vars(scores).items() if name != "exact"}
+            kept = {name: getattr(scores, name) for name in ("log_probs", "greedy", "features")}
             write_atomically(path, safetensors.torch.save(kept))
         return scores

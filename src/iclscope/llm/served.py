@@ -18,6 +18,8 @@ from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.llm.interface import (
+    REJECTED,
+    TOO_LONG,
     Advance,
     Request,
     Scores,
@@ -27,7 +29,7 @@ from iclscope.llm.interface import (
     spaced,
     unheeded,
 )
-from iclscope.llm.server import Listed, Prompt, Server, Token
+from iclscope.llm.server import Listed, Prompt, RejectedError, Server, Token
 
 DRIFT = 0.15  # Nats by which one model's replies may differ, as the server's batches change.
 
@@ -70,11 +72,7 @@ class ServedModel:
 
     def overflow(self, request: Request) -> str | None:
         """Found by sending it."""
-        try:
-            self.score([request])
-        except TooLongError:
-            return "the server's window"
-        return None
+        return "the server's window" if self.score([request]).unscored == (TOO_LONG,) else None
 
     def cost(self, requests: Iterable[Request]) -> str:
         """What scoring these would send, to be said before it is."""
@@ -101,9 +99,12 @@ class ServedModel:
                 self._verify(stored[0])
                 self._verified = True
             rows += self._score_chunk(chunk, set(stored), advance, draw)
+            width = len(chunk[0].answers)
+        unscored = tuple(row if isinstance(row, str) else None for row in rows)
+        rows = [[(_TIE, False)] * width if isinstance(row, str) else row for row in rows]
         log_probs = torch.tensor([[p if exact else p - _TIE for p, exact in row] for row in rows])
         exact = torch.tensor([[exact for _, exact in row] for row in rows])
-        return Scores(log_probs, exact, exact[:0], torch.empty(0, 0))
+        return Scores(log_probs, exact, exact[:0], torch.empty(0, 0), unscored)
 
     def describe(self) -> dict[str, Any]:
         route = "chat" if self.chat else "completions"
@@ -119,11 +120,11 @@ class ServedModel:
 
     def _score_chunk(
         self, chunk: list[Request], stored: set[Request], advance: Advance, draw: int | None
-    ) -> list[list[Score]]:
+    ) -> list[list[Score] | str]:
         """After a failure nothing more is sent, and requests under way are awaited and kept."""
         with ThreadPoolExecutor(self._concurrency) as pool:
             try:
-                jobs = {pool.submit(self._answers, r, draw): r for r in dict.fromkeys(chunk)}
+                jobs = {pool.submit(self._outcome, r, draw): r for r in dict.fromkeys(chunk)}
                 found = {}
                 for job in as_completed(jobs):
                     found[jobs[job]] = job.result()
@@ -135,6 +136,14 @@ class ServedModel:
                 raise
         advance(len(chunk) - len(found), True)
         return [found[request] for request in chunk]
+
+    def _outcome(self, request: Request, draw: int | None) -> list[Score] | str:
+        try:
+            return self._answers(request, draw)
+        except TooLongError:
+            return TOO_LONG
+        except RejectedError as error:
+            return REJECTED + error.reason
 
     def _is_stored(self, request: Request) -> bool:
         prompt, endings = self._start(request)

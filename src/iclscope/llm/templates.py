@@ -65,11 +65,12 @@ class Prompter:
         turns.append(self._question(item))
         if instruction:
             turns[0] = instruction + self.separator + turns[0]
+        row = tuple(item[name] for name in self.template.fields)
         if self.chat:
             roles = ["user", "assistant"] * len(shots) + ["user"]
-            return Request(tuple(zip(roles, turns, strict=True)), labels, ending)
+            return Request(tuple(zip(roles, turns, strict=True)), labels, ending, row)
         text = "".join(turn + self.separator * (n % 2) for n, turn in enumerate(turns))
-        return Request(text, labels, f"{ending}{self.separator}A")
+        return Request(text, labels, f"{ending}{self.separator}A", row)
 
     def _question(self, fields: Fields) -> str:
         question = self.template.question({n: self.literal(v) for n, v in fields.items()})

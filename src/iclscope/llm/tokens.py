@@ -1,10 +1,11 @@
 """Prompts and their candidate answers as tokens, cut where the tokenizer itself would cut them."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +26,10 @@ _BREAK, _ANSWER = "\ufdd0", "\ufdd2"
 _TAIL = 48  # Characters of a prompt that are tokenised again with each answer.
 _OPENING = 8  # Characters by which the opening of a reply is known again.
 _OVERLAP = 2  # Tokens before the cut on which the tail must agree with the whole prompt.
+_PIECE = 20_000  # Characters that are tokenised at once, when a long text is only measured.
+_SEAM = 8  # Tokens that a cut between two such pieces may add.
+_WIDEST = 100  # Characters for each token of the window, past which no text is read.
+_FEW_LOST, _SHARE_LOST = 3, 0.1  # What a tokenizer may lose of a row that is still readable.
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,17 @@ def shared_length(sequences: Sequence[Tokens]) -> int:
     return next((index for index, (a, b) in pairs if a != b), len(first))
 
 
+def _pieces(texts: Sequence[str]) -> Iterator[str]:
+    for text in texts:
+        for start in range(0, len(text), _PIECE):
+            yield text[start : start + _PIECE]
+
+
+def _visible(text: str) -> int:
+    """The number of characters that print, counted alike in each Unicode form."""
+    return sum(c.isprintable() and c != " " for c in unicodedata.normalize("NFKC", text))
+
+
 class Encoder:
     """A Hugging Face tokenizer, used so that no boundary or special token is misplaced.
 
@@ -82,6 +98,7 @@ class Encoder:
         marked, (bare,) = tokenizer("a")["input_ids"], self._plain(["a"])
         self._opening: Tokens = tuple(marked[: marked.index(bare[0])]) if bare else ()
         self._closing: Tokens = tuple(marked[len(self._opening) + len(bare) :])
+        self.can_write = lru_cache(4096)(self._can_write)
 
     def literal(self, text: str) -> str:
         """`text`, marked so that a special token's name in it is encoded as the characters."""
@@ -107,6 +124,32 @@ class Encoder:
         cut, tails = self._continue(prompt, tokens, answers)
         ended = self._ended(prompt, answers, request.after, cut, tails)
         return Query(self._opened(tokens[:cut]), ended)
+
+    def size_past(self, texts: Sequence[str], window: int) -> int | None:
+        """Estimate the tokens of texts that are plainly past `window`, from their start alone.
+
+        A tokenizer takes hundreds of bytes for each character, so it never gets a huge text whole.
+        """
+        length = sum(map(len, texts))
+        if length <= _PIECE:
+            return None
+        tokens = read = 0
+        for piece in _pieces(texts):
+            tokens += max(0, len(self._plain([self.readable(piece)])[0]) - _SEAM)
+            read += len(piece)
+            if tokens > window or read > _PIECE + _WIDEST * window:
+                return max(window + 1, tokens * length // read)
+        return None
+
+    def _can_write(self, cells: tuple[str, ...]) -> bool:
+        """Whether the cells' tokens still spell them, but for a few characters such as an emoji."""
+        written = kept = 0
+        for piece in _pieces(cells):
+            (tokens,) = self._plain([piece], literal=True)
+            unknown = self.tokenizer.unk_token_id
+            written += _visible(piece)
+            kept += _visible(self.tokenizer.decode([token for token in tokens if token != unknown]))
+        return written - kept <= min(written / 2, max(_FEW_LOST, _SHARE_LOST * written))
 
     def rendered(self, messages: Messages, reply: bool = True) -> str:
         """The chat as its template writes it, and with `reply` the opening of the model's turn."""

@@ -92,7 +92,7 @@ def run(request: Request) -> Outcome:
         right, lost = np.zeros(len(indices), bool), np.array(dropped)
         for count in np.unique(lost):  # Prompts that lost as many examples still share a prefix.
             group = np.flatnonzero(lost == count)
-            scores = model.score_tokens((queries[index] for index in group), tally)
+            scores = model.score_tokens((queries[index] for index in group), tally).complete()
             right[group] = scores.greedy[:, 0].numpy()
         return right, lost
 
