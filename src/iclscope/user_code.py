@@ -4,14 +4,13 @@ This is the only place that runs a user's file. A name that reaches it comes fro
 command or call, never from a config file or a run folder.
 """
 
-import hashlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, make_dataclass
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, make_dataclass
+from functools import partial
 from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
@@ -19,6 +18,7 @@ from types import FunctionType, ModuleType
 from typing import Any, Literal, get_args, get_origin
 
 from iclscope.errors import UserError, suggestion
+from iclscope.identity import code_digest, dependencies, fingerprint, imported_files, source_digest
 from iclscope.settings import verbatim
 
 Role = Literal["task", "model", "learner"]
@@ -27,26 +27,46 @@ Code = str | type  # A class, or its name.
 KEYS: dict[Role, str] = {"task": "task.family", "model": "model.kind"}  # Those that name one.
 _METHODS = {"task": "draw", "model": "forward"}
 _PLAIN = (int, float, bool, str)
+_MODULES: dict[Path, tuple[str, ModuleType]] = {}  # Files that were run, with their fingerprints.
 
 
 @dataclass(frozen=True)
 class Source:
     """`name` finds a file's class again from any working directory, so a worker can be sent it.
 
-    A class that was given as an object has no `file_sha256`: the rest of its script may change.
+    `imports` has a digest of each module of the user's that the file imports. A class that was
+    given as an object has neither that nor `file_sha256`, since the rest of its script may change.
     """
 
     role: Role
     name: str
     kind: type
     path: Path
-    file_sha256: str | None
+    file_sha256: str | None = None
+    imports: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
-    def digests(self) -> dict[str, str]:
-        """For `setup.json`. The first says whether this is still the code that began a run."""
+    def digests(self) -> dict[str, Any]:
+        """The entries of `setup.json` by which `change_since` knows this code again."""
         whole = {f"{self.role}_sha256": self.file_sha256} if self.file_sha256 else {}
-        return whole | {f"{self.role}_class_sha256": _class_digest(self.kind)}
+        return whole | {
+            f"{self.role}_class_sha256": code_digest(self.kind),
+            f"{self.role}_dependencies": dict(self.imports) if whole else dependencies(self.kind),
+        }
+
+    def change_since(self, setup: Mapping[str, Any]) -> str | None:
+        """The part of this code that differs from what a run's `setup` records, if any does."""
+        now = self.digests
+        whole, own = f"{self.role}_sha256", f"{self.role}_class_sha256"
+        compared = whole if whole in now and whole in setup else own
+        subject = str(self.path) if self.file_sha256 else self.kind.__name__
+        if setup.get(compared, now[compared]) != now[compared]:
+            return subject
+        before = setup.get(f"{self.role}_dependencies", {})
+        for name, digest in now[f"{self.role}_dependencies"].items():
+            if before.get(name, digest) != digest:
+                return f"{name.rpartition(': ')[2]}, which {subject} uses,"
+        return None
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -72,7 +92,7 @@ def find_source(code: Code, role: Role) -> Source:
     if isinstance(code, type):
         file = getattr(sys.modules.get(code.__module__), "__file__", None)
         path = Path(file or code.__module__)
-        return Source(role, f"{path.resolve() if file else path}:{code.__name__}", code, path, None)
+        return Source(role, f"{path.resolve() if file else path}:{code.__name__}", code, path)
     module, place, path = _find_module(code, role)
     wanted = class_name(code)
     kind, method = getattr(module, wanted, None), _METHODS[role]
@@ -80,8 +100,9 @@ def find_source(code: Code, role: Role) -> Source:
         others = [n for n, k in vars(module).items() if isinstance(k, type) and hasattr(k, method)]
         hint = suggestion(wanted, others) if others else f"Define one with a `{method}` method."
         raise UserError(f"{path} has no class {wanted}. {hint}")
-    text = path.read_bytes().replace(b"\r\n", b"\n")
-    return Source(role, f"{place}:{wanted}", kind, path, hashlib.sha256(text).hexdigest())
+    imported = imported_files(path, module.__package__ or "")
+    imports = {name: source_digest(file) for name, file in imported.items()}
+    return Source(role, f"{place}:{wanted}", kind, path, source_digest(path), imports)
 
 
 def find_learner(code: str) -> tuple[Any, Callable[[], AbstractContextManager[None]]]:
@@ -138,7 +159,7 @@ def _find_module(code: str, role: Role) -> tuple[ModuleType, str, Path]:
         )
     path = Path(f"{place.replace('.', '/')}.py" if is_module else place).expanduser().resolve()
     if path.is_file():
-        place, module = str(path), _run_file(path, path.read_bytes(), role)
+        place, module = str(path), _run_file(path, role)
     elif is_module:
         module = _import_installed(place, path, role)
         if not getattr(module, "__file__", None):
@@ -154,33 +175,6 @@ def _is_plain(kind: Any) -> bool:
     if get_origin(kind) is Literal:
         return all(isinstance(word, str) and word == word.lower() for word in options)
     return _is_plain(options[0]) if options[1:] == (type(None),) else kind in _PLAIN
-
-
-def _class_digest(kind: type) -> str:
-    """Of the methods that the class, and the classes beside it that it names, define."""
-    digest, seen = hashlib.sha256(), set()
-    waiting: list[Any] = [kind]
-    while waiting:
-        current = waiting.pop(0)
-        if current in seen or getattr(current, "__module__", None) != kind.__module__:
-            continue
-        seen.add(current)
-        if isinstance(current, type):
-            waiting += [*current.__bases__, *filter(inspect.isfunction, vars(current).values())]
-        elif isinstance(current, FunctionType):
-            code = current.__code__
-            text = repr((code.co_code, [c for c in code.co_consts if not inspect.iscode(c)]))
-            with suppress(OSError):  # A class that was typed at a prompt has no source.
-                text = inspect.getsource(current)
-            digest.update(text.encode())
-            named = (current.__globals__.get(name) for name in _names(code))
-            waiting += [thing for thing in named if isinstance(thing, type | FunctionType)]
-    return digest.hexdigest()
-
-
-def _names(code: Any) -> list[str]:
-    inner = (name for part in filter(inspect.iscode, code.co_consts) for name in _names(part))
-    return [*code.co_names, *inner]
 
 
 @contextmanager
@@ -200,21 +194,29 @@ def _blamed_on(path: Path, role: Role) -> Iterator[None]:
         ) from error
 
 
-def _run_file(path: Path, code: bytes, role: Role) -> ModuleType:
-    with _blamed_on(path, role):
-        return _module(path, code)
+def _run_file(path: Path, role: Role) -> ModuleType:
+    """The file as a module that can import its neighbours.
 
-
-@cache
-def _module(path: Path, code: bytes) -> ModuleType:
-    """Under a name of its own, so that it hides no other module. It can import its neighbours."""
-    packages = list(takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
-    if (root := str(path.parents[len(packages)])) not in sys.path:
+    It is run again only if it has been edited since, or a module of the user's that it imports has.
+    """
+    folders = list(takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
+    if (root := str(path.parents[len(folders)])) not in sys.path:
         sys.path.append(root)
-    module = ModuleType(f"_iclscope_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
-    module.__file__, module.__package__ = str(path), ".".join(p.name for p in packages[::-1])
+    package = ".".join(folder.name for folder in reversed(folders))
+    imported = imported_files(path, package)
+    now = fingerprint(path, imported)
+    before, module = _MODULES.get(path, (None, None))
+    if module and before == now:
+        return module
+    if module:  # Python would otherwise keep the imports as they first were.
+        for name in imported:
+            sys.modules.pop(name, None)
+    module = ModuleType(f"_iclscope_user_{fingerprint(str(path))[:12]}")  # It hides no other.
+    module.__file__, module.__package__ = str(path), package
     sys.modules[module.__name__] = module
-    exec(compile(code, path, "exec"), vars(module))
+    with _blamed_on(path, role):
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    _MODULES[path] = now, module
     return module
 
 

@@ -162,9 +162,7 @@ def _same_code(stored: str, given: Code) -> bool:
 def _check_same_code(config: RunConfig, folder: RunFolder) -> None:
     for source in filter(None, map(source_of, (config.task, config.model))):
         setup = folder.read_setup() if folder.has_setup() else {}
-        name = next((name for name in source.digests if name in setup), None)
-        if name and setup[name] != source.digests[name]:
-            what = source.path if source.file_sha256 else source.kind.__name__
+        if what := source.change_since(setup):
             raise UserError(
                 f"{what} has changed since the run in {folder.path} began. Put the earlier "
                 "code back, or run into another --out."
