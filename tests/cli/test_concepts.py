@@ -72,7 +72,7 @@ def test_the_oracle_names_an_impossible_prompt_and_its_remedies_work(ask, refusa
     assert ask(*command, "--smoothing", "0.01", "--out", "each.jsonl")["loss"] > 0
     rows = list(map(json.loads, Path("each.jsonl").read_text().splitlines()))
     assert [(row["tokens"], row["prediction"]) for row in rows] == [(3, "a"), (4, "/")]
-    assert "would be lost" in refusal(*command, "--restart", "--out", "d.txt")
+    assert "would write over" in refusal(*command, "--restart", "--out", "d.txt")
     Path("d.txt").write_text("b\n")
     assert "positive `start`" in refusal(*command, "--smoothing", "0.01")
 

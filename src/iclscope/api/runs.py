@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from iclscope.errors import UserError
 from iclscope.files.extras import require
-from iclscope.files.locking import BusyError
+from iclscope.outputs import BusyError
 from iclscope.runs.folder import RunFolder, as_written, distinct_names
 from iclscope.terminal import say
 

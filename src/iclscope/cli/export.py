@@ -7,7 +7,6 @@ import typer
 
 from iclscope.cli.output import AsJson, Overrides, emit
 from iclscope.errors import UserError
-from iclscope.files.folders import is_foreign
 from iclscope.terminal import printable, say
 
 
@@ -21,6 +20,7 @@ def export(
 ) -> None:
     """Write an HMM task's concepts, documents and prompts as the GINC release has them."""
     from iclscope.files.atomic import write_atomically
+    from iclscope.outputs import FolderKind, claim_folder
     from iclscope.tasks.hmm.export import export_files
     from iclscope.tasks.hmm.task import HMMTask
     from iclscope.training.recipes import load_config
@@ -28,15 +28,12 @@ def export(
     config, out = load_config(source, overrides or ()), out.expanduser()
     if config.task.family != "hmm":
         raise UserError(f"{source} is not an HMM task, and only those are exported. Try ginc.")
-    if is_foreign(out):
-        raise UserError(f"{out} is not empty. Pass a new or empty folder as --out.")
-    files = []
-    for name, text in export_files(
-        HMMTask(config.task, config.seed), config.readings.prompts, config.seed
-    ):
-        write_atomically(out / name, text)
-        files.append(str(out / name))
-        say(f"Wrote {name}.")
+    task, files = HMMTask(config.task, config.seed), []
+    with claim_folder(out, FolderKind("empty")):
+        for name, text in export_files(task, config.readings.prompts, config.seed):
+            write_atomically(out / name, text)
+            files.append(str(out / name))
+            say(f"Wrote {name}.")
     emit(as_json, {"dir": str(out), "files": files}, _print)
 
 

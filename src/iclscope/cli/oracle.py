@@ -42,22 +42,23 @@ def hmm(
     as_json: AsJson = False,
 ) -> None:
     """Score documents or prompts under a mixture of HMMs."""
-    from iclscope.files.atomic import write_atomically
     from iclscope.hardware import keep_freed_memory
+    from iclscope.identity import fingerprint
+    from iclscope.outputs import OutputFile
     from iclscope.tasks.hmm import Filter, read_mixture
     from iclscope.tasks.hmm.document_file import read_documents
     from iclscope.tasks.hmm.oracle import score_documents, summarise
 
     keep_freed_memory()
-    if out and out.expanduser().exists():
-        raise UserError(f"{out} exists, and would be lost. Remove it, or pass another --out.")
+    if out:
+        OutputFile(out.expanduser()).check()
     exact = Filter(read_mixture(concepts.expanduser(), encoding), smoothing, restart)
     records = score_documents(
         exact, read_documents(documents.expanduser(), exact.mixture.vocabulary, encoding)
     )
     if out:
         lines = (json.dumps(record, allow_nan=False) + "\n" for record in records)
-        write_atomically(out.expanduser(), "".join(lines))
+        OutputFile(out.expanduser(), fingerprint(records)).write(lines)
     settings = {"smoothing": smoothing, "restart": restart, "out": out and str(out)}
     emit(as_json, summarise(records) | settings, _print_documents)
 

@@ -57,11 +57,12 @@ def sweep(
 ) -> None:
     """Train every combination of some settings. The same command again resumes."""
     placement = Placement(on.lower(), workers, threads, gpus, address, slurm or ())
+    from iclscope.outputs import check_folder
     from iclscope.sweeps.grid import expand
-    from iclscope.sweeps.sweep import check_folder, plan_sweep, run_sweep
+    from iclscope.sweeps.sweep import SWEEP_FOLDER, plan_sweep, run_sweep
 
     folder = (out or Path("sweeps", Path(source).stem)).expanduser()
-    check_folder(folder)
+    check_folder(folder, SWEEP_FOLDER)
     cells = expand(source, grid or (), folder / "runs", reports, say)
     if dry_run:
         emit(as_json, plan_sweep(cells, placement), print_plan)

@@ -12,8 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
-from iclscope.files.folders import is_foreign
-from iclscope.files.locking import sole_writer
+from iclscope.outputs import FolderKind, claim_folder
 from iclscope.report.figures import column
 from iclscope.report.findings import finding
 from iclscope.report.style import PALETTE, WIDTH, remove_figure, render, save_figure, styled
@@ -23,6 +22,7 @@ from iclscope.runs.formats import read_record, write_record
 from iclscope.settings import flatten
 
 _RECORD = "comparison.json"
+_FOLDER = FolderKind("a comparison", (_RECORD,))
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
 _MAX_RUNS = len(PALETTE) * len(_DASHES)
 _LABEL = 44  # Characters of a name that a legend has room for.
@@ -38,16 +38,11 @@ def write_comparison(folders: Sequence[RunFolder], runs: Sequence[Results], out:
         )
     if (out / _RECORD).exists():
         read_record(out / _RECORD, ("runs",), "Delete it, and repeat the command.")
-    elif is_foreign(out):
-        raise UserError(
-            f"{out} exists and is not a comparison. Pass a new or empty folder as --out."
-        )
     names = distinct_names([folder.path for folder in folders])
     entries = [_entry(*each, out) for each in zip(names, folders, runs, strict=True)]
     keys = _differing(runs)
     labels = _labels(names, keys)
-    out.mkdir(parents=True, exist_ok=True)
-    with sole_writer(out, "comparison"), styled():
+    with claim_folder(out, _FOLDER), styled():
         write_record(out / _RECORD, {"runs": [str(folder.path) for folder in folders]})
         images = {}
         # Entropies and variances share no axis, so each kind of answer has a figure of its own.

@@ -41,7 +41,7 @@ def write_figures(delay: Delay, seed: int, run: Results | None, folder: Path) ->
         if run:
             drawn["linear-beside"] = beside(delay, run)
         for name, figure in drawn.items():
-            save_figure(figure, folder, name)
+            save_figure(figure, folder, name, shared=True)
     return [folder / f"{name}.pdf" for name in drawn]
 
 

@@ -17,6 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
 from iclscope.files.atomic import write_atomically
+from iclscope.outputs import OutputFile
 from iclscope.report.words import duration, metric
 from iclscope.settings import spelled
 
@@ -123,8 +124,11 @@ def _characters(family: str) -> frozenset[int]:
     return frozenset(font.get_charmap() if font.scalable else ())
 
 
-def save_figure(figure: Figure, folder: Path | None, name: str) -> str:
-    """Return the SVG in base64, for a page. In `folder`, write `name.pdf` and `name.png`."""
+def save_figure(figure: Figure, folder: Path | None, name: str, shared: bool = False) -> str:
+    """Return the SVG in base64, for a page. In `folder`, write `name.pdf` and `name.png`.
+
+    A `shared` folder may hold a user's files, of which none is replaced.
+    """
     for text in figure.findobj(Text):
         if not text.get_text().isascii() and (families := fonts_for(text.get_text())):
             text.set_fontfamily(families)
@@ -132,9 +136,15 @@ def save_figure(figure: Figure, folder: Path | None, name: str) -> str:
     # Laid out once, for all three formats. The engine "none" would still have each drawn twice.
     with matplotlib.rc_context({"figure.constrained_layout.use": False}):
         figure.set_layout_engine(None)
-    if folder:
-        for suffix in _PRINTED:
-            write_atomically(folder / f"{name}.{suffix}", _encode(figure, suffix))
+    if folder is None:
+        return image
+    for suffix in _PRINTED:
+        path, content = folder / f"{name}.{suffix}", _encode(figure, suffix)
+        if shared:
+            OutputFile(path).check()
+            OutputFile(path).write(content)
+        else:
+            write_atomically(path, content)
     return image
 
 

@@ -11,14 +11,15 @@ import yaml
 from jinja2 import UndefinedError
 
 from iclscope.errors import UserError
-from iclscope.files.atomic import PARTIAL, append_durably, write_atomically
-from iclscope.files.locking import LOCK, sole_writer
+from iclscope.files.atomic import append_durably, write_atomically
 from iclscope.files.yaml_file import read_settings
+from iclscope.outputs import FolderKind, claim_folder
 from iclscope.runs import formats
 from iclscope.runs.formats import Row
 from iclscope.runs.migrations import complete_setup
 
-_LITTER = {LOCK, f".config.yaml{PARTIAL}", ".DS_Store"}
+RUN_FOLDER = FolderKind("a run folder", ("config.yaml",))
+
 _SETUP = ("task", "references", "departures", "hardware", "versions", "weights", "posterior")
 _SUMMARY = ("steps", "planned_steps", "seconds", "phase", "final", "events")
 _ROW = ("step", "split", "prompts", "accuracy", "aleatoric", "epistemic", "epistemic_se")
@@ -83,13 +84,7 @@ class RunFolder:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Hold the folder against other writers."""
-        foreign = {entry.name for entry in self._root.glob("*")} - _LITTER
-        if self._root.is_file() or (foreign and not self.config_file.exists()):
-            raise UserError(
-                f"{self.path} exists and is not a run folder. Pass a new or empty one as --out."
-            )
-        self._root.mkdir(parents=True, exist_ok=True)
-        with sole_writer(self._root, "process"):
+        with claim_folder(self._root, RUN_FOLDER):
             yield
 
     def write_config(self, config: Mapping[str, Any]) -> None:

@@ -8,7 +8,16 @@ from typing import Any, Literal
 from matplotlib.figure import Figure
 
 from iclscope.intervals import Verdict
+from iclscope.outputs import FolderKind
 from iclscope.sweeps.placement import Placement
+from iclscope.sweeps.sweep import RECORD
+
+RESULT = "result.json"
+STUDY_FOLDER = FolderKind(
+    "a study's folder",
+    markers=(RESULT, RECORD),
+    tolerated=frozenset({"progress.sqlite", "progress.sqlite-wal", "readings", "scores"}),
+)
 
 Scale = Literal["laptop", "paper"]
 

@@ -9,8 +9,10 @@ from typing import Any
 
 from iclscope.errors import UserError, suggestion
 from iclscope.files.atomic import write_atomically
+from iclscope.outputs import check_folder
 from iclscope.report.style import render, save_figure, styled
-from iclscope.studies.base import DryRun, Outcome, Request, Scale
+from iclscope.runs.formats import read_record
+from iclscope.studies.base import RESULT, STUDY_FOLDER, DryRun, Outcome, Request, Scale
 from iclscope.studies.catalogue import STUDIES
 from iclscope.studies.seeds import looking
 from iclscope.sweeps.placement import Placement
@@ -36,8 +38,9 @@ def reproduce(
     if not STUDIES[name].trains and (dry_run or placement != Placement()):
         raise UserError(f"{name} trains no model, so it has no runs to plan or place. Just run it.")
     folder = out / (name if scale == "laptop" else f"{name}-{scale}")
-    if out.is_file() or (folder / "config.yaml").exists():
-        raise UserError(f"{folder} cannot hold a study: it is in use. Pass another --out.")
+    check_folder(out if out.is_file() else folder, STUDY_FOLDER)
+    if (folder / RESULT).exists():
+        read_record(folder / RESULT, ("study",), "Move it away, and repeat the command.")
     size: Scale = "paper" if scale == "paper" else "laptop"
     request = Request(size, folder, out / "runs", options, overrides, say, placement, dry_run)
     with styled():
@@ -57,7 +60,7 @@ def reproduce(
         "departures": list(outcome.departures),
         "rows": [dict(row) for row in outcome.rows],
     }
-    write_atomically(folder / "result.json", json.dumps(record, indent=1, allow_nan=False) + "\n")
+    write_atomically(folder / RESULT, json.dumps(record, indent=1, allow_nan=False) + "\n")
     words = {"question": STUDIES[name].question, "caption": outcome.caption}
     runs = PAGE if (folder / PAGE).exists() else None
     write_atomically(

@@ -13,9 +13,9 @@ from typing import Any, Literal
 import torch
 
 from iclscope.errors import UserError
-from iclscope.files.locking import BusyError
 from iclscope.hardware import keep_freed_memory
 from iclscope.models import block_weights
+from iclscope.outputs import BusyError
 from iclscope.report.words import duration
 from iclscope.runs.checkpoints import saved_steps
 from iclscope.runs.folder import Results, RunFolder

@@ -9,10 +9,8 @@ from urllib.parse import quote
 
 import pyarrow as pa
 
-from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
-from iclscope.files.folders import is_foreign
-from iclscope.files.locking import sole_writer
+from iclscope.outputs import FolderKind, claim_folder
 from iclscope.report.style import render
 from iclscope.runs.folder import Results, RunFolder
 from iclscope.runs.formats import read_record, write_record
@@ -26,6 +24,7 @@ from iclscope.sweeps.table import readings, write_table
 from iclscope.training.loop import check_runnable
 
 RECORD, TABLE, PAGE = "sweep.json", "results.parquet", "runs.html"
+SWEEP_FOLDER = FolderKind("a sweep", (RECORD,))
 _SHOWN = ("accuracy", "loss", "aleatoric", "epistemic")
 
 
@@ -61,8 +60,7 @@ def run_sweep(cells: Sequence[Cell], placement: Placement, out: Path, say: Say) 
             check_runnable(job.config, RunFolder(job.path))
     if (out / RECORD).exists():
         read_record(out / RECORD, ("runs",), "Delete it, and repeat the command.")
-    out.mkdir(parents=True, exist_ok=True)
-    with sole_writer(out, "sweep"):
+    with claim_folder(out, SWEEP_FOLDER):
         if not (out / RECORD).exists():
             write_record(out / RECORD, {"runs": []})  # It marks the folder as a sweep's.
         done = _finished(cells)
@@ -74,12 +72,6 @@ def run_sweep(cells: Sequence[Cell], placement: Placement, out: Path, say: Say) 
             raise
         runs = _summarise(cells, done, results, out)
     return {"runs": runs, "dir": str(out), "table": str(out / TABLE), "report": str(out / PAGE)}
-
-
-def check_folder(out: Path) -> None:
-    """Refuse a folder whose files a sweep would be mixed up with."""
-    if is_foreign(out, out / RECORD):
-        raise UserError(f"{out} exists and is not a sweep. Pass a new or empty folder as --out.")
 
 
 def _finished(cells: Iterable[Cell]) -> dict[Path, _Digest]:
