@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iclscope.errors import UserError
-from iclscope.files.grid import ColumnSpec
 from iclscope.files.matrix import read_matrix
-from iclscope.files.tables import read_table
+from iclscope.files.tables import ColumnSpec, read_table
 from iclscope.tasks.hmm import read_mixture
 from iclscope.tasks.hmm.document_file import read_documents
 from iclscope.training.recipes import load_config

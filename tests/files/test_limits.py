@@ -3,9 +3,8 @@
 import pytest
 
 from iclscope.errors import UserError
-from iclscope.files.grid import ColumnSpec
 from iclscope.files.matrix import read_matrix
-from iclscope.files.tables import read_table
+from iclscope.files.tables import ColumnSpec, read_table
 from iclscope.files.yaml_file import read_settings
 from iclscope.tasks.hmm import read_mixture
 from iclscope.tasks.hmm.document_file import read_documents

@@ -10,8 +10,7 @@ import pytest
 
 from iclscope.errors import UserError
 from iclscope.files import tables, text
-from iclscope.files.delimited import to_csv
-from iclscope.files.grid import ColumnSpec
+from iclscope.files.tables import ColumnSpec, to_csv
 
 ROWS = [
     ("Café, “nice”; yes", "good"),
@@ -60,7 +59,7 @@ FORMS = {
     "titled.CSV": written(
         [["Reviews, 2024"], [], ["text"], [" Text ", "LABEL"], *ROWS], delimiter=";"
     ),
-    "blank.csv": written([[], HEADER, ("", ""), *ROWS[:2], [], HEADER, *ROWS[2:], (" ", "")]),
+    "blank.csv": written([("", ""), HEADER, *ROWS[:2], [], [" "], HEADER, *ROWS[2:], (" ", "")]),
     "wide.tsv": written([("", b, "x", a, "") for a, b in (HEADER, *ROWS)], delimiter="\t"),
     "lines.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS)),
     "array.json": json.dumps(RECORDS, indent=2),
@@ -206,8 +205,8 @@ def test_a_stream_passes_the_limits_in_bounded_memory(tmp_path, monkeypatch, nam
     path, wanted = tmp_path / name, ColumnSpec(name, ["text"])
     path.write_bytes((top + line.format("a" * 2000) * 3000 + line.format("é")).encode())
     tables.read_table(path, wanted)  # Loads chardet's tables, which are not the stream's memory.
-    monkeypatch.setattr(tables, "MAX_ROWS", 10)
-    monkeypatch.setattr(tables, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(tables.reading, "MAX_ROWS", 10)
+    monkeypatch.setattr(tables.reading, "MAX_BYTES", 10_000)
     monkeypatch.setattr(text, "_WINDOW", 10_000)
     tracemalloc.start()
     try:
@@ -254,9 +253,9 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
         ("a.json", '[{"text": [{"role": "user"}], "label": 1}]', "'text', which is not one text"),
         ("a.json", '[{"text": "a", "label": [1, 2]}]', r"row 1 has \[1, 2\] under 'label'"),
         ("a.txt", "__label__a Hi\n__label__a __label__b Ho", "line 2 has more than one label"),
-        ("a.csv", "text,label\nsome words\0,b", "line 2 holds a NUL"),
         ("a.xlsx", "text,label", "not an xlsx workbook"),
-        ("a.parquet", "PAR1", "Save it as CSV"),
+        ("a.parquet", "PAR1", "not Parquet, or is damaged"),
+        ("a.xls", "", "Save it as CSV"),
         ("missing.csv", None, "cannot be read"),
         ("missing.xlsx", None, "cannot be read"),
     ],
@@ -267,10 +266,10 @@ def test_an_unclear_file_gets_a_message_that_says_where(tmp_path, name, content,
 
 
 def test_files_past_the_limits_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_ROWS", 3)
+    monkeypatch.setattr(tables.reading, "MAX_ROWS", 3)
     with pytest.raises(UserError, match="limit of 3 rows"):
         read(tmp_path / "a.csv", written())
-    monkeypatch.setattr(tables, "MAX_BYTES", 100)
+    monkeypatch.setattr(tables.reading, "MAX_BYTES", 100)
     with pytest.raises(UserError, match="unpacks to over the limit"):
         read(workbook(tmp_path / "a.xlsx", data=[HEADER]))
 

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text, in the encoding that chardet finds or the user names."""
+"""From a file's bytes to its lines, in the encoding that chardet finds or the user names."""
 
 import codecs
 import io
@@ -15,7 +15,7 @@ tell: Note = logging.getLogger("iclscope").warning  # Standard error, unless log
 
 _WINDOW = 2**23  # The bytes that decide the encoding of a file that is streamed.
 # Among all that chardet knows, a short file often passes for one that nobody saves in today.
-_CANDIDATES = (
+_ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
     *("cp874", "mac_roman", "iso8859-2", "koi8-r"),
@@ -26,7 +26,7 @@ _FIX = "it as UTF-8, or name its encoding with --encoding where the command has 
 
 
 class TextFile:
-    """A file's lines, each ending in `\\n`, to go through as often as needed.
+    """A file's lines, with their own line ends, to go through as often as needed.
 
     It may hold `limit` bytes and `lines` lines. If it is `streamed` it may have any size, and
     `limit` bounds only what is in memory at once. `note` hears of any encoding but UTF-8.
@@ -41,17 +41,16 @@ class TextFile:
         lines: int | None = None,
         streamed: bool = False,
     ) -> None:
-        self.path, self._limit = path, limit
+        self.path, self.limit = path, limit
         self._streamed = streamed and path.is_file()  # A pipe can be read only once.
         window = _WINDOW if self._streamed else limit
         try:
             with path.open("rb") as file:
                 self._head = head = file.read(window + 1)
         except OSError as error:
-            raise UserError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+            raise unreadable(path, error) from error
         if not self._streamed:
             self._check_size(len(head))
-            # A short line takes many times its size in memory.
             if lines and max(head.count(b"\n"), head.count(b"\r")) > lines:
                 raise UserError(f"{path} is over the limit of {lines:,} lines. Split it.")
         self.encoding = encoding or _detect(head, window)
@@ -59,39 +58,35 @@ class TextFile:
             sample = head[:_WINDOW].decode(self.encoding, "replace")
         except (LookupError, UnicodeError):
             raise UserError(
-                f"--encoding {encoding} is not an encoding of text. Pass one such as utf-8, "
-                "cp1252 or gbk."
+                f"--encoding {encoding} is not an encoding of text. Pass one such as cp1252."
             ) from None
-        if not codecs.lookup(self.encoding).name.startswith("utf-8") and "\0" not in sample:
+        # Python's csv module ends a line with \r\r\n on Windows, unless told not to.
+        self._newline = "\n" if "\r\r\n" in sample else ""
+        if not codecs.lookup(self.encoding).name.startswith("utf-8"):
             note(f"{path} was read as {self.encoding}{_example(sample)}. If wrongly, save {_FIX}")
 
     def __iter__(self) -> Iterator[str]:
         """A Markdown fence around the whole, as it was pasted, counts as two blank lines."""
-        filled = ((number, line) for number, line in enumerate(self._lines()) if line.strip())
-        first, line = next(filled, (0, ""))
-        if _FENCE.fullmatch(line):
-            last, line = max(filled, default=(first, line))
-            if _FENCE.fullmatch(line):
-                return ("\n" if n in (first, last) else ln for n, ln in enumerate(self._lines()))
-        return self._lines()
+        if not _FENCE.fullmatch(next(filter(str.strip, self._lines()), "")):
+            return self._lines()
+        fences = [n for n, line in enumerate(self._lines()) if _FENCE.fullmatch(line)]
+        outer = (fences[0], fences[-1])
+        return ("\n" if n in outer else line for n, line in enumerate(self._lines()))
+
+    def read(self) -> str:
+        if self._streamed:
+            self._check_size(self.path.stat().st_size)
+        return "".join(line.rstrip("\r\n") + "\n" for line in self)
 
     def _lines(self) -> Iterator[str]:
         raw = self.path.open("rb") if self._streamed else io.BytesIO(self._head)
-        number, line = 1, ""
-        with io.TextIOWrapper(raw, self.encoding, newline="") as file:
+        number = 1
+        with io.TextIOWrapper(raw, self.encoding, newline=self._newline) as file:
             try:
-                while following := file.readline(self._limit + 1):
-                    self._check_size(len(following))
-                    if "\0" in following:
-                        raise UserError(
-                            f"{self.path}, line {number} holds a NUL byte, which text does not. "
-                            "Remove it, or check that it is the right file."
-                        )
-                    # Python's csv module ends a line with \r\r\n on Windows, unless told not to.
-                    if not (following == "\r\n" and line.endswith("\r")):
-                        yield following.lstrip("\ufeff").rstrip("\r\n") + "\n"
-                        number += 1
-                    line = following
+                while line := file.readline(self.limit + 1):
+                    self._check_size(len(line))
+                    yield line.lstrip("\ufeff")
+                    number += 1
             except UnicodeError as error:
                 if isinstance(error, UnicodeDecodeError):  # The decoder runs ahead of the lines.
                     number += error.object[: error.start].count(b"\n")
@@ -99,31 +94,27 @@ class TextFile:
                     f"{self.path}, line {number} is not text in {self.encoding}. Save {_FIX}"
                 ) from None
 
-    def read(self) -> str:
-        if self._streamed:
-            self._check_size(self.path.stat().st_size)
-        return "".join(self)
-
     def _check_size(self, size: int) -> None:
-        if size > self._limit:
+        if size > self.limit:
             piece = " for one line or one JSON value" if self._streamed else ""
             fix = "Save it as CSV or JSON Lines" if piece else "Check that it is the right file"
-            raise UserError(
-                f"{self.path} is over the limit of {self._limit:,} bytes{piece}. {fix}."
-            )
+            raise UserError(f"{self.path} is over the limit of {self.limit:,} bytes{piece}. {fix}.")
+
+
+def unreadable(path: Path, error: OSError) -> UserError:
+    return UserError(f"{path} cannot be read: {error.strerror}. Check the path.")
 
 
 def _detect(content: bytes, window: int) -> str:
     import chardet
 
-    found = chardet.detect(content, max_bytes=window, include_encodings=_CANDIDATES)["encoding"]
-    return "utf-8" if found in (None, "ascii") else str(found)
+    found = chardet.detect(content, max_bytes=window, include_encodings=_ENCODINGS)
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
 
 
 def _example(text: str) -> str:
     """The first words that another encoding would read differently."""
-    for number, line in enumerate(text.splitlines(), 1):
-        if not line.isascii():
-            start = max(0, next(i for i, char in enumerate(line) if not char.isascii()) - 30)
-            return f", in which line {number} has {line[start : start + 70]!r}"
-    return ""
+    if not (match := re.search(r"[^\r\n]{0,30}[^\0-\x7f][^\r\n]{0,40}", text)):
+        return ""
+    number = text.count("\n", 0, match.start()) + 1
+    return f", in which line {number} has {match[0]!r}"

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.files.extras import require
-from iclscope.files.text import TextFile
+from iclscope.files.tables import ColumnSpec, read_table
 from iclscope.seeds import stream
 
 TEXTS = {"sst2": "sst2/stsa.binary.train", "trec": "trec/train.txt"}
 _SOURCES = {"tumours": "breast_cancer", "tumour size": "breast_cancer", "digit value": "digits"}
-_LIMIT = 10**7  # Bytes.
 
 
 def table(name: str) -> tuple[Float[Tensor, "rows columns"], Tensor]:
@@ -41,17 +40,17 @@ def table(name: str) -> tuple[Float[Tensor, "rows columns"], Tensor]:
 def sentences(folder: Path, name: str) -> tuple[list[str], Int[Tensor, " rows"]]:
     """Each line is a label, a space and the text. TREC's label is `COARSE:fine`."""
     path = folder / TEXTS[name]
-    lines = [line.split(maxsplit=1) for line in TextFile(path, _LIMIT) if line.strip()]
-    if len(lines) < 3000 or any(len(parts) < 2 for parts in lines):
-        raise UserError(
-            f"{path} is not the training file of {name}, which has thousands of lines, each a "
-            "label, a space and a text. Put that file there."
-        )
-    labels = [label.partition(":")[0].lower() for label, _ in lines]
-    if labels.count(labels[0]) == 1:  # A title or a header.
-        lines, labels = lines[1:], labels[1:]
+    remedy = (
+        f"The training file of {name} has thousands of lines, each a label, a space and a text. "
+        "Put that file there."
+    )
+    rows = read_table(path, ColumnSpec(str(path), ["text", "label"], remedy=remedy)).rows.values()
+    if len(rows) < 3000:
+        raise UserError(f"{path} has only {len(rows):,} rows. {remedy}")
+    texts = [row.get("text", "").strip() for row in rows]
+    labels = [row.get("label", "").strip().lower() for row in rows]
     names = sorted(set(labels))
-    return [text.strip() for _, text in lines], torch.tensor([names.index(n) for n in labels])
+    return texts, torch.tensor([names.index(label) for label in labels])
 
 
 def corrupted(answers: Tensor, share: float, generator: torch.Generator) -> Tensor:
