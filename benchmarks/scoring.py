@@ -16,8 +16,9 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from iclscope.auditing.data import read_dataset, set_aside
+from iclscope.auditing.data import read_dataset
 from iclscope.auditing.design import draw_design
+from iclscope.auditing.split import draw_split
 from iclscope.hardware import choose_hardware, keep_freed_memory
 from iclscope.llm import models, templates
 from iclscope.llm.scorer import Scorer
@@ -55,12 +56,12 @@ def main():
     keep_freed_memory()
     hardware = choose_hardware(options.device, "float32")
     data = read_dataset(options.data, None, {"text": "text"}, None, options.label_names, None)
-    data = set_aside(data, options.shots, options.shots, options.items, seed=0)
-    shots = draw_design(data.examples, len(data.labels), options.shots, 1, 1, seed=0).grid[0][0]
+    split = draw_split(data, options.shots, options.shots, options.items, seed=0)
+    shots = draw_design(split.examples, len(data.labels), options.shots, 1, 1, seed=0).grid[0][0]
     model, tokenizer = models.load(options.model, hardware.device, "float32")
     template = templates.Template(templates.DEFAULT)
     prompter = templates.Prompter(template, data.labels)
-    items = [item.fields for item in data.items]
+    items = [item.fields for item in split.items]
     prompts = [prompter.request(shots, item).prompt for item in items]
     requests = [
         Instance("loglikelihood", {}, (prompt, label), 0)

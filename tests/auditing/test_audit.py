@@ -238,10 +238,37 @@ def test_uneven_labels_are_all_scored_and_lead_with_balanced_accuracy(audit):
     assert result.summary["chosen"]["balanced"]["value"] == pytest.approx(expected)
 
 
-def test_copies_of_a_text_count_once(audit, rows):
-    once, often = (audit(rows[::4] * n, examples=rows[1::4]).summary for n in (1, 10))
+def test_copies_of_a_text_add_no_evidence(audit, rows):
+    once, often = (audit(rows[::4] * n, examples=rows[1::4]).summary for n in (1, 3))
     assert often["chosen"]["interval"] == pytest.approx(once["chosen"]["interval"])
     assert often["order"]["changed"] == pytest.approx(once["order"]["changed"])
+
+
+def test_a_row_past_the_window_is_unanswered_and_costs_the_others_nothing(audit, rows):
+    long = [{"text": f"{n} {'dull ' * 600}", "label": "negative"} for n in range(8)]
+    result = audit(rows[::2] + long, shots=4)
+    assert result.summary["shots"] == 4
+    assert any("would not take them" in note for note in result.summary["notes"])
+    assert {(len(row["text"]) > 600, row["unanswered"]) for row in result.rows} == {
+        (True, "too long"),
+        (False, None),
+    }
+
+
+@pytest.mark.usefixtures("_no_figures")
+def test_edits_and_the_results_of_other_rows_are_kept(audit, rows, tmp_path):
+    def kept():
+        return sorted(path.name for path in tmp_path.glob("*.earlier-*"))
+
+    audit(rows, out=tmp_path, limit=6)
+    audit(rows, out=tmp_path, limit=7)
+    assert not kept()
+    (tmp_path / "items.csv").write_text("checked")
+    assert "items.earlier-1.csv" in audit(rows, out=tmp_path, limit=7).summary["notes"][-1]
+    assert (tmp_path / "items.earlier-1.csv").read_text() == "checked"
+    shipped = (tmp_path / "predictor.json").read_bytes()
+    audit(rows[1:], out=tmp_path, limit=7)
+    assert (tmp_path / "predictor.earlier-1.json").read_bytes() == shipped
 
 
 def test_labels_in_any_script_are_drawn_without_boxes(audit, rows, tmp_path):

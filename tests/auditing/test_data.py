@@ -1,10 +1,12 @@
 from collections import Counter
 
 import pytest
+from scipy import stats
 
-from iclscope.auditing.data import read_dataset, set_aside
+from iclscope.auditing.data import read_dataset
 from iclscope.auditing.design import draw_design
 from iclscope.auditing.labels import resolve
+from iclscope.auditing.split import draw_split
 from iclscope.errors import UserError
 
 
@@ -83,39 +85,64 @@ def test_a_test_split_of_minus_ones_has_no_labels():
     assert "-1 was read as no label" in data.notes[0]
 
 
+def notes(count, rare=0):
+    return [{"text": f"note {n}", "label": "spam" if n < rare else "ham"} for n in range(count)]
+
+
+def rows_in(split, part):
+    return [split.items[index].row for index in part]
+
+
 @pytest.mark.parametrize("limit", [None, 10])
 def test_no_example_has_the_text_of_an_item_however_it_is_typed(rows, limit):
     repeats = [row | {"text": f" {row['text'].upper()}"} for row in rows]
     for data in (read(rows + repeats), read(rows[:30], examples=repeats)):
-        data = set_aside(data, 80, 4, limit, seed=0)
+        split = draw_split(data, 80, 4, limit, seed=0)
         items, examples = (
-            {r.fields["text"].lower() for r in part} for part in (data.items, data.examples)
+            {r.fields["text"].lower() for r in part} for part in (split.items, split.examples)
         )
         assert items
-        assert len(examples) >= 16
+        assert len(examples) >= 4
         assert not items & examples
 
 
 def test_every_row_with_no_label_is_scored_even_if_a_labelled_row_repeats_it(rows):
-    data = set_aside(read(rows + [{"text": row["text"]} for row in rows[:40]]), 80, 4, None, 0)
-    assert sum(item.label is None for item in data.items) == 40
+    data = read(rows + [{"text": row["text"]} for row in rows[:40]])
+    assert sum(item.label is None for item in draw_split(data, 80, 4, None, 0).items) == 40
 
 
-def test_a_limit_draws_from_the_whole_of_a_sorted_file(rows):
-    data = set_aside(read(sorted(rows, key=lambda row: row["label"])), 8, 4, 12, seed=0)
-    assert len(data.items) == 12
-    assert {item.label for item in data.items} == {0, 1}
+@pytest.mark.parametrize("limit", [None, 50])
+def test_the_test_rows_are_drawn_with_no_look_at_labels_or_texts(limit):
+    stock = [row | {"text": "stock"} if n % 5 == 0 else row for n, row in enumerate(notes(300, 9))]
+    splits = [draw_split(read(rows), 80, 16, limit, 0) for rows in (notes(300, 150), stock)]
+    assert rows_in(splits[0], splits[0].test_rows) == rows_in(splits[1], splits[1].test_rows)
+    tested = {splits[1].items[index].key for index in splits[1].test_rows}
+    assert ("stock",) in tested
+    assert not tested & {splits[1].items[index].key for index in splits[1].choosing}
 
 
-@pytest.mark.parametrize("limit", [None, 5])
-@pytest.mark.parametrize("rare", [1, 2, 10])
-def test_a_rare_label_is_never_used_up_as_examples(rare, limit):
-    rows = [{"text": f"note {n}", "label": "spam" if n < rare else "ham"} for n in range(100)]
-    for seed in range(4):
-        data = set_aside(read(rows), 80, 16, limit, seed)
-        assert sum(item.label for item in data.items) >= (1 if limit else rare / 2)
-        assert sum(example.label for example in data.examples) >= rare // 2
-        assert len(data.items) == (limit or 67)
+def test_every_row_and_every_text_is_as_likely_to_be_tested_as_any_other():
+    data, rows, texts = read(notes(60, rare=6) + notes(5, rare=5) * 4), Counter(), Counter()
+    for seed in range(100):
+        split = draw_split(data, 80, 8, None, seed)
+        rows.update(rows_in(split, split.test_rows))
+        texts.update(split.items[index].key for index in split.test_texts)
+    assert (len(rows), len(texts)) == (80, 60)
+    assert stats.chisquare(list(rows.values())).pvalue > 0.05
+    assert stats.chisquare(list(texts.values())).pvalue > 0.05
+
+
+def test_a_file_in_which_every_row_is_copied_still_has_examples():
+    split = draw_split(read(notes(100, rare=50) * 10), 80, 16, None, 0)
+    assert len(split.examples) >= 16
+    assert len(split.test_texts) >= 50
+
+
+def test_a_rare_label_has_an_example_unless_the_test_rows_hold_it_all():
+    for seed in range(20):
+        split = draw_split(read(notes(200, rare=3)), 16, 16, None, seed)
+        is_shown = any(example.label for example in split.examples)
+        assert is_shown == (split.truth[split.test_rows].sum() < 3)
 
 
 def test_the_design_changes_one_thing_at_a_time(rows):

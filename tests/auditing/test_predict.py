@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,14 @@ from tests.llm.conftest import ROWS, VOCABULARY
 
 pytestmark = pytest.mark.usefixtures("_no_figures")
 
+FORMAT_2 = Path(__file__).parents[1] / "runs/format-2/predictor"
 SMALL = {"shots": 2, "sets": 2, "orders": 1}
 MANY = [row | {"text": f"{row['text']} {n}"} for n in range(3) for row in ROWS]
 NEW = [{"id": f"={n}", "text": row["text"], "risk": "mine"} for n, row in enumerate(ROWS[::5])]
 
 
 @pytest.fixture
-def audited(saved, tmp_path):
+def audited(saved, tmp_path, _no_figures):
     return iclscope.audit(MANY, saved, out=tmp_path / "audit", **SMALL)
 
 
@@ -139,3 +141,57 @@ def test_a_mistake_gets_one_message(refusal, write_csv):
     assert "--text-column" in refusal("predict", "audit", write_csv([{"id": 1, "body": "a"}]))
     Path("audit/predictor.json").write_text('{"format_version": 2, "labels": []}')
     assert "damaged" in refusal("predict", "audit", data)
+
+
+@pytest.mark.usefixtures("audited")
+def test_the_predictions_of_another_file_are_kept(ask, write_csv, tmp_path):
+    for month in ("jan", "feb"):
+        (tmp_path / month).mkdir()
+        write_csv([{"text": f"row of {month}"}], f"{month}/new.csv")
+    outputs = [ask("predict", "audit", f"{month}/new.csv")["csv"] for month in ("jan", "feb")]
+    assert [read(path)[0]["text"] for path in outputs] == ["row of jan", "row of feb"]
+
+    for data, more in (("jan", ()), ("jan", ("--coverage", 0.8)), ("feb", ())):
+        ask("predict", "audit", f"{data}/new.csv", "--out", "labelled.csv", *more)
+    texts = {path.name: read(path)[0]["text"] for path in tmp_path.glob("labelled*")}
+    assert texts == {"labelled.earlier-1.csv": "row of jan", "labelled.csv": "row of feb"}
+
+
+@pytest.mark.usefixtures("audited")
+def test_an_output_that_was_edited_is_not_written_over(ask, refusal, write_csv):
+    command = "predict", "audit", write_csv(NEW), "--out", "labelled.csv"
+    ask(*command)
+    Path("labelled.csv").write_text("checked by hand")
+    assert "was edited" in refusal(*command)
+    assert Path("labelled.csv").read_text() == "checked by hand"
+
+
+def test_a_row_that_the_reader_rejects_is_unanswered_and_the_rest_go_on(audited, tmp_path):
+    (tmp_path / "new.jsonl").write_text('{"text": "warm"}\n{"text": "du\n{"text": "cold"}\n')
+    found = iclscope.predict(audited, tmp_path / "new.jsonl")
+    assert [row["unanswered"] for row in found.rows] == [None, "unreadable", None]
+    assert "line 2" in found.summary["notes"][0]
+
+
+def test_text_that_the_tokenizer_cannot_write_is_unanswered(gpt, chatty):
+    model = {"model": gpt, "tokenizer": chatty}
+    audited = iclscope.audit(MANY, **model, **SMALL, limit=4)
+    found = iclscope.predict(
+        audited, [{"text": "这部电影太棒了"}, {"text": "a warm film"}], **model
+    )
+    assert [row["unanswered"] for row in found.rows] == ["unreadable", None]
+
+
+def test_a_predictor_of_format_2_opens_but_gives_no_bound(tmp_path):
+    stored = Path(shutil.copytree(FORMAT_2, tmp_path / "stored"))
+    before = read(stored / "labelled.csv")
+    rows, options = [{"text": row["text"]} for row in before], {"model": stored / "model"}
+    found = iclscope.predict(stored / "audit", rows, **options)
+    assert [row["prediction"] for row in found.rows] == [row["prediction"] for row in before]
+
+    options |= {"max_error": 0.9, "coverage": 0.5, "out": stored / "labelled.csv"}
+    summary = iclscope.predict(stored / "audit", rows, **options).summary
+    assert (summary["guarantee"], summary["unanswered"]) == (None, {"no bound": len(rows)})
+    assert summary["sets"]["mean_size"] == 2
+    assert "Repeat the audit" in summary["notes"][0]
+    assert read(stored / "labelled.earlier-1.csv") == before

@@ -8,6 +8,7 @@ import torch
 
 from iclscope.auditing.data import Item
 from iclscope.auditing.design import draw_design
+from iclscope.auditing.estimates import auroc
 from iclscope.auditing.measuring import Measurements
 from iclscope.auditing.questions import Questions
 from iclscope.report.audit.advice import advice
@@ -58,6 +59,9 @@ def summary_of(predictor, truth=TRUTH, sets=5):
         "orders": 3,
         "items": len(X),
     }
+    wrong = measured.grid[0, 0].argmax(-1).numpy() != TRUTH
+    risks = measured.grid[0, 0].amin(-1).numpy()
+    summary["chosen"] = {"risk_auroc": auroc(risks, wrong).record()}
     json.dumps(summary, allow_nan=False)
     return summary, [part["verdict"] for part in advice(summary)]
 

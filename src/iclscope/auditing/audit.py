@@ -5,23 +5,28 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from iclscope.auditing import predictor
+from iclscope.auditing.answers import Answers
 from iclscope.auditing.choice import Choice, candidates
-from iclscope.auditing.data import Dataset, read_dataset, set_aside
-from iclscope.auditing.design import Design, draw_design
+from iclscope.auditing.data import Dataset, Item, read_dataset
+from iclscope.auditing.design import Design, Prompt, draw_design
+from iclscope.auditing.fitting import fit_to_window, usable_examples
 from iclscope.auditing.folder import AuditFolder
 from iclscope.auditing.labels import Names
-from iclscope.auditing.measuring import fit_to_window, measure, requests_of
+from iclscope.auditing.measuring import Measurements, measure, requests_of
 from iclscope.auditing.progress import Progress
 from iclscope.auditing.questions import Questions
 from iclscope.auditing.rows import audit_rows
+from iclscope.auditing.split import Split, draw_split
 from iclscope.errors import UserError
 from iclscope.files.tables import Source
+from iclscope.identity import fingerprint
 from iclscope.llm import templates
 from iclscope.llm.access import Access, check_range
 from iclscope.llm.interface import LanguageModel
@@ -30,7 +35,8 @@ from iclscope.llm.served import ServedModel
 from iclscope.llm.store import Store
 from iclscope.report.audit.advice import advice, cautions
 from iclscope.report.audit.headline import headline
-from iclscope.report.audit.page import write_audit
+from iclscope.report.audit.page import ITEMS, PAGE, audit_files
+from iclscope.runs.formats import record_text
 from iclscope.version import __version__
 
 SHOTS = 16
@@ -110,10 +116,7 @@ def audit(
         ValueError: For a mistake in the input, with the cause and the fix.
     """
     say = say or (lambda _: None)
-    for (name, (low, high)), value in zip(
-        _RANGES.items(), (shots, sets, orders, limit), strict=True
-    ):
-        check_range(name, value, low, high)
+    trial = _Trial(shots, sets, orders, limit, seed)
     access = Access(
         model, tokenizer, server, device, dtype, batch_size, trust_remote_code, concurrency, timeout
     )
@@ -122,14 +125,7 @@ def audit(
     dataset = read_dataset(data, examples, columns, label_column, label_names, sheet, encoding)
     for note in dataset.notes:  # A file that was misread is best known before the wait.
         say(note)
-    least = min(SHOTS, len(dataset.items) // 2) if shots is None else shots
-    dataset = set_aside(dataset, sets * (SHOTS if shots is None else shots), least, limit, seed)
-    pool, notes = dataset.examples or [], list(dataset.notes)
-    if shots is not None and shots > len(pool):
-        raise UserError(
-            f"--shots {shots} is more than the {len(pool):,} labelled texts that are not items to "
-            "score. Lower --shots, or pass more labelled rows as --examples."
-        )
+    split = trial.split(dataset)
     folder = None if out is None else AuditFolder(Path(out).expanduser())
     if folder:
         folder.check([data, examples])
@@ -140,86 +136,158 @@ def audit(
             scorer = access.local(chat, *(folder.scores, folder.began) if folder else (None, None))
         else:  # Its first reply is kept already, so the folder is taken at once.
             if folder:
-                held.enter_context(folder.lock())
+                held.enter_context(folder.claim())
             store = held.enter_context(closing(Store(folder.replies if folder else None)))
             scorer = held.enter_context(access.served(chat, store))
         prompter = templates.Prompter(
             form, dataset.labels, instruction, separator, scorer.chat, scorer.literal
         )
+        design, notes = trial.design(split, prompter, scorer)
+        if folder and server is None:
+            held.enter_context(folder.claim())
+        for line in _plan(scorer, design, split, prompter):
+            say(line)
+        measured = measure(design, split, prompter, scorer, seed, progress)
+        result = _conclude(dataset, split, design, measured, prompter, scorer, seed, notes)
+        if folder:
+            _save(result, dataset, folder)
+    return result
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """How much an audit tries. The fields are the arguments of `audit` with the same names."""
+
+    shots: int | None
+    sets: int
+    orders: int
+    limit: int | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            check_range(name, getattr(self, name), low, high)
+
+    def split(self, data: Dataset) -> Split:
+        most = self.sets * (SHOTS if self.shots is None else self.shots)
+        least = min(SHOTS, len(data.items) // 2) if self.shots is None else self.shots
+        split = draw_split(data, most, least, self.limit, self.seed)
+        self._check_enough(split.examples)
+        return split
+
+    def design(
+        self, split: Split, prompter: templates.Prompter, model: LanguageModel
+    ) -> tuple[Design, list[str]]:
+        """The prompts to try, and notes on whatever the model made the audit give up."""
+
+        def draw(pool: Sequence[Item], shots: int) -> Design:
+            count = min(shots, len(pool))
+            return draw_design(pool, len(prompter.labels), count, self.sets, self.orders, self.seed)
+
+        wanted = SHOTS if self.shots is None else self.shots
+        pool = usable_examples(split.examples, partial(draw, shots=wanted), prompter, model)
         design, overflow = fit_to_window(
-            lambda count: draw_design(pool, len(dataset.labels), count, sets, orders, seed),
-            min(SHOTS, len(pool)) if shots is None else shots,
-            dataset,
-            prompter,
-            scorer,
+            partial(draw, pool), min(wanted, len(pool)), split.items, prompter, model
         )
-        if overflow and shots is not None:
+        self._check_enough(pool)
+        if overflow and self.shots is not None:
             raise UserError(
                 f"{overflow} Use --shots {design.shots}, or a model with a longer window."
             )
-        if overflow:
-            notes.append(f"{overflow} The audit uses that many, and no text was cut.")
-        if folder and server is None:
-            held.enter_context(folder.lock())
-        for line in _plan(scorer, design, dataset, prompter):
-            say(line)
+        notes = [f"{overflow} The audit uses that many, and no text was cut."] if overflow else []
+        if dropped := len(split.examples) - len(pool):
+            notes.append(f"Examples left out because the model would not take them: {dropped:,}.")
+        return design, notes
 
-        measured = measure(design, dataset, prompter, scorer, seed, progress)
-        truth, (counted, copies) = [item.label for item in dataset.items], _counted(dataset)
-        questions = Questions(measured, truth, design.shots, counted)
-        choice = Choice(
-            list(candidates(measured.tried)),
-            np.array([-1 if label is None else label for label in truth]),
-            np.array([index for index in counted if truth[index] is not None], int),
-            seed,
-        )
-        slots, described = {name: f"{{{name}}}" for name in form.fields}, scorer.describe()
-        summary = {
-            "model": scorer.name,
-            "server": measured.served and {"url": described["server"], **measured.served},
-            "data": dataset.source,
-            "items": len(dataset.items),
-            "labels": dataset.labels,
-            "shots": design.shots,
-            "sets": len(design.grid),
-            "orders": len(design.grid[0]),
-            "seed": seed,
-            "chat": scorer.chat,
-            "prompt": scorer.text(prompter.request(design.grid[0][0], slots)),
-            **questions.summary(),
-            "chosen": choice.summary(),
-            "laplace_inputs": None if measured.laplace is None else measured.laplace_inputs,
-            "device": described.get("device"),
-            "dtype": described.get("dtype"),
-            "version": __version__,
-        }
-        chosen = prompter.request(choice.best.tried.prompt, slots)
-        summary["chosen"]["prompt"] = scorer.text(chosen).rstrip("" if scorer.chat else " ")
-        notes = cautions(summary) + notes + copies + _design_notes(design, dataset.labels)
-        summary |= {"headline": headline(summary), "advice": advice(summary), "notes": notes}
-        rows = audit_rows(dataset, questions, choice, measured.tried[0].items if server else None)
-        noise = measured.served["noise"] if measured.served else 0
-        made = predictor.build(
-            choice, scorer, prompter, dataset, columns, label_column or "label", noise
-        )
-        if folder:
-            summary["predictor"] = str(predictor.save(made, folder.path))
-            summary |= write_audit(summary, rows, folder.path)
-    return Audit(summary, rows, made)
+    def _check_enough(self, examples: Sequence[Item]) -> None:
+        if self.shots is not None and self.shots > len(examples):
+            raise UserError(
+                f"--shots {self.shots} is more than the {len(examples):,} labelled texts that are "
+                "not items to score. Lower --shots, or pass more labelled rows as --examples."
+            )
+
+
+def _conclude(
+    data: Dataset,
+    split: Split,
+    design: Design,
+    measured: Measurements,
+    prompter: templates.Prompter,
+    model: LanguageModel,
+    seed: int,
+    design_notes: list[str],
+) -> Audit:
+    """Choose the prompt, answer the five questions, and put the findings in words."""
+    offered = list(candidates(measured.offered, split))
+    choice, first = Choice(offered, split), offered[0].answers
+    truth = [item.label for item in split.items]
+    unanswered = np.flatnonzero(first.labels < 0).tolist()
+    questions = Questions(measured, truth, design.shots, split.distinct.tolist(), unanswered)
+
+    def written(prompt: Prompt) -> str:
+        slots = {name: f"{{{name}}}" for name in prompter.template.fields}
+        return model.text(prompter.request(prompt, slots))
+
+    described = model.describe()
+    chosen_prompt = written(choice.best.scored.prompt).rstrip("" if model.chat else " ")
+    summary = {
+        "model": model.name,
+        "server": measured.served and {"url": described["server"], **measured.served},
+        "data": data.source,
+        "items": len(split.items),
+        "labels": data.labels,
+        "shots": design.shots,
+        "sets": len(design.grid),
+        "orders": len(design.grid[0]),
+        "seed": seed,
+        "chat": model.chat,
+        "prompt": written(design.grid[0][0]),
+        **questions.summary(),
+        "chosen": choice.summary(data.labels) | {"prompt": chosen_prompt},
+        "laplace_inputs": None if measured.laplace is None else measured.laplace_inputs,
+        "device": described.get("device"),
+        "dtype": described.get("dtype"),
+        "version": __version__,
+    }
+    notes = [
+        *cautions(summary),
+        *data.notes,
+        *split.notes,
+        *design_notes,
+        *_copy_notes(split),
+        *_unanswered_notes(choice.best.answers),
+        *_design_notes(design, data.labels),
+    ]
+    summary |= {"headline": headline(summary), "advice": advice(summary), "notes": notes}
+    return Audit(
+        summary,
+        audit_rows(data.labels, split, questions, choice, first.scores),
+        predictor.build(choice, model, prompter, data, split, summary),
+    )
+
+
+def _save(result: Audit, data: Dataset, folder: AuditFolder) -> None:
+    """Write the results, and add to the summary where they are."""
+    summary, path = result.summary, folder.path
+    summary["predictor"] = str(path / predictor.FILE)
+    files = audit_files(summary, result.rows, folder.figures)
+    files[predictor.FILE] = record_text(result.predictor or {})
+    summary["notes"] += folder.write(files, fingerprint([(i.fields, i.label) for i in data.items]))
+    summary |= {"dir": str(path), "report": str(path / PAGE), "csv": str(path / ITEMS)}
 
 
 def _plan(
-    model: LanguageModel, design: Design, data: Dataset, prompter: templates.Prompter
+    model: LanguageModel, design: Design, split: Split, prompter: templates.Prompter
 ) -> list[str]:
     """What is about to be done, and at what cost."""
     about = model.describe()
     where = about.get("route") or f"{about['device']}, {about['dtype']}"
     lines = [
-        f"Auditing {model.name} on {len(data.items):,} items, under "
+        f"Auditing {model.name} on {len(split.items):,} items, under "
         f"{sum(1 for _ in design.prompts())} prompts of up to {design.shots} examples ({where})."
     ]
     if isinstance(model, ServedModel):
-        lines.append(model.cost(requests_of(design, data, prompter)))
+        lines.append(model.cost(requests_of(design, split.items, prompter)))
     if isinstance(model, LocalModel) and (model.encoder.seq2seq or not model.scorer.shares):
         lines.append(
             "This model cannot reuse the examples' cache, so every prompt is read in full."
@@ -227,21 +295,25 @@ def _plan(
     return lines
 
 
-def _counted(data: Dataset) -> tuple[list[int], list[str]]:
-    """Copies of a text are one piece of evidence: the first that has a label. And notes on them."""
-    first: dict[tuple[str, ...], int] = {}
-    for index, item in sorted(enumerate(data.items), key=lambda pair: pair[1].label is None):
-        first.setdefault(item.key, index)
-    notes = []
-    if len(first) < len(data.items):
+def _copy_notes(split: Split) -> list[str]:
+    notes, texts = [], len(split.distinct)
+    if texts < len(split.items):
         notes.append(
-            f"The {len(data.items):,} items hold {len(first):,} different texts, and each counts "
-            "once in every figure."
+            f"The {len(split.items):,} items hold {texts:,} different texts. Accuracies count "
+            "every row, and their intervals and the error bounds also hold with each text counted "
+            "once. Prompts are compared with each text counted once."
         )
-    pairs = {(item.key, item.label) for item in data.items if item.label is not None}
-    if split := sum(count > 1 for count in Counter(key for key, _ in pairs).values()):
-        notes.append(f"Texts whose copies have different labels: {split:,}. The first counts.")
-    return sorted(first.values()), notes
+    pairs = {(item.key, item.label) for item in split.items if item.label is not None}
+    if disputed := sum(count > 1 for count in Counter(key for key, _ in pairs).values()):
+        notes.append(f"Texts whose copies have different labels: {disputed:,}.")
+    return notes
+
+
+def _unanswered_notes(answers: Answers) -> list[str]:
+    if not (reasons := Counter(filter(None, answers.unanswered))):
+        return []
+    counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common(5))
+    return [f"Items with no answer count as wrong in the accuracy, and in no bound: {counts}."]
 
 
 def _design_notes(design: Design, labels: Sequence[str]) -> list[str]:

@@ -1,31 +1,37 @@
 """Choosing a prompt on some of the labelled rows, and testing it on the others."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 from scipy.special import log_softmax, logsumexp
 
 from iclscope.auditing import guarantee
-from iclscope.auditing.data import shuffled
+from iclscope.auditing.answers import Answers, label_mass, least_mass
 from iclscope.auditing.design import Prompt
-from iclscope.auditing.estimates import balanced_share, share, share_difference
+from iclscope.auditing.estimates import (
+    FEWEST_TO_RANK,
+    Estimate,
+    auroc,
+    balanced_share,
+    exact_share,
+    share,
+    share_difference,
+)
+from iclscope.auditing.split import FEWEST, Rows, Split
 from iclscope.llm.interface import Scores
 
-FEWEST = 40  # Labelled texts, below which no prompt is chosen and all of them test the first.
-
-Rows = Int[np.ndarray, " rows"]
-
-_ENOUGH, _PLENTY = 100, 500  # Rows to choose on. Past the first, a third are taken.
 _DOMINANT = 2 / 3  # The share of one label, past which plain accuracy rewards always giving it.
+_TESTED = (
+    *("accuracy", "interval", "balanced", "majority", "over_majority", "over_first"),
+    *("only_answer", "missed", "risk_auroc", "selective"),
+)
 _ERRORS = (0.05, 0.1, 0.2)  # The bounds for which the share answered is reported.
 
 
 @dataclass(frozen=True)
-class Tried:
+class ScoredPrompt:
     """A prompt's scores on the items, and on the empty inputs."""
 
     prompt: Prompt
@@ -34,131 +40,139 @@ class Tried:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """What follows from a prompt's scores, once `bias` is taken from each label's."""
-
-    scores: Scores
-    bias: Float[np.ndarray, " labels"]
-
-    @cached_property
-    def log_probs(self) -> Float[np.ndarray, "items labels"]:
-        return log_softmax(self.scores.log_probs.double().numpy() - self.bias, axis=-1)
-
-    @cached_property
-    def labels(self) -> Int[np.ndarray, " items"]:
-        """−1 where the highest score is only a bound, so that the answer is not known."""
-        best = self.log_probs.argmax(-1)
-        return np.where(self.scores.exact.numpy()[np.arange(len(best)), best], best, -1)
-
-    @cached_property
-    def risks(self) -> Float[np.ndarray, " items"]:
-        """The probability of the other labels. No threshold lets an unknown answer through."""
-        others = np.exp(np.sort(self.log_probs)[:, :-1]).sum(-1)
-        return np.where(self.labels < 0, np.inf, others)
-
-    def sets(self, threshold: float) -> Bool[np.ndarray, "items labels"]:
-        return 1 - np.exp(self.log_probs) <= threshold
-
-
-@dataclass(frozen=True)
 class Candidate:
-    tried: Tried
+    """A prompt as it could be shipped. `calibrated` says whether its bias is divided out."""
+
+    scored: ScoredPrompt
     calibrated: bool
     answers: Answers
 
 
-def candidates(prompts: Sequence[Tried]) -> Iterator[Candidate]:
+def candidates(prompts: Sequence[ScoredPrompt], split: Split) -> Iterator[Candidate]:
     """Each prompt as it is, and with its prediction for empty inputs divided out."""
-    for tried in prompts:
-        yield Candidate(
-            tried, False, Answers(tried.items, np.zeros(tried.items.log_probs.shape[1]))
-        )
-        if tried.empty.exact.all():
-            each = log_softmax(tried.empty.log_probs.double().numpy(), axis=-1)
-            yield Candidate(tried, True, Answers(tried.items, log_softmax(logsumexp(each, axis=0))))
+    ordinary = split.choosing if len(split.choosing) else split.distinct
+    for scored in prompts:
+        items, empty = scored.items, scored.empty
+        least = least_mass(label_mass(items)[ordinary][items.scored.numpy()[ordinary]])
+        yield Candidate(scored, False, Answers(items, np.zeros(items.log_probs.shape[1]), least))
+        if empty.exact.all():
+            each = log_softmax(empty.log_probs.double().numpy(), axis=-1)
+            bias = log_softmax(logsumexp(each, axis=0))
+            yield Candidate(scored, True, Answers(items, bias, least))
 
 
 class Choice:
-    """The candidate that does best on the `choosing` rows, as judged by the `testing` rows.
+    """The candidate that does best on the choosing rows, as judged by the test rows.
 
     Args:
         offered: The first is taken if the rows are too few to choose.
-        truth: Each item's label, or −1.
-        rows: The items to use: those with a label, one for each text.
+        split: The part that each item plays.
     """
 
-    def __init__(
-        self, offered: Sequence[Candidate], truth: Int[np.ndarray, " items"], rows: Rows, seed: int
-    ) -> None:
-        count = len(rows)
-        size = min(count // 2, max(_ENOUGH, count // 3), _PLENTY) if count >= FEWEST else 0
-        # Evenly spaced among the rows of each label, so that a rare one is on both sides.
-        order = np.array(sorted(shuffled(rows.tolist(), seed, "split"), key=truth.item), int)
-        taken = np.diff(np.arange(count + 1) * size // max(count, 1)) > 0
-        self.choosing, self.testing = order[taken], order[~taken]
-        self._truth, self._offered = truth, len(offered)
-        self._counts = np.bincount(truth[self.choosing], minlength=1)
-        self._balanced = bool(self._counts.max() > _DOMINANT * size)
-        self.best = max(offered, key=self._merit) if size else offered[0]
-        self._first = offered[0].answers
+    def __init__(self, offered: Sequence[Candidate], split: Split) -> None:
+        self._split, self._truth, self._offered = split, split.truth, offered
+        self._counts = np.bincount(self._truth[split.choosing], minlength=1)
+        self._balanced = bool(self._counts.max() > _DOMINANT * len(split.choosing))
+        self.best = max(offered, key=self._merit) if len(split.choosing) else offered[0]
+        self._right = self.best.answers.labels == self._truth
+        self.calibration = guarantee.calibrate(self.best.answers, split)
 
-        answers, tested = self.best.answers, self.testing
-        self.levels = guarantee.calibrate(
-            guarantee.fix_thresholds(answers.risks[self.choosing]),
-            answers.risks[tested],
-            answers.labels[tested] != truth[tested],
-        )
-        # The testing rows pick the threshold, so the share that it answers is taken from others.
-        apart = answers.risks[self.choosing if size else tested]
-        for level in self.levels if len(apart) else ():
-            level["share"] = share(apart <= level["threshold"]).record()
-        self.conformity = sorted((1 - np.exp(answers.log_probs[tested, truth[tested]])).tolist())
+    def summary(self, labels: Sequence[str]) -> dict[str, Any]:
+        """`accuracy` and all that follows it are of the test rows, and None without any.
 
-    def summary(self) -> dict[str, Any]:
-        """`accuracy` and all that follows it are of the testing rows, and None without any."""
+        A row with no answer counts as wrong.
+        """
+        split = self._split
         found = {
-            "shots": len(self.best.tried.prompt),
+            "shots": len(self.best.scored.prompt),
             "calibrated": self.best.calibrated,
-            "candidates": self._offered if len(self.choosing) else 1,
+            "candidates": len(self._offered) if len(split.choosing) else 1,
             "chosen_by": "balanced accuracy" if self._balanced else "accuracy",
-            "chosen_on": len(self.choosing),
-            "tested_on": len(self.testing),
+            "chosen_on": len(split.choosing),
+            "tested_on": len(split.test_rows),
+            "tested_texts": len(split.test_texts),
             "rows_needed": FEWEST,
         }
-        if not len(self.testing):
-            keys = ("accuracy", "interval", "balanced", "majority", "over_majority", "over_first")
-            return found | dict.fromkeys(keys) | {"selective": None}
-        truth = self._truth[self.testing]
-        right = self.best.answers.labels[self.testing] == truth
-        commonest = truth == np.bincount(truth).argmax()
-        accuracy = share(right)
+        if not len(split.test_rows):
+            return found | dict.fromkeys(_TESTED)
+
+        truth, right = self._truth, self._right
+        tested = truth[split.test_rows]
+        commonest = truth == np.bincount(tested).argmax()
+        first = self._offered[0].answers.labels == truth
+        given = set(self.best.answers.labels[split.test_rows].tolist()) - {-1}
+        accuracy = self._tested(lambda rows: exact_share(right[rows]))
+        majority = self._tested(lambda rows: exact_share(commonest[rows]))
+        balanced = self._tested(lambda rows: balanced_share(right[rows], truth[rows]))
         return found | {
             "accuracy": accuracy.value,
-            "interval": [float(accuracy.low), float(accuracy.high)],
-            "balanced": {**balanced_share(right, truth).record(), "chance": 1 / len(set(truth))},
-            "majority": float(commonest.mean()),
-            "over_majority": share_difference(right, commonest).record(),
-            "over_first": share_difference(
-                right, self._first.labels[self.testing] == truth
-            ).record(),
+            "interval": [accuracy.low, accuracy.high],
+            "balanced": {**balanced.record(), "chance": 1 / len(set(tested))},
+            "majority": majority.value,
+            "over_majority": self._lead_over(commonest),
+            "over_first": self._lead_over(first),
+            "only_answer": labels[given.pop()] if len(given) == 1 else None,
+            "missed": [labels[k] for k in np.unique(tested) if self._misses(k)],
+            "risk_auroc": self._risk_auroc(),
             "selective": {
                 "confidence": guarantee.CONFIDENCE,
-                "levels": self.levels,
-                "at": [
-                    {
-                        "max_error": error,
-                        "rows_needed": guarantee.rows_needed(error),
-                        "share": (guarantee.loosest(self.levels, error) or {}).get("share"),
-                    }
-                    for error in _ERRORS
-                ],
+                "levels": [level | {"share": self._share(level)} for level in self._levels],
+                "at": [self._at(error, 1 - majority.high) for error in _ERRORS],
             },
         }
 
-    def _merit(self, candidate: Candidate) -> tuple[float, float]:
-        """Accuracy, and among equals the log-probability of the true labels."""
-        rows, answers = self.choosing, candidate.answers
+    @property
+    def _levels(self) -> list[guarantee.Level]:
+        return self.calibration["levels"]
+
+    def _tested(self, estimate: Callable[[Rows], Estimate], least: float = 0) -> Estimate:
+        """The estimate on the test rows, with an interval that also holds on the test texts."""
+        by_rows = estimate(self._split.test_rows)
+        if not len(self._split.test_texts):
+            return Estimate(by_rows.value, least, 1)
+        return by_rows.widened_to(estimate(self._split.test_texts))
+
+    def _lead_over(self, rival: np.ndarray) -> dict[str, float | None]:
+        """The gain in accuracy over a rival that is right on these items."""
+        lead = self._tested(lambda rows: share_difference(self._right[rows], rival[rows]), -1)
+        return lead.record()
+
+    def _misses(self, label: int) -> bool:
+        """Whether the test rows show that most rows of this label are given another."""
+        answers = self.best.answers.labels
+        counted = (self._truth == label) & (answers >= 0)
+        return self._tested(lambda rows: exact_share(self._right[rows][counted[rows]])).high < 0.5
+
+    def _risk_auroc(self) -> dict[str, float | None] | None:
+        """How well the risk ranks the errors among the answered test texts."""
+        answers, rows = self.best.answers, self._split.test_texts
+        rows = rows[answers.labels[rows] >= 0]
+        wrong = ~self._right[rows]
+        if min(wrong.sum(), (~wrong).sum()) < FEWEST_TO_RANK:
+            return None
+        return auroc(answers.risks[rows], wrong).record()
+
+    def _share(self, level: guarantee.Level) -> dict[str, float | None]:
+        """The share of rows that a level answers. The test rows pick it, so others measure it."""
+        split = self._split
+        rows = split.untested if len(split.choosing) else split.test_rows
+        return share(self.best.answers.risks[rows] <= level["threshold"]).record()
+
+    def _at(self, max_error: float, baseline_error: float) -> dict[str, Any]:
+        """`trivial` says whether always giving the commonest label might keep this bound too."""
+        level = guarantee.select_level(self._levels, max_error)
+        return {
+            "max_error": max_error,
+            "rows_needed": guarantee.rows_needed(max_error),
+            "share": self._share(level) if level else None,
+            "trivial": baseline_error <= max_error,
+        }
+
+    def _merit(self, candidate: Candidate) -> tuple[float, float, float]:
+        """Balanced or plain accuracy. Among equals, plain accuracy and then the log-likelihood."""
+        rows, answers = self._split.choosing, candidate.answers
         truth = self._truth[rows]
         weights = 1 / self._counts[truth] if self._balanced else np.ones(len(rows))
-        right = float(weights @ (answers.labels[rows] == truth))
-        return round(right, 9), weights @ answers.log_probs[rows, truth]
+        right = answers.labels[rows] == truth
+        likelihood = float(weights @ answers.log_probs[rows, truth])
+        return round(float(weights @ right), 9), float(right.mean()), likelihood

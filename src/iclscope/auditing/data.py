@@ -1,10 +1,11 @@
-"""The user's rows, parted into the items that are scored and the examples that may be shown."""
+"""The user's rows, with their labels read."""
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,7 +34,7 @@ class Item:
     label: int | None
     others: dict[str, str]
 
-    @property
+    @cached_property
     def key(self) -> tuple[str, ...]:
         """Rows with one key are the same text, so one cannot be an example for another."""
         return tuple(map(folded, self.fields.values()))
@@ -41,9 +42,10 @@ class Item:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`examples` is None until some are set aside, unless they came in a file of their own.
+    """`items` are all the rows of the data. `examples` are those of a file of examples, if any.
 
-    `label_cells` gives the name of each label as it was typed.
+    `label_cells` gives the name of each label as it was typed, and `columns` the column for each
+    field of the template.
     """
 
     source: str
@@ -52,6 +54,8 @@ class Dataset:
     examples: list[Item] | None
     notes: list[str]
     label_cells: dict[str, str]
+    columns: dict[str, str]
+    label_column: str
 
 
 def shuffled(values: Sequence[T], seed: int, *name: str | int) -> list[T]:
@@ -80,23 +84,26 @@ def read_dataset(
     if examples is not None:
         wanted = wanted_of(examples, "examples", texts, label, False)
         tables.append(read_table(examples, wanted, encoding=encoding))
-    notes = [note for table in tables for note in table.notes + _blank_rows(table, texts)]
+    notes = [note for table in tables for note in table.notes + _blank_rows(table, columns)]
     cells = (row.get(name, "") for table in tables for row in table.rows.values() for name in texts)
     if any("\xa0" in cell for cell in cells):
         notes.append("Some texts hold no-break spaces, which a model does not read as spaces.")
     if not any(label in row for row in tables[0].rows.values()):
         notes.append(f"{tables[0].source} has no column {label!r}, so its rows have no label.")
-    kept = [{n: row for n, row in t.rows.items() if any(map(row.get, texts))} for t in tables]
+    kept = [{n: row for n, row in t.rows.items() if _has_text(row, columns)} for t in tables]
+
+    def typed_label(row: Mapping[str, str]) -> str:
+        return row.get(label, "").strip()
+
     typed, *shown = (
-        [(row[label], f"{table.source}, row {n}") for n, row in rows.items() if row.get(label)]
+        [(typed_label(r), f"{table.source}, row {n}") for n, r in rows.items() if typed_label(r)]
         for table, rows in zip(tables, kept, strict=True)
     )
     labels = resolve(typed, names, *shown)
 
     def item(number: int, row: dict[str, str]) -> Item:
-        fields = {field: row.get(column, "") for field, column in columns.items()}
         others = {name: cell for name, cell in row.items() if name not in (*texts, label)}
-        return Item(number, fields, labels.index.get(row.get(label, "")), others)
+        return Item(number, prompt_fields(row, columns), labels.index.get(typed_label(row)), others)
 
     items, *given = ([item(*numbered) for numbered in rows.items()] for rows in kept)
     counts = Counter(row.label for row in chain(items, *given))
@@ -104,52 +111,22 @@ def read_dataset(
         notes.append(f"Only one row has the label {' or '.join(map(repr, lone))}. Is it a slip?")
     pool = given[0] if given else None
     typed_as = {folded(cell): labels.names[index] for cell, index in labels.index.items()}
-    return Dataset(tables[0].source, labels.names, items, pool, labels.notes + notes, typed_as)
+    return Dataset(
+        source=tables[0].source,
+        labels=labels.names,
+        items=items,
+        examples=pool,
+        notes=labels.notes + notes,
+        label_cells=typed_as,
+        columns=dict(columns),
+        label_column=label,
+    )
 
 
-def set_aside(data: Dataset, most: int, least: int, limit: int | None, seed: int) -> Dataset:
-    """Draw `limit` items at random, and leave as examples only texts that no item has.
-
-    With no file of examples, a third of the labelled texts are set aside first, evenly over the
-    labels, but no fewer than `least` and no more than `most`. A label gives up over half of its
-    texts only to reach `least`, and its last only if rows with no label are left to score.
-    """
-    rows, notes = shuffled(data.items, seed, "items"), list(data.notes)
-    reserved = set()
-    if data.examples is None:
-        wanted = {row.key for row in rows if row.label is None}
-        free = _distinct(row for row in reversed(rows) if row.key not in wanted)
-        groups = [[r for r in free if r.label == label] for label in range(len(data.labels))]
-        spare = interleaved(group[: len(group) // 2] for group in groups)
-        count = min(most, max(least, min(len(free) // 3, len(spare))))
-        spare += interleaved(group[len(group) // 2 : None if wanted else -1] for group in groups)
-        reserved = {row.key for row in spare[:count]}
-    items = _every_label([row for row in rows if row.key not in reserved], limit)
-    scored = {item.key for item in items}
-    offered = [row for row in data.examples or data.items if row.label is not None]
-    examples = _distinct(row for row in offered if row.key not in scored)
-    if data.examples and (shared := sum(row.key in scored for row in offered)):
-        notes.append(f"Examples left out because their text is also an item's: {shared:,}.")
-    if len(items) < len(rows):
-        rest = " The examples come from the rest." if reserved else ""
-        notes.append(f"{len(items):,} of the {len(rows):,} rows were drawn to be scored.{rest}")
-    return replace(data, items=items, examples=examples, notes=notes)
-
-
-def interleaved(groups: Iterable[Sequence[Item]]) -> list[Item]:
-    """One from each group in turn, so that every beginning is as even as it can be."""
-    return [item for turn in zip_longest(*groups) for item in turn if item is not None]
-
-
-def _every_label(rows: list[Item], limit: int | None) -> list[Item]:
-    """The first `limit` rows, but for those that make way for a label that would have none."""
-    firsts = {row.label: row.row for row in reversed(rows) if row.label is not None}
-    needed = set(firsts.values())
-    return sorted(sorted(rows, key=lambda r: r.row not in needed)[:limit], key=lambda r: r.row)
-
-
-def _distinct(rows: Iterable[Item]) -> list[Item]:
-    return list({row.key: row for row in rows}.values())
+def prompt_fields(row: Mapping[str, str], columns: Mapping[str, str]) -> dict[str, str]:
+    """A row's texts as they go in the template. `columns` gives the column for each field."""
+    cells = {field: row.get(column, "") for field, column in columns.items()}
+    return {field: cell.replace("\r\n", "\n").strip() for field, cell in cells.items()}
 
 
 def wanted_of(
@@ -162,9 +139,16 @@ def wanted_of(
     return ColumnSpec(name, required, optional, _REMEDY)
 
 
-def _blank_rows(table: Table, texts: Sequence[str]) -> list[str]:
-    blank = [number for number, row in table.rows.items() if not any(map(row.get, texts))]
-    if len(blank) == len(table.rows):
-        raise UserError(f"{table.source} has no text under {texts[0]!r}. Check --text-column.")
+def _has_text(row: Mapping[str, str], columns: Mapping[str, str]) -> bool:
+    return any(prompt_fields(row, columns).values())
+
+
+def _blank_rows(table: Table, columns: Mapping[str, str]) -> list[str]:
+    """A note on the rows that have something in them, but no text."""
+    textless = {n: row for n, row in table.rows.items() if not _has_text(row, columns)}
+    if len(textless) == len(table.rows):
+        column = next(iter(columns.values()))
+        raise UserError(f"{table.source} has no text under {column!r}. Check --text-column.")
+    blank = [number for number, row in textless.items() if any(map(str.strip, row.values()))]
     first = ", ".join(map(str, blank[:5])) + ", …" * (len(blank) > 5)
     return [f"Rows of {table.source} left out for having no text: {first}."] if blank else []

@@ -1,11 +1,11 @@
 """Which prompts an audit tries: how many examples, which, in what order, with what labels."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain, count, zip_longest
 
-from iclscope.auditing.data import Item, interleaved, shuffled
+from iclscope.auditing.data import Item, shuffled
 from iclscope.llm.templates import Shot
 
 CORRUPTIONS = (0.5, 1.0)
@@ -78,10 +78,15 @@ def _draw_sets(
     for number in range(sets):
         fresh_first = sorted(shuffled(pool, seed, "set", number), key=lambda item: used[item.row])
         turns = shuffled(range(labels), seed, "turns", number)
-        chosen = interleaved([item for item in fresh_first if item.label == k] for k in turns)
+        chosen = _interleaved([item for item in fresh_first if item.label == k] for k in turns)
         for item in chosen[:shots]:
             used[item.row] += 1
         yield [(item.fields, item.label) for item in chosen[:shots] if item.label is not None]
+
+
+def _interleaved(groups: Iterable[Sequence[Item]]) -> list[Item]:
+    """One from each group in turn, so that every beginning is as even as it can be."""
+    return [item for turn in zip_longest(*groups) for item in turn if item is not None]
 
 
 def _corrupt(prompt: Prompt, wrong: int, labels: int, seed: int, number: int) -> Prompt:

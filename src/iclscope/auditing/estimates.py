@@ -9,6 +9,8 @@ from scipy import stats
 
 from iclscope.intervals import Z, wilson
 
+FEWEST_TO_RANK = 5  # Errors, and right answers, below which an AUROC is not given.
+
 
 class Estimate(NamedTuple):
     value: float
@@ -17,6 +19,10 @@ class Estimate(NamedTuple):
 
     def within(self, low: float, high: float) -> "Estimate":
         return Estimate(self.value, max(self.low, low), min(self.high, high))
+
+    def widened_to(self, other: "Estimate") -> "Estimate":
+        """With an interval that also holds the other's."""
+        return Estimate(self.value, min(self.low, other.low), max(self.high, other.high))
 
     def record(self) -> dict[str, float | None]:
         """For JSON, in which a bound that does not exist is null."""
@@ -57,6 +63,14 @@ def share(values: ArrayLike) -> Estimate:
     if len(table) == 1:
         low = high = mean
     return Estimate(mean, min(low, float(bounds[0])), max(high, float(bounds[1]))).within(0, 1)
+
+
+def exact_share(values: Bool[np.ndarray, " items"]) -> Estimate:
+    """Clopper and Pearson's interval, which covers at least 95% of the time at every size."""
+    hits, count = int(values.sum()), len(values)
+    low = stats.beta.ppf(0.025, hits, count - hits + 1) if hits else 0
+    high = stats.beta.ppf(0.975, hits + 1, count - hits) if hits < count else 1
+    return Estimate(hits / max(count, 1), float(low), float(high))
 
 
 def balanced_share(

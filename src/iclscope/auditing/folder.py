@@ -1,16 +1,17 @@
 """The folder that an audit writes, and who may write it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
 
 from iclscope.errors import UserError
-from iclscope.files.folders import is_foreign
-from iclscope.files.locking import sole_writer
+from iclscope.outputs import FolderKind, OutputFile, check_folder, claim_folder
 from iclscope.runs.formats import read_record, write_record
+
+_KIND = FolderKind("an audit's folder", markers=("scores/.audit",))
 
 
 class AuditFolder:
@@ -18,14 +19,12 @@ class AuditFolder:
         self.path = path
         self.scores = path / "scores"
         self.replies = self.scores / "replies.sqlite"
-        self._marker, self._began = self.scores / ".audit", self.scores / "began.json"
+        self.figures = path / "figures"
+        self._began = self.scores / "began.json"
 
     def check(self, inputs: Iterable[object]) -> None:
         """Refuse to write among somebody else's files, or over the data."""
-        if is_foreign(self.path, self._marker):
-            raise UserError(
-                f"{self.path} is not an audit's folder. Pass a new or empty one as --out."
-            )
+        check_folder(self.path, _KIND)
         written = (self.path / "items.csv").resolve()
         for source in inputs:
             if (
@@ -42,10 +41,19 @@ class AuditFolder:
         return date.today()
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
+    def claim(self) -> Iterator[None]:
         """Hold the folder against other writers."""
-        self.scores.mkdir(parents=True, exist_ok=True)
-        self._marker.touch()
-        with sole_writer(self.path, "audit"):
+        with claim_folder(self.path, _KIND):
             write_record(self._began, {"date": self.began.isoformat()})
             yield
+
+    def write(self, files: Mapping[str, str], data: str) -> list[str]:
+        """Write the results of an audit of the rows whose fingerprint is `data`.
+
+        Returns:
+            A note on any files that were kept under another name.
+        """
+        moved = (OutputFile(self.path / name, data).write(text) for name, text in files.items())
+        if not (kept := [path.name for path in moved if path]):
+            return []
+        return [f"Files that were edited, or are of another audit, are kept as {', '.join(kept)}."]

@@ -164,7 +164,8 @@ def _usual_spellings(counts: Counter[str]) -> tuple[dict[str, str], list[str]]:
 
 def _given(names: Names, keys: Sequence[str]) -> dict[str, str]:
     """A list names as many numbers in rising order, or those from 0 or from 1, or itself."""
-    words = [cell_text(name) for name in (names.values() if isinstance(names, Mapping) else names)]
+    given = names.values() if isinstance(names, Mapping) else names
+    words = [cell_text(name).strip() for name in given]
     if not all(words) or len(words) > MAX_LABELS:
         raise UserError(
             f"--label-names has an empty name, or more than {MAX_LABELS}. "

@@ -1,21 +1,21 @@
-"""Fitting an audit's prompts to the model's window, and scoring every item under each."""
+"""Scoring every item of an audit under each of its prompts."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, combinations
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, combinations, compress
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclscope.auditing.choice import Tried
-from iclscope.auditing.data import Dataset, shuffled
+from iclscope.auditing.choice import ScoredPrompt
+from iclscope.auditing.data import Item, shuffled
 from iclscope.auditing.design import Design, Prompt
 from iclscope.auditing.estimates import share
 from iclscope.auditing.progress import Progress, Tally
 from iclscope.auditing.risk import laplace_epistemic
+from iclscope.auditing.split import Split
 from iclscope.errors import UserError
 from iclscope.llm.interface import Advance, LanguageModel, Request, Scores, drift
 from iclscope.llm.local import LocalModel
@@ -40,58 +40,27 @@ class Measurements:
     corrupted: dict[float, Float[Tensor, "sets items labels"]]
     laplace: Float[Tensor, " items"] | None
     laplace_inputs: int  # Spare examples that it was fitted to. 0 if it took the items instead.
-    tried: Sequence[Tried] = ()  # The prompts with right labels, beginning with the first.
+    offered: Sequence[ScoredPrompt] = ()  # The prompts with right labels, from the first on.
+    unscored: Mapping[int, str] = field(default_factory=dict)  # Items that some prompt could not.
     served: dict[str, Any] | None = None  # How much a server's replies vary, and what they lack.
 
 
-def fit_to_window(
-    draw: Callable[[int], Design],
-    shots: int,
-    data: Dataset,
-    prompter: Prompter,
-    model: LanguageModel,
-) -> tuple[Design, str | None]:
-    """The design with the most examples that fit, up to `shots`, and why if that is fewer."""
-    bare = [prompter.request([], item.fields) for item in data.items]
-    sizes = list(map(model.size, bare))
-    longest = max(range(len(bare)), key=lambda index: (sizes[index], index))
-    item = data.items[longest]
-    if window := model.overflow(bare[longest]):
-        raise UserError(
-            f"{data.source}, row {item.row} makes a prompt that passes {window} with no example. "
-            "Shorten the text or the instruction, or use a model with a longer window."
-        )
-    inputs = [item.fields, *empty_inputs(item.fields)]
-
-    def overflow(count: int) -> str | None:
-        requests = (prompter.request(p, fields) for p in draw(count).prompts() for fields in inputs)
-        return model.overflow(max(requests, key=model.size))
-
-    if not (window := overflow(shots)):
-        return draw(shots), None
-    fitting = max(0, bisect_left(range(shots), True, key=lambda n: bool(overflow(n))) - 1)
-    return draw(fitting), (
-        f"With {shots:,} examples, the prompt for the longest item (row {item.row}) passes "
-        f"{window}, which holds {fitting:,}."
-    )
-
-
-def requests_of(design: Design, data: Dataset, prompter: Prompter) -> Iterator[Request]:
+def requests_of(design: Design, items: Sequence[Item], prompter: Prompter) -> Iterator[Request]:
     """All that an audit asks of any model."""
-    items = [item.fields for item in data.items]
-    for prompts, inputs in ((design.prompts(), items), (design.offered(), empty_inputs(items[0]))):
+    texts = [item.fields for item in items]
+    for prompts, inputs in ((design.prompts(), texts), (design.offered(), empty_inputs(texts[0]))):
         yield from (prompter.request(prompt, fields) for prompt in prompts for fields in inputs)
 
 
 def measure(
     design: Design,
-    data: Dataset,
+    split: Split,
     prompter: Prompter,
     model: LanguageModel,
     seed: int,
     progress: Progress | None,
 ) -> Measurements:
-    items = [item.fields for item in data.items]
+    items = [item.fields for item in split.items]
     first, offered, empties = design.grid[0][0], list(design.offered()), empty_inputs(items[0])
     total = len(items) * sum(1 for _ in design.prompts()) + len(empties) * len(offered)
 
@@ -100,7 +69,7 @@ def measure(
 
     laplace, known = None, []
     if isinstance(model, LocalModel):
-        spare = [e.fields for e in data.examples or () if (e.fields, e.label) not in first]
+        spare = [e.fields for e in split.examples if (e.fields, e.label) not in first]
         known = asked(first, shuffled(spare, seed, "known")[:_MOST_KNOWN])
         known = [request for request in known if not model.overflow(request)]
         known = known if len(known) >= _FEWEST_KNOWN else []
@@ -109,10 +78,11 @@ def measure(
     else:
         scores = model.score(asked(first), tally := Tally(total, progress))
         _check_listed(scores, model.name)
+    _check_scored(_unscored([scores]), split, model.name)
 
-    def tried(prompt: Prompt) -> Tried:
+    def tried(prompt: Prompt) -> ScoredPrompt:
         answers = scores if prompt is first else model.score(asked(prompt), tally)
-        return Tried(prompt, answers, model.score(asked(prompt, empties), tally))
+        return ScoredPrompt(prompt, answers, model.score(asked(prompt, empties), tally))
 
     def stacked(parts: Iterable[Scores]) -> Tensor:
         return torch.stack([part.log_probs for part in parts])
@@ -124,12 +94,15 @@ def measure(
         for wrong, group in design.corrupted.items()
     }
     every = [one for group in (*grid, *fewer.values()) for one in group]
+    on_items = [*(one.items for one in every), *chain(*corrupted.values())]
+    _check_scored(unscored := _unscored(on_items), split, model.name)
     served = None
     if isinstance(model, ServedModel):
-        all_scores = Scores.join([*(t.items for t in every), *chain(*corrupted.values())])
-        served = _noise(model, shuffled(asked(first), seed, "repeats")[:_REPEATED]) | {
-            "bounded": (~all_scores.exact).any(-1).double().mean().item(),
-            "undecided": _undecided(all_scores).double().mean().item(),
+        joined = Scores.join(on_items)
+        repeatable = [request for n, request in enumerate(asked(first)) if n not in unscored]
+        served = _noise(model, shuffled(repeatable, seed, "repeats")[:_REPEATED]) | {
+            "bounded": (~joined.exact[joined.scored]).any(-1).double().mean().item(),
+            "undecided": _undecided(joined).double().mean().item(),
             "empty_exact": all(one.empty.exact.all() for orders in grid for one in orders),
         }
     return Measurements(
@@ -140,6 +113,7 @@ def measure(
         laplace,
         len(known),
         every,
+        unscored,
         served,
     )
 
@@ -152,21 +126,40 @@ def _with_laplace(
     model: LocalModel, items: list[Request], known: list[Request], seed: int, advance: Advance
 ) -> tuple[Scores, Float[Tensor, " items"] | None]:
     def scored(requests: list[Request]) -> tuple[list[Query], Scores]:
-        queries = list(map(model.encoder.query, requests))
-        return queries, model.score_tokens(queries, advance, features=True)
+        scores = model.score(requests, advance, features=True)
+        return list(map(model.encoder.query, compress(requests, scores.scored.tolist()))), scores
 
     queries, scores = scored(items)
     fitted = scored(known) if known else (queries, scores)
+    if not (queries and fitted[0]):
+        return scores, None
     try:
         readout = model.scorer.readout(queries[0])
     except UserError:  # The scores are the model's own all the same, and the audit says what lacks.
         return scores, None
-    return scores, laplace_epistemic(readout, queries, scores, *fitted, seed)
+    epistemic = torch.zeros(len(items), dtype=torch.float64)
+    epistemic[scores.scored] = laplace_epistemic(readout, queries, scores, *fitted, seed)
+    return scores, epistemic
+
+
+def _unscored(scorings: Iterable[Scores]) -> dict[int, str]:
+    """The items that some prompt could not score, each with a reason."""
+    return {n: why for scores in scorings for n, why in enumerate(scores.unscored) if why}
+
+
+def _check_scored(unscored: Mapping[int, str], split: Split, name: str) -> None:
+    if all(index in unscored for index in split.distinct):
+        index, why = min(unscored.items())
+        raise UserError(
+            f"{name} could score none of the rows. Row {split.items[index].row} was {why}. "
+            "Check --text-column and the template, or use another model."
+        )
 
 
 def _undecided(scores: Scores) -> Bool[Tensor, " queries"]:
-    """Whether a label that the server did not list could be the answer."""
-    return ~scores.exact.gather(1, scores.log_probs.argmax(-1, keepdim=True))[:, 0]
+    """For each scored request, whether a label that the server did not list could be the answer."""
+    best = scores.log_probs.argmax(-1, keepdim=True)
+    return ~scores.exact.gather(1, best)[scores.scored, 0]
 
 
 def _check_listed(scores: Scores, name: str) -> None:

@@ -2,34 +2,33 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from iclscope.auditing.answering import Counts, Rule
 from iclscope.auditing.audit import Audit
-from iclscope.auditing.data import wanted_of
+from iclscope.auditing.new_rows import NewRow, NewRows, Spool
+from iclscope.auditing.policy import AbstentionPolicy
 from iclscope.auditing.predictor import Predictor
 from iclscope.auditing.progress import Progress, Tally
 from iclscope.auditing.rows import Row, renamed
+from iclscope.auditing.totals import Totals
 from iclscope.errors import UserError
-from iclscope.files.atomic import write_atomically
-from iclscope.files.tables import Source, Stream, stream_table, unused
+from iclscope.files.tables import Source, unused
+from iclscope.identity import fingerprint
 from iclscope.llm.access import Access
-from iclscope.llm.interface import Advance, LanguageModel, Scores, TooLongError
+from iclscope.llm.interface import Advance, LanguageModel, Scores
 from iclscope.llm.served import ServedModel
 from iclscope.llm.store import Store
-from iclscope.llm.templates import Fields
+from iclscope.outputs import OutputFile
 from iclscope.report.audit.page import csv_lines
 
 _CHUNK = 200  # Rows in memory, and so the most work that an interruption loses.
-_REMEDY = "Put a header row above the data, or name the column with --text-column."
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def predict(
         predictor = Predictor.of(audit.predictor or {}, "The audit's predictor")
     else:
         predictor = Predictor.read(Path(audit).expanduser())
-    rule = Rule(predictor, max_error, coverage)
+    policy = AbstentionPolicy(predictor, max_error, coverage)
     audited = predictor.record["model"]
     if audited["server"] and server is None and model is None:
         raise UserError(
@@ -105,116 +104,110 @@ def predict(
         concurrency,
         timeout,
     )
-    columns = dict(predictor.record["columns"])
-    if text_column is not None and "text" in columns:
-        columns["text"] = text_column
-    label = label_column or predictor.record["label_column"]
-    wanted = wanted_of(data, "data", list(columns.values()), label, label_column is None)
-    if isinstance(data, Iterator):
-        data = list(data)
-    opened = partial(stream_table, data, replace(wanted, remedy=_REMEDY), sheet, encoding)
-    stream = opened()
     path = None if out is None else Path(out).expanduser()
-    kept = _store_beside(path, data) if path else None
-
-    def inputs(rows: Iterable[tuple[int, Mapping[str, str]]]) -> Iterator[Fields]:
-        return ({name: row.get(key, "") for name, key in columns.items()} for _, row in rows)
-
-    # A pipe can be read only once. Any other fault in the data shows now, before a row is paid for.
-    piped = isinstance(data, str | os.PathLike) and not Path(data).expanduser().is_file()
-    total = 0 if piped else sum(any(fields.values()) for fields in inputs(opened().rows))
-    for note in (*stream.notes, *rule.notes):
-        say(note)
+    if path:
+        _check_output(path, data)
 
     with ExitStack() as held:
+        new = held.enter_context(
+            closing(NewRows(data, predictor, text_column, label_column, sheet, encoding))
+        )
+        for note in (*new.notes, *policy.notes):
+            say(note)
         chat = predictor.record["recipe"]["chat"]
         local = None if server else access.local(chat, None, predictor.today)
-        store = held.enter_context(closing(Store(kept)))
-        scored = _Scored(predictor, local or held.enter_context(access.served(chat, store)), store)
-        if isinstance(scored.model, ServedModel) and not piped:
-            texts = (fields for fields in inputs(opened().rows) if any(fields.values()))
-            say(scored.model.cost(map(scored.request, texts)))
-        tally, counts = Tally(total, progress if total else None), Counts(predictor)
+        store = held.enter_context(closing(_store_beside(path)))
+        scorer = _Scorer(predictor, local or held.enter_context(access.served(chat, store)), store)
+        if isinstance(scorer.model, ServedModel):
+            say(scorer.model.cost(scorer.request(row.fields) for row in new if not row.unscored))
+
+        # A promise can be withdrawn only once every row is seen, so none is written until then.
+        decided = held.enter_context(closing(Spool()))
+        tally, found = Tally(new.readable, progress), Totals()
+        for chunk in new.chunks(_CHUNK):
+            for row, ours in zip(chunk, policy.apply(scorer.score(chunk, tally)), strict=True):
+                found.add(ours, row.label)
+                decided.append(ours)
+        policy.review(found)
+
+        totals, names = Totals(), _names(new.columns, policy.columns)
 
         def labelled() -> Iterator[Row]:
-            names = _names(stream, rule.columns)
-            while chunk := list(islice(stream.rows, _CHUNK)):
-                found = scored.rows(list(inputs(chunk)), tally)
-                for (number, cells), ours in zip(chunk, map(rule.apply, found), strict=True):
-                    counts.add(ours, cells.get(label, ""), number)
-                    yield {name: cells.get(key, "") for key, name in names.items()} | ours
+            for row, ours in zip(new, map(policy.revised, decided), strict=True):
+                totals.add(ours, row.label)
+                yield {name: row.cells.get(key, "") for key, name in names.items()} | ours
 
-        rows = None
-        if path:
-            write_atomically(path, csv_lines(labelled()))
-        else:
+        rows, notes = None, [*new.notes, *policy.notes]
+        if path is None:
             rows = list(labelled())
+        else:
+            output = OutputFile(path, fingerprint(new.fingerprint, scorer.fingerprint))
+            if kept := output.write(csv_lines(labelled())):
+                notes.append(f"{path} held other results, which are kept as {kept.name}.")
     summary = {
-        "model": scored.model.name,
-        "data": stream.source,
-        **counts.summary(),
-        "guarantee": rule.guarantee,
-        "sets": counts.sets(coverage),
-        "notes": [*stream.notes, *rule.notes, *counts.notes()],
+        "model": scorer.model.name,
+        "data": new.source,
+        **totals.summary(),
+        "guarantee": policy.guarantee,
+        "sets": {"coverage": policy.coverage, **totals.set_summary()} if coverage else None,
+        "notes": notes,
         "csv": path and str(path),
     }
     return Predictions(summary, rows)
 
 
-class _Scored:
-    """Each text's scores, which are kept in `store` so that none is scored twice."""
+class _Scorer:
+    """Scores new rows under the predictor's prompt. `store` sees that none is scored twice."""
 
     def __init__(self, predictor: Predictor, model: LanguageModel, store: Store) -> None:
-        self.model, self._store = model, store
-        self._pair = predictor.verify(model)
+        self.model, self._store, self._labels = model, store, len(predictor.labels)
+        self.fingerprint = predictor.verify(model)
         self.request = partial(predictor.prompter(model).request, predictor.shots)
 
-    def rows(self, inputs: Sequence[Fields], advance: Advance) -> list[Scores | str]:
-        """In the place of a row that has no scores, the reason."""
-        requests = [self.request(fields) if any(fields.values()) else None for fields in inputs]
-        keys = {r: [self._pair, fields] for r, fields in zip(requests, inputs, strict=True) if r}
-        known = {request: self._store.get(key) for request, key in keys.items()}
-        new = [request for request in keys if known[request] is None]
-        advance(sum(map(bool, requests)) - len(new), True)
-        while new:
-            try:
-                scores = self.model.score(new, advance)
-                pairs = zip(scores.log_probs.tolist(), scores.exact.tolist(), strict=True)
-                known |= zip(new, pairs, strict=True)
-                self._store.put((keys[request], known[request]) for request in new)
-                new = []
-            except TooLongError:
-                # A server's tokens go only roughly by size, so this may have to be done again.
-                longest = sorted(new, key=self.model.size, reverse=True)
-                rest = dropwhile(lambda request: not self.model.overflow(request), longest)
-                if not (long := set(takewhile(self.model.overflow, rest))):
-                    raise
-                new = [request for request in new if request not in long]
-        return [_scores(known[request]) if request else "no text" for request in requests]
+    def score(self, rows: Sequence[NewRow], advance: Advance) -> Scores:
+        questions = [[self.fingerprint, row.fields] for row in rows]
+        stored = [self._store.get(question) for question in questions]
+        unscored = [row.unscored for row in rows]
+        new = [n for n, found in enumerate(stored) if found is None and not unscored[n]]
+        advance(unscored.count(None) - len(new), True)
+        if new:
+            scores = self.model.score([self.request(rows[n].fields) for n in new], advance)
+            pairs = zip(scores.log_probs.tolist(), scores.exact.tolist(), strict=True)
+            for n, pair, reason in zip(new, pairs, scores.unscored, strict=True):
+                stored[n], unscored[n] = pair, reason
+            # A server keeps its own replies, and knows which of them may be asked for again.
+            if not isinstance(self.model, ServedModel):
+                self._store.put((questions[n], stored[n]) for n in new if not unscored[n])
+        unknown = [0.0] * self._labels, [False] * self._labels
+        known = (unknown if why else pair for pair, why in zip(stored, unscored, strict=True))
+        log_probs, exact = map(torch.tensor, zip(*known, strict=True))
+        return Scores(log_probs, exact, exact[:0], torch.empty(0, 0), tuple(unscored))
 
 
-def _scores(stored: Any) -> Scores | str:
-    if stored is None:
-        return "too long"
-    log_probs, exact = (torch.tensor([values]) for values in stored)
-    return Scores(log_probs, exact, exact[:0], torch.empty(0, 0))
-
-
-def _names(stream: Stream, ours: Sequence[str]) -> dict[str, str]:
+def _names(columns: Mapping[str, str], ours: Sequence[str]) -> dict[str, str]:
     """For each of the data's columns, its own name unless another has it."""
     keys: dict[str, str] = {}
-    for key, name in stream.columns.items():
+    for key, name in columns.items():
         keys[unused(name or key, keys)] = key
     return {key: name for name, key in renamed(keys, ours).items()}
 
 
-def _store_beside(path: Path, data: Source) -> Path:
-    """Where the scores for `path` are kept. Their being there shows that `path` is ours."""
+def _check_output(path: Path, data: Source) -> None:
     if path.suffix.lower() != ".csv" or path.is_dir():
         raise UserError(f"--out {path} is not a CSV file. Pass a name that ends in .csv.")
-    store = path.with_name(f".{path.name}.scores")
     read = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
-    if path.exists() and (not store.exists() or (read and path.samefile(read))):
-        raise UserError(f"This would write over {path}. Pass another --out, or move that file.")
+    if read and read.resolve() == path.resolve():
+        raise UserError(f"This would write over the data, {path}. Pass another --out.")
+    OutputFile(path).check(ours=_store_path(path).exists())
+
+
+def _store_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.scores")
+
+
+def _store_beside(path: Path | None) -> Store:
+    """The scores behind the output, or with no output a temporary store."""
+    if path is None:
+        return Store(None)
     path.parent.mkdir(parents=True, exist_ok=True)
-    return store
+    return Store(_store_path(path))

@@ -1,7 +1,5 @@
 """`predictor.json`: a chosen prompt, what it is good for, and how to know its model again."""
 
-import hashlib
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,15 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from iclscope.auditing import guarantee
+from iclscope.auditing.answers import least_mass
 from iclscope.auditing.choice import Choice
 from iclscope.auditing.data import Dataset
+from iclscope.auditing.guarantee import Calibration
 from iclscope.auditing.measuring import empty_inputs
+from iclscope.auditing.split import Split
 from iclscope.errors import UserError
+from iclscope.identity import fingerprint
 from iclscope.llm.interface import LanguageModel, drift
 from iclscope.llm.served import DRIFT, ServedModel
 from iclscope.llm.templates import Prompter, Shot, Template
-from iclscope.runs.formats import damaged, read_record, write_record
+from iclscope.report.audit.headline import warning
+from iclscope.runs.formats import damaged, read_record
 
 FILE = "predictor.json"
 
@@ -33,7 +35,8 @@ _HALF_ROUNDING = 0.25
 _REMEDY = "Repeat the audit's command, which reuses its scores, to write it again."
 _HOW_TO_USE = (
     'A list of parts is one text: join them, with your cell in place of each {{"column": NAME}}. '
-    "{scoring} Subtract bias from the scores. The highest then gives the label, their softmax the "
+    "{scoring} If the labels' probabilities sum to less than least_mass, the model has refused. "
+    "Otherwise subtract bias from the scores. The highest then gives the label, their softmax the "
     "probabilities, and one less the highest probability the risk. To keep to an error rate, take "
     "the last of calibration.levels whose bound is within it, and answer only where the risk is at "
     "most its threshold."
@@ -45,21 +48,25 @@ def build(
     model: LanguageModel,
     prompter: Prompter,
     data: Dataset,
-    columns: Mapping[str, str],
-    label_column: str,
-    noise: float,
+    split: Split,
+    summary: Record,
 ) -> dict[str, Any]:
-    tried, tested = choice.best.tried, choice.summary()
+    """The record of the chosen prompt. `summary` is the audit's."""
+    tried, answers, tested = choice.best.scored, choice.best.answers, summary["chosen"]
+    columns = data.columns
     exported = _exported(model, prompter, tried.prompt, columns)
-    unsure = np.argsort(-np.nan_to_num(choice.best.answers.risks, posinf=-1))[:_WITNESSES].tolist()
+    riskiest = np.argsort(-np.nan_to_num(answers.risks, posinf=-1)).tolist()
+    unsure = [index for index in riskiest if not tried.items.unscored[index]][:_WITNESSES]
     return {
         "how_to_use": _HOW_TO_USE.format(scoring=exported.pop("scoring")),
         "model": model.describe(),
         "labels": data.labels,
         **exported,
-        "bias": choice.best.answers.bias.tolist(),
+        "bias": answers.bias.tolist(),
+        "least_mass": answers.least_mass,
         "accuracy": tested["accuracy"],
         "interval": tested["interval"],
+        "warning": warning(summary),
         "recipe": {
             "template": prompter.template.source,
             "instruction": prompter.instruction,
@@ -68,30 +75,27 @@ def build(
             "examples": [{"fields": dict(f), "label": data.labels[k]} for f, k in tried.prompt],
         },
         "columns": dict(columns),
-        "label_column": label_column,
+        "label_column": data.label_column,
         "label_cells": data.label_cells,
-        "calibration": {
-            "confidence": guarantee.CONFIDENCE,
-            "levels": choice.levels,
-            "conformity": choice.conformity,
-        },
+        "calibration": choice.calibration,
         "check": {
-            "inputs": [*empty_inputs(columns), *(data.items[index].fields for index in unsure)],
+            "inputs": [*empty_inputs(columns), *(split.items[index].fields for index in unsure)],
             "log_probs": tried.empty.log_probs.tolist() + tried.items.log_probs[unsure].tolist(),
             "exact": tried.empty.exact.tolist() + tried.items.exact[unsure].tolist(),
-            "noise": noise,
+            "noise": summary["server"]["noise"] if summary["server"] else 0,
         },
     }
 
 
-def save(record: Record, folder: Path) -> Path:
-    write_record(folder / FILE, record)
-    return folder / FILE
-
-
 @dataclass(frozen=True)
 class Predictor:
-    """A record that `build` made, with every part that is used checked to be of its kind."""
+    """A record that `build` made, with every part that is used checked to be of its kind.
+
+    Attributes:
+        calibration: None if the audit's test rows were not a plain random sample.
+        least_mass: A row is refused if its labels together have less probability than this.
+        warning: The audit's advice not to use this predictor, if it gave any.
+    """
 
     record: Record
     source: str
@@ -100,6 +104,9 @@ class Predictor:
     template: Template
     shots: list[Shot]
     today: date | None
+    calibration: Calibration | None
+    least_mass: float
+    warning: str | None
 
     @classmethod
     def read(cls, path: Path) -> "Predictor":
@@ -111,9 +118,12 @@ class Predictor:
 
     @classmethod
     def of(cls, record: Record, source: str) -> "Predictor":
+        if _has_shape(record, _COMMON_SHAPE) and "least_mass" not in record:
+            record = _migrated(record)
         if not _has_shape(record, _SHAPE):
             raise damaged(Path(source), _REMEDY)
         labels, recipe, check = record["labels"], record["recipe"], record["check"]
+        calibration = record["calibration"]
         try:
             template = Template(recipe["template"])
             shots = [(e["fields"], labels.index(e["label"])) for e in recipe["examples"]]
@@ -125,12 +135,24 @@ class Predictor:
                 and np.shape(check["log_probs"]) == (len(check["inputs"]), len(labels))
                 and np.shape(check["exact"]) == np.shape(check["log_probs"])
                 and len(record["bias"]) == len(labels) > 1
+                and (calibration is None or _has_shape(calibration, _CALIBRATION_SHAPE))
             )
         except (TypeError, ValueError):
             whole = False
         if not whole:
             raise damaged(Path(source), _REMEDY)
-        return cls(record, source, labels, np.array(record["bias"], float), template, shots, today)
+        return cls(
+            record=record,
+            source=source,
+            labels=labels,
+            bias=np.array(record["bias"], float),
+            template=template,
+            shots=shots,
+            today=today,
+            calibration=calibration,
+            least_mass=record["least_mass"],
+            warning=record["warning"],
+        )
 
     def prompter(self, model: LanguageModel) -> Prompter:
         recipe = self.record["recipe"]
@@ -138,7 +160,7 @@ class Predictor:
         return Prompter(self.template, self.labels, *settings, literal=model.literal)  # type: ignore[misc]
 
     def verify(self, model: LanguageModel) -> str:
-        """Refuse a prompt or a model that is not the audited one. Returns a name for the pair.
+        """Refuse a prompt or a model that is not the audited one. Returns their fingerprint.
 
         Weights are compared where both are known. The scores of a few stored inputs always are.
         """
@@ -166,8 +188,13 @@ class Predictor:
                 f"{other}: on {len(requests)} stored inputs its scores are {gap:.2f} nats from "
                 f"the audit's. {fix}"
             )
-        pair = json.dumps([record["recipe"], self.labels, check, now.get("weights")])
-        return hashlib.blake2b(pair.encode(), digest_size=16).hexdigest()
+        return fingerprint(record["recipe"], self.labels, now.get("weights"), check)
+
+
+def _migrated(record: Record) -> Record:
+    """A record of an audit whose test rows were not a plain random sample, and so bound nothing."""
+    masses = np.array([np.exp(scores).sum() for scores in record["check"]["log_probs"]])
+    return {**record, "calibration": None, "least_mass": least_mass(masses), "warning": None}
 
 
 def _exported(
@@ -190,7 +217,7 @@ def _exported(
 
 
 _NUMBER = (int, float)
-_SHAPE = {
+_COMMON_SHAPE = {
     "model": {"name": str, "server": (str, type(None))},
     "labels": [str],
     "bias": [_NUMBER],
@@ -204,17 +231,24 @@ _SHAPE = {
     "columns": {...: str},
     "label_column": str,
     "label_cells": {...: str},
-    "calibration": {
-        "confidence": _NUMBER,
-        "levels": [{"threshold": _NUMBER, "bound": _NUMBER}],
-        "conformity": [_NUMBER],
-    },
     "check": {
         "inputs": [{...: str}],
         "log_probs": [[_NUMBER]],
         "exact": [[bool]],
         "noise": _NUMBER,
     },
+}
+_SHAPE = _COMMON_SHAPE | {
+    "calibration": (dict, type(None)),
+    "least_mass": _NUMBER,
+    "warning": (str, type(None)),
+}
+_CALIBRATION_SHAPE = {
+    "confidence": _NUMBER,
+    "rows": int,
+    "levels": [{"threshold": _NUMBER, "bound": _NUMBER}],
+    "conformity": [_NUMBER],
+    "conformity_of_texts": [_NUMBER],
 }
 
 

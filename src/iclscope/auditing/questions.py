@@ -8,11 +8,12 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy.special import log_softmax, logsumexp
 from torch import Tensor
 
 from iclscope.auditing.estimates import (
+    FEWEST_TO_RANK,
     Estimate,
     auroc,
     balanced_share,
@@ -24,7 +25,6 @@ from iclscope.auditing.measuring import Measurements
 from iclscope.auditing.risk import prompt_risks
 from iclscope.intervals import student
 
-FEWEST_TO_RANK = 5  # Errors, and right answers, below which an AUROC is not given.
 UNEVEN = 2  # Labels are uneven if one is so many times as common as another.
 
 Record = dict[str, Any]
@@ -34,11 +34,13 @@ LogProbs = Float[np.ndarray, "*prompts items labels"]
 class Questions:
     """Probabilities are normalised over the labels.
 
-    `probs`, `answers` and `risks` are of every item. An answer is −1 where a server left it open.
+    `probs`, `answers` and `risks` are of every item. An answer is −1 where there is none, and
+    then counts as wrong. Prompts are compared on the texts that all of them could score.
 
     Args:
         truth: Each item's label, or None.
         counted: The items that the summary counts, one for each text. By default, all.
+        unanswered: The items to which the first prompt gives no answer.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Questions:
         truth: Sequence[int | None],
         shots: int,
         counted: Sequence[int] | None = None,
+        unanswered: Sequence[int] = (),
     ) -> None:
         whole = _normalised(measured.grid)
         self._empty = log_softmax(logsumexp(_normalised(measured.empty), axis=2), axis=-1)
@@ -57,14 +60,18 @@ class Questions:
             "consensus": np.exp(whole).mean((0, 1)).argmax(-1),
             "calibrated": calibrated[0, 0].argmax(-1),
         }
-        if measured.tried:
-            listed = measured.tried[0].items.exact.numpy()
-            for answers in self.answers.values():
+        for answers in self.answers.values():
+            if measured.offered:
+                listed = measured.offered[0].items.exact.numpy()
                 answers[~listed[np.arange(len(answers)), answers]] = -1
+            answers[list(unanswered)] = -1
         risks = prompt_risks(measured.grid) | {"laplace": measured.laplace}
         self.risks = {name: scores.numpy() for name, scores in risks.items() if scores is not None}
 
-        rows = list(range(len(truth)) if counted is None else counted)
+        distinct = list(range(len(truth)) if counted is None else counted)
+        self._all_truth = np.array([-1 if label is None else label for label in truth])
+        self._distinct = [row for row in distinct if truth[row] is not None]
+        rows = [row for row in distinct if row not in measured.unscored]
         self._labelled = np.flatnonzero([truth[row] is not None for row in rows])
         self._truth = np.array([truth[row] for row in rows if truth[row] is not None], int)
         self._mass = measured.grid[0, 0, rows].double().exp().sum(-1).mean().item()
@@ -77,13 +84,14 @@ class Questions:
 
     def summary(self) -> Record:
         counts = np.bincount(self._truth, minlength=self._grid.shape[-1])
-        right = {name: a[self._labelled] == self._truth for name, a in self._answers.items()}
         graded: Record = dict.fromkeys(("accuracy", "accuracies", "balanced_accuracy", "majority"))
         if len(self._truth):
+            accuracies = {name: self._accuracy(answers) for name, answers in self.answers.items()}
+            right = self._answers["prediction"][self._labelled] == self._truth
             graded = {
-                "accuracy": float(right["prediction"].mean()),
-                "accuracies": {name: share(values).record() for name, values in right.items()},
-                "balanced_accuracy": balanced_share(right["prediction"], self._truth).record(),
+                "accuracy": accuracies["prediction"].value,
+                "accuracies": {name: found.record() for name, found in accuracies.items()},
+                "balanced_accuracy": balanced_share(right, self._truth).record(),
                 "majority": counts.max().item() / len(self._truth),
             }
         return {
@@ -99,6 +107,11 @@ class Questions:
             "bias": self._bias(),
             "ranking": {name: self._ranking(name) for name in ("prediction", "consensus")},
         }
+
+    def _accuracy(self, answers: Int[np.ndarray, " items"]) -> Estimate:
+        """With every row counted, and an interval that also holds with each text counted once."""
+        right = answers == self._all_truth
+        return share(right[self._all_truth >= 0]).widened_to(share(right[self._distinct]))
 
     def _examples(self) -> list[Record]:
         """Each number of examples against none, and against the most."""
@@ -176,13 +189,14 @@ class Questions:
         }
 
     def _ranking(self, answers: str) -> Record | None:
-        wrong = self._answers[answers][self._labelled] != self._truth
+        given = self._answers[answers][self._labelled]
+        rows, wrong = self._labelled[given >= 0], (given != self._truth)[given >= 0]
         if min(wrong.sum(), (~wrong).sum()) < FEWEST_TO_RANK:
             return None
         risks: Mapping[str, np.ndarray] = self._risks
-        if answers == "consensus":  # `risk` is of an answer, so it follows the one that is judged.
-            risks = {**risks, "risk": 1 - np.exp(self._grid).mean((0, 1)).max(-1)}
-        risks = {name: scores[self._labelled] for name, scores in risks.items()}
+        if answers == "consensus":  # This risk is of an answer, so it follows the one judged.
+            risks = {**risks, "consensus_risk": 1 - np.exp(self._grid).mean((0, 1)).max(-1)}
+        risks = {name: scores[rows] for name, scores in risks.items()}
         return {
             name: {
                 "auroc": auroc(scores, wrong).record(),

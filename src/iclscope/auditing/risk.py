@@ -23,15 +23,16 @@ def prompt_risks(
 ) -> dict[str, Float[Tensor, " items"]]:
     """Scores for the answers of the first prompt, from treating the prompts as posterior samples.
 
-    `risk` is the probability that the mean prediction gives to the other labels. The epistemic
-    part of its entropy splits exactly, as I(y; set, order) = I(y; set) + I(y; order | set).
+    `consensus_risk` is the probability that the mean prediction gives to the other labels. The
+    epistemic part of its entropy splits exactly:
+    I(y; set, order) = I(y; set) + I(y; order | set).
     """
     log_probs = log_probs.double().log_softmax(-1)
     overall = decompose(log_probs.flatten(0, 1))
     within = decompose(log_probs.transpose(0, 1))
     answer = log_probs[0, 0].argmax(-1, keepdim=True)
     return {
-        "risk": overall.log_probs.exp().scatter(-1, answer, 0).sum(-1),
+        "consensus_risk": overall.log_probs.exp().scatter(-1, answer, 0).sum(-1),
         "entropy": entropy(log_probs[0, 0]),
         "total": overall.total,
         "aleatoric": overall.aleatoric,
@@ -51,11 +52,13 @@ def laplace_epistemic(
 ) -> Float[Tensor, " items"]:
     """EU under a Laplace posterior on the output layer's rows for the label tokens.
 
-    It is fitted to the `known` inputs. Labels of several tokens form a tree, and each fork of it
+    The queries are those of the scored requests. It is fitted to the `known` inputs.
+
+    Labels of several tokens form a tree, and each fork of it
     is a softmax with a posterior of its own. By the chain rule of mutual information, a label's EU
     is the sum of the forks' EU, each weighted by the probability of reaching it.
     """
-    probs = scores.log_probs.double().softmax(-1)
+    probs = scores.log_probs[scores.scored].double().softmax(-1)
     known = _rows_by_fork(known_queries)
     total = torch.zeros(len(queries), dtype=torch.float64)
     for (stem, tokens), places in _rows_by_fork(queries).items():

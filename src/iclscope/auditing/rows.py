@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from iclscope.auditing.choice import Choice
-from iclscope.auditing.data import Dataset
 from iclscope.auditing.questions import Questions
+from iclscope.auditing.split import Split
 from iclscope.files.tables import unused
 from iclscope.llm.interface import Scores
 
@@ -13,31 +15,39 @@ Row = dict[str, Any]
 
 
 def audit_rows(
-    data: Dataset, questions: Questions, choice: Choice, served: Scores | None
+    labels: Sequence[str], split: Split, questions: Questions, choice: Choice, first: Scores
 ) -> list[Row]:
-    """Riskiest first. `served` are the first prompt's scores, if a server gave them."""
-    names: list[Any] = [*data.labels, None]  # The answer −1 is no answer.
-    parts = {"choose": choice.choosing, "test": choice.testing}
-    part_of = {data.items[index].key: part for part, rows in parts.items() for index in rows}
+    """The rows of items.csv: those with no answer, and then the others, riskiest first.
+
+    `chosen`, `risk` and `unanswered` are what `predict` makes of a row. The others come from
+    `first`, the first prompt's scores.
+    """
+    names: list[Any] = [*labels, None]  # The answer −1 is no answer.
+    tested = dict.fromkeys([*split.test_rows, *split.test_texts], "test")
+    used_to = dict.fromkeys(split.choosing, "choose") | tested
+    chosen = choice.best.answers
     rows = []
-    for index, item in enumerate(data.items):
+    for index in np.argsort(-chosen.risks, kind="stable").tolist():
+        item, reason = split.items[index], chosen.unanswered[index]
         answers = {kind: names[given[index]] for kind, given in questions.answers.items()}
         label = None if item.label is None else names[item.label]
+        figures = {name: float(scores[index]) for name, scores in questions.risks.items()}
+        figures |= probabilities(labels, questions.probs[index])
         ours = {
             "label": label,
-            "prediction": answers["prediction"],
-            "correct": None if label is None else label == answers["prediction"],
-            **{name: float(scores[index]) for name, scores in questions.risks.items()},
+            "chosen": names[chosen.labels[index]],
+            "risk": None if reason else float(chosen.risks[index]),
+            "unanswered": reason,
+            "used_to": used_to.get(index),
             **answers,
-            **probabilities(data.labels, questions.probs[index]),
-            **({"unlisted": unlisted(data.labels, served.exact[index])} if served else {}),
-            "chosen": names[choice.best.answers.labels[index]],
-            "used_to": part_of.get(item.key),
+            "correct": None if label is None else label == answers["prediction"],
+            **(dict.fromkeys(figures) if first.unscored[index] else figures),
+            "unlisted": None if first.unscored[index] else unlisted(labels, first.exact[index]),
         }
         ours.setdefault("laplace", None)
         row = {"row": item.row} | renamed(item.fields, ["row", *ours]) | ours
         rows.append(row | renamed(item.others, row))
-    return sorted(rows, key=lambda row: -row["risk"])
+    return rows
 
 
 def probabilities(labels: Sequence[str], values: Iterable[float]) -> dict[str, float]:

@@ -17,7 +17,7 @@ _ASCII = str.maketrans("−“”", '-""')
 
 def audit(
     data: Annotated[
-        Path, typer.Argument(metavar="DATA", help="CSV, TSV, JSON Lines or xlsx: a text a row.")
+        Path, typer.Argument(metavar="DATA", help="CSV, TSV, JSON Lines, Parquet or xlsx.")
     ],
     model: Annotated[
         str, typer.Option(metavar="NAME", help="On the hub, in a folder, or on --server.")

@@ -50,17 +50,19 @@ def predict(
     """Label new rows with the prompt that an audit chose. The same command again resumes."""
     from iclscope.auditing import predict as predicting
     from iclscope.hardware import keep_freed_memory
+    from iclscope.identity import fingerprint
 
     keep_freed_memory()
     folder = audit.resolve().parent if audit.is_file() else audit.resolve()
     name = re.sub(r"[^\w.]+", "-", f"predict-{data.name}-{folder.name}")[:80]
+    places = fingerprint(str(data.resolve()), str(folder))[:6]  # Two folders may have a new.csv.
     with resumable(), scoring.shown_progress() as progress:
         result = predicting.predict(
             audit,
             data,
             max_error=max_error,
             coverage=coverage,
-            out=out or Path("runs") / f"{name}.csv",
+            out=out or Path("runs") / f"{name}-{places}.csv",
             text_column=text_column,
             label_column=label_column,
             sheet=sheet,
@@ -93,7 +95,7 @@ def _print(summary: dict[str, Any]) -> None:
             f"Of the {summary['graded']:,} answered rows with a label, {summary['accuracy']:.1%} "
             "are right."
         )
-    if (sets := summary["sets"]) and sets["mean_size"] is not None:
+    if (sets := summary["sets"]) and sets["coverage"] and sets["mean_size"] is not None:
         held = "" if sets["covered"] is None else f", and {sets['covered']:.1%} hold the true one"
         lines.append(f"Sets have {sets['mean_size']:.2f} labels on average{held}.")
     for line in (*lines, *(f"Note: {note}" for note in summary["notes"])):

@@ -31,9 +31,13 @@ def check_version(version: object, path: Path) -> None:
         )
 
 
+def record_text(record: Mapping[str, Any]) -> str:
+    versioned = {"format_version": FORMAT_VERSION, **record}
+    return json.dumps(versioned, indent=1, allow_nan=False) + "\n"
+
+
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1, allow_nan=False)
-    write_atomically(path, text + "\n")
+    write_atomically(path, record_text(record))
 
 
 def json_lines(rows: Iterable[Row]) -> bytes:

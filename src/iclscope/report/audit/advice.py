@@ -6,7 +6,7 @@ from typing import Any
 Record = Mapping[str, Any]
 
 RISKS = {
-    "risk": "Risk",
+    "consensus_risk": "Consensus risk",
     "entropy": "Plain entropy",
     "total": "Total entropy",
     "aleatoric": "Aleatoric part",
@@ -237,22 +237,23 @@ def _bias(summary: Record) -> tuple[str, str]:
 
 
 def _risk(summary: Record) -> tuple[str, str]:
-    if not (ranking := summary["ranking"]["prediction"]):
-        return "Check the answers at the top of items.csv first.", (
-            "Too few labelled items are right, or wrong, to test how well its order finds errors."
+    """`risk` is tested on the chosen prompt's errors, and any other score on the first prompt's."""
+    verdict = "Check the answers at the top of items.csv first."
+    if not (own := summary["chosen"]["risk_auroc"]):
+        return "This audit cannot tell whether any score finds the errors.", (
+            "Too few test rows are right, or wrong, to judge the order of items.csv, which is by "
+            "the model's own doubt."
         )
-    best = max(ranking, key=lambda name: ranking[name]["auroc"]["value"])
-    own, top = ranking["risk"]["auroc"], ranking[best]["auroc"]
-    name, found, verdict = "risk", own, "Check the answers at the top of items.csv first."
+    name, found, errors = "risk", own, "the chosen prompt's errors"
     if own["low"] <= 0.5:
         verdict = "No score clearly finds the errors: trust no answer more than another."
-        if top["value"] - _BEST_OF_EIGHT * (top["value"] - top["low"]) > 0.5:
-            name, found, verdict = (
-                best,
-                top,
-                f"Sort items.csv by {best}, and check the highest first.",
-            )
+        ranking = summary["ranking"]["prediction"] or {}
+        best = max(ranking, key=lambda name: ranking[name]["auroc"]["value"], default=None)
+        top = best and ranking[best]["auroc"]
+        if top and top["value"] - _BEST_OF_EIGHT * (top["value"] - top["low"]) > 0.5:
+            name, found, errors = str(best), top, "the first prompt's errors"
+            verdict = f"Sort items.csv by {best}, and check the highest first."
     return verdict, (
-        f"Sorted by {name}, it ranks the errors with an AUROC of {written(found, '.2f')}, where "
+        f"Sorted by {name}, it ranks {errors} with an AUROC of {written(found, '.2f')}, where "
         "chance is 0.5."
     )

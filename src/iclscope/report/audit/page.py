@@ -4,40 +4,41 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from iclscope.files.atomic import write_atomically
 from iclscope.files.tables import to_csv
 from iclscope.report.audit import figures
 from iclscope.report.audit.advice import RISKS, Record, points, written
 from iclscope.report.style import remove_figure, render, save_figure, styled
-from iclscope.runs.formats import write_record
+from iclscope.runs.formats import record_text
+
+PAGE, ITEMS = "report.html", "items.csv"
 
 _RISKIEST = 10
 
 
-def write_audit(summary: Record, rows: Sequence[Record], folder: Path) -> dict[str, str]:
-    """Returns where the folder, the page and the CSV are."""
-    page, table, prints = folder / "report.html", folder / "items.csv", folder / "figures"
-    write_record(folder / "summary.json", summary)
-    write_atomically(folder / "prompt.txt", summary["chosen"]["prompt"])
+def audit_files(summary: Record, rows: Sequence[Record], prints: Path) -> dict[str, str]:
+    """The text of each file, by its name. The page's figures are also saved in `prints`."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    write_atomically(table, csv_lines({name: row.get(name) for name in columns} for row in rows))
     with styled():
         drawn = figures.draw(summary)
         images = {name: save_figure(figure, prints, name) for name, figure in drawn.items()}
     for name in figures.NAMES - drawn.keys():  # Left by an audit with other settings.
         remove_figure(prints, name)
-    html = render(
+    page = render(
         "audit.html.jinja",
         audit=summary,
-        riskiest=rows[:_RISKIEST],
+        riskiest=[row for row in rows if row["risk"] is not None][:_RISKIEST],
         texts=columns[1 : columns.index("label")],
         images=images,
         risks=RISKS,
         written=written,
         points=points,
     )
-    write_atomically(page, html)
-    return {"dir": str(folder), "report": str(page), "csv": str(table)}
+    return {
+        "summary.json": record_text(summary),
+        "prompt.txt": summary["chosen"]["prompt"],
+        ITEMS: "".join(csv_lines({name: row.get(name) for name in columns} for row in rows)),
+        PAGE: page,
+    }
 
 
 def csv_lines(rows: Iterable[Record]) -> Iterator[str]:
