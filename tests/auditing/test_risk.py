@@ -39,7 +39,9 @@ def test_disagreement_is_put_down_to_sets_or_to_order():
 
 def test_risk_is_high_for_a_confident_answer_that_other_prompts_reject():
     probs = torch.tensor([[0.99, 0.01], [0.1, 0.9], [0.1, 0.9]])
-    assert prompt_risks(probs.log()[:, None, None])["consensus_risk"].item() == pytest.approx(1.81 / 3)
+    assert prompt_risks(probs.log()[:, None, None])["consensus_risk"].item() == pytest.approx(
+        1.81 / 3
+    )
 
 
 def test_laplace_eu_over_a_tree_of_labels_is_the_mutual_information_of_the_whole_label():
