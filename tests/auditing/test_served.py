@@ -6,14 +6,13 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections import Counter
 
 import pytest
 import torch
 
 import iclscope
 from iclscope.errors import UserError
-from tests.llm import servers
+from tests.llm import engines
 from tests.llm.conftest import KEY
 
 pytestmark = pytest.mark.usefixtures("_no_figures")
@@ -21,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("_no_figures")
 SMALL = {"shots": 2, "sets": 1, "orders": 2, "limit": 4}
 FLAGS = [str(part) for name, value in SMALL.items() for part in (f"--{name}", value)]
 LONG = {"negative": "very bad", "positive": "very good"}
+CHECKS = 9  # Requests that see whether the model, and its window, are still the same.
 BUSY = (429, {"error": {"message": "Rate limit reached"}})
 
 
@@ -37,24 +37,19 @@ def assert_right(result):
         if summary["chat"]:
             text = text.removeprefix("user:\n")
             text = text.replace("\n\nuser:", "").replace("\n\nassistant:", "")
-        scores = torch.tensor([servers.log_prob(text, f" {name}") for name in summary["labels"]])
+        scores = torch.tensor([engines.log_prob(text, f" {name}") for name in summary["labels"]])
         found = [row[f"p({name})"] for name in summary["labels"]]
         assert found == pytest.approx(scores.softmax(0).tolist(), abs=1e-5)
-
-
-def repeats(server):
-    return sum(count - 1 for count in Counter(server.paid).values())
 
 
 @pytest.mark.parametrize(
     ("kind", "names", "chat"),
     [
-        ("openai", None, False),
         ("openai", LONG, False),
         ("vllm", LONG, False),
-        ("sglang", LONG, False),
         ("openai-chat", None, True),
-        ("ollama", None, True),
+        ("ollama", LONG, True),
+        ("tgi", None, True),
     ],
 )
 def test_each_kind_of_server_gives_the_models_probabilities(audit, serve, kind, names, chat):
@@ -97,12 +92,12 @@ def test_passing_faults_change_no_number(audit, serve, fault):
 def test_a_lasting_fault_stops_the_audit_and_loses_no_reply(audit, serve, tmp_path, fault, words):
     server, unbroken = serve(), serve()
     expected = audit(unbroken).rows
-    server.fault = lambda number, _: fault if number > 20 else None
+    server.fault = lambda number, _: fault if number > 40 else None
     with pytest.raises(UserError, match=words):
         audit(server, out=tmp_path)
     server.fault = lambda *_: None
     assert audit(server, out=tmp_path).rows == expected
-    assert len(server.paid) == len(unbroken.paid) + 1  # To see that it is still the same model.
+    assert len(server.paid) - len(unbroken.paid) <= CHECKS
 
 
 def test_a_kill_loses_no_reply_and_the_key_is_nowhere(
@@ -110,7 +105,7 @@ def test_a_kill_loses_no_reply_and_the_key_is_nowhere(
 ):
     server, unbroken, reached = serve(), serve(), threading.Event()
     expected = audit(unbroken).rows
-    server.fault = lambda number, _: (reached.set() or "hang") if number > 20 else None
+    server.fault = lambda number, _: (reached.set() or "hang") if number > 40 else None
     flags = [
         "--model",
         "m",
@@ -131,7 +126,7 @@ def test_a_kill_loses_no_reply_and_the_key_is_nowhere(
     with caplog.at_level(logging.DEBUG):
         found = audit(server, out=tmp_path / "out").rows
     assert [row["risk"] for row in found] == [row["risk"] for row in expected]
-    assert len(server.paid) == len(unbroken.paid) + 1
+    assert len(server.paid) - len(unbroken.paid) <= CHECKS
     assert server.keys == {f"Bearer {KEY}"}
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not [text for text in (*written, printed, caplog.text.encode()) if KEY.encode() in text]
@@ -159,7 +154,7 @@ def test_a_label_that_is_not_listed_gets_a_bound_and_never_a_zero(audit, serve):
     assert result.summary["server"]["bounded"] == 1
     for row in result.rows:
         text = result.summary["prompt"].replace("{text}", row["text"]).rstrip()
-        true, fifth = servers.distribution(text), sorted(servers.distribution(text).values())[-5]
+        true, fifth = engines.distribution(text), sorted(engines.distribution(text).values())[-5]
         odds = math.log(row["p(rare)"] / row["p(positive)"]) + true[" positive"]
         assert true[" rare"] < odds <= fifth + 1e-4
         assert row["unlisted"] == ["rare"]
@@ -170,7 +165,6 @@ def test_a_label_that_is_not_listed_gets_a_bound_and_never_a_zero(audit, serve):
     [
         ("reasoning", {}, "gives no log-probabilities"),
         ("ollama", {"chat": False}, "leaves them out"),
-        ("openai-chat", {"label_names": LONG}, "begin alike"),
         ("openai", {"label_names": {"negative": "no", "positive": "yes"}}, "no label is among"),
         ("vllm", {"dtype": "float16"}, "not for a model on a server"),
     ],
@@ -182,7 +176,7 @@ def test_what_a_server_cannot_give_is_refused(audit, serve, kind, options, words
 
 def test_a_servers_own_noise_is_no_effect_of_order(audit, serve):
     server, noise = serve(), random.Random(0)
-    server.model = lambda _: servers.distribution(f"Text: warm {noise.random()}")
+    server.model = lambda _: engines.distribution(f"Text: warm {noise.random()}")
     summary = audit(server, limit=20, concurrency=1).summary
     assert summary["server"]["noise"] > 0.1 < summary["order"]["changed"]["value"]
     assert "server's own noise" in summary["advice"][1]["verdict"]
@@ -190,7 +184,7 @@ def test_a_servers_own_noise_is_no_effect_of_order(audit, serve):
 
 def test_stored_replies_never_answer_for_another_model(audit, serve, tmp_path):
     audit(server := serve(), out=tmp_path)
-    server.model = lambda text: servers.distribution(text + " great great")
+    server.model = lambda text: engines.distribution(text + " great great")
     with pytest.raises(UserError, match="another model now"):
         audit(server, out=tmp_path)
 
@@ -204,6 +198,6 @@ def test_predict_calls_only_the_server_on_its_command(audit, serve, rows, tmp_pa
     new = [*rows[:3], {"text": "long " * 2000}]
     found = iclscope.predict(tmp_path, new, server=other.url).summary
     assert (found["answered"], found["unanswered"], server.count) == (3, {"too long": 1}, before)
-    other.model = lambda text: servers.distribution(text + " great great")
+    other.model = lambda text: engines.distribution(text + " great great")
     with pytest.raises(UserError, match="not the model that was audited"):
         iclscope.predict(tmp_path, rows, server=other.url)

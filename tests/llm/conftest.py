@@ -146,4 +146,6 @@ def serve(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
     with ExitStack() as stack:
-        yield lambda kind="vllm": stack.enter_context(serving(kind))
+        yield lambda kind="vllm", *given, **changes: stack.enter_context(
+            serving(kind, *given, **changes)
+        )

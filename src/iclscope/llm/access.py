@@ -9,9 +9,10 @@ from typing import Any
 
 from iclscope.errors import UserError
 from iclscope.llm import models
+from iclscope.llm.connection import Connection, checked_url
 from iclscope.llm.local import LocalModel
 from iclscope.llm.served import ServedModel
-from iclscope.llm.server import Server, checked_url
+from iclscope.llm.server import Server
 from iclscope.llm.store import Store
 
 _RANGES = {"batch_size": (1, 10**9), "concurrency": (1, 256), "timeout": (0.01, 86400)}
@@ -52,7 +53,8 @@ class Access:
 
     @contextmanager
     def served(self, chat: bool | None, store: Store) -> Iterator[ServedModel]:
-        with closing(Server(self.server or "", self.model, chat, store, self.timeout)) as server:
+        with closing(Connection(self.server or "", self.timeout)) as connection:
+            server = Server(connection, self.model, chat, store)
             yield ServedModel(self.model, server, self.concurrency)
 
 

@@ -1,8 +1,9 @@
 """What every language model answers to, whether its weights are here or behind a server."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from jaxtyping import Bool, Float
@@ -28,12 +29,21 @@ class Request:
     `after` is what would follow an answer. It tells apart an answer that begins another.
     `row` holds the cells in the prompt that the request asks about. If the tokenizer cannot write
     them, the request is unreadable, whatever it makes of the template and the examples.
+    With `any_case`, an answer that the model writes in another letter case counts as that answer.
     """
 
     prompt: str | Messages
     answers: tuple[str, ...]
     after: str = ""
     row: tuple[str, ...] = field(default=(), compare=False)
+    any_case: bool = False
+
+
+class Score(NamedTuple):
+    """One answer's log-probability, which is an upper bound unless it is `exact`."""
+
+    log_prob: float
+    exact: bool
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,8 @@ class Scores:
     Such a request has the trivial bound of zero for each answer. By default, all were scored.
 
     `greedy` says whether greedy decoding writes the answer. `features` holds the output layer's
-    input at each fork of each scored query, in that order. A server gives neither.
+    input at each fork of each scored query, in that order. `openings` holds the token that each
+    reply is likely to open with, or -1 if there is none. A server gives none of these three.
     """
 
     log_probs: Float[Tensor, "queries answers"]
@@ -55,6 +66,7 @@ class Scores:
     greedy: Bool[Tensor, "queries answers"]
     features: Float[Tensor, "forks d"]
     unscored: tuple[str | None, ...] = ()
+    openings: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.unscored:
@@ -87,6 +99,7 @@ class Scores:
             torch.cat([part.greedy for part in parts]),
             torch.cat(features) if features else parts[0].features,
             tuple(reason for part in parts for reason in part.unscored),
+            tuple(token for part in parts for token in part.openings),
         )
 
 
@@ -95,6 +108,10 @@ class LanguageModel(Protocol):
 
     name: str
     chat: bool
+
+    @property
+    def fingerprint(self) -> str:
+        """A name for stored results, which changes with anything that changes a score."""
 
     def literal(self, text: str) -> str:
         """`text` as it must stand in a request, so that it is read as its characters."""
@@ -121,10 +138,14 @@ class LanguageModel(Protocol):
         """The prompt and answers as another program would send them, and how it should."""
 
 
-def texts_of(request: Request) -> list[str]:
+def texts_of(prompt: str | Messages) -> list[str]:
     """The prompt, or the text of each turn of a chat."""
-    prompt = request.prompt
     return [prompt] if isinstance(prompt, str) else [text for _, text in prompt]
+
+
+def is_unicode(prompt: str | Messages) -> bool:
+    """Whether it has no half of a surrogate pair, which no tokenizer or server takes."""
+    return not any(re.search(r"[\ud800-\udfff]", text) for text in texts_of(prompt))
 
 
 def unheeded(count: int, stored: bool) -> None:

@@ -1,6 +1,5 @@
 """A language model whose weights are here, with scores that can be kept in a folder."""
 
-import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -16,14 +15,18 @@ from safetensors import SafetensorError
 
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
+from iclscope.identity import fingerprint
+from iclscope.llm import letter_case
 from iclscope.llm.fingerprint import settings_fingerprint, weights_fingerprint
 from iclscope.llm.interface import (
     TOO_LONG,
     UNREADABLE,
     Advance,
     Request,
+    Score,
     Scores,
     as_dicts,
+    is_unicode,
     spaced,
     texts_of,
     unheeded,
@@ -32,7 +35,7 @@ from iclscope.llm.models import is_seq2seq
 from iclscope.llm.scorer import Scorer, Seq2SeqScorer
 from iclscope.llm.tokens import CHAT_OPTIONS, Encoder, Query
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _CHUNK = 100  # Queries in a file, and so the most that an interruption loses.
 _SUM = "The answer's score is the sum of the log-probabilities of"
@@ -42,7 +45,8 @@ _AS_TEXT = (
 )
 _AS_CHAT = (
     "Tokenise the messages by apply_chat_template, with add_generation_prompt=True and "
-    f"chat_template_kwargs, on the model's date. Append an answer's answer_tokens. {_SUM} those."
+    f"chat_template_kwargs, on the model's date, and with any lead_in after them. Append an "
+    f"answer's answer_tokens. {_SUM} those."
 )
 _AS_TARGET = (
     "Tokenise the prompt for the encoder, and pass an answer's answer_tokens as labels. "
@@ -76,16 +80,24 @@ class LocalModel:
         self.encoder = Encoder(tokenizer, today, seq2seq)
         self.scorer = (Seq2SeqScorer if seq2seq else Scorer)(model, batch_size)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the weights, the config, the active adapters, the tokenizer and the chat template."""
+        return fingerprint(self._network, self.encoder.settings, self.chat)
+
     def literal(self, text: str) -> str:
         return self.encoder.literal(text)
 
     def text(self, request: Request) -> str:
         prompt = request.prompt
-        written = prompt if isinstance(prompt, str) else self.encoder.rendered(prompt)
-        return self.encoder.readable(written)
+        if not isinstance(prompt, str):
+            prompt = self.encoder.rendered(prompt) + self.encoder.lead_in(prompt)
+        return self.encoder.readable(prompt)
 
     def size(self, request: Request) -> int:
-        estimate = self.encoder.size_past(texts_of(request), self.scorer.window)
+        if not is_unicode(request.prompt):
+            return 0
+        estimate = self.encoder.size_past(texts_of(request.prompt), self.scorer.window)
         return estimate or self.scorer.length(self.encoder.query(request))
 
     def overflow(self, request: Request) -> str | None:
@@ -98,7 +110,9 @@ class LocalModel:
         """`features` are large, so they are dropped unless asked for."""
         stream, parts = iter(requests), []
         while chunk := list(islice(stream, _CHUNK)):
-            parts.append(self._score_requests(chunk, advance, features))
+            scores = self._score_requests(chunk, advance, features)
+            self._add_other_cases(chunk, scores)
+            parts.append(scores)
         return Scores.join(parts)
 
     def score_tokens(
@@ -122,11 +136,19 @@ class LocalModel:
         }
 
     def export(self, request: Request) -> dict[str, Any]:
+        exported = self._exported(request)
+        if request.any_case:
+            exported["scoring"] += f" {letter_case.IN_WORDS}"
+        return exported
+
+    def _exported(self, request: Request) -> dict[str, Any]:
         query, prompt, plain = self.encoder.query(request), request.prompt, self.encoder.readable
         tokens = {"answer_tokens": [list(answer) for answer in query.answers]}
         if not isinstance(prompt, str):
             messages = as_dicts(tuple((role, plain(text)) for role, text in prompt))
-            options = {"chat_template_kwargs": CHAT_OPTIONS}
+            options: dict[str, Any] = {"chat_template_kwargs": CHAT_OPTIONS}
+            if lead_in := self.encoder.lead_in(prompt):
+                options["lead_in"] = lead_in
             return {"messages": messages, **options, **tokens, "scoring": _AS_CHAT}
         if self.encoder.seq2seq:
             return {"prompt": plain(prompt).rstrip(), **tokens, "scoring": _AS_TARGET}
@@ -142,15 +164,15 @@ class LocalModel:
         return weights_fingerprint(self.scorer.model)
 
     @cached_property
-    def _fingerprint(self) -> str:
-        """With a mark for each way in which the scorer's own arithmetic suits the model."""
-        scorer = self.scorer
-        narrow = " float32 head" * (scorer.model.dtype.itemsize < 4)
-        rescaled = " rescaled" * (scorer.rescales_at < scorer.window)
-        return self._weights + settings_fingerprint(scorer.model) + narrow + rescaled
+    def _network(self) -> str:
+        """A fingerprint of all that turns tokens into scores."""
+        model = self.scorer.model
+        return fingerprint(FORMAT_VERSION, self._weights, settings_fingerprint(model), model.dtype)
 
     def _query_or_reason(self, request: Request) -> Query | str:
-        if self.encoder.size_past(texts_of(request), self.scorer.window):
+        if not is_unicode(request.prompt):
+            return UNREADABLE
+        if self.encoder.size_past(texts_of(request.prompt), self.scorer.window):
             return TOO_LONG
         query = self.encoder.query(request)
         if self.scorer.length(query) > self.scorer.window:
@@ -172,22 +194,49 @@ class LocalModel:
         scores.log_probs[scores.scored] = found.log_probs
         scores.exact[scores.scored] = found.exact
         scores.greedy[scores.scored] = found.greedy
-        return replace(scores, features=found.features)
+        openings = iter(found.openings)
+        placed = tuple(-1 if reason else next(openings) for reason in reasons)
+        return replace(scores, features=found.features, openings=placed)
+
+    def _add_other_cases(self, chunk: list[Request], scores: Scores) -> None:
+        """Change the scores of each reply that opens with an answer in another letter case."""
+        others: dict[int, list[Request]] = {}
+        for index, token in enumerate(scores.openings):
+            opening = self.encoder.tokenizer.decode([token]) if token >= 0 else ""
+            if cases := letter_case.in_other_cases(chunk[index], opening):
+                others[index] = cases
+        if not others:
+            return
+        asked = [request for cases in others.values() for request in cases]
+        found = self._score_requests(asked, unheeded, features=False)
+        rows = {request: _row(found, n) for n, request in enumerate(asked) if found.scored[n]}
+        for index, cases in others.items():
+            scored = [(chunk[index], _row(scores, index))]
+            scored += [(request, rows[request]) for request in cases if request in rows]
+            totals = letter_case.add_cases(scored)
+            scores.log_probs[index] = torch.tensor([total.log_prob for total in totals])
 
     def _score_chunk(self, chunk: list[Query], advance: Advance, features: bool) -> Scores:
         path = None
         if self._folder:
             tokens = [(query.context, query.answers) for query in chunk]
-            key = repr((FORMAT_VERSION, self._fingerprint, features, tokens)).encode()
-            path = self._folder / f"{hashlib.blake2b(key, digest_size=16).hexdigest()}.safetensors"
+            key = fingerprint(self._network, features, repr(tokens))
+            path = self._folder / f"{key}.safetensors"
             with suppress(FileNotFoundError, SafetensorError):  # A damaged file is made again.
                 stored = safetensors.torch.load(path.read_bytes())
                 advance(len(chunk), True)
-                return Scores(**stored, exact=torch.ones_like(stored["greedy"]))
+                openings = tuple(stored.pop("openings").tolist())
+                exact = torch.ones_like(stored["greedy"])
+                return Scores(**stored, exact=exact, unscored=(), openings=openings)
         scores = self.scorer.score(chunk, lambda count: advance(count, False))
         if not features:
             scores = replace(scores, features=scores.features[:0].clone())
         if path:
             kept = {name: getattr(scores, name) for name in ("log_probs", "greedy", "features")}
+            kept["openings"] = torch.tensor(scores.openings)
             write_atomically(path, safetensors.torch.save(kept))
         return scores
+
+
+def _row(scores: Scores, index: int) -> list[Score]:
+    return [Score(log_prob, True) for log_prob in scores.log_probs[index].tolist()]

@@ -16,6 +16,7 @@ from iclscope.errors import UserError
 from iclscope.llm import layouts
 from iclscope.llm.head import tapped
 from iclscope.llm.interface import Scores, TooLongError
+from iclscope.llm.letter_case import LIKELY
 from iclscope.llm.tokens import Query, Tokens, shared_length
 
 UNLIMITED = 2**31
@@ -328,9 +329,11 @@ def _read(
     lengths = [len(answer) for answer in query.answers]
     terms = log_probs[rows, tokens].cpu()
     best = terms == log_probs.amax(-1).cpu()[rows]
+    likeliest, opening = log_probs[row[()]].max(-1)
     return Scores(
         torch.stack([part.sum() for part in terms.split(lengths)])[None],
         torch.ones(1, len(lengths), dtype=torch.bool),
         torch.stack([part.all() for part in best.split(lengths)])[None],
         features[[row[stem] for stem in query.forks]],
+        openings=(int(opening) if likeliest > LIKELY else -1,),
     )

@@ -1,53 +1,52 @@
-"""A language model behind a server, which lists only the likeliest next tokens.
-
-An answer of several tokens is a walk down the tree of all the answers, with a request at each
-node. An answer that is not listed gets an upper bound, marked as one, and never a zero.
-"""
+"""A language model behind a server, scored as a local one is or else marked as a bound."""
 
 import math
-import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from functools import lru_cache
-from itertools import combinations, islice, pairwise
+from dataclasses import asdict
+from itertools import combinations, islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from iclscope.errors import UserError
+from iclscope.identity import fingerprint
+from iclscope.llm import letter_case
+from iclscope.llm.connection import Json, StatusError
 from iclscope.llm.interface import (
-    REJECTED,
     TOO_LONG,
+    UNREADABLE,
     Advance,
     Request,
+    Score,
     Scores,
-    TooLongError,
     as_dicts,
     drift,
+    is_unicode,
     spaced,
+    texts_of,
     unheeded,
 )
-from iclscope.llm.server import Listed, Prompt, RejectedError, Server, Token
+from iclscope.llm.server import Server, UnscoredError
+from iclscope.llm.spelling import Speller
+from iclscope.llm.walk import Walk
 
 DRIFT = 0.15  # Nats by which one model's replies may differ, as the server's batches change.
 
-Score = tuple[float, bool]  # A log-probability, and whether it is exact or an upper bound.
-Ending = str | tuple[int, ...]  # An answer or a part of one, as text or as token numbers.
+Outcome = Sequence[Score] | str  # The score of each answer, or the reason why there is none.
 
 _AT_ONCE = 1000  # Requests that are held in memory.
 _CHARACTERS = 4  # In a token, roughly.
-_NEGLIGIBLE = math.log(1e-3)  # A bound so far under the listed answers earns no further request.
-_TIE = 1e-4  # A bound may equal the least listed token, which still comes first.
-_AS_TEXT = (
-    "Send the prompt to /completions at temperature 1, and ask for log-probabilities. An answer's "
-    "score is the sum of those of its tokens, each asked for after the ones before it."
+_LONGEST_PROMPT = 4_000_000  # Characters, or about a million tokens. No longer one is sent.
+_WITNESSES = 8  # Earlier requests that are sent again, to see that the model is the same.
+_REPEATS = 4  # Further times that they are sent if they differ, to see the server's own noise.
+_FAINT = -5.0  # Log-probabilities under this are too noisy to know a model by.
+_SUM = (
+    "An answer's score is the sum of the log-probabilities of the tokens in which the model's "
+    "tokenizer writes it, each given those before it. If one answer's tokens begin another's, each "
+    "also takes the token that follows it: the first of after, or else the end of the turn."
 )
-_AS_CHAT = (
-    "Send the messages to /chat/completions at temperature 1, and ask for top_logprobs. An "
-    "answer's score is the log-probability of the longest listed token that begins it and no other."
-)
+_ASK = "at temperature 1 with no penalty, and ask for log-probabilities."
 
 
 class ServedModel:
@@ -55,9 +54,15 @@ class ServedModel:
 
     def __init__(self, name: str, server: Server, concurrency: int) -> None:
         self.name, self.chat, self.server = name, server.can.chat, server
-        self._concurrency = concurrency
-        self._verified = server.is_new
-        self._numbers = lru_cache(4096)(self._tokenised)
+        self._concurrency, self._speller = concurrency, Speller(server)
+        self._witnesses_key = ["witnesses", self.chat]
+        self._witnesses: dict[str, Json] = server.recall(self._witnesses_key) or {}
+        self._verified = not self._witnesses
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the address, the name and the route. Only `score` can see what model is there."""
+        return fingerprint(self.server.fingerprint, self.chat, self.server.can.options)
 
     def literal(self, text: str) -> str:
         """The server does the tokenising, and decides whether a special token's name is one."""
@@ -68,21 +73,22 @@ class ServedModel:
         return prompt if isinstance(prompt, str) else "\n\n".join(map(":\n".join, prompt))
 
     def size(self, request: Request) -> int:
-        return len(self.text(request))
+        return sum(map(len, texts_of(request.prompt)))
 
     def overflow(self, request: Request) -> str | None:
-        """Found by sending it."""
+        """Found by sending the request, whether the server then refuses it or cuts it."""
         return "the server's window" if self.score([request]).unscored == (TOO_LONG,) else None
 
     def cost(self, requests: Iterable[Request]) -> str:
         """What scoring these would send, to be said before it is."""
         count = size = 0
         for request in requests:
-            if not self._is_stored(request):
+            if not self._unsendable(request) and not self._is_stored(request):
                 count, size = count + 1, size + self.size(request)
         if not count:
             return "Every reply is stored already."
-        more = "" if self.chat else " A label that is not one listed token takes further requests."
+        more = " A label that is not one listed token takes further requests."
+        more = more if self.server.can.continues else ""
         return (
             f"Sending about {count:,} requests with about {size // _CHARACTERS:,} tokens of prompt "
             f"to {self.server.url}, {self._concurrency} at a time.{more}"
@@ -92,200 +98,145 @@ class ServedModel:
         self, requests: Iterable[Request], advance: Advance = unheeded, draw: int | None = 0
     ) -> Scores:
         """`draw` numbers the repeats of a request. With None nothing is kept or reused."""
-        stream, rows = iter(requests), []
+        if draw is not None and not self._verified:
+            self._verify()
+            self._verified = True
+        stream, parts = iter(requests), []
         while chunk := list(islice(stream, _AT_ONCE)):
-            stored = [request for request in chunk if draw == 0 and self._is_stored(request)]
-            if stored and not self._verified:
-                self._verify(stored[0])
-                self._verified = True
-            rows += self._score_chunk(chunk, set(stored), advance, draw)
-            width = len(chunk[0].answers)
-        unscored = tuple(row if isinstance(row, str) else None for row in rows)
-        rows = [[(_TIE, False)] * width if isinstance(row, str) else row for row in rows]
-        log_probs = torch.tensor([[p if exact else p - _TIE for p, exact in row] for row in rows])
-        exact = torch.tensor([[exact for _, exact in row] for row in rows])
-        return Scores(log_probs, exact, exact[:0], torch.empty(0, 0), unscored)
+            parts.append(_as_scores(self._score_chunk(chunk, advance, draw), len(chunk[0].answers)))
+        return Scores.join(parts)
 
     def describe(self) -> dict[str, Any]:
         route = "chat" if self.chat else "completions"
         return {"name": self.name, "server": self.server.url, "route": route}
 
     def export(self, request: Request) -> dict[str, Any]:
+        rule = f"{_SUM} {letter_case.IN_WORDS}" if request.any_case else _SUM
         if isinstance(request.prompt, str):
-            prompt, answers = spaced(request.prompt, _ended(request))
-            return {"prompt": prompt, "answers": answers, "scoring": _AS_TEXT}
-        options = {k: v for k, v in self.server.can.options.items() if k == "chat_template_kwargs"}
-        messages, answers = as_dicts(request.prompt), list(request.answers)
-        return {"messages": messages, **options, "answers": answers, "scoring": _AS_CHAT}
+            prompt, answers = spaced(request.prompt, request.answers)
+            scoring = f"Send the prompt to /completions {_ASK} {rule}"
+            return {
+                "prompt": prompt,
+                "answers": answers,
+                "after": request.after,
+                "scoring": scoring,
+            }
+        return {
+            "messages": as_dicts(request.prompt),
+            **self.server.can.options,
+            "answers": list(request.answers),
+            "after": request.after,
+            "scoring": f"Send the messages to /chat/completions {_ASK} {rule}",
+        }
 
     def _score_chunk(
-        self, chunk: list[Request], stored: set[Request], advance: Advance, draw: int | None
-    ) -> list[list[Score] | str]:
+        self, chunk: Sequence[Request], advance: Advance, draw: int | None
+    ) -> list[Outcome]:
         """After a failure nothing more is sent, and requests under way are awaited and kept."""
+        stored = {request for request in chunk if draw == 0 and self._is_stored(request)}
+        found: dict[Request, Outcome] = {}
         with ThreadPoolExecutor(self._concurrency) as pool:
             try:
                 jobs = {pool.submit(self._outcome, r, draw): r for r in dict.fromkeys(chunk)}
-                found = {}
                 for job in as_completed(jobs):
-                    found[jobs[job]] = job.result()
-                    advance(1, jobs[job] in stored)
+                    request = jobs[job]
+                    found[request] = job.result()
+                    if draw == 0:
+                        self._consider_as_witness(request, found[request])
+                    advance(1, request in stored)
             except BaseException:
-                self.server.stopped = True
+                self.server.connection.stopped = True
                 pool.shutdown(cancel_futures=True)
-                self.server.stopped = False
+                self.server.connection.stopped = False
                 raise
         advance(len(chunk) - len(found), True)
         return [found[request] for request in chunk]
 
-    def _outcome(self, request: Request, draw: int | None) -> list[Score] | str:
+    def _outcome(self, request: Request, draw: int | None) -> Outcome:
+        if reason := self._unsendable(request):
+            return reason
         try:
             return self._answers(request, draw)
-        except TooLongError:
+        except UnscoredError as error:
+            return str(error)
+        except StatusError as error:
+            return self.server.blame(error)
+
+    def _answers(self, request: Request, draw: int | None) -> list[Score]:
+        walk = self._walk(request, draw)
+        scores = walk.scores()
+        opening, log_prob = walk.first.likeliest
+        others = letter_case.in_other_cases(request, opening)
+        if not others or log_prob <= letter_case.LIKELY:
+            return scores
+        scored = [(other, self._walk(other, draw).scores()) for other in others]
+        return letter_case.add_cases([(request, scores), *scored])
+
+    def _walk(self, request: Request, draw: int | None) -> Walk:
+        return Walk(self.server, request, self._speller.spell(request), draw)
+
+    def _unsendable(self, request: Request) -> str | None:
+        if self.size(request) > _LONGEST_PROMPT:
             return TOO_LONG
-        except RejectedError as error:
-            return REJECTED + error.reason
+        return None if is_unicode(request.prompt) else UNREADABLE
 
     def _is_stored(self, request: Request) -> bool:
-        prompt, endings = self._start(request)
-        return self.server.has(prompt, self.server.can.tops[0], _openings(endings))
+        return not self._unsendable(request) and self.server.has(self._walk(request, 0).question)
 
-    def _verify(self, request: Request) -> None:
-        """A name on a server says little, so one reply from an earlier command is asked again."""
-
-        def asked(draw: int | None) -> Tensor:
-            return torch.tensor([[log_prob for log_prob, _ in self._answers(request, draw)]])
-
-        stored, fresh = asked(0), [asked(None)]
-        if drift(stored, fresh[0]) <= DRIFT:
+    def _consider_as_witness(self, request: Request, outcome: Outcome) -> None:
+        """Keep the requests with the lowest fingerprints, which are a fair sample of them all."""
+        if isinstance(outcome, str):
             return
-        fresh += [asked(None) for _ in range(4)]
-        noise = max(drift(a, b) for a, b in combinations(fresh, 2))
-        if (gap := min(drift(stored, new) for new in fresh)) > DRIFT + 2 * noise:
+        name = fingerprint(request.prompt, request.answers)
+        full = len(self._witnesses) == _WITNESSES
+        if name in self._witnesses or (full and name > max(self._witnesses)):
+            return
+        if full:
+            del self._witnesses[max(self._witnesses)]
+        self._witnesses[name] = {"request": asdict(request) | {"row": ()}, "scores": outcome}
+        self.server.remember(self._witnesses_key, self._witnesses)
+
+    def _verify(self) -> None:
+        """A name on a server says little, so some requests of earlier commands are sent again."""
+        witnesses = list(self._witnesses.values())
+        requests = [_restored(witness["request"]) for witness in witnesses]
+        stored = [[Score(*score) for score in witness["scores"]] for witness in witnesses]
+        fresh = [self._score_chunk(requests, unheeded, None)]
+        if _gap(stored, fresh[0]) <= DRIFT:
+            return
+        fresh += [self._score_chunk(requests, unheeded, None) for _ in range(_REPEATS)]
+        noise = max(_gap(first, second) for first, second in combinations(fresh, 2))
+        if (gap := min(_gap(stored, new) for new in fresh)) > DRIFT + 2 * noise:
             raise UserError(
                 f"{self.server.url} no longer answers as it did when the stored replies were made "
                 f"(by {gap:.2f} nats), so {self.name} is another model now. Serve the old one, or "
                 "pass another --out."
             )
 
-    def _start(self, request: Request) -> tuple[Prompt, Sequence[Ending]]:
-        """The prompt as it is sent, and the answers as they continue it."""
-        if not isinstance(request.prompt, str):
-            _check_first_words(request.answers)
-            return request.prompt, request.answers
-        if not self.server.can.numbers:
-            return spaced(request.prompt, _ended(request))
-        prompt, answers = spaced(request.prompt, request.answers)
-        tail = "".join(re.findall(r"\s?\S{0,32}\Z", prompt)[:1])
-        endings = [self._numbers(tail, answer) for answer in answers]
-        if any(b[: len(a)] == a for a, b in pairwise(sorted(endings))):
-            ended = (self._numbers(tail, answer + request.after) for answer in answers)
-            endings = [e[: len(t) + 1] for e, t in zip(ended, endings, strict=True)]
-        return prompt, endings
 
-    def _tokenised(self, tail: str, answer: str) -> tuple[int, ...]:
-        """The answer's tokens where they follow `tail`, or else on their own."""
-        before, whole = map(self.server.tokenised, (tail, tail + answer))
-        parts = whole[: len(before)] == before and len(whole) > len(before)
-        return tuple(whole[len(before) :] if parts else self.server.tokenised(answer))
-
-    def _answers(self, request: Request, draw: int | None) -> list[Score]:
-        prompt, endings = self._start(request)
-        if self.chat:
-            return self._first_tokens(prompt, request.answers, draw)
-        assert isinstance(prompt, str)
-        found = self._walk(prompt, dict(enumerate(endings)), draw)
-        return [found[index] for index in range(len(endings))]
-
-    def _walk(self, prompt: Any, endings: dict[int, Ending], draw: int | None) -> dict[int, Score]:
-        """Without the server's tokenizer, the next token is the longest listed one that fits."""
-        listed = self._listed(prompt, endings.values(), draw)
-        found: dict[int, Score] = {}
-        onward: dict[Token, dict[int, Ending]] = defaultdict(dict)
-        for index, ending in endings.items():
-            token = _longest(ending, listed)
-            rest = ending[len(token) if isinstance(token, str) else 1 :]
-            if token is not None and not rest:
-                found[index] = (listed.log_probs[token], True)
-            elif self.server.can.echo and (
-                (echoed := self.server.echoed(prompt, str(ending), draw)) is not None
-            ):
-                found[index] = (echoed, True)
-            elif token is None:
-                found[index] = (listed.bound, False)
-            else:
-                onward[token][index] = rest
-        for token, rests in onward.items():
-            if isinstance(token, str):
-                longer = prompt + token
-            else:
-                longer = [*([prompt] if isinstance(prompt, str) else prompt), token]
-            for index, (log_prob, exact) in self._walk(longer, rests, draw).items():
-                total = listed.log_probs[token] + log_prob
-                # Less than an unlisted token might have: the answer may well be one of those.
-                unsure = isinstance(token, str) and total < listed.bound
-                found[index] = (listed.bound, False) if unsure else (total, exact)
-        return found
-
-    def _first_tokens(
-        self, prompt: Prompt, answers: Sequence[str], draw: int | None
-    ) -> list[Score]:
-        """A chat cannot be continued, so an answer is known by its first token."""
-        listed = self._listed(prompt, answers, draw)
-        found = []
-        for answer in answers:
-            token = _longest(answer, listed)
-            sharing = [a for a in answers if token is not None and a.startswith(str(token))]
-            if len(sharing) > 1 and token == listed.best:
-                raise UserError(_alike(sharing))
-            if token is None:
-                found.append((listed.bound, False))
-            else:
-                found.append((listed.log_probs[token], len(sharing) == 1))
-        return found
-
-    def _listed(self, prompt: Prompt, endings: Collection[Ending], draw: int | None) -> Listed:
-        """Asks for a longer list while an answer that might matter is missing from it."""
-        for top in self.server.can.tops:
-            listed = self.server.next_tokens(prompt, top, _openings(endings), draw)
-            tokens = [_longest(ending, listed) for ending in endings]
-            best = max((listed.log_probs[t] for t in tokens if t is not None), default=-math.inf)
-            # A listed token that only begins a text may stand before a longer, unlisted one.
-            whole = all(isinstance(t, int) or t in endings for t in tokens)
-            if whole or listed.bound - best < _NEGLIGIBLE or self.server.can.echo:
-                break
-        return listed
+def _as_scores(outcomes: Sequence[Outcome], answers: int) -> Scores:
+    trivial = [Score(0.0, False)] * answers
+    rows = [trivial if isinstance(outcome, str) else outcome for outcome in outcomes]
+    log_probs = torch.tensor([[float(score.log_prob) for score in row] for row in rows])
+    exact = torch.tensor([[score.exact for score in row] for row in rows])
+    # A bound may equal the least listed token, which still comes first.
+    best = log_probs.where(exact, -math.inf).amax(-1, keepdim=True)
+    log_probs = log_probs.where(exact | (log_probs != best), log_probs - 1e-5)
+    reasons = tuple(outcome if isinstance(outcome, str) else None for outcome in outcomes)
+    return Scores(log_probs, exact, torch.zeros_like(exact), torch.empty(0, 0), reasons)
 
 
-def _openings(endings: Iterable[Ending]) -> set[Token]:
-    """Every token that one of the endings could start with."""
-    found: set[Token] = set()
-    for ending in endings:
-        if isinstance(ending, str):  # A prompt that ended in a bare space would mislead the model.
-            found |= {ending[:n] for n in range(1, len(ending) + 1) if ending[:n].strip(" ")}
-        else:
-            found.add(ending[0])
-    return found
+def _gap(first: Sequence[Outcome], second: Sequence[Outcome]) -> float:
+    """How far two scorings of the same requests lie apart, over those that both have scored."""
+    gaps = []
+    for one, other in zip(first, second, strict=True):
+        if not isinstance(one, str) and not isinstance(other, str):
+            pair = torch.tensor([[score.log_prob for score in row] for row in (one, other)])
+            gaps.append(drift(*pair.clamp(min=_FAINT)[:, None]))
+    return sum(gaps) / max(1, len(gaps))
 
 
-def _longest(ending: Ending, listed: Listed) -> Token | None:
-    return max(_openings([ending]) & listed.log_probs.keys(), default=None)
-
-
-def _ended(request: Request) -> list[str]:
-    """An answer that begins another could never be the less likely, so then each is closed."""
-    nested = any(b.startswith(a) for a, b in pairwise(sorted(request.answers)))
-    return [answer + request.after[: int(nested)] for answer in request.answers]
-
-
-def _check_first_words(answers: Sequence[str]) -> None:
-    for first, second in pairwise(sorted(answers)):
-        word = re.match(r"[^\W_]+[\W_]|.*", first, re.DOTALL)  # With the mark that ends it.
-        if word and second.startswith(word[0]):
-            raise UserError(_alike([first, second]))
-
-
-def _alike(answers: Sequence[str]) -> str:
-    return (
-        f"The labels {' and '.join(map(repr, answers))} begin alike, and a served chat shows only "
-        "the first token of its answer. Give them names that begin differently, with --label-names."
-    )
+def _restored(record: Json) -> Request:
+    prompt = record["prompt"]
+    prompt = prompt if isinstance(prompt, str) else tuple(map(tuple, prompt))
+    return Request(prompt, tuple(record["answers"]), record["after"], any_case=record["any_case"])

@@ -1,343 +1,166 @@
-"""An OpenAI-compatible server: what it can do, and what it lists as a prompt's next token."""
+"""An OpenAI-compatible server, and the replies of its that are kept."""
 
-import json
-import math
-import os
-import re
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from typing import Any
-from urllib.parse import urlsplit
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
 
-from iclscope.errors import UserError
-from iclscope.files.extras import require
-from iclscope.llm.interface import Messages, TooLongError, as_dicts
+from iclscope.identity import fingerprint
+from iclscope.llm import replies
+from iclscope.llm.capabilities import GREEDY, Capabilities, Discovery, Prompt, probe, tokenize
+from iclscope.llm.connection import Connection, Json, StatusError, dig
+from iclscope.llm.interface import REJECTED, TOO_LONG, Messages
+from iclscope.llm.replies import Listing, Token
 from iclscope.llm.store import Store
-from iclscope.llm.tokens import CHAT_OPTIONS
+from iclscope.llm.truncation import TruncationCheck
 
-KEY = "OPENAI_API_KEY"
+# Replies cost money, so a change in our code does not discard them unless this is raised.
+FORMAT_VERSION = 2
 
-Token = str | int  # By its text, or by its number where the server's tokenizer can be asked.
-Prompt = str | Messages | list[Token]
+T = TypeVar("T")
 
-_RETRIES, _FIRST_RETRIES = 6, 2  # The second until the server has once been heard from.
-_TOPS = (2000, 20, 5)  # Own servers list any number, most others 20, OpenAI's completions 5.
-_FIRST_TOP, _ALL = 100, 1_000_000
-_UNLIKELY = -9999  # OpenAI's mark for a token whose log-probability it does not give.
-_ROUNDING = 1e-6  # In the sum of the listed probabilities.
-_PROBE = "One, two, three,"
-_TOO_LONG = re.compile(r"context|too long|too many tokens|maximum.{0,30}(length|tokens)", re.I)
+_ATTEMPTS = 3  # A server lists nothing if the token that it draws ends the text.
 
 
-class RejectedError(UserError):
-    """The server will not take this request, though it might another."""
-
-    def __init__(self, message: str, status: int, reason: str) -> None:
-        super().__init__(message)
-        self.no_route = status in (404, 405, 501)
-        self.reason = reason
-
-
-class _RejectedForLengthError(RejectedError, TooLongError):
-    pass
+class UnscoredError(Exception):
+    """One prompt has no scores, though the server is well. The text is the reason."""
 
 
 @dataclass(frozen=True)
-class Abilities:
-    """`options` go with every request. `top` is the most tokens that a reply may list.
+class Question:
+    """What may follow `prompt`, with a list of `top` tokens at each of `length` positions.
 
-    With `echo` the server gives the log-probabilities of the prompt's own tokens. With `numbers`
-    it is llama.cpp, whose tokenizer can be asked and whose prompts may end in token numbers.
+    `wanted` names the tokens that are kept of each list.
     """
 
-    chat: bool
+    prompt: Prompt
     top: int
-    options: dict[str, Any]
-    echo: bool = False
-    numbers: bool = False
-
-    @property
-    def tops(self) -> list[int]:
-        """How many tokens to ask for at first, and then if a label is not among them."""
-        return sorted({min(self.top, _FIRST_TOP), self.top, *[_ALL] * self.numbers})
+    length: int
+    wanted: str
 
 
 @dataclass(frozen=True)
-class Listed:
-    """The wanted tokens that a reply lists, and the most that any unlisted token can have."""
-
-    log_probs: dict[Token, float]
-    bound: float
-    best: Token
+class Reply:
+    listings: Sequence[Listing]
+    prompt_tokens: int | None
 
 
 class Server:
-    """Each reply is kept in `store` as it arrives, and is never asked for again.
+    """Each reply is kept in `store` as it arrives, under the address and the model's name.
 
-    The key is read from the environment, and is sent to this address alone: a redirect is not
-    followed. `chat=None` uses completions if they give log-probabilities, and a chat if not.
+    Wherever a method takes `draw`, that numbers the repeats of one request. With None the request
+    is sent, and its reply is not kept.
     """
 
-    def __init__(
-        self, url: str, model: str, chat: bool | None, store: Store, timeout: float
-    ) -> None:
-        self._openai = openai = require("openai", "server")
-        self.url, self._model, self._store = checked_url(url), model, store
-        self._key = os.environ.get(KEY, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"{KEY} holds characters that no key has. Set it again.")
-        self._client = openai.OpenAI(
-            base_url=self.url,
-            api_key=self._key or "none",
-            timeout=timeout,
-            max_retries=_FIRST_RETRIES,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False),
-        )
-        self.stopped = False
-        self.requests = self.tokens = 0
-        self._counting = threading.Lock()
-        self.is_new = store.is_empty()
-        found = self._kept(["abilities", chat], lambda: asdict(self._discover(chat)))
-        self.can = Abilities(**found)
+    def __init__(self, connection: Connection, model: str, chat: bool | None, store: Store) -> None:
+        self.connection, self.url = connection, connection.url
+        self._model, self._store = model, store
+        self.fingerprint = fingerprint(FORMAT_VERSION, self.url, model)
+        discovery = Discovery(connection, model)
+        found = self.kept(["capabilities", chat], lambda: asdict(discovery.find(chat)))
+        self.can = Capabilities(**found)
+        self._truncation = TruncationCheck(self.can, self._count)
 
-    def close(self) -> None:
-        self._client.close()
+    def first_tokens(
+        self, question: Question, keep: Callable[[Token], bool], draw: int | None
+    ) -> Reply:
+        """Ask about a request's own prompt, which must have been read whole and have a list."""
+
+        def ask() -> Json:
+            reply, found = self._listed(question)
+            if not found:
+                filtered = dig(reply, "choices", 0, "finish_reason") == "content_filter"
+                fault = "content_filter" if filtered else "a reply with no log-probabilities"
+                raise self.connection.unusable(fault)
+            assert not isinstance(question.prompt, list)
+            if self._truncation.was_cut(question.prompt, replies.prompt_tokens(reply)):
+                raise UnscoredError(TOO_LONG)
+            return _record(reply, found, keep)
+
+        return _restored(self.kept(asdict(question), ask, draw))
 
     def next_tokens(
-        self, prompt: Prompt, top: int, wanted: Collection[Token], draw: int | None
-    ) -> Listed:
-        """`draw` numbers the repeats of one request. With None it is sent, and not kept."""
+        self, question: Question, keep: Callable[[Token], bool], draw: int | None
+    ) -> Reply:
+        """Ask about a prompt and the beginning of an answer."""
 
-        def ask() -> list[Any]:
-            for _ in range(3):  # A server lists nothing if the token that it draws ends the text.
-                if entries := _entries(self._complete(self.can, prompt, top), self.can.numbers):
-                    listed = [(token, p) for token, p in entries if p > _UNLIKELY]
-                    return _summarised(listed, wanted, self.can.chat)
-            raise UserError(self._unreadable("gave a reply with no log-probabilities"))
+        def ask() -> Json:
+            return _record(*self._listed(question), keep)
 
-        found, bound, best = self._kept([prompt, top, sorted(wanted)], ask, draw)
-        return Listed(dict(found), bound, best)
+        return _restored(self.kept(asdict(question), ask, draw))
 
-    def has(self, prompt: Prompt, top: int, wanted: Collection[Token]) -> bool:
-        return self._store.get([self._model, [prompt, top, sorted(wanted)], 0]) is not None
+    def echo(self, text: str, last: int, draw: int | None = 0) -> list[tuple[str, float | None]]:
+        """The `last` tokens of a text, with their log-probabilities."""
 
-    def echoed(self, prompt: str, answer: str, draw: int | None) -> float | None:
-        """The answer's log-probability, or None if no token begins where the answer does."""
+        def ask() -> list[tuple[str, float | None]]:
+            return replies.echoed(self._complete(text, 1, echo=True))[-last:]
 
-        def ask() -> list[float | None]:
-            reply = self._complete(self.can, prompt + answer, 1, echo=True)
-            return [_sum_of_ending(_echo(reply), answer)]
+        return self.kept(["echo", text, last], ask, draw)
 
-        return self._kept(["echo", prompt, answer], ask, draw)[0]
+    def tokenize(self, text: str) -> list[tuple[int, bytes]]:
+        def ask() -> list[tuple[int, str]]:
+            tokens = tokenize(self.connection, self._model, text)
+            return [(number, piece.hex()) for number, piece in tokens]
 
-    def tokenised(self, text: str) -> list[int]:
-        def ask() -> list[int]:
-            body = {"model": self._model, "content": text, "add_special": False}
-            tokens = self._post(f"{self.url.removesuffix('/v1')}/tokenize", body).get("tokens")
-            if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
-                raise RejectedError(self._unreadable("gave no tokens for a text"), 404, "")
-            return tokens
+        return [
+            (number, bytes.fromhex(piece)) for number, piece in self.kept(["tokens", text], ask)
+        ]
 
-        return self._kept(["tokens", text], ask)
+    def write(self, prompt: str | Messages, length: int) -> Sequence[Listing]:
+        """The lists of a reply of up to `length` tokens, greedy if the server can be."""
 
-    def _kept(self, question: Any, ask: Callable[[], Any], draw: int | None = 0) -> Any:
+        def ask() -> Json:
+            top = min(self.can.top, 20)
+            reply = self._complete(prompt, top, length, **GREEDY if self.can.greedy else {})
+            return _record(reply, replies.listings(reply, top, False), lambda _: True)
+
+        return _restored(self.kept(["write", prompt, length], ask)).listings
+
+    def blame(self, error: StatusError) -> str:
+        """Say why one request is unscored, or raise if a harmless one fails too."""
+        if error.too_long:
+            return TOO_LONG
+        if not self._listed(Question(probe(self.can.chat), self.can.tops[0], 1, ""))[1]:
+            raise error
+        return REJECTED + error.reason
+
+    def has(self, question: Question) -> bool:
+        return self.recall(asdict(question)) is not None
+
+    def recall(self, key: object, draw: int = 0) -> Any:
+        return self._store.get([self.fingerprint, key, draw])
+
+    def remember(self, key: object, value: object, draw: int = 0) -> None:
+        self._store.put([([self.fingerprint, key, draw], value)])
+
+    def kept(self, key: object, ask: Callable[[], T], draw: int | None = 0) -> T:
+        """The value that is stored under `key`, which `ask` makes if there is none."""
         if draw is None:
             return ask()
-        if (value := self._store.get([self._model, question, draw])) is None:
-            self._store.put([([self._model, question, draw], value := ask())])
+        if (value := self.recall(key, draw)) is None:
+            self.remember(key, value := ask(), draw)
         return value
 
-    def _discover(self, chat: bool | None) -> Abilities:
-        """Tries the ways of asking, most telling first. A rejected request costs nothing."""
-        reasons = []
-        for route in [False, True] if chat is None else [chat]:
-            for way in _ways(route):
-                try:
-                    found = self._try(way)
-                except RejectedError as error:
-                    reason = f"says “{error.reason}”"
-                    if error.no_route:
-                        break
-                else:
-                    if found:
-                        return found
-                    reason = "leaves them out"
-                    break
-            reasons.append(f"{_path(route)} {reason}")
-        other = "" if chat is None else f", or leave out --{'chat' if chat else 'no-chat'}"
-        raise UserError(
-            f"{self.url} gives no log-probabilities for {self._model}: {', and '.join(reasons)}. "
-            "Check --model, and that the URL ends in /v1. Reasoning models give none, so use a "
-            f"model and a server that do{other}."
-        )
+    def _listed(self, question: Question) -> tuple[Json, list[Listing]]:
+        for _ in range(_ATTEMPTS):
+            reply = self._complete(question.prompt, question.top, question.length)
+            if found := replies.listings(reply, question.top, self.can.numbers):
+                break
+        return reply, found
 
-    def _try(self, way: Abilities) -> Abilities | None:
-        prompt = (("user", _PROBE),) if way.chat else _PROBE
-        reply = self._complete(way, prompt, way.top)
-        if "timings" in reply:
-            # llama.cpp lists nothing if the token that it draws is part of a character. Its list
-            # is made before any bias, so it is made to draw a letter.
-            with suppress(RejectedError, IndexError):
-                bias = {"logit_bias": {str(self.tokenised("a")[-1]): 100}}
-                way = replace(way, options=way.options | bias, numbers=not way.chat)
-                reply = self._complete(way, prompt, way.top)
-        if len(entries := _entries(reply, way.numbers)) < 2:
-            return None
-        if len(entries) <= 21:  # Some servers give fewer than were asked for, and say nothing.
-            way = replace(way, top=min(way.top, 20))
-        if not way.chat and not way.numbers:
-            with suppress(RejectedError):  # Others ignore `echo`.
-                echoed = _echo(self._complete(way, _PROBE, 1, echo=True))
-                way = replace(way, echo=_sum_of_ending(echoed, ",") is not None)
-        return way
+    def _count(self, prompt: str | Messages) -> int | None:
+        return replies.prompt_tokens(self._complete(prompt, 1))
 
-    def _complete(self, way: Abilities, prompt: Prompt, top: int, **more: Any) -> dict[str, Any]:
-        """At temperature 1, it does not matter whether a server scales what it lists."""
-        if isinstance(prompt, tuple):
-            asked = {"messages": as_dicts(prompt), "logprobs": True, "top_logprobs": top}
-        else:
-            asked = {"prompt": prompt, "logprobs": top}
-        body = {"model": self._model, "temperature": 1, "top_p": 1, **way.options, **asked, **more}
-        reply = self._post(_path(way.chat), body)
-        used = _dig(reply, "usage", "prompt_tokens")
-        with self._counting:
-            self.requests += 1
-            self.tokens += used if isinstance(used, int) else 0
-        return reply
-
-    def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        """No error is chained, since the client's own hold the request and its key."""
-        if self.stopped:
-            raise CancelledError
-        openai = self._openai
-        again = "Replies so far are kept, so repeat the command to go on."
-        try:
-            content = self._client.post(path, cast_to=bytes, body=body)
-        except openai.APITimeoutError:
-            raise UserError(
-                f"{self.url} did not answer in time. Raise --timeout or lower --concurrency. "
-                + again
-            ) from None
-        except openai.APIConnectionError:
-            raise UserError(
-                f"{self.url} cannot be reached, or drops the connection. Check the address, and "
-                f"that the server is running. {again}"
-            ) from None
-        except openai.APIStatusError as error:
-            self._client.max_retries = _RETRIES
-            raise self._refusal(error, again) from None
-        self._client.max_retries = _RETRIES
-        with suppress(ValueError, RecursionError):
-            if isinstance(reply := json.loads(content), dict):
-                return reply
-        raise UserError(self._unreadable("gave a reply that is not JSON"))
-
-    def _refusal(self, error: Any, again: str) -> UserError:
-        status = error.status_code
-        if status in (401, 403):  # What the server says then often quotes a part of the key.
-            fault = "did not accept the key" if self._key else "wants a key"
-            return UserError(f"{self.url} {fault} ({status}). Set {KEY} to one for this server.")
-        if status < 400:
-            return UserError(f"{self.url} redirects elsewhere. Pass the final address as --server.")
-        said = str(
-            _dig(error.body, "message") or _dig(error.body, "detail") or error.body or status
-        )
-        reason = " ".join((said.replace(self._key, "[key]") if self._key else said).split())[:300]
-        message = f"{self.url} answered {status}: “{reason}”."
-        if status == 429:
-            return UserError(f"{message} Lower --concurrency, or check your quota. {again}")
-        if status in (408, 409) or (status >= 500 and status != 501):
-            return UserError(f"{message} Check the server. {again}")
-        if status == 413 or _TOO_LONG.search(reason):
-            return _RejectedForLengthError(f"{message} Lower --shots.", status, reason)
-        return RejectedError(f"{message} Check --model, the prompt and the text.", status, reason)
-
-    def _unreadable(self, fault: str) -> str:
-        return (
-            f"{self.url} {fault}. Check that it is an OpenAI-compatible server. Replies so far "
-            "are kept, so repeat the command to go on."
-        )
+    def _complete(self, prompt: Prompt, top: int, length: int = 1, **more: object) -> Json:
+        body = self.can.body(self._model, prompt, top, length)
+        return self.connection.post(self.can.path, body | more)
 
 
-def checked_url(url: str) -> str:
-    """A bad address is not quoted, since it may hold a key."""
-    if any(mark in url for mark in "@?#"):
-        raise UserError(
-            f"--server has a user name or a query. Pass the bare address, and the key in {KEY}."
-        )
-    with suppress(ValueError):
-        parts = urlsplit(url.strip())
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return parts.geturl().rstrip("/")
-    raise UserError("--server is not an address. Write it like http://localhost:8000/v1.")
+def _record(reply: Json, listings: Sequence[Listing], keep: Callable[[Token], bool]) -> Json:
+    return {
+        "listings": [listing.only(keep).record() for listing in listings],
+        "prompt_tokens": replies.prompt_tokens(reply),
+    }
 
 
-def _path(chat: bool) -> str:
-    return "/chat/completions" if chat else "/completions"
-
-
-def _ways(chat: bool) -> Iterator[Abilities]:
-    one: dict[str, Any] = {"max_tokens": 1}
-    chats = [one | {"chat_template_kwargs": CHAT_OPTIONS}, one, {"max_completion_tokens": 1}]
-    for top in _TOPS:
-        yield from (Abilities(chat, top, options) for options in (chats if chat else [one]))
-
-
-def _dig(tree: Any, *path: str | int) -> Any:
-    try:
-        for step in path:
-            tree = tree[step]
-    except (LookupError, TypeError):
-        return None
-    return tree
-
-
-def _entries(reply: Any, numbers: bool) -> list[tuple[Token, float]]:
-    """The first token's list, from either shape of reply. Empty unless all of it makes sense."""
-    given = _dig(reply, "choices", 0, "logprobs")
-    entries: list[Any] = []
-    if isinstance(top := _dig(given, "content", 0, "top_logprobs"), list):
-        entries = [(_dig(e, "id" if numbers else "token"), _dig(e, "logprob")) for e in top]
-    elif isinstance(top := _dig(given, "top_logprobs", 0), dict):
-        entries = list(top.items())
-    entries = [(token, -math.inf if p is None else p) for token, p in entries]  # JSON has no -inf.
-    if not all(isinstance(t, str | int) and isinstance(p, float | int) for t, p in entries):
-        return []
-    total = sum(math.exp(min(p, 1)) for _, p in entries)
-    return entries if 0 < total < 1.01 else []
-
-
-def _summarised(
-    entries: Sequence[tuple[Token, float]], wanted: Collection[Token], stripped: bool
-) -> list[Any]:
-    """An unlisted token has no more than the least listed, nor than all that is left over."""
-    found: dict[Token, float] = {}
-    for token, log_prob in sorted(entries, key=lambda entry: entry[1]):
-        best = str(token).lstrip() if stripped else token
-        if best in wanted:
-            found[best] = log_prob
-    left = max(0, 1 - math.fsum(math.exp(p) for _, p in entries)) + _ROUNDING
-    return [list(found.items()), min(math.log(left), *(p for _, p in entries)), best]
-
-
-def _echo(reply: Any) -> list[tuple[Any, Any]]:
-    """The prompt's own tokens and their log-probabilities, less the one token that was written."""
-    lists = [_dig(reply, "choices", 0, "logprobs", key) for key in ("tokens", "token_logprobs")]
-    if not all(isinstance(values, list) for values in lists) or len(lists[0]) != len(lists[1]):
-        return []
-    return list(zip(*lists, strict=True))[:-1]
-
-
-def _sum_of_ending(tokens: Sequence[tuple[Any, Any]], answer: str) -> float | None:
-    """Spaces are ignored, since servers differ in whether a token shows the one before it."""
-    wanted, text, total = answer.replace(" ", ""), "", 0.0
-    for token, log_prob in reversed(tokens):
-        if text == wanted and str(token).strip(" "):
-            return total
-        if not isinstance(log_prob, float | int) or not _UNLIKELY < log_prob <= _ROUNDING:
-            break
-        text, total = str(token).replace(" ", "") + text, total + log_prob
-    return None
+def _restored(record: Json) -> Reply:
+    return Reply(list(map(Listing.of, record["listings"])), record["prompt_tokens"])

@@ -55,6 +55,7 @@ class Prompter:
     separator: str = "\n\n"
     chat: bool = False
     literal: Callable[[str], str] = str
+    any_case: bool = True
 
     def request(self, shots: Sequence[Shot], item: Fields) -> Request:
         labels, ending = tuple(map(self.literal, self.labels)), self.template.ending
@@ -68,9 +69,10 @@ class Prompter:
         row = tuple(item[name] for name in self.template.fields)
         if self.chat:
             roles = ["user", "assistant"] * len(shots) + ["user"]
-            return Request(tuple(zip(roles, turns, strict=True)), labels, ending, row)
+            messages = tuple(zip(roles, turns, strict=True))
+            return Request(messages, labels, ending, row, self.any_case)
         text = "".join(turn + self.separator * (n % 2) for n, turn in enumerate(turns))
-        return Request(text, labels, f"{ending}{self.separator}A", row)
+        return Request(text, labels, f"{ending}{self.separator}A", row, self.any_case)
 
     def _question(self, fields: Fields) -> str:
         question = self.template.question({n: self.literal(v) for n, v in fields.items()})

@@ -1,5 +1,6 @@
 """Prompts and their candidate answers as tokens, cut where the tokenizer itself would cut them."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,8 @@ CHAT_OPTIONS = {"enable_thinking": False}
 
 # Unicode noncharacters, which are reserved for use inside a program.
 _BREAK, _ANSWER = "\ufdd0", "\ufdd2"
+_OPEN_THOUGHT = re.compile(r"([<\[])([\w:]*think\w*[>\]])\s*\Z", re.IGNORECASE)
+_EMPTY_THOUGHT = re.compile(r"\s*<([\w:]*think\w*)>\s*</\1>\s*")
 _TAIL = 48  # Characters of a prompt that are tokenised again with each answer.
 _OPENING = 8  # Characters by which the opening of a reply is known again.
 _OVERLAP = 2  # Tokens before the cut on which the tail must agree with the whole prompt.
@@ -59,11 +62,26 @@ class Query:
         return [stem for stem, following in self.stems.items() if len(following) > 1]
 
 
-def shared_length(sequences: Sequence[Tokens]) -> int:
+def shared_length(sequences: Sequence[tuple[Any, ...]]) -> int:
     """The length of the longest beginning that all the sequences have."""
     first, last = min(sequences), max(sequences)
     pairs = enumerate(zip(first, last, strict=False))
     return next((index for index, (a, b) in pairs if a != b), len(first))
+
+
+def _lead_in(opened: str, before: str) -> str:
+    """What a reply needs before its answer, where a template ignores `CHAT_OPTIONS`.
+
+    Args:
+        opened: The chat up to the opening of the model's turn.
+        before: The chat up to the answer, as the template writes it for a finished turn.
+    """
+    if thought := _OPEN_THOUGHT.search(opened[-_TAIL:]):
+        closing = f"{thought[1]}/{thought[2]}"
+        return f"\n{closing}\n\n" if opened.endswith("\n") else closing
+    header = before[len(opened) :] if before.startswith(opened) else ""
+    # Some models that never think have a template that writes an empty thought all the same.
+    return header.rstrip(" ") if header.strip() and not _EMPTY_THOUGHT.fullmatch(header) else ""
 
 
 def _pieces(texts: Sequence[str]) -> Iterator[str]:
@@ -99,6 +117,23 @@ class Encoder:
         self._opening: Tokens = tuple(marked[: marked.index(bare[0])]) if bare else ()
         self._closing: Tokens = tuple(marked[len(self._opening) + len(bare) :])
         self.can_write = lru_cache(4096)(self._can_write)
+
+    @cached_property
+    def settings(self) -> list[Any]:
+        """All that decides which tokens a request becomes."""
+        tokenizer = self.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        rules = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab()}
+        for per_call in ("truncation", "padding"):
+            rules.pop(per_call, None)
+        dated = "strftime_now" in str(tokenizer.chat_template)
+        today = self.today.isoformat() if dated else None
+        return [
+            json.dumps(rules, sort_keys=True),
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            today,
+        ]
 
     def literal(self, text: str) -> str:
         """`text`, marked so that a special token's name in it is encoded as the characters."""
@@ -164,14 +199,24 @@ class Encoder:
                 f"The model's chat template cannot write these turns ({error}). Use --no-chat."
             ) from error
 
+    def lead_in(self, messages: Messages) -> str:
+        """What must stand between the template's opening of the model's turn and the answer."""
+        return _lead_in(self.rendered(messages), self._finished(messages, "")[0])
+
+    def _finished(self, messages: Messages, ending: str) -> tuple[str, str]:
+        """What the template writes before the answer of a finished reply, and what after it."""
+        finished = self.rendered((*messages, ("assistant", _ANSWER + ending)), reply=False)
+        before, _, after = finished.partition(_ANSWER)
+        return before, after
+
     def _reply(self, messages: Messages, answers: Sequence[str], ending: str) -> Query:
-        """The context is what a server would feed the model: the template's tokens and no other.
+        """The context is what a server would feed the model, up to where the answer goes.
 
         A template that writes a space before a finished reply has taught the model to write one.
         """
         prompt = self.rendered(messages)
-        finished = self.rendered((*messages, ("assistant", _ANSWER + ending)), reply=False)
-        before, _, after = finished.partition(_ANSWER)
+        before, after = self._finished(messages, ending)
+        prompt += _lead_in(prompt, before)
         bare, with_spaces = spaced(before, answers)
         if bare[-_OPENING:] == prompt[-_OPENING:]:
             answers = with_spaces

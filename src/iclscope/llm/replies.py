@@ -1,0 +1,174 @@
+"""What a server's reply says of the next token, and what it leaves open.
+
+Tokens are bytes, since one may be part of a character. Every list has gaps: it holds only the
+likeliest tokens, and it shows them as text, which loses some. Each gap becomes an upper bound.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from iclscope.llm.connection import Json, dig
+from iclscope.llm.interface import Score
+
+Token = bytes | int  # By its number where the server's tokenizer can be asked.
+
+_UNLIKELY = -9999  # OpenAI's mark for a token whose log-probability it does not give.
+_NEVER = -1e4  # A log-probability for what cannot happen, since JSON has no infinity.
+_ROUNDING = 1e-6  # In the sum of the listed probabilities.
+_REPLACEMENT = "\ufffd"
+
+
+class _Entry(NamedTuple):
+    token: Token
+    log_prob: float
+    text: str
+    garbled: bool  # It may be part of a character, shown as something else.
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The tokens that may come at one position, and the one that the server wrote there.
+
+    Attributes:
+        unlisted: The most that a token which is not listed can have.
+        garbled: The most that a token can have which is listed, but not by its own bytes.
+        spaces: Whether any token begins with a space. Some servers drop that space.
+        likeliest: The text and the log-probability of the likeliest token.
+    """
+
+    scores: dict[Token, Score]
+    unlisted: float
+    garbled: float
+    spaces: bool
+    likeliest: tuple[str, float]
+    written: Token | None
+
+    def get(self, token: Token) -> Score | None:
+        if isinstance(token, bytes) and not self.spaces:
+            token = token.removeprefix(b" ") or token
+        return self.scores.get(token)
+
+    def bound(self, missing: Token) -> float:
+        """The most that a token can have which begins `missing`, and which `get` does not find."""
+        plain = isinstance(missing, int) or missing.isascii()
+        return self.unlisted if plain else max(self.unlisted, self.garbled)
+
+    def only(self, wanted: Callable[[Token], bool]) -> "Listing":
+        return replace(self, scores={t: score for t, score in self.scores.items() if wanted(t)})
+
+    def record(self) -> Json:
+        scores = [[_stored(token), *score] for token, score in self.scores.items()]
+        return vars(self) | {"scores": scores, "written": _stored(self.written)}
+
+    @classmethod
+    def of(cls, record: Json) -> "Listing":
+        scores = {_restored(token): Score(*score) for token, *score in record["scores"]}
+        return cls(**record | {"scores": scores, "written": _restored(record["written"])})
+
+
+def listings(reply: Json, top: int, numbers: bool) -> list[Listing]:
+    """One for each token of the reply, up to the first that has no sensible list.
+
+    Args:
+        top: How many tokens were asked for at each position.
+        numbers: Whether to know tokens by their numbers.
+    """
+    found = []
+    for written, listed in _positions(dig(reply, "choices", 0, "logprobs")):
+        entries = [entry for item in listed if (entry := _entry(item, numbers))]
+        total = math.fsum(math.exp(min(entry.log_prob, 1)) for entry in entries)
+        if len(entries) < len(listed) or not 0 < total < 1.01:
+            break
+        left = math.log(max(0, 1 - total) + _ROUNDING)
+        found.append(_listing(entries, _entry(written, numbers), left, len(entries) < top))
+    return found
+
+
+def echoed(reply: Json) -> list[tuple[str, float | None]]:
+    """The prompt's own tokens and their log-probabilities, less the one token that was written."""
+    tokens = dig(reply, "choices", 0, "logprobs", "tokens")
+    log_probs = dig(reply, "choices", 0, "logprobs", "token_logprobs")
+    if not (isinstance(tokens, list) and isinstance(log_probs, list)):
+        return []
+    given = [p if isinstance(p, float | int) and p > _UNLIKELY else None for p in log_probs]
+    return list(zip(map(str, tokens), given, strict=False))[:-1]
+
+
+def prompt_tokens(reply: Json) -> int | None:
+    count = dig(reply, "usage", "prompt_tokens")
+    return count if isinstance(count, int) else None
+
+
+def _positions(given: Any) -> list[tuple[Any, list[Any]]]:
+    """The written token and the listed ones at each position, all in the shape that a chat has."""
+    if isinstance(content := dig(given, "content"), list):
+        tops = [dig(written, "top_logprobs") for written in content]
+        return [(w, t if isinstance(t, list) else []) for w, t in zip(content, tops, strict=True)]
+    positions = []
+    tops = dig(given, "top_logprobs")
+    for index, top in enumerate(tops if isinstance(tops, list) else []):
+        written = {
+            "token": dig(given, "tokens", index),
+            "logprob": dig(given, "token_logprobs", index),
+        }
+        pairs = top.items() if isinstance(top, dict) else []
+        positions.append((written, [{"token": text, "logprob": p} for text, p in pairs]))
+    return positions
+
+
+def _entry(item: Any, numbers: bool) -> _Entry | None:
+    text, log_prob = dig(item, "token"), dig(item, "logprob")
+    log_prob = -math.inf if log_prob is None else log_prob
+    if not isinstance(text, str) or not isinstance(log_prob, float | int):
+        return None
+    if numbers:
+        number = dig(item, "id")
+        return _Entry(number, log_prob, text, False) if isinstance(number, int) else None
+    if isinstance(given := dig(item, "bytes"), list) and given:
+        with suppress(TypeError, ValueError):
+            return _Entry(bytes(given), log_prob, text, _REPLACEMENT.encode() in bytes(given))
+    # Part of a character comes as nothing, as U+FFFD, as escapes, or as its bytes in Latin-1.
+    latin = not text.isascii() and max(text) <= "\xff"
+    garbled = latin or not text or _REPLACEMENT in text or "\\x" in text or "<0x" in text
+    return _Entry(text.encode(errors="replace"), log_prob, text, garbled)
+
+
+def _listing(given: Sequence[_Entry], written: _Entry | None, left: float, short: bool) -> Listing:
+    """Read one list, in which `left` is the mass that is missing.
+
+    A server that keys tokens by their text lets a rare one overwrite its likelier twin. That
+    leaves the list `short`, with an entry out of order and the twin's mass missing.
+    """
+    entries = [entry for entry in given if entry.log_prob > _UNLIKELY]
+    scores: dict[Token, Score] = {}
+    later = -math.inf
+    for entry in reversed(entries):
+        score = Score(entry.log_prob, True)
+        if written and written.token == entry.token and written.log_prob > _UNLIKELY:
+            score = Score(max(entry.log_prob, written.log_prob), True)
+        elif short and entry.log_prob < later <= left:
+            score = Score(left, False)
+        scores[entry.token] = max(score, scores.get(entry.token, score))
+        later = max(later, entry.log_prob)
+    # The written token is listed even from far outside the top, so it bounds no other.
+    ranked = [entry.log_prob for entry in entries if not written or entry.token != written.token]
+    best = max(entries, key=lambda entry: scores[entry.token])
+    return Listing(
+        scores,
+        unlisted=min([left, *ranked]),
+        garbled=max((entry.log_prob for entry in entries if entry.garbled), default=_NEVER),
+        spaces=any(entry.text.startswith(" ") for entry in entries),
+        likeliest=(best.text, scores[best.token].log_prob),
+        written=written.token if written else None,
+    )
+
+
+def _stored(token: Token | None) -> str | int | None:
+    return token.hex() if isinstance(token, bytes) else token
+
+
+def _restored(token: Any) -> Any:
+    return bytes.fromhex(token) if isinstance(token, str) else token

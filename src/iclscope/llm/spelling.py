@@ -1,0 +1,199 @@
+"""The tokens in which a served model writes each answer, learnt from the server itself.
+
+They cannot be told from the answer's letters. A vocabulary may hold " sadness", "sad" and "sa",
+and the tokenizer still write "sadness" as "s", "ad", "ness".
+"""
+
+import re
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import permutations
+
+from iclscope.errors import UserError
+from iclscope.llm.connection import StatusError
+from iclscope.llm.interface import Messages, Request, spaced
+from iclscope.llm.replies import Token
+from iclscope.llm.server import Server
+from iclscope.llm.tokens import shared_length
+
+_CUE = "Label"
+_COPIES = 4  # How often a model is shown an answer before it is to write it.
+_ECHOED = 256  # More tokens than a cue and an answer have.
+_MERGING = 8  # Characters at the end of a prompt that may share a token with the answer.
+
+Form = tuple[Token, ...] | bytes  # An answer's tokens, or its text where they are not known.
+
+
+@dataclass(frozen=True)
+class Echo:
+    """`text` is sent after the prompt, and ends in `tokens`. The first `counted` are the score."""
+
+    text: str
+    tokens: tuple[str, ...]
+    counted: int
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How one answer is written, and if the server can echo it, how to ask for that.
+
+    Two `forms` are the answer without a space before it and with one, if it is not known which a
+    chat's reply has.
+    """
+
+    forms: tuple[Form, ...]
+    echo: Echo | None = None
+
+
+@dataclass(frozen=True)
+class Spellings:
+    """The spelling of each answer of a request.
+
+    Attributes:
+        closed: Each answer must still take the token that follows it, since one begins another.
+        merged: How many characters of the prompt belong to the answers' first tokens.
+    """
+
+    answers: tuple[Spelling, ...]
+    closed: bool = False
+    merged: int = 0
+
+
+class Speller:
+    """Learns each set of answers once. Threads may share it."""
+
+    def __init__(self, server: Server) -> None:
+        self._server, self._lock = server, threading.Lock()
+        self._known: dict[tuple[object, ...], Spellings] = {}
+
+    def spell(self, request: Request) -> Spellings:
+        cue, answers = None, list(request.answers)
+        if isinstance(request.prompt, str):
+            prompt, answers = spaced(request.prompt, answers)
+            cue = _cue(prompt, answers)
+        key = (cue, *answers, request.after)
+        with self._lock:
+            if key not in self._known:
+                self._known[key] = self._learn(cue, answers, request.after)
+            return self._known[key]
+
+    def _learn(self, cue: str | None, answers: Sequence[str], after: str) -> Spellings:
+        can = self._server.can
+        if cue is not None and can.numbers:
+            return self._by_tokenizer(cue, answers, after)
+        if cue is not None and can.echo:
+            return self._by_echo(cue, answers, after)
+        spellings = [Spelling(self._by_copying(cue, answer)) for answer in answers]
+        for (first, a), (second, b) in permutations(zip(answers, spellings, strict=True), 2):
+            if second.startswith(first) and _begins(a.forms[0], b.forms[0], second[len(first) :]):
+                if not can.continues and not after:
+                    raise UserError(
+                        f"The label {first!r} begins the label {second!r}, and this server does "
+                        "not show how likely a reply is to end. Give them names of which none "
+                        "begins another, with --label-names."
+                    )
+                return Spellings(tuple(spellings), closed=True)
+        return Spellings(tuple(spellings))
+
+    def _by_tokenizer(self, cue: str, answers: Sequence[str], after: str) -> Spellings:
+        def numbers(text: str) -> tuple[int, ...]:
+            return tuple(number for number, _ in self._server.tokenize(text))
+
+        joined = [numbers(cue + answer) for answer in answers]
+        cut = shared_length([numbers(cue), *joined])
+        if _nested(joined):
+            ended = [numbers(cue + answer + after) for answer in answers]
+            joined = [whole[: len(own) + 1] for whole, own in zip(ended, joined, strict=True)]
+        merged = b"".join(piece for _, piece in self._server.tokenize(cue)[cut:])
+        spellings = tuple(Spelling((tokens[cut:],)) for tokens in joined)
+        return Spellings(spellings, merged=len(merged.decode(errors="ignore")))
+
+    def _by_echo(self, cue: str, answers: Sequence[str], after: str) -> Spellings:
+        def tokens_of(text: str) -> tuple[str, ...]:
+            return tuple(token for token, _ in self._server.echo(text, _ECHOED))
+
+        joined = [tokens_of(cue + answer) for answer in answers]
+        starts = {_start_of(answer, tokens) for answer, tokens in zip(answers, joined, strict=True)}
+        cut = starts.pop() if len(starts) == 1 else None
+        if cut is None:
+            cut = shared_length([tokens_of(cue), *joined])
+        closed = bool(after) and _nested(joined)
+        spellings = []
+        for answer, tokens in zip(answers, joined, strict=True):
+            own = tokens[cut:]
+            if closed:
+                whole = tokens_of(cue + answer + after)[cut:]
+                spellings.append(Spelling((), Echo(answer + after, whole, len(own) + 1)))
+            else:
+                # A list costs no further request, but it shows a token only by its text.
+                listed = own == (answer,) and self._server.can.spaces
+                forms = ((answer.encode(),),) if listed else ()
+                spellings.append(Spelling(forms, Echo(answer, own, len(own))))
+        return Spellings(tuple(spellings))
+
+    def _by_copying(self, cue: str | None, answer: str) -> tuple[Form, ...]:
+        """Show the model the answer a few times, and see in which tokens it writes it again."""
+        text = answer.encode()
+        # A chat template may write a space before a reply, and teach the model to.
+        texts = (text, b" " + text) if cue is None else (text,)
+        try:
+            listings = self._server.write(_copying(cue, answer), len(text) + 1)
+        except StatusError as error:
+            self._server.blame(error)
+            return texts
+        written: list[bytes] = []
+        for listing in listings:
+            if not isinstance(listing.written, bytes):
+                break
+            written.append(listing.written)
+            if b"".join(written) in texts:
+                return (tuple(written),)
+        listed = listings[0].scores if listings else {}
+        return tuple((whole,) if whole in listed else whole for whole in texts)
+
+
+def _cue(prompt: str, answers: Sequence[str]) -> str:
+    """A short text after which the answers have the same tokens as after `prompt`."""
+    end = prompt[-_MERGING:]
+    marks = re.split(r"\w", end)[-1]
+    apart = all(answer.startswith(" ") for answer in answers)
+    if apart and not end[-1:].isspace():
+        return f"{_CUE}:"
+    return _CUE + marks if marks else end
+
+
+def _copying(cue: str | None, answer: str) -> str | Messages:
+    if cue is not None:
+        return f"{cue}{answer}\n" * _COPIES + cue
+    asked = ("user", f"Reply with exactly this: {answer}")
+    return (asked, ("assistant", answer)) * _COPIES + (asked,)
+
+
+def _nested(answers: Sequence[tuple[object, ...]]) -> bool:
+    return any(second[: len(first)] == first for first, second in permutations(answers, 2))
+
+
+def _begins(first: Form, second: Form, rest: str) -> bool:
+    """Whether one answer's tokens begin those of another, which is longer by the text `rest`."""
+    if isinstance(first, bytes) or isinstance(second, bytes):
+        return not rest[:1].isalnum()  # Tokenizers part words from spaces and marks.
+    return _nested([first, second])
+
+
+def _start_of(answer: str, tokens: Sequence[str]) -> int | None:
+    """Where in `tokens`, which end in the answer, it begins. None if their text does not show it.
+
+    Spaces are ignored, since servers differ in whether a token shows the one before it.
+    """
+    rest = answer.replace(" ", "").encode()
+    for index in reversed(range(len(tokens))):
+        text = tokens[index].replace(" ", "")
+        if not rest and text:
+            return index + 1
+        readings = (text.encode(), text.encode("latin-1", errors="backslashreplace"))
+        piece = next(filter(rest.endswith, readings), None)
+        if piece is None:
+            break
+        rest = rest.removesuffix(piece)
+    return None
