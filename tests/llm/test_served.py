@@ -200,6 +200,19 @@ def test_a_prompt_past_the_window_is_too_long_whether_refused_or_cut(serve, conn
         scores.complete()
 
 
+def test_lost_examples_are_noticed_on_a_server_that_reads_any_last_turn(serve, connect):
+    server = serve("ollama", window=200)
+    read, tokenize = server.mock.read, server.mock.engine.tokenize
+    server.mock.read = lambda body: (
+        tokenize(body["messages"][0]["content"])
+        if len(body.get("messages", ())) == 1
+        else read(body)
+    )
+    model = connect(server)
+    assert model.overflow(ask(model, SENTIMENT, shots=["so " * 40] * 6))
+    assert not model.overflow(ask(model, SENTIMENT, shots=["so " * 40] * 2))
+
+
 def test_prompts_well_within_the_window_take_one_request_each(serve, connect):
     model = connect(server := serve("ollama"))
     model.score([ask(model, SENTIMENT, "first")])
@@ -221,6 +234,7 @@ def test_a_huge_text_is_too_long_and_is_never_sent(serve, connect):
         ((200, {"choices": [{"finish_reason": "content_filter"}]}), "rejected: content_filter"),
         ((500, {"error": {"message": "bad  byte"}}), "rejected: bad byte"),
         ((403, {}), "rejected: forbidden"),
+        ((429, {"error": {"message": "Request too large for m on tokens per min"}}), "too long"),
     ],
 )
 def test_one_rejected_request_stops_no_other(serve, connect, fault, reason):

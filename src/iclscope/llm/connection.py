@@ -114,6 +114,8 @@ class Connection:
             return UserError(f"{self.url} redirects elsewhere. Pass the final address as --server.")
         reason = self._reason(body) or str(status)
         message = f"{self.url} answered {status}: “{reason}”."
+        if status == 429 and "request too large" in reason.lower():  # No wait would help this one.
+            return StatusError(message, 413, reason)
         if status == 429:
             return UserError(f"{message} Lower --concurrency, or check your quota. {AGAIN}")
         return StatusError(f"{message} Check the server and --model. {AGAIN}", status, reason)

@@ -203,7 +203,9 @@ class LocalModel:
         others: dict[int, list[Request]] = {}
         for index, token in enumerate(scores.openings):
             opening = self.encoder.tokenizer.decode([token]) if token >= 0 else ""
-            if cases := letter_case.in_other_cases(chunk[index], opening):
+            cases = letter_case.in_other_cases(chunk[index], opening)
+            # To a tokenizer that ignores case, they are all one.
+            if cases and self.encoder.query(cases[0]) != self.encoder.query(chunk[index]):
                 others[index] = cases
         if not others:
             return

@@ -6,14 +6,16 @@ takes a second request. It is skipped for a prompt that is well within what the 
 seen to read.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 
-from iclscope.llm.capabilities import PADDING, Capabilities, probe
+from iclscope.llm.capabilities import PADDING, Capabilities
 from iclscope.llm.connection import StatusError
 from iclscope.llm.interface import Messages, texts_of
 
 _PER_TURN, _PER_PROMPT = 8, 128  # Tokens that a chat template may add.
+_CLOSE = 1.25  # The ratio within which the window is known well enough.
 
 
 class TruncationCheck:
@@ -26,7 +28,7 @@ class TruncationCheck:
     def __init__(self, can: Capabilities, count: Callable[[str | Messages], int | None]) -> None:
         self._can, self._count = can, count
         self._read = 0  # The most tokens that the server has read at once.
-        self._at_limit = False  # Whether it has been seen to read no more than that.
+        self._too_many = sys.maxsize  # The fewest that it has failed to.
         self._refuses = False  # Whether it rejects a long prompt, and so never cuts one.
         self._lock = threading.Lock()
 
@@ -46,16 +48,27 @@ class TruncationCheck:
         return longer is not None and longer - count < (turns - 0.5) * self._can.padding_tokens
 
     def _holds(self, tokens: int) -> bool:
-        """Whether a prompt of so many tokens is never cut, by trying one at most twice as long."""
+        """Whether a prompt of so many tokens is never cut, as a few prompts of filler show."""
         with self._lock:
-            if self._read < tokens and not (self._at_limit or self._refuses):
-                words = max(tokens, 2 * self._read)
-                try:
-                    read = self._count(probe(self._can.chat, " word" * words)) or 0
-                except StatusError as error:
-                    read, self._refuses = 0, error.too_long
-                self._read, self._at_limit = max(self._read, read), read < words
+            while not self._refuses and self._read < tokens < self._too_many:
+                if self._too_many < _CLOSE * self._read:
+                    break
+                halfway = (self._read + self._too_many) // 2
+                self._try_filler(min(max(tokens, 2 * self._read), halfway))
             return self._refuses or self._read >= tokens
+
+    def _try_filler(self, words: int) -> None:
+        """In a chat the filler is the oldest turn, since a server may spare the newest."""
+        filler: str | Messages = " word" * words
+        if self._can.chat:
+            filler = (("user", " word" * words), ("assistant", "Yes."), ("user", "Go on."))
+        try:
+            read = self._count(filler) or 0
+        except StatusError as error:
+            read, self._refuses = 0, error.too_long
+        self._read = max(self._read, read)
+        if read < words:
+            self._too_many = words
 
 
 def _sufficient_window(prompt: str | Messages, count: int) -> int:
