@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from iclscope.errors import UserError
+from iclscope.threads import sharing_cores
 from iclscope.version import __version__
 
 _BFLOAT16_UNITS = ("avx512_bf16", "amx_bf16", "bf16")  # The last is Arm's.
@@ -38,7 +39,7 @@ class Hardware:
     @contextmanager
     def in_use(self, strict: bool = True) -> Iterator[None]:
         """With its threads, and on CUDA with repeatable kernels and true float32."""
-        with threaded(self.threads), ExitStack() as stack:
+        with threaded(self.threads), sharing_cores(), ExitStack() as stack:
             if self.device.startswith("cuda"):
                 stack.enter_context(_deterministic(strict))
                 stack.enter_context(without_tf32())

@@ -40,7 +40,9 @@ def with_gradients(block, x, pull):
         (32, 4, "gated", 3, ("-U__AVX512F__",)),  # Vectors of eight, as on an older CPU.
     ],
 )
-def test_a_block_and_its_gradients_agree_with_float64(width, heads, mlp, ratio, flags, monkeypatch):
+def test_a_block_agrees_with_float64_and_is_the_same_on_any_threads(
+    width, heads, mlp, ratio, flags, monkeypatch
+):
     monkeypatch.setattr(narrow, "_FLAGS", (*narrow._FLAGS, *flags))
     kernels = narrow.build.__wrapped__(width // heads, (width, ratio * width, mlp == "gated"))
     ours, exact = blocks(kernels, width=width, heads=heads, mlp=mlp, mlp_ratio=ratio)
@@ -54,6 +56,13 @@ def test_a_block_and_its_gradients_agree_with_float64(width, heads, mlp, ratio, 
         expected, wanted = with_gradients(exact, x, pull)
         for a, b in zip((out, *found), (expected, *wanted), strict=True):
             assert (a - b).norm() <= 1e-5 * (10 + b.norm())
+    x, pull = torch.randn(2, 200, 20, width)
+    results = []
+    for threads in (1, 2, 5):
+        with threaded(threads):
+            out, found = with_gradients(ours, x, pull)
+        results.append(torch.cat([part.flatten() for part in (out, *found)]))
+    assert all(torch.equal(result, results[0]) for result in results[1:])
 
 
 @pytest.mark.parametrize("mlp", ["relu", "gated"])

@@ -83,11 +83,9 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome,
     assert allowed == 2 + 3 * 7 + 2  # Config and set-up, seven files a reading, and two probes.
 
 
-def test_a_resumed_run_keeps_its_measured_precision_and_threads(
-    tiny_config, run, monkeypatch, interrupt_at
-):
+def test_a_resumed_run_keeps_its_precision_and_threads(tiny_config, run, monkeypatch, interrupt_at):
     config, threads = tiny_config("train.precision=auto"), torch.get_num_threads()
-    monkeypatch.setattr("iclscope.training.trainer._UNSURE_WIDTHS", range(0))
+    monkeypatch.setattr("iclscope.training.trainer._BFLOAT16_WIDTH", 0)
     monkeypatch.setattr(hardware, "_has_bfloat16", lambda _: True)
     with pytest.raises(KeyboardInterrupt):
         run(config, "run", interrupt_at(5))

@@ -1,15 +1,14 @@
+import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from iclscope import hardware
-from iclscope.training.config import build_task
 from iclscope.training.costs import Costs
 from iclscope.training.recipes import load_config
-from iclscope.training.trainer import Member, Trainer, hardware_for
+from iclscope.training.trainer import Member, Trainer
 
 
 def gradient(config):
@@ -46,23 +45,39 @@ def test_each_optimizer_moves_every_weight_and_learns_a_single_task(tiny_config,
 
 
 @pytest.mark.parametrize(
-    ("width", "speedup", "precision"),
-    [(48, 2, "bfloat16"), (48, 1.02, "float32"), (32, 2, "float32"), (256, 0.5, "bfloat16")],
+    ("keys", "has_units", "precision"),
+    [
+        ("model.width=32", True, "float32"),
+        ("model.width=64", True, "float32"),
+        ("model.width=254", True, "float32"),
+        ("model.width=256", True, "bfloat16"),
+        ("model.width=256", False, "float32"),
+        ("model.width=64 train.precision=bfloat16", False, "bfloat16"),
+    ],
 )
-def test_auto_times_the_model_at_widths_where_either_can_win(
-    tiny_config, monkeypatch, width, speedup, precision
+def test_precision_follows_from_the_config_and_the_cpu_alone(
+    tiny_config, monkeypatch, keys, has_units, precision
 ):
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(hardware, "cpu_features", lambda: {"avx512_bf16": has_units})
+    monkeypatch.setattr(Member, "backward", lambda *_: pytest.fail("A step was tried."))
+    config = tiny_config("train.precision=auto", "train.compile=none", *keys.split())
+    assert Trainer.restore(config).hardware.precision == precision
 
-    def update(member, _):
-        clock.now += 1 if member.hardware.precision == "bfloat16" else speedup
 
-    monkeypatch.setattr(hardware, "_has_bfloat16", lambda _: True)
-    monkeypatch.setattr("iclscope.training.trainer.time", clock)
-    monkeypatch.setattr("iclscope.training.trainer._quicker", {})
-    monkeypatch.setattr(Member, "update", update)
-    config = tiny_config("train.precision=auto", "train.compile=none", f"model.width={width}")
-    assert hardware_for(config, build_task(config)).precision == precision
+@pytest.mark.skipif(not shutil.which("cc"), reason="No C compiler.")
+def test_a_model_in_our_kernels_learns_the_same_weights_on_any_threads(tiny_config, monkeypatch):
+    def weights(count, missing_cores=lambda step: 0):
+        with hardware.threaded(count):
+            trainer = Trainer.restore(tiny_config("train.batch_size=400"))
+            for step in range(1, 4):
+                monkeypatch.setattr("iclscope.threads._missing_cores", missing_cores(step))
+                trainer.step(step)
+            assert torch.get_num_threads() == count
+        return torch.cat([weight.flatten() for weight in trainer.model.parameters()])
+
+    alone = weights(1)
+    assert torch.equal(weights(2), alone)
+    assert torch.equal(weights(3, missing_cores=lambda step: step - 1), alone)
 
 
 def test_the_estimate_counts_every_step_reading_and_probe(tiny_config):

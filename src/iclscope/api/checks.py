@@ -113,7 +113,7 @@ def _gradients(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
     batch = task.batch(2 if plain.model.width >= 256 else 16, stream(0, "check"))
 
     def gradient(config: RunConfig) -> Tensor:
-        member = Member(config, task, hardware_for(config, task), 0)
+        member = Member(config, task, hardware_for(config), 0)
         tokens, targets = (part.to(config.device) for part in (batch.tokens, batch.targets))
         with member.hardware.in_use():
             member.backward(Prompts(tokens, targets))
@@ -209,11 +209,7 @@ def _audit(device: str) -> Iterator[tuple[str, float, float]]:
 
 def _speed(config: RunConfig) -> dict[str, Any]:
     task = build_task(config)
-    hardware, flops, size = (
-        hardware_for(config, task),
-        step_flops(config, task),
-        config.train.batch_size,
-    )
+    hardware, flops, size = hardware_for(config), step_flops(config, task), config.train.batch_size
     if hardware.device == "cpu" and flops > _MOST_FLOPS:
         size = max(1, int(size * _MOST_FLOPS / flops))
     member = Member(

@@ -22,6 +22,7 @@ from iclscope.cli.runs import probe, run, show
 from iclscope.cli.sweep import sweep
 from iclscope.errors import UserError
 from iclscope.terminal import say
+from iclscope.threads import sharing_cores
 
 app = typer.Typer(
     help="See when a model starts to learn in context, and how sure it is.",
@@ -69,7 +70,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no Δ.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), sharing_cores():
             warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
             app(prog_name="iclscope")
     except UserError as error:

@@ -10,7 +10,9 @@ import shlex
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,9 +20,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from iclscope.hardware import threaded
 from iclscope.models.attention import Keys, Queries, attend
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Stream
+from iclscope.threads import threads_with_a_core
 
 _LONGEST = 2048  # The attention keeps 128 bytes a key on the stack.
 _WIDEST = 128  # A wider block's weights outgrow a core's cache.
@@ -29,6 +33,27 @@ _FLAGS = (
     *("-O3", "-march=native", "-shared", "-fPIC", "-fno-semantic-interposition"),
     *("-fno-tree-vectorize", "-fno-math-errno", "--param=avoid-fma-max-bits=0"),
 )
+
+_own_threads: ContextVar[int | None] = ContextVar("own_threads", default=None)
+
+
+@contextmanager
+def threads_for_kernels_alone() -> Iterator[None]:
+    """Inside, the kernels keep PyTorch's threads, and PyTorch's own operations run on one.
+
+    The kernels give the same bits on any number of threads, and PyTorch's operations do not. So on
+    a busy machine the kernels also leave out the threads that would wait for a core.
+    """
+    token = _own_threads.set(threads_with_a_core(_threads()))
+    try:
+        with threaded(1):
+            yield
+    finally:
+        _own_threads.reset(token)
+
+
+def _threads() -> int:
+    return _own_threads.get() or torch.get_num_threads()
 
 
 def is_narrow(head_width: int, length: int) -> bool:
@@ -81,6 +106,12 @@ class Kernels:
             mlp = [(width,), ((1 + gated) * hidden, width), (width, hidden)]
             self._shapes = [(width,), *[(width, width)] * 4, *mlp]
             self.kept_per_token = ctypes.c_int64.in_dll(library, "kept_per_token").value
+            library.chunks.restype = library.terms_a_chunk.restype = ctypes.c_int64
+
+    @property
+    def has_block(self) -> bool:
+        """Whether a whole block was built, and not its attention alone."""
+        return bool(self._shapes)
 
     def attend(self, q: Queries, k: Keys, v: Keys, keep: slice) -> Queries:
         """As `attention.attend`, which gets whatever this was not built for."""
@@ -116,7 +147,7 @@ class Kernels:
 
     def _shape(self, batch: int, places: range, length: int, heads: int) -> "_Shape":
         sizes = batch, len(places), length, heads, places.start, places.step
-        return _Shape(*sizes, torch.get_num_threads(), self._head_width**-0.5)
+        return _Shape(*sizes, _threads(), self._head_width**-0.5)
 
 
 class _Shape(ctypes.Structure):
@@ -163,10 +194,15 @@ class _Block(torch.autograd.Function):
     def backward(ctx: Any, out_grad: Stream) -> tuple[Tensor | None, ...]:
         (x, kept, *weights), out_grad = ctx.saved_tensors, out_grad.contiguous()
         x_grad, spare = torch.empty_like(x), x.new_empty(ctx.spare)
-        sums = x.new_zeros(ctx.shape.threads, sum(ctx.sizes))
-        arrays = _table(weights), *_addresses(x, kept, out_grad, x_grad, sums, spare)
-        ctx.kernels.library.block_backward(ctypes.byref(ctx.shape), *arrays)
-        grads = zip(sums.sum(0).split_with_sizes(ctx.sizes), weights, strict=True)
+        library, shape = ctx.kernels.library, ctypes.byref(ctx.shape)
+        late_chunks = library.chunks(shape) if ctx.shape.threads > 1 else 0
+        sums, late = (
+            x.new_zeros(sum(ctx.sizes)),
+            x.new_empty(late_chunks, library.terms_a_chunk(shape)),
+        )
+        arrays = _table(weights), *_addresses(x, kept, out_grad, x_grad, sums, spare, late)
+        library.block_backward(shape, *arrays)
+        grads = zip(sums.split_with_sizes(ctx.sizes), weights, strict=True)
         return None, None, None, x_grad, *(grad.view_as(weight) for grad, weight in grads)
 
 

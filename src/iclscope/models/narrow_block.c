@@ -103,13 +103,31 @@ static inline Floats sigmoid(Floats x) {
     return (unless(~negative, e) + unless(negative, 1 + (Floats){0})) / (1 + e);
 }
 
-/* The next prompts of a thread's share of the batch, as a shape and their first token. */
-static int next(const Shape *s, int64_t part, Shape *few, int64_t *token) {
-    int64_t first = *token < 0 ? s->batch * part / s->threads : *token / s->keys + few->batch;
-    int64_t left = s->batch * (part + 1) / s->threads - first, most = 1 + (TOKENS - 1) / s->keys;
-    *few = *s, few->batch = left < most ? left : most, few->threads = 1;
-    *token = first * s->keys;
-    return left > 0;
+/* The batch is cut into chunks of about TOKENS tokens, in one way for any number of threads. A
+ * thread takes another chunk whenever it is free, so one that has lost its core holds up little. */
+typedef struct { int64_t taken, from_start, from_end; } Queue;
+
+static int64_t prompts_a_chunk(int64_t keys) { return 1 + (TOKENS - 1) / keys; }
+
+int64_t chunks(const Shape *s) {
+    return (s->batch + prompts_a_chunk(s->keys) - 1) / prompts_a_chunk(s->keys);
+}
+
+/* Thread 0 takes chunks in order from the start, and the others from the end. -1 if none is left.
+ */
+static int64_t take(const Shape *s, Queue *queue, int64_t thread) {
+    if (__atomic_fetch_add(&queue->taken, 1, __ATOMIC_RELAXED) >= chunks(s)) return -1;
+    if (thread == 0) return queue->from_start++;
+    return chunks(s) - 1 - __atomic_fetch_add(&queue->from_end, 1, __ATOMIC_RELAXED);
+}
+
+/* A chunk's prompts as a shape for one thread. `first` receives the index of its first token. */
+static Shape chunk_shape(const Shape *s, int64_t chunk, int64_t *first) {
+    int64_t most = prompts_a_chunk(s->keys), left = s->batch - chunk * most;
+    Shape few = *s;
+    few.batch = left < most ? left : most, few.threads = 1;
+    *first = chunk * most * s->keys;
+    return few;
 }
 
 /* `turned` has room for the weights. `kept` has room for every token if `keeps`, and otherwise for
@@ -120,11 +138,12 @@ void block_forward(const Shape *s, float *const *weights, float *turned, const f
     EACH(n, WEIGHTS) w[n] = turned, turned += OUTS[n] * INS[n];
     EACH(n, WEIGHTS) EACH(i, INS[n]) EACH(o, OUTS[n])
         w[n][i * OUTS[n] + o] = weights[n][o * INS[n] + i];
+    Queue queue = {0};
 #pragma omp parallel for num_threads(s->threads)
-    EACH(part, s->threads) {
-        Shape few;
-        for (int64_t first = -1; next(s, part, &few, &first);) {
-            int64_t m = few.batch * s->keys, place = keeps ? first : part * (TOKENS + s->keys);
+    EACH(thread, s->threads) {
+        for (int64_t chunk, first; (chunk = take(s, &queue, thread)) >= 0;) {
+            Shape few = chunk_shape(s, chunk, &first);
+            int64_t m = few.batch * s->keys, place = keeps ? first : thread * (TOKENS + s->keys);
             Kept k = kept_at(kept + place * kept_per_token, m);
             const float *x = input + first * WIDTH;
             norm(m, x, w[NORM_1], k.h_1);
@@ -143,27 +162,78 @@ void block_forward(const Shape *s, float *const *weights, float *turned, const f
     }
 }
 
-/* Through layer n: adds to its weight's gradient, and gives x_grad = start + its input's. */
-static void layer_back(int n, int64_t m, float *const *w, float *const *grads, const float *x,
+/* Layer n's gradient is summed over chunks, and a norm's over tokens, always in the batch's order.
+ * Thread 0 meets them in that order, and adds to the sums at once. Another thread leaves its
+ * chunk's terms to be added afterwards. So the sums are the same, bit for bit, on any number of
+ * threads. */
+typedef struct { float *grads[WEIGHTS], *h_1, *h_2; int adds; } Terms;
+
+/* Room for one chunk's terms: each layer's gradient, and that of each norm's output. */
+int64_t terms_a_chunk(const Shape *s) {
+    return WIDTH * (2 + 4 * WIDTH + UP + HIDDEN) + 2 * WIDTH * prompts_a_chunk(s->keys) * s->keys;
+}
+
+static Terms terms_at(float *at, int64_t tokens) {
+    Terms terms = {0};
+    EACH(n, WEIGHTS) terms.grads[n] = at, at += OUTS[n] * INS[n];
+    terms.h_1 = at, terms.h_2 = at + tokens * WIDTH;
+    return terms;
+}
+
+/* Through layer n: its weight's gradient goes to `terms`, and x_grad = start + its input's. */
+static void layer_back(int n, int64_t m, float *const *w, const Terms *terms, const float *x,
                        const float *grad, const float *start, float *x_grad) {
-    product(OUTS[n], m, INS[n], grad, 1, OUTS[n], x, grads[n], grads[n]);
+    float *own = terms->grads[n];
+    product(OUTS[n], m, INS[n], grad, 1, OUTS[n], x, terms->adds ? own : 0, own);
     product(m, OUTS[n], INS[n], grad, OUTS[n], 1, w[n], start, x_grad);
 }
 
-/* `sums` come in as zeros, with all the weights' gradients in a row for each thread. `spare` is as
- * large as a `kept` that keeps nothing, and each gradient takes its own value's place in it. */
+/* Adds to a norm's gradient exactly as `norm_back` does. */
+static void add_norm_terms(int64_t tokens, const float *x, const float *h_grad, float *sum) {
+    EACH(t, tokens) {
+        Floats z[VECTORS];
+        standardise(x + t * WIDTH, z);
+        EACH(v, VECTORS) AT(sum + v * LANES) += z[v] * AT(h_grad + t * WIDTH + v * LANES);
+    }
+}
+
+/* Adds the terms of weight n that the chunks from `start` on have left in `late`. */
+static void add_late_terms(const Shape *s, int n, int64_t start, const float *input, float *kept,
+                           float *late, float *sum) {
+    for (int64_t chunk = start, first; chunk < chunks(s); chunk++) {
+        int64_t m = chunk_shape(s, chunk, &first).batch * s->keys;
+        Terms terms = terms_at(late + chunk * terms_a_chunk(s), m);
+        if (n == NORM_1)
+            add_norm_terms(m, input + first * WIDTH, terms.h_1, sum);
+        else if (n == NORM_2)
+            add_norm_terms(m, kept_at(kept + first * kept_per_token, m).y, terms.h_2, sum);
+        else
+            EACH_VECTOR(i, OUTS[n] * INS[n]) AT(sum + i) += AT(terms.grads[n] + i);
+    }
+}
+
+/* `sums` come in as zeros, with all the weights' gradients in a row. `spare` is as large as a
+ * `kept` that keeps nothing, and each gradient takes its own value's place in it. With several
+ * threads, `late` has room for the terms of every chunk. */
 void block_backward(const Shape *s, float *const *w, const float *input, float *kept,
-                    const float *output_grad, float *input_grad, float *sums, float *spare) {
+                    const float *output_grad, float *input_grad, float *sums, float *spare,
+                    float *late) {
+    Queue queue = {0};
 #pragma omp parallel for num_threads(s->threads)
-    EACH(part, s->threads) {
-        float *grads[WEIGHTS], *at = sums + part * WIDTH * (2 + 4 * WIDTH + UP + HIDDEN);
-        EACH(n, WEIGHTS) grads[n] = at, at += OUTS[n] * INS[n];
-        Shape few;
-        for (int64_t first = -1; next(s, part, &few, &first);) {
+    EACH(thread, s->threads) {
+        for (int64_t chunk, first; (chunk = take(s, &queue, thread)) >= 0;) {
+            Shape few = chunk_shape(s, chunk, &first);
             int64_t m = few.batch * s->keys, row = first * WIDTH;
             Kept k = kept_at(kept + first * kept_per_token, m);
-            Kept g = kept_at(spare + part * (TOKENS + s->keys) * kept_per_token, m);
-            layer_back(FALL, m, w, grads, k.active, output_grad + row, 0, g.active);
+            Kept g = kept_at(spare + thread * (TOKENS + s->keys) * kept_per_token, m);
+            Terms terms = terms_at(thread ? late + chunk * terms_a_chunk(s) : sums, m);
+            float unused[WIDTH] = {0};
+            terms.adds = thread == 0;
+            if (!terms.adds) {
+                g.h_1 = terms.h_1, g.h_2 = terms.h_2;
+                terms.grads[NORM_1] = terms.grads[NORM_2] = unused;
+            }
+            layer_back(FALL, m, w, &terms, k.active, output_grad + row, 0, g.active);
             EACH(t, m) EACH_VECTOR(j, HIDDEN) {
                 Floats u = AT(k.up + t * UP + j), pull = AT(g.active + t * HIDDEN + j);
                 if (GATED) {
@@ -173,14 +243,18 @@ void block_backward(const Shape *s, float *const *w, const float *input, float *
                 } else
                     AT(g.up + t * UP + j) = unless(u <= 0, pull);
             }
-            layer_back(RISE, m, w, grads, k.h_2, g.up, 0, g.h_2);
-            norm_back(m, k.y, w[NORM_2], g.h_2, output_grad + row, g.y, grads[NORM_2]);
-            layer_back(MIX, m, w, grads, k.mixed, g.y, 0, g.mixed);
+            layer_back(RISE, m, w, &terms, k.h_2, g.up, 0, g.h_2);
+            norm_back(m, k.y, w[NORM_2], g.h_2, output_grad + row, g.y, terms.grads[NORM_2]);
+            layer_back(MIX, m, w, &terms, k.mixed, g.y, 0, g.mixed);
             memset(g.qkv[1], 0, 2 * m * WIDTH * sizeof(float));
             backward(&few, k.qkv[0], k.qkv[1], k.qkv[2], k.mixed, k.log_sums, g.mixed, g.qkv[0],
                      g.qkv[1], g.qkv[2]);
-            EACH(n, 3) layer_back(QUERY + n, m, w, grads, k.h_1, g.qkv[n], n ? g.h_1 : 0, g.h_1);
-            norm_back(m, input + row, w[NORM_1], g.h_1, g.y, input_grad + row, grads[NORM_1]);
+            EACH(n, 3)
+                layer_back(QUERY + n, m, w, &terms, k.h_1, g.qkv[n], n ? g.h_1 : 0, g.h_1);
+            norm_back(m, input + row, w[NORM_1], g.h_1, g.y, input_grad + row,
+                      terms.grads[NORM_1]);
         }
     }
+    Terms total = terms_at(sums, 0);
+    EACH(n, WEIGHTS) add_late_terms(s, n, queue.from_start, input, kept, late, total.grads[n]);
 }

@@ -1,4 +1,11 @@
-"""A decoder-only transformer: pre-LayerNorm, no biases and no dropout."""
+"""A decoder-only transformer: pre-LayerNorm, no biases and no dropout.
+
+A quick path that skips calling a layer is taken only while `untouched.py` finds the layer plain.
+So a hook, a subclass or a replaced layer takes effect. So does an edit to this file, since a run
+checks the C kernels against it before it uses them.
+"""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +18,20 @@ from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Embedding, Stream, make_embedding
 from iclscope.models.narrow import Kernels
 from iclscope.models.products import Multiply
+from iclscope.models.untouched import is_bare_linear, is_bare_norm, is_untouched
 from iclscope.prompts import Layout, Tokens
 
 Turns = Complex[Tensor, "length 1 pairs"]
-Lookup = tuple[Int[Tensor, "batch length"], Float[Tensor, "vocabulary width"]]
 
 _ALL, _LAST = slice(0, None, 1), slice(-1, None, 1)
+
+
+class Lookup(NamedTuple):
+    """A stream that is rows of a small table, so that a block can project just the table."""
+
+    stream: Stream
+    rows: Int[Tensor, "batch length"]
+    table: Float[Tensor, "vocabulary width"]
 
 
 class Transformer(SequenceModel):
@@ -34,20 +49,22 @@ class Transformer(SequenceModel):
             )
             self.norm = nn.LayerNorm(config.width, bias=False)
         self._initialise(generator)
+        self._embeds_by_rows = _embeds_by_rows(self.embedding, layout)
 
     def compute_with(self, kernels: Kernels | None, multiply: Multiply) -> None:
-        """Use quicker kernels. The blocks' layers are then no longer called as modules."""
+        """Use quicker kernels in each block, for as long as its layers are untouched."""
         for block in self.blocks:
             block.kernels, block.multiply = kernels, multiply  # type: ignore[assignment]
 
     def features(
         self, tokens: Tokens, query_only: bool = False
     ) -> Float[Tensor, "batch answers width"]:
-        x, lookup = self.embedding(tokens), self._lookup(tokens)
+        x = self.embedding(tokens)
+        lookup = self._lookup(tokens, x)
         turns = self._turns(x)
         *early, last = self.blocks
         for block in early:
-            x, lookup = block(x, turns, _ALL, lookup), None
+            x = block(x, turns, _ALL, lookup)
         return self.norm(last(x, turns, _LAST if query_only else self.layout.answers))
 
     @torch.no_grad()
@@ -88,13 +105,21 @@ class Transformer(SequenceModel):
             return None
         return rotations(start + x.shape[1], self.config.head_width, x.device)[start:]
 
-    def _lookup(self, tokens: Tokens) -> Lookup | None:
-        """Where the first block's input is rows of a small table, it can project just the table."""
-        embedding, layout = self.embedding, self.layout
-        plain = isinstance(embedding, Embedding) and embedding.positions is None
-        if plain and layout.fields == 1 and layout.vocabulary <= layout.length:
-            return tokens[..., 0], embedding.table()  # type: ignore[operator]
+    def _lookup(self, tokens: Tokens, x: Stream) -> Lookup | None:
+        if self._embeds_by_rows and is_untouched(self.embedding, Embedding):
+            return Lookup(x, tokens[..., 0], self.embedding.table())  # type: ignore[operator]
         return None
+
+
+@torch.no_grad()
+def _embeds_by_rows(embedding: nn.Module, layout: Layout) -> bool:
+    """Whether a token's vector is just its row of a table that is shorter than a prompt."""
+    if not isinstance(embedding, Embedding) or embedding.positions is not None:
+        return False
+    if layout.fields > 1 or layout.vocabulary > layout.length:
+        return False
+    rows = torch.arange(layout.length) % layout.vocabulary
+    return torch.equal(embedding(rows[None, :, None])[0], embedding.table()[rows])
 
 
 class Block(nn.Module):
@@ -123,7 +148,7 @@ class Block(nn.Module):
         kernel: Attend | None = None,
     ) -> Float[Tensor, "batch kept width"]:
         """The block's output at the positions `keep`, which attend to all that precede them."""
-        if self.kernels and keep == _ALL and turns is kernel is None:
+        if self.kernels and keep == _ALL and turns is kernel is None and self._is_plain():
             whole = self.kernels.block(x, [layer.weight for layer in self.children()])  # type: ignore[misc]
             if whole is not None:
                 return whole
@@ -131,32 +156,48 @@ class Block(nn.Module):
         if self.attends:
             kernel = kernel or (self.kernels.attend if self.kernels else attend)
             kept = kept + self._attention(x, turns, keep, lookup, kernel)
-        # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
-        h = _cast_once(self.mlp_norm(kept).flatten(0, 1))
-        if self.gated:
-            gate, value = ((self.multiply or F.linear)(h, w) for w in self.up.weight.chunk(2))
-            h = F.silu(gate) * value
-        else:
-            h = self._through(self.up, h).relu_()
-        return kept + self._through(self.down, h).view_as(kept)
+        return kept + self._mlp(self.mlp_norm(kept))
+
+    def _mlp(self, h: Float[Tensor, "batch kept width"]) -> Float[Tensor, "batch kept width"]:
+        h = _cast_once(h)
+        if not is_bare_linear(self.up):
+            h = self.up(h)
+            h = _gate(*h.chunk(2, -1)) if self.gated else F.relu(h)
+        elif self.gated:  # Two products, since the halves of one are not contiguous.
+            h = _gate(*((self.multiply or F.linear)(h, w) for w in self.up.weight.chunk(2)))
+        else:  # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
+            h = self._through(self.up, h.flatten(0, 1)).relu_().unflatten(0, h.shape[:2])
+        return self._through(self.down, h)
 
     def _attention(
         self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None, kernel: Attend
     ) -> Float[Tensor, "batch kept width"]:
-        if lookup:
-            rows, h = lookup[0], self.attention_norm(lookup[1])
+        if lookup and lookup.stream is x and self._is_plain():
+            rows, h = lookup.rows, self.attention_norm(lookup.table)
             parts = [F.embedding(rows, part(h)) for part in (self.query, self.key, self.value)]
         else:
             h = _cast_once(self.attention_norm(x))
-            inputs = {self.query: h if keep == _ALL else h[:, keep], self.key: h, self.value: h}
-            parts = [self._through(layer, own) for layer, own in inputs.items()]
+            asking = h if keep == _ALL else h[:, keep]
+            inputs = (self.query, asking), (self.key, h), (self.value, h)
+            parts = [self._through(layer, own) for layer, own in inputs]
         q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in parts)
         if turns is not None:
             q, k = rotate(q, turns[keep]), rotate(k, turns)
         return self._through(self.mix, kernel(q, k, v, keep).flatten(2))
 
-    def _through(self, layer: nn.Linear, x: Float[Tensor, "*rows _"]) -> Float[Tensor, "*rows _"]:
-        return self.multiply(x, layer.weight) if self.multiply else layer(x)
+    def _through(self, layer: nn.Module, x: Float[Tensor, "*rows _"]) -> Float[Tensor, "*rows _"]:
+        if self.multiply and is_bare_linear(layer):
+            return self.multiply(x, layer.weight)  # type: ignore[arg-type]
+        return layer(x)
+
+    def _is_plain(self) -> bool:
+        """Whether this block and all its layers are as they were built."""
+        layers_plain = all(is_bare_linear(one) or is_bare_norm(one) for one in self.children())
+        return layers_plain and is_untouched(self, Block)
+
+
+def _gate(gate: Float[Tensor, "*shape"], value: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    return F.silu(gate) * value
 
 
 def _cast_once(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

@@ -50,7 +50,7 @@ def _shape(config: RunConfig, task: Task) -> Hashable:
 
 def _measure(config: RunConfig, task: Task, threads: int) -> Costs:
     here = replace(config, device="cpu" if config.device == "cpu" else "auto")
-    hardware = replace(hardware_for(here, task), threads=threads)
+    hardware = replace(hardware_for(here), threads=threads)
     check_memory(config, task, hardware)
     with hardware.in_use(strict=False):
         return measure_costs(config, task, hardware)

@@ -36,7 +36,7 @@ class TrainConfig:
     clip: float | None = bounded(1.0, above=0)
     """The bound on the gradient's norm, or null."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` takes the quicker one."""
+    """`auto` is bfloat16 on a recent GPU, and from a width of 256 on a CPU with units for it."""
     compile: Literal["none", "attention", "model"] = "attention"
     """Our kernels on a CPU, `torch.compile`, or neither."""
     variance_gradient: float = bounded(0.0, at_least=0, at_most=1000)

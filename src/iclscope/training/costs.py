@@ -39,8 +39,9 @@ def measure_costs(config: RunConfig, task: Task, hardware: Hardware) -> Costs:
     tokens = task.batch(size, generator).tokens
 
     def micro_step() -> None:
-        spare.backward(task.batch(size, generator))
-        spare.update(1)
+        with spare.threads_for_training():
+            spare.backward(task.batch(size, generator))
+            spare.update(1)
 
     with seeded_globals(0, device):
         with torch.no_grad():

@@ -1,12 +1,10 @@
 """A run's models with their optimisers: a training step, a reading, and a checkpoint's state."""
 
-import math
-import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, product
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,13 +22,14 @@ from iclscope.evaluation.metrics import Prediction, mean
 from iclscope.hardware import Hardware, choose_hardware
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
+from iclscope.models.narrow import threads_for_kernels_alone
 from iclscope.posteriors.base import Posterior, Training
 from iclscope.prompts import Predictor, Prompts, Query, Tokens
 from iclscope.runs.checkpoints import Checkpoint
 from iclscope.runs.formats import Row
 from iclscope.seeds import derive, seeded_globals, stream
 from iclscope.tasks.base import Task
-from iclscope.training.compiling import CompiledModel, install_kernels
+from iclscope.training.compiling import CompiledModel, install_kernels, trains_in_kernels
 from iclscope.training.config import RunConfig, build_task
 from iclscope.training.distributed import SINGLE, ProcessGroup
 from iclscope.training.optimizers import build_optimizers, schedule
@@ -38,10 +37,7 @@ from iclscope.training.pace import Pace
 from iclscope.user_code import source_of
 
 _ROLLED_PROMPTS = 64
-_UNSURE_WIDTHS = range(40, 256)  # On a CPU, bfloat16 loses below these and wins above them.
-_MARGIN = 0.95  # Of float32's time, that bfloat16 must beat. In a tie the exacter one is better.
-_TRIALS = 9
-_quicker: dict[Hashable, str] = {}
+_BFLOAT16_WIDTH = 256  # On a CPU with units for it, bfloat16 is reliably quicker from here up.
 
 
 class Member:
@@ -52,6 +48,7 @@ class Member:
         self.model = build_model(config.model, task.layout, stream(seed, "weights"))
         self.model.to(hardware.device).variance_share = config.train.variance_gradient
         self.hardware = install_kernels(self.model, config.train, hardware)
+        self._in_kernels = trains_in_kernels(self.model, self.hardware)
         self._forward: Predictor = self.model
         if config.train.compile == "model":
             self._forward = CompiledModel(self.model, config.train, hardware)
@@ -63,13 +60,20 @@ class Member:
     def step(self, step: int, group: ProcessGroup = SINGLE) -> Float[Tensor, ""]:
         """Take step number `step`, counted from 1, and return its loss without waiting for it."""
         size, device = self._config.train.batch_size, self.hardware.device
-        batch = self.pace.batch(step, size, stream(self._seed, "batch", step, device=device))
         # Only a backbone of the user's can draw random numbers.
         noise = seeded_globals(derive(self._seed, "dropout", step, group.rank), device)
-        with noise if source_of(self._config.model) else nullcontext():
-            loss = self.backward(batch, group)
-        self.update(step)
+        with self.threads_for_training():
+            batch = self.pace.batch(step, size, stream(self._seed, "batch", step, device=device))
+            with noise if source_of(self._config.model) else nullcontext():
+                loss = self.backward(batch, group)
+            self.update(step)
         return loss
+
+    def threads_for_training(self) -> AbstractContextManager[None]:
+        """Where the C kernels do most of a step, the rest is many small operations. Those gain
+        little from threads and lose much on a busy machine, so they get one. The weights are then
+        the same on any number of threads."""
+        return threads_for_kernels_alone() if self._in_kernels else nullcontext()
 
     def backward(self, batch: Prompts, group: ProcessGroup = SINGLE) -> Float[Tensor, ""]:
         """Accumulate the gradient of the mean loss on the answers, a micro-batch at a time."""
@@ -143,7 +147,7 @@ class Trainer:
         if stored and (before := Hardware(**stored.hardware)).device == here.device:
             hardware = replace(before, name=here.name)
         else:
-            hardware = hardware_for(config, task)
+            hardware = hardware_for(config)
         trainer = Trainer(config, task, hardware)
         if stored:
             trainer.load_state_dict(stored.state)
@@ -258,43 +262,17 @@ class Trainer:
             return Prediction.of(self._likelihood, self._draw(self.model, query))
 
 
-def hardware_for(config: RunConfig, task: Task) -> Hardware:
-    """`auto` gives a user's backbone float32, since many layers lack bfloat16 kernels."""
-    asked, width = config.train.precision, config.model.width
-    hardware = choose_hardware(config.device, asked)
+def hardware_for(config: RunConfig, _task: Task | None = None) -> Hardware:
+    """The hardware of a new run. It follows from the config and the device alone.
+
+    `auto` keeps float32 for a user's backbone, since many layers lack bfloat16 kernels.
+    """
+    hardware = choose_hardware(config.device, config.train.precision)
     hardware = replace(hardware, own_attention=config.train.compile == "attention")
-    if asked != "auto" or hardware.precision == "float32":
-        return hardware
-    on_cpu = hardware.device == "cpu"
-    if source_of(config.model) or (on_cpu and width < _UNSURE_WIDTHS.start):
+    small_on_cpu = hardware.device == "cpu" and config.model.width < _BFLOAT16_WIDTH
+    if config.train.precision == "auto" and (small_on_cpu or source_of(config.model)):
         return replace(hardware, precision="float32")
-    if on_cpu and width in _UNSURE_WIDTHS:
-        return replace(hardware, precision=_quicker_precision(config, task, hardware))
     return hardware
-
-
-def _quicker_precision(config: RunConfig, task: Task, hardware: Hardware) -> str:
-    """By a few steps of a spare model in each. They take turns, and the quickest of each counts,
-    so that other work on the machine is unlikely to change the answer."""
-    train = replace(config.train, batch_size=config.train.pass_size)
-    train = replace(train, compile="none") if train.compile == "model" else train
-    shape = (task.layout, config.model, train.batch_size, train.optimizer, hardware)
-    if shape not in _quicker:
-        spares = {
-            name: Member(replace(config, train=train), task, replace(hardware, precision=name), 0)
-            for name in ("float32", "bfloat16")
-        }
-        least, batch = dict.fromkeys(spares, math.inf), task.batch(train.batch_size, stream(0))
-        with hardware.in_use():
-            for _, (name, spare) in product(range(_TRIALS), spares.items()):
-                start = time.perf_counter()
-                spare.backward(batch)
-                spare.update(1)
-                least[name] = min(least[name], time.perf_counter() - start)
-        _quicker[shape] = (
-            "bfloat16" if least["bfloat16"] < _MARGIN * least["float32"] else "float32"
-        )
-    return _quicker[shape]
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
