@@ -37,6 +37,7 @@ from iclscope.report.audit.advice import advice, cautions
 from iclscope.report.audit.headline import headline
 from iclscope.report.audit.page import ITEMS, PAGE, audit_files
 from iclscope.runs.formats import record_text
+from iclscope.threads import sharing_cores
 from iclscope.version import __version__
 
 SHOTS = 16
@@ -65,6 +66,7 @@ class Audit:
         return "\n".join(f"{part['verdict']} {part['evidence']}" for part in parts)
 
 
+@sharing_cores()
 def audit(
     data: Source,
     model: Any,

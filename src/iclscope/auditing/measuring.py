@@ -166,8 +166,8 @@ def _check_listed(scores: Scores, name: str) -> None:
     """Asked after one prompt, before the others are paid for."""
     if (undecided := _undecided(scores).double().mean().item()) > _MOST_UNDECIDED:
         raise UserError(
-            f"For {undecided:.0%} of the items, no label is among the tokens that the server "
-            f"lists, so {name} would rather write something else. Try another --template or "
+            f"For {undecided:.0%} of the items, the server's replies do not settle the answer, "
+            f"as when {name} would rather write other words. Try another --template or "
             "--instruction, other --label-names, or --chat for a model that is tuned to chat."
         )
 

@@ -27,6 +27,7 @@ from iclscope.llm.served import ServedModel
 from iclscope.llm.store import Store
 from iclscope.outputs import OutputFile
 from iclscope.report.audit.page import csv_lines
+from iclscope.threads import sharing_cores
 
 _CHUNK = 200  # Rows in memory, and so the most work that an interruption loses.
 
@@ -42,6 +43,7 @@ class Predictions:
     rows: list[Row] | None = field(repr=False)
 
 
+@sharing_cores()
 def predict(
     audit: Audit | str | os.PathLike[str],
     data: Source,

@@ -72,6 +72,7 @@ def build(
             "instruction": prompter.instruction,
             "separator": prompter.separator,
             "chat": prompter.chat,
+            "any_case": prompter.any_case,
             "examples": [{"fields": dict(f), "label": data.labels[k]} for f, k in tried.prompt],
         },
         "columns": dict(columns),
@@ -156,8 +157,8 @@ class Predictor:
 
     def prompter(self, model: LanguageModel) -> Prompter:
         recipe = self.record["recipe"]
-        settings = (recipe[key] for key in ("instruction", "separator", "chat"))
-        return Prompter(self.template, self.labels, *settings, literal=model.literal)  # type: ignore[misc]
+        settings = {key: recipe[key] for key in ("instruction", "separator", "chat", "any_case")}
+        return Prompter(self.template, self.labels, literal=model.literal, **settings)
 
     def verify(self, model: LanguageModel) -> str:
         """Refuse a prompt or a model that is not the audited one. Returns their fingerprint.
@@ -188,13 +189,27 @@ class Predictor:
                 f"{other}: on {len(requests)} stored inputs its scores are {gap:.2f} nats from "
                 f"the audit's. {fix}"
             )
-        return fingerprint(record["recipe"], self.labels, now.get("weights"), check)
+        return fingerprint(record["recipe"], self.labels, model.fingerprint)
 
 
 def _migrated(record: Record) -> Record:
-    """A record of an audit whose test rows were not a plain random sample, and so bound nothing."""
-    masses = np.array([np.exp(scores).sum() for scores in record["check"]["log_probs"]])
-    return {**record, "calibration": None, "least_mass": least_mass(masses), "warning": None}
+    """A record with no `least_mass`, in today's form.
+
+    Its test rows were not a plain random sample, so they bound nothing. Its labels were scored in
+    one letter case, and in a served chat by their first tokens, which are upper bounds.
+    """
+    check = record["check"]
+    masses = np.array([np.exp(scores).sum() for scores in check["log_probs"]])
+    if record["model"].get("route") == "chat":
+        check = check | {"exact": [[False] * len(row) for row in check["exact"]]}
+    return {
+        **record,
+        "recipe": record["recipe"] | {"any_case": False},
+        "calibration": None,
+        "check": check,
+        "least_mass": least_mass(masses),
+        "warning": None,
+    }
 
 
 def _exported(
@@ -217,17 +232,18 @@ def _exported(
 
 
 _NUMBER = (int, float)
+_RECIPE_SHAPE = {
+    "template": str,
+    "instruction": (str, type(None)),
+    "separator": str,
+    "chat": bool,
+    "examples": [{"fields": {...: str}, "label": str}],
+}
 _COMMON_SHAPE = {
     "model": {"name": str, "server": (str, type(None))},
     "labels": [str],
     "bias": [_NUMBER],
-    "recipe": {
-        "template": str,
-        "instruction": (str, type(None)),
-        "separator": str,
-        "chat": bool,
-        "examples": [{"fields": {...: str}, "label": str}],
-    },
+    "recipe": _RECIPE_SHAPE,
     "columns": {...: str},
     "label_column": str,
     "label_cells": {...: str},
@@ -240,6 +256,7 @@ _COMMON_SHAPE = {
 }
 _SHAPE = _COMMON_SHAPE | {
     "calibration": (dict, type(None)),
+    "recipe": _RECIPE_SHAPE | {"any_case": bool},
     "least_mass": _NUMBER,
     "warning": (str, type(None)),
 }

@@ -86,14 +86,12 @@ def cautions(summary: Record) -> list[str]:
 
 def _server_notes(server: Record, chat: bool) -> list[str]:
     notes = ["There is no Laplace EU: it needs the model's weights, which a server does not give."]
-    if chat:
-        notes.append("A served chat shows one token, so each label is scored by its first.")
-    else:
+    if not chat:
         notes.append("The prompts were sent as plain text. For a model tuned to chat, add --chat.")
     if server["bounded"]:
         notes.append(
-            f"In {_rare(server['bounded'])} of the replies the server did not list some label, "
-            "which was given the most that it could have. That could have changed the answer in "
+            f"In {_rare(server['bounded'])} of the replies the server left some label's score "
+            "open, and it was given the most that it could have. That could have changed the answer in "
             f"{_rare(server['undecided'])}, by which accuracies may be off. Log-losses and "
             "probabilities rest on those bounds."
         )
