@@ -91,9 +91,9 @@ def _server_notes(server: Record, chat: bool) -> list[str]:
     if server["bounded"]:
         notes.append(
             f"In {_rare(server['bounded'])} of the replies the server left some label's score "
-            "open, and it was given the most that it could have. That could have changed the answer in "
-            f"{_rare(server['undecided'])}, by which accuracies may be off. Log-losses and "
-            "probabilities rest on those bounds."
+            "open, and it was given the most that it could have. That could have changed the "
+            f"answer in {_rare(server['undecided'])}, by which accuracies may be off. Log-losses "
+            "and probabilities rest on those bounds."
         )
     if server["noise"] > _ROUNDING:
         notes.append(
