@@ -110,10 +110,8 @@ class Network:
         if 0 < shared < len(self._cached):
             self._cache.crop(shared - len(self._cached))
         past = self._cache if shared else None
-        output = self.model.base_model(
-            torch.tensor([numbers[shared:]]), past_key_values=past, use_cache=True
-        )
-        self._cached, self._cache = numbers, output.past_key_values
+        output = self.model.base_model(torch.tensor([numbers[shared:]]), cache=past, use_cache=True)
+        self._cached, self._cache = numbers, output.cache
         for end, state in enumerate(output.last_hidden_state[0], start=shared + 1):
             self.states[hash(numbers[:end])] = state
 

@@ -29,9 +29,7 @@ def ask(model, text, shots=(), **settings):
 @pytest.fixture(scope="module")
 def latin(gpt, chatty):
     """Its tokenizer has no Chinese and no emoji."""
-    tokenizer = copy.deepcopy(chatty)
-    tokenizer.unk_token = "<unk>"
-    return LocalModel("m", gpt, tokenizer, chat=False)
+    return LocalModel("m", gpt, chatty, chat=False)
 
 
 @pytest.mark.parametrize(

@@ -176,14 +176,24 @@ class Encoder:
                 return max(window + 1, tokens * length // read)
         return None
 
+    @cached_property
+    def _unknown(self) -> set[int | None]:
+        """The tokens that stand for unknown text. Some tokenizers name one only in their model."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        name = backend and getattr(backend.model, "unk_token", None)
+        return {
+            self.tokenizer.unk_token_id,
+            backend.token_to_id(name) if backend and name else None,
+        }
+
     def _can_write(self, cells: tuple[str, ...]) -> bool:
         """Whether the cells' tokens still spell them, but for a few characters such as an emoji."""
         written = kept = 0
         for piece in _pieces(cells):
             (tokens,) = self._plain([piece], literal=True)
-            unknown = self.tokenizer.unk_token_id
+            known = [token for token in tokens if token not in self._unknown]
             written += _visible(piece)
-            kept += _visible(self.tokenizer.decode([token for token in tokens if token != unknown]))
+            kept += _visible(self.tokenizer.decode(known))
         return written - kept <= min(written / 2, max(_FEW_LOST, _SHARE_LOST * written))
 
     def rendered(self, messages: Messages, reply: bool = True) -> str:

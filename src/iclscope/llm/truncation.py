@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from iclscope.errors import UserError
 from iclscope.llm.capabilities import PADDING, Capabilities
 from iclscope.llm.connection import StatusError
 from iclscope.llm.interface import Messages, texts_of
@@ -64,8 +65,8 @@ class TruncationCheck:
             filler = (("user", " word" * words), ("assistant", "Yes."), ("user", "Go on."))
         try:
             read = self._count(filler) or 0
-        except StatusError as error:
-            read, self._refuses = 0, error.too_long
+        except UserError as error:  # The filler may be more than the server can bear.
+            read, self._refuses = 0, isinstance(error, StatusError) and error.too_long
         self._read = max(self._read, read)
         if read < words:
             self._too_many = words

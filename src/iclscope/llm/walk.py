@@ -228,4 +228,5 @@ def _one_begins_another(reached: list[_Reached]) -> bool:
     """Whether an answer was followed through the whole of another, which its spelling hid."""
     whole = {found.path for found in reached if found.exact and found.path}
     beginnings = {found.path[:end] for found in reached for end in range(len(found.path))}
-    return bool(whole & beginnings)
+    unfinished = {found.path for found in reached if not found.exact}
+    return bool(whole & (beginnings | unfinished))

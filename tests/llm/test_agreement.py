@@ -1,0 +1,90 @@
+"""A quick form of benchmarks/served.py, with a tiny model that has learnt to write the labels."""
+
+import copy
+import runpy
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from iclscope.llm.access import Access
+from iclscope.llm.interface import Request
+from iclscope.llm.local import LocalModel
+from iclscope.llm.store import Store
+from iclscope.llm.tokens import Encoder
+from tests.llm.engines import Network
+
+BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "served.py"))
+TEMPLATE = (
+    "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else ' user\\n' }}"
+    "{% endfor %}"
+)
+LABEL_SETS = {
+    "film": ("positive", "negative"),
+    "café": ("very good", "very bad"),
+    "Text": ("fun", "flop", "funny"),
+}
+
+
+def requests_of(topic, chat):
+    texts = [f"a {word} {topic}" for word in ("warm", "dull", "cold")]
+    prompts = [(("user", text),) if chat else f"{text}\nLabel: " for text in texts]
+    return [Request(prompt, LABEL_SETS[topic], "" if chat else "\n\nA") for prompt in prompts]
+
+
+BATCHES = {chat: [requests_of(topic, chat) for topic in LABEL_SETS] for chat in (False, True)}
+
+
+@pytest.fixture(scope="module")
+def trained(build, bytewise):
+    """Each prompt has one likeliest label, and the others are a third as likely."""
+    tokenizer = copy.deepcopy(bytewise)
+    tokenizer.chat_template = TEMPLATE
+    texts = []
+    for chat, batches in BATCHES.items():
+        for batch in batches:
+            for index, request in enumerate(batch):
+                prompt = Encoder(tokenizer).rendered(request.prompt) if chat else request.prompt
+                ending = tokenizer.eos_token if chat else request.after
+                likeliest = request.answers[index % len(request.answers)]
+                texts += [prompt + label + ending for label in (*request.answers, *[likeliest] * 2)]
+    rows = [torch.tensor(tokenizer.encode(text)) for text in texts]
+    targets = pad_sequence(rows, batch_first=True, padding_value=-100)
+    model = build(hidden_size=32, num_hidden_layers=1, window=256)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.02)
+    for _ in range(60):
+        optimiser.zero_grad()
+        model(targets.clamp(min=0), labels=targets).loss.backward()
+        optimiser.step()
+    return model, tokenizer
+
+
+def assert_agree(counts):
+    assert counts["differ"] == counts["false bounds"] == counts["wrong scores"] == 0
+    assert counts["agree"] >= 6
+
+
+def test_answers_through_each_mock_equal_the_local_ones(trained, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    outcomes = list(BENCHMARK["measure"](Network(*trained), BATCHES))
+    assert len(outcomes) == 10
+    for *_, counts in outcomes:
+        assert_agree(counts)
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
+def test_answers_through_a_real_llama_server_equal_the_local_ones(trained, tmp_path, monkeypatch):
+    llama_cpp = pytest.importorskip("tests.llm.llama_cpp")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    llama_cpp.write_gguf(*trained, tmp_path / "tiny.gguf")
+    with llama_cpp.llama_server(tmp_path / "tiny.gguf", 256) as url, closing(Store(None)) as store:
+        for chat, batches in BATCHES.items():
+            local = LocalModel("local", *trained, chat)
+            with Access("tiny", server=url).served(chat, store) as served:
+                counts = [BENCHMARK["compare"](local.score(b), served.score(b)) for b in batches]
+                assert_agree(sum(counts[1:], counts[0]))
+                long = (("user", "a film " * 300),) if chat else "a film " * 300
+                assert served.overflow(Request(long, ("yes", "no")))
