@@ -201,3 +201,29 @@ def test_predict_calls_only_the_server_on_its_command(audit, serve, rows, tmp_pa
     other.model = lambda text: engines.distribution(text + " great great")
     with pytest.raises(UserError, match="not the model that was audited"):
         iclscope.predict(tmp_path, rows, server=other.url)
+
+
+def test_a_server_that_cuts_prompts_gets_fewer_examples_and_no_long_row(audit, serve, rows):
+    server = serve("ollama", window=120)
+    result = audit(server, shots=12, orders=1)
+    shots = result.summary["shots"]
+    assert 4 <= shots <= 8  # An example is 12 tokens, and the instruction and the item 22.
+    new = [rows[0], {"text": "long " * 100}, rows[1]]
+    found = iclscope.predict(result, new, server=server.url).rows
+    assert [row["unanswered"] for row in found] == [None, "too long", None]
+    assert_right(result)
+
+
+def test_a_row_that_the_server_filters_is_unanswered_with_the_reason(audit, serve, rows):
+    result = audit(server := serve("azure"))
+    new = [rows[0], {"text": "FILTERED"}, rows[1]]
+    found = iclscope.predict(result, new, server=server.url).rows
+    reason = "rejected: content_filter: The response was filtered."
+    assert [row["unanswered"] for row in found] == [None, reason, None]
+
+
+def test_another_server_with_the_same_name_is_asked_for_itself(audit, serve, tmp_path):
+    audit(serve(), out=tmp_path)
+    other = serve()
+    other.model = lambda _: {" positive": math.log(0.1), " negative": math.log(0.9)}
+    assert {row["prediction"] for row in audit(other, out=tmp_path).rows} == {"negative"}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from iclscope.llm.access import Access
@@ -19,7 +20,7 @@ from tests.llm.engines import Network
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "served.py"))
 TEMPLATE = (
-    "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else ' user\\n' }}"
+    "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\\n' }}"
     "{% endfor %}"
 )
 LABEL_SETS = {
@@ -43,21 +44,23 @@ def trained(build, bytewise):
     """Each prompt has one likeliest label, and the others are a third as likely."""
     tokenizer = copy.deepcopy(bytewise)
     tokenizer.chat_template = TEMPLATE
-    texts = []
+    encoder, rows, targets = Encoder(tokenizer), [], []
     for chat, batches in BATCHES.items():
+        end = tokenizer.encode(tokenizer.eos_token if chat else "\n")
         for batch in batches:
-            for index, request in enumerate(batch):
-                prompt = Encoder(tokenizer).rendered(request.prompt) if chat else request.prompt
-                ending = tokenizer.eos_token if chat else request.after
-                likeliest = request.answers[index % len(request.answers)]
-                texts += [prompt + label + ending for label in (*request.answers, *[likeliest] * 2)]
-    rows = [torch.tensor(tokenizer.encode(text)) for text in texts]
-    targets = pad_sequence(rows, batch_first=True, padding_value=-100)
+            for index, query in enumerate(map(encoder.query, batch)):
+                likeliest = query.answers[index % len(query.answers)]
+                for answer in (*query.answers, likeliest, likeliest):
+                    rows.append(torch.tensor([*query.context, *answer, *end]))
+                    targets.append(torch.tensor([-100] * len(query.context) + [*answer, *end]))
+    inputs = pad_sequence(rows, batch_first=True)
+    labels = pad_sequence(targets, batch_first=True, padding_value=-100)
     model = build(hidden_size=32, num_hidden_layers=1, window=256)
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.02)
-    for _ in range(60):
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(80):
         optimiser.zero_grad()
-        model(targets.clamp(min=0), labels=targets).loss.backward()
+        logits = model(inputs).logits[:, :-1]
+        cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten()).backward()
         optimiser.step()
     return model, tokenizer
 

@@ -293,3 +293,14 @@ def test_a_noisy_server_is_still_the_same_model(serve, connect):
         expected = model.score(requests).log_probs
         again = connect(server, store=store, concurrency=1)
         assert torch.equal(again.score(requests).log_probs, expected)
+
+
+def test_replies_that_name_no_address_are_kept_and_not_used(serve, connect, tmp_path):
+    """Format 1 filed a reply under the model's name alone."""
+    abilities = {"chat": True, "top": 20, "options": {"max_tokens": 1}}
+    with closing(Store(tmp_path / "replies")) as store:
+        store.put([(["m", ["abilities", None], 0], abilities)])
+    with closing(Store(tmp_path / "replies")) as store:
+        model = connect(serve(), store=store)
+        assert (model.chat, scored(model, SENTIMENT)[1]) == (False, [True, True])
+        assert store.get(["m", ["abilities", None], 0]) == abilities
