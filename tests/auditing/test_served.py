@@ -165,7 +165,7 @@ def test_a_label_that_is_not_listed_gets_a_bound_and_never_a_zero(audit, serve):
     [
         ("reasoning", {}, "gives no log-probabilities"),
         ("ollama", {"chat": False}, "leaves them out"),
-        ("openai", {"label_names": {"negative": "no", "positive": "yes"}}, "no label is among"),
+        ("openai", {"label_names": {"negative": "no", "positive": "yes"}}, "do not settle"),
         ("vllm", {"dtype": "float16"}, "not for a model on a server"),
     ],
 )
@@ -205,7 +205,7 @@ def test_predict_calls_only_the_server_on_its_command(audit, serve, rows, tmp_pa
 
 def test_a_server_that_cuts_prompts_gets_fewer_examples_and_no_long_row(audit, serve, rows):
     server = serve("ollama", window=120)
-    result = audit(server, shots=12, orders=1)
+    result = audit(server, shots=None, orders=1)
     shots = result.summary["shots"]
     assert 4 <= shots <= 8  # An example is 12 tokens, and the instruction and the item 22.
     new = [rows[0], {"text": "long " * 100}, rows[1]]
