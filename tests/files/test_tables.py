@@ -67,6 +67,10 @@ FORMS = {
     "task.json": json.dumps({"name": "films", "keywords": ["a"], "examples": RECORDS}, indent=1),
     "lists.json": json.dumps(FRAME.to_dict("list")),
     "rows.json": json.dumps([HEADER, *ROWS]),
+    "spaced.csv": "text, label\n"
+    + written(ROWS[:3], quoting=csv.QUOTE_ALL).replace('","', '", "')
+    + "no label, ",
+    "exported.csv": "# Exported: today\nSource,the web\n" + written(),
     "evals.jsonl": "\n".join(json.dumps({"text": t, "label": [x] if x else []}) for t, x in ROWS),
     **{f"{way}.json": FRAME.to_json(orient=way) for way in ("columns", "index", "split", "table")},
 }
@@ -245,6 +249,7 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
         ("a.csv", "texts;label\na;b", "no column named 'text'.*Did you mean texts"),
         ("a.txt", "What a film\nWhat a bore", "no column named 'text'"),
         ("a.csv", "text,label,Label\na,b,c", "two columns named 'label'"),
+        ("a.csv", "text,label,,\na,b\nslow, but good,c,", "text of row 3 seems to have spilled"),
         ("a.csv", "text,label\na,b\nslow, but good,c", "row 3 has 3 cells"),
         ("a.csv", 'text,label\na,b\n"open,c\nd,e', "line 3 has a quotation mark"),
         ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": ', "not valid JSON at line 3"),
@@ -276,6 +281,8 @@ def test_files_past_the_limits_are_refused(tmp_path, monkeypatch):
 
 def test_a_written_cell_is_never_a_formula_and_a_number_stays_one():
     cells = ["=1+1", " @x", "+a", "-2+3", "\tb", "-1", -0.5, "a=b"]
+    numbers = ["+1.5", "-1,5", "-2e-3", "-5%", "-"]
+    assert to_csv([numbers]) == "\ufeff" + written([numbers], quoting=csv.QUOTE_ALL)
     (found,) = csv.reader([to_csv([cells]).removeprefix("\ufeff")])
     assert found == ["'=1+1", "' @x", "'+a", "'-2+3", "'\tb", "-1", "-0.5", "a=b"]
 

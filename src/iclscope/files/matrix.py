@@ -18,7 +18,7 @@ _MAX_LINES = 1_100_000  # Above a spreadsheet's.
 _LARGEST = 1e30
 _NUMBER = re.compile(r"[+-]?(\d+\.?|\d*[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _ROW_NAMES = {"", "#", "id", "idx", "index", "level_0", "no.", "row", "rowname", "unnamed: 0"}
-_TYPESET = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}", "- ")
+_TYPESET = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}\r", "-  ")
 
 
 def read_matrix(
@@ -94,7 +94,7 @@ def _split(file: TextFile) -> list[Cells]:
 
     def cells(line: str, separator: str) -> list[str]:
         reader = csv.reader(
-            [line.rstrip(f"{separator} \t\r\n")], delimiter=separator, skipinitialspace=True
+            [line.rstrip(f"{separator} \t\n")], delimiter=separator, skipinitialspace=True
         )
         return [cell.strip() for cell in next(reader)]
 

@@ -114,7 +114,8 @@ def _detect(content: bytes, window: int) -> str:
 
 def _example(text: str) -> str:
     """The first words that another encoding would read differently."""
-    if not (match := re.search(r"[^\r\n]{0,30}[^\0-\x7f][^\r\n]{0,40}", text)):
+    if not (match := re.search(r"[^\0-\x7f]", text)):
         return ""
-    number = text.count("\n", 0, match.start()) + 1
-    return f", in which line {number} has {match[0]!r}"
+    lines_before = text[: match.start() + 1].splitlines()
+    words = lines_before[-1][-30:] + re.split(r"[\r\n]", text[match.end() : match.end() + 40])[0]
+    return f", in which line {len(lines_before)} has {words!r}"

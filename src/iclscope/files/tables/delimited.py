@@ -23,7 +23,8 @@ _NUMBER = re.compile(r" *[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?%? *|[-+]", re.ASC
 
 def read(file: TextFile, wanted: ColumnSpec) -> Stream:
     csv.field_size_limit(max(csv.field_size_limit(), file.limit))
-    lines = list(islice(filter(str.strip, file), HEADER_ROWS))
+    top = islice(filter(str.strip, file), HEADER_ROWS)
+    lines = [line[:100_000].replace("\r", "") for line in top]
     separator, first = _separator(lines, wanted)
     # Spaces are a part of their cell, unless the file puts one after every separator.
     spaced = separator != "\t" and (
@@ -31,7 +32,9 @@ def read(file: TextFile, wanted: ColumnSpec) -> Stream:
         or any(re.search(rf'[{separator}] +"\w', line) for line in lines)
     )
     notes: list[str] = []
-    quoted = separator in ",;|" or _is_quoted(file, separator, first.count(separator) + 1, notes)
+    width = first.count(separator) + 1
+    quoted_header = bool(wanted.matches(re.findall(r'"([^"]*)"', first)))
+    quoted = separator in ",;|" or quoted_header or _is_quoted(file, separator, width, notes)
     stream = from_grid(partial(_parse, file, separator, quoted, spaced), wanted, separator)
     stream.notes += notes
     return stream
@@ -54,8 +57,10 @@ def _separator(lines: list[str], wanted: ColumnSpec) -> tuple[str, str]:
         for separator in (*present, _ONE_COLUMN):
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             # One name between commas could be a word in a sentence, unless the lines bear it out.
-            leads = line is lines[0] and not _is_spaced(line, separator)
-            trusted = leads or separator in (_ONE_COLUMN, even)
+            borne_out = line is lines[0] or evenness(separator)[0] > 0
+            trusted = separator in (_ONE_COLUMN, even) or (
+                borne_out and not _is_spaced(line, separator)
+            )
             if wanted.matches(cells) >= (1 if trusted else 2):
                 return separator, line
     return even, lines[-1]

@@ -24,48 +24,47 @@ def from_grid(grid: Grid, wanted: ColumnSpec, separator: str | None = None) -> S
         # In one column, an empty cell is saved as a blank line.
         return (row for row in grid() if row[0] >= start and (row[1] or len(names) == 1))
 
-    used = set(named)
-    end = count = repeats = overflowing = spilled = first_spilled = 0
+    used, repeats = set(named), False
+    end = count = overflowing = spilled = spilled_row = 0
     for number, cells in rows():
         places = filled(cells)
+        width = places[-1] + 1 if places else 0
         if _repeats(cells, header):
-            repeats += 1
+            repeats = True
         elif places or cells == [""]:  # A lone "" was written on purpose, even as the last row.
             used.update(places)
             end, count = number, count + 1
-        if not places or places[-1] <= named[-1]:
-            continue
-        overflowing += 1
-        if cells[text + 1].startswith(" "):  # As the words after a comma do.
-            spilled, first_spilled = spilled + 1, first_spilled or number
-        if separator and places[-1] >= len(names):
+        if separator and width > len(names):
             stream.reject(
                 number,
-                f"{wanted.source}, row {number} has {places[-1] + 1} cells, and the header has "
+                f"{wanted.source}, row {number} has {width} cells, and the header has "
                 f"{len(names)}. Put double quotes around a text that holds the separator, or "
                 "name the extra column in the header.",
             )
+        elif width > named[-1] + 1:
+            overflowing += 1
+            # The words after a comma begin with a space, and a cell of its own seldom does.
+            if any(cell.startswith(" ") for cell in cells[text + 1 : width]):
+                spilled, spilled_row = spilled + 1, spilled_row or number
 
-    rejoin = not stream.rejected and 0 < overflowing < count and spilled >= overflowing / 2
+    rejoin = 0 < overflowing < count and spilled >= overflowing / 2
     if rejoin and text != named[-1]:
         raise UserError(
-            f"In {wanted.source}, the text of row {first_spilled} seems to have spilled into the "
+            f"In {wanted.source}, the text of row {spilled_row} seems to have spilled into the "
             "next cells. Put it in one cell, or if it has not, name every column in the header."
         )
     if rejoin:
         used = {place for place in used if place <= text}
         stream.notes.append(
             f"In {wanted.source}, texts that had spilled into unnamed columns were joined again, "
-            f"as in row {first_spilled}. If such a column is no part of the text, name it."
+            f"as in row {spilled_row}. If such a column is no part of the text, name it."
         )
-    elif text == named[-1] and text + 1 in used and not stream.rejected:
+    elif overflowing and text == named[-1]:
         stream.notes.append(
-            f"In {wanted.source}, the unnamed column {text + 2} was not read as part of the text."
+            f"In {wanted.source}, unnamed columns were not read as part of the text."
         )
     if repeats:
-        stream.notes.append(
-            f"Rows of {wanted.source} that repeat its header: {repeats:,}, left out."
-        )
+        stream.notes.append(f"In {wanted.source}, rows that repeat the header were left out.")
 
     padding = [""] * (max(used) + 1 - len(names))
     header, keys = header + padding, wanted.keys(names + padding)

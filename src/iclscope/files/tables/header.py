@@ -33,20 +33,18 @@ def find_header(rows: list[Cells], wanted: ColumnSpec) -> Cells | None:
 
     Two such names make a header. One could be a cell of data, so the rows around it are checked.
     """
-
-    def is_possible(index: int) -> bool:
-        return _under_titles(rows[: index + 1]) and not _is_labelled_text(rows[index:], wanted)
-
     matches = [wanted.matches(cells) for _, cells in rows]
     first = next((index for index, count in enumerate(matches) if count), None)
     sure = next((index for index, count in enumerate(matches) if count > 1), None)
-    if first is None or first == sure or not is_possible(first):
+    if first is None or first == sure or not _under_titles(rows[: first + 1]):
         return None if sure is None else rows[sure]
-    if sure is not None and is_possible(sure):
+    if sure is not None and _under_titles(rows[: sure + 1]):
         raise UserError(
             f"Rows {rows[first][0]} and {rows[sure][0]} of {wanted.source} could each be its "
             "header. Remove the rows above the header, or put every column's name in it."
         )
+    if _is_label(rows[first:], wanted):
+        raise _doubtful(rows[first][0], wanted)
     return rows[first]
 
 
@@ -61,10 +59,23 @@ def _under_titles(rows: list[Cells]) -> bool:
     )
 
 
-def _is_labelled_text(rows: list[Cells], wanted: ColumnSpec) -> bool:
-    """Whether the first row has a text, and its wanted name is one of a column's few labels."""
-    labels, texts = _labels_and_texts([cells for _, cells in rows])
-    return bool(texts) and any(wanted.key(rows[0][1][place]) in wanted.names for place in labels)
+def _is_label(rows: list[Cells], wanted: ColumnSpec) -> bool:
+    """Whether the first row's wanted name is one of a column's few words, beside one of prose."""
+    first = rows[0][1]
+    whole = [cells for _, cells in rows if len(cells) == len(first)]
+    labels, texts = _labels_and_texts(whole)
+    place = list(map(wanted.key, first)).index(wanted.names[0])
+    words = {folded(cells[place]) for cells in whole}
+    prose = any(sum(" " in cells[text] for cells in whole) > 0.7 * len(whole) for text in texts)
+    return prose and place in labels and len(words) > 1 and all(map(str.isalpha, words))
+
+
+def _doubtful(number: int, wanted: ColumnSpec) -> UserError:
+    return UserError(
+        f"Row {number} of {wanted.source} says {wanted.names[0]!r}, but could be data as well as "
+        f"a header. If it is the header, remove any rows above it, or else rename that column. "
+        f"{wanted.remedy}"
+    )
 
 
 def without_header(rows: Iterable[Cells], wanted: ColumnSpec) -> tuple[int, list[str]]:
@@ -90,13 +101,10 @@ def without_header(rows: Iterable[Cells], wanted: ColumnSpec) -> tuple[int, list
                 "text or the label. Add a header row, or choose by number, as in "
                 f"--text-column {names[longest]} --label-column {names[labels[0]]}."
             )
-    rows_of_cells = [cells for _, cells in sample[:HEADER_ROWS]]
-    if doubtful := [number for number, cells in sample[:HEADER_ROWS] if wanted.matches(cells)]:
-        raise UserError(
-            f"Row {doubtful[0]} of {wanted.source} says {wanted.names[0]!r}, but could be data as "
-            f"well as a header. If it is the header, remove all above it. {wanted.remedy}"
-        )
-    raise wanted.missing(max(rows_of_cells, key=_width, default=[]))
+    for number, cells in sample[:HEADER_ROWS]:
+        if wanted.matches(cells):
+            raise _doubtful(number, wanted)
+    raise wanted.missing(max((cells for _, cells in sample[:HEADER_ROWS]), key=_width, default=[]))
 
 
 def _width(cells: list[str]) -> int:

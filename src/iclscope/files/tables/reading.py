@@ -149,12 +149,15 @@ def _parquet(path: Path, wanted: ColumnSpec, limit: int | None = None) -> Iterat
     with path.open("rb") as raw:
         try:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+            names = file.schema_arrow.names
+            if not (wanted.matches(names) or "messages" in names):
+                raise wanted.missing(names)
             for batch in file.iter_batches(batch_size=256, use_threads=False):
                 size += batch.nbytes
                 if limit and size > limit:
                     raise UserError(f"{path} unpacks to over {limit:,} bytes, the limit. Split it.")
                 columns = [column.to_pylist() for column in batch.columns]
-                yield from named(batch.schema.names, zip(*columns, strict=True), wanted)
+                yield from named(names, zip(*columns, strict=True), wanted)
         except UserError:
             raise
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
