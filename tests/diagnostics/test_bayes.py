@@ -169,7 +169,9 @@ def test_the_command_tests_a_function_from_a_file(ask, refusal):
     assert "laplace" in refusal("bayes", "urn", "--learner", "mine.py:laplaec")
     assert "--model" in refusal("bayes", "urn")
     assert "task.clases" in refusal("bayes", "urn", "task.clases=3", "--learner", "mine.py:laplace")
-    assert "other files" in refusal("bayes", "urn", "--learner", "mine.py:laplace", "--out", ".")
+    assert "is not a folder of" in refusal(
+        "bayes", "urn", "--learner", "mine.py:laplace", "--out", "."
+    )
 
 
 def test_a_run_is_tested_at_any_kept_step_and_resumes(ask, finished, monkeypatch):
@@ -195,3 +197,9 @@ def test_a_run_is_tested_at_any_kept_step_and_resumes(ask, finished, monkeypatch
     assert calls == [1, 3, 3, 5]
     assert ask(*command, "parts", "--step", 0)["rows"] != whole["rows"]
     assert json.loads(Path("parts/summary.json").read_bytes())["learner"].endswith("step 0")
+
+
+@pytest.mark.parametrize("key", ["seed", "prompts", "horizon", "out", "learner", "task", "say"])
+def test_a_key_that_is_named_like_an_argument_is_refused_in_words(refusal, key):
+    Path("mine.py").write_text("def even(draws):\n    return [[0.5, 0.5]] * len(draws)\n")
+    assert f"task.{key}" in refusal("bayes", "urn", f"task.{key}=1", "--learner", "mine.py:even")

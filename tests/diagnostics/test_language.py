@@ -84,3 +84,18 @@ def test_a_served_model_that_counts_is_bayesian_and_is_paid_for_once(
 def test_a_mistake_is_named(gpt, bytewise, options, words):
     with pytest.raises(UserError, match=words):
         iclscope.bayes(gpt, "urn", tokenizer=bytewise, **SMALL | options)
+
+
+def test_a_cache_that_fails_is_reported_and_costs_no_prompts(gpt, bytewise, monkeypatch):
+    settings = {"tokenizer": bytewise, "length": 8, "rollouts": 0, "names": "good,bad"}
+    cached = iclscope.bayes(gpt, "urn", **settings).summary
+
+    def broken(*_):
+        raise RuntimeError("no cache here")
+
+    monkeypatch.setattr(CachedLearner, "advance", broken)
+    with pytest.warns(UserWarning, match="RuntimeError: no cache here"):
+        plain = iclscope.bayes(gpt, "urn", **settings).summary
+    assert plain["prompts"] == cached["prompts"] == 48
+    losses = [[row["loss"] for row in summary["rows"]] for summary in (plain, cached)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)

@@ -17,20 +17,20 @@ from iclscope.diagnostics.language import TEMPLATES, Wording
 from iclscope.diagnostics.learners import Blame, Function, is_estimator, refitted
 from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import resample
-from iclscope.files.folders import is_foreign
-from iclscope.files.locking import sole_writer
 from iclscope.likelihoods import Split
 from iclscope.llm.access import Access, check_range
 from iclscope.llm.interface import LanguageModel
 from iclscope.llm.store import Store
+from iclscope.outputs import FolderKind, check_folder, claim_folder
 from iclscope.prompts import Layout, Prompts, Tokens
 from iclscope.report.bayes import write_diagnosis
-from iclscope.tasks import make_task
+from iclscope.tasks import task_from_keys
 from iclscope.tasks.base import Task
 from iclscope.tasks.dirichlet import UrnTask
 from iclscope.user_code import Code, find_learner, is_custom
 
 _STORE = "progress.sqlite"
+_FOLDER = FolderKind("a folder of `iclscope bayes`", (_STORE,))
 _POOLED = ("urn", "markov", "regression")  # Their pool of seen tasks means something only to a run.
 
 
@@ -85,20 +85,19 @@ def bayes(
         ValueError: For a mistake in the arguments or in what the learner returns.
     """
     say, folder = say or (lambda _: None), None if out is None else Path(out).expanduser()
-    if folder and is_foreign(folder, folder / _STORE):
-        raise UserError(f"{folder} holds other files. Pass a new or empty folder as --out.")
+    if folder:
+        check_folder(folder, _FOLDER)
     asked = {"prompts": prompts, "rollouts": rollouts, "horizon": horizon}
     asked = {name: value for name, value in asked.items() if value is not None}
     replace(REFITTED, **asked)  # type: ignore[arg-type]  # Out of range, before a model is loaded.
     if task is None and keys:
         raise UserError(f"A run has a task of its own, so leave task.{min(keys)} out.")
-    own = task if task is None or isinstance(task, Task) else _made(task, seed, keys)
+    own = task if task is None or isinstance(task, Task) else family_task(task, seed, keys)
     with ExitStack() as held:
 
         def take_folder() -> Store:
             if folder:
-                folder.mkdir(parents=True, exist_ok=True)
-                held.enter_context(sole_writer(folder, "command"))
+                held.enter_context(claim_folder(folder, _FOLDER))
             return held.enter_context(closing(Store(folder and folder / _STORE)))
 
         if own and _is_language_model(learner):
@@ -173,9 +172,10 @@ def task_uncertainty(
     return resample(subject.learner, subject.task, tokens, fitting, rollouts, seed)
 
 
-def _made(family: Code, seed: int, keys: dict[str, Any]) -> Task:
+def family_task(family: Code, seed: int, keys: dict[str, Any]) -> Task:
+    """Make a task of a family from its keys, which may share their names with any argument."""
     pool: dict[str, Any] = {"tasks": None} if str(family).lower() in _POOLED else {}
-    return make_task(family, seed=seed, **pool | keys)
+    return task_from_keys(family, pool | keys, seed)
 
 
 def _is_language_model(learner: Any) -> bool:
@@ -236,7 +236,9 @@ def _inferred(learner: Any, contexts: Any, family: Any) -> Task:
         raise UserError("A model does not know its task. Pass task=run.task, or the run itself.")
     if isinstance(contexts, tuple) and len(contexts) == 3:
         *_, examples, dim = torch.atleast_2d(torch.as_tensor(contexts[0])).shape
-        return _made(family or "regression", 0, {"dim": dim, "examples": max(2, examples + 1)})
+        return family_task(
+            family or "regression", 0, {"dim": dim, "examples": max(2, examples + 1)}
+        )
     draws = torch.atleast_2d(torch.as_tensor(contexts))
     if draws.ndim != 2 or not callable(learner):
         raise UserError("Give a function draws, batch × n, or (x, y, query). Or pass task=.")
@@ -245,7 +247,9 @@ def _inferred(learner: Any, contexts: Any, family: Any) -> Task:
         raise UserError(
             f"The learner gave the wrong shape, {tuple(shape)}. Return batch × classes."
         )
-    return _made(family or "urn", 0, {"classes": shape[1], "length": max(8, draws.shape[1] + 1)})
+    return family_task(
+        family or "urn", 0, {"classes": shape[1], "length": max(8, draws.shape[1] + 1)}
+    )
 
 
 def _tokens(task: Task, contexts: Any) -> Tokens:

@@ -90,10 +90,13 @@ def bayes(
         tested = load_run(subject, model=model, task=task)
         words = [Path(subject).resolve().name, *[str(step)] * (step is not None)]
     name = re.sub(r"[^\w.=]+", "-", "-".join(["bayes", *words]))[:100]
+    own_keys = {key.removeprefix("task."): value for key, value in keys.items()}
+    if own_keys and not (is_family or learner):
+        raise UserError(f"A run has a task of its own, so leave {min(keys)} out.")
     with resumable():
         result = api.bayes(
             _from_file(learner) if learner else tested,
-            subject if is_family or learner else None,
+            api.family_task(subject, seed, own_keys) if is_family or learner else None,
             step=step,
             prompts=prompts,
             rollouts=rollouts,
@@ -111,7 +114,6 @@ def bayes(
             concurrency=concurrency,
             timeout=timeout,
             say=say,
-            **{key.removeprefix("task."): value for key, value in keys.items()},
         )
     emit(as_json, result.summary, _print)
 

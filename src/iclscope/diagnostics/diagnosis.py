@@ -1,19 +1,23 @@
 """All that `iclscope bayes` finds out about one learner, a stage at a time."""
 
-import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from iclscope.diagnostics import claims, priors
-from iclscope.diagnostics.language import LanguageLearner, Wording, language_learner
+from iclscope.diagnostics.language import (
+    LanguageLearner,
+    Wording,
+    language_learner,
+    takes_one_token_a_draw,
+)
 from iclscope.errors import UserError
 from iclscope.evaluation import rollouts
+from iclscope.identity import fingerprint
 from iclscope.likelihoods import likelihood_of
 from iclscope.llm.access import check_range
 from iclscope.llm.interface import LanguageModel
@@ -23,7 +27,7 @@ from iclscope.posteriors.base import Posterior
 from iclscope.report.bayes import finding
 from iclscope.tasks.base import Task
 from iclscope.tasks.dirichlet import UrnTask
-from iclscope.training.trainer import Trainer, weights_of
+from iclscope.training.trainer import Trainer
 from iclscope.version import __version__
 
 
@@ -65,20 +69,17 @@ class Subject:
 
     @staticmethod
     def of_run(trainer: Trainer, name: str) -> "Subject":
-        tensors = {
-            key: weight.cpu().contiguous() for key, weight in weights_of(trainer.model).items()
-        }
-        digest = hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()
-        task, fingerprint = trainer.task, [digest, repr(trainer.config)]
+        task = trainer.task
+        causes = fingerprint(trainer.model, repr(trainer.config))
         return Subject(
-            trainer.model, task, name, Effort(), task.layout.length, 0, trainer.fit(), fingerprint
+            trainer.model, task, name, Effort(), task.layout.length, 0, trainer.fit(), causes
         )
 
     @staticmethod
     def of_language_model(model: LanguageModel, wording: Wording, task: Task) -> "Subject":
         """A server's replies are kept one by one, so it needs no fingerprint."""
         learner = language_learner(model, wording)
-        effort = LOCAL if hasattr(learner, "advance") else REQUESTED
+        effort = LOCAL if takes_one_token_a_draw(model, wording) else REQUESTED
         if not isinstance(model, LocalModel):
             return Subject(learner, task, model.name, effort)
         classes = range(task.layout.classes)
@@ -90,9 +91,8 @@ class Subject:
                 f"task.length={task.layout.length} draws pass the window of {model.name}, which "
                 f"holds {window:,}. Lower task.length."
             )
-        about = {key: value for key, value in model.describe().items() if key != "date"}
-        fingerprint = [about, asdict(wording), model.chat]
-        return Subject(learner, task, model.name, effort, window, fingerprint=fingerprint)
+        causes = fingerprint(model.fingerprint, wording, model.chat)
+        return Subject(learner, task, model.name, effort, window, fingerprint=causes)
 
     def horizon(self, tokens: torch.Tensor, wanted: int) -> int:
         """As much of it as fits after these prompts."""

@@ -6,8 +6,8 @@ names to classes. Each assignment shifts the names along by one.
 
 import copy
 import string
+import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,7 +95,7 @@ class LanguageLearner:
     def _scores(self, named: Draws) -> Float[Tensor, "batch names"]:
         scores = self.model.score(
             self.wording.request(row, self.model.chat) for row in named.tolist()
-        )
+        ).complete()
         self.asked += len(named)
         self.bounded += int((~scores.exact).any(-1).sum())
         return scores.log_probs.double()
@@ -145,22 +145,45 @@ class _Cache:
         return _Cache(chosen, self.device)
 
 
+def takes_one_token_a_draw(model: LanguageModel, wording: Wording) -> bool:
+    """Whether the model is local, and continues a text in which each name is one token."""
+    if not isinstance(model, LocalModel) or model.chat:
+        return False
+    names = model.encoder.query(wording.request([], False)).answers
+    return all(len(tokens) == 1 for tokens in names)
+
+
 def language_learner(model: LanguageModel, wording: Wording) -> LanguageLearner:
-    """The cached one, where on a trial it gives what whole requests do."""
-    plain, classes = LanguageLearner(model, wording), len(wording.names)
-    if not isinstance(model, LocalModel) or model.chat or not model.scorer.shares:
+    """The cached learner where it gives what whole requests do, and otherwise the plain one."""
+    plain = LanguageLearner(model, wording)
+    if not (isinstance(model, LocalModel) and takes_one_token_a_draw(model, wording)):
         return plain
+    if not model.scorer.shares or model.scorer.rescales_at < model.scorer.window:
+        return plain
+    try:
+        cached = CachedLearner(model, wording)
+        if _agree(cached, plain, model):
+            return cached
+        cause = "it gives other numbers than whole prompts do"
+    except Exception as error:  # Each tokenizer and architecture departs in a way of its own.
+        cause = f"{type(error).__name__}: {error}"
+    warnings.warn(
+        f"The key-value cache of {model.name} cannot be used ({cause}). Each prompt is read "
+        "whole, which gives the same results more slowly.",
+        stacklevel=2,
+    )
+    return plain
+
+
+def _agree(cached: CachedLearner, plain: LanguageLearner, model: LocalModel) -> bool:
+    classes = len(plain.wording.names)
     draws = torch.arange(2 * classes + 2).roll(1) % classes
     trial = torch.nn.functional.pad(torch.stack([draws, draws.flip(0)]), (1, 0), value=classes)
-    with suppress(Exception):  # Each tokenizer and architecture departs in a way of its own.
-        cached, rows = CachedLearner(model, wording), torch.tensor([1, 0])
-        state = cached.advance(trial[:, :-2, None], None)[1]
-        found = cached.advance(trial[rows, -2:, None], [cache[rows] for cache in state])[0]
-        rounding = 1e-3 if model.scorer.model.dtype.itemsize >= 4 else 5e-2
-        fits = model.scorer.rescales_at >= model.scorer.window
-        if fits and torch.allclose(found, plain(trial[rows, :, None])[:, 0], atol=rounding, rtol=0):
-            return cached
-    return plain
+    rows = torch.tensor([1, 0])
+    state = cached.advance(trial[:, :-2, None], None)[1]
+    found = cached.advance(trial[rows, -2:, None], [cache[rows] for cache in state])[0]
+    rounding = 1e-3 if model.scorer.model.dtype.itemsize >= 4 else 5e-2
+    return torch.allclose(found, plain(trial[rows, :, None])[:, 0], atol=rounding, rtol=0)
 
 
 def _averaged(scores: Float[Tensor, "assignments batch classes"]) -> Float[Tensor, "batch classes"]:

@@ -1,6 +1,6 @@
 """Task families. A new one is a module and a line in `FAMILIES`, or a user's own class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from iclscope import settings
@@ -38,6 +38,11 @@ def make_task(family: Code, /, *, seed: int = 0, **keys: Any) -> Task:
 
     The seed fixes which tasks are seen in training, as it does for a run.
     """
+    return task_from_keys(family, keys, seed)
+
+
+def task_from_keys(family: Code, keys: Mapping[str, Any], seed: int) -> Task:
+    """As `make_task`, for keys that a user typed, which may have any name."""
     values = {f"task.{key}": value for key, value in keys.items()}
     return build_task(settings.build(task_config(family), values, {}, "task."), seed)
 
