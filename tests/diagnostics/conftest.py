@@ -5,4 +5,4 @@ from tests.llm.conftest import build, bytewise, gpt, plain, saved, serve  # noqa
 
 @pytest.fixture
 def undrawn_diagnosis(monkeypatch):
-    monkeypatch.setattr("iclscope.report.bayes.save_figure", lambda *_: "")
+    monkeypatch.setattr("iclscope.diagnostics.page.save_figure", lambda *_: "")

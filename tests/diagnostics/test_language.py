@@ -1,5 +1,6 @@
 import html
 import math
+import random
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,7 @@ def test_a_served_model_that_counts_is_bayesian_and_is_paid_for_once(
     assert (summary["names"]["mass"], summary["names"]["spread"]) == pytest.approx((0.9, 0))
     paid = len(server.paid)
     assert iclscope.bayes("m", "urn", **settings).summary == summary
-    assert len(server.paid) == paid + 1
+    assert len(server.paid) <= paid + 9  # A few, to see that it is still the same model.
 
 
 @pytest.mark.parametrize(
@@ -99,3 +100,21 @@ def test_a_cache_that_fails_is_reported_and_costs_no_prompts(gpt, bytewise, monk
     assert plain["prompts"] == cached["prompts"] == 48
     losses = [[row["loss"] for row in summary["rows"]] for summary in (plain, cached)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [(1, "holds"), (0.6, "does not hold")])
+def test_a_servers_noise_is_measured_and_is_not_incoherence(serve, kept, verdict):
+    noise = random.Random(0)
+
+    def counting(text):
+        words = text.partition(":")[2].split()[::-1]
+        mass = [1 + sum(kept**age * (w == name) for age, w in enumerate(words)) for name in "01"]
+        logs = (math.log(0.5 * one / sum(mass)) + noise.gauss(0, 0.03) for one in mass)
+        return dict(zip((" 0", " 1"), logs, strict=True)) | {" the": math.log(0.3)}
+
+    (server := serve("sglang")).model = counting
+    settings = {"server": server.url, "concurrency": 1, "prompts": 12, "rollouts": 0, "length": 8}
+    summary = iclscope.bayes("m", "urn", **settings).summary
+    assert summary["bayesian"]["verdict"] == verdict
+    # Each of the 2 × 8 log-probabilities has a deviation of about 0.03 × √2 × 0.4.
+    assert 0.03 < summary["splits"][0]["joint"]["orders"][0]["noise"] < 0.1

@@ -119,8 +119,9 @@ def test_a_task_of_ones_own_is_rolled_out():
 def test_prompts_that_cannot_be_taken_apart_are_said_to_be_so(tiny_untasked, tmp_path):
     run = iclscope.run("grok", [*tiny_untasked, "train.steps=1"], task=Opaque, out=tmp_path)
     assert "cannot be taken apart" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    with pytest.raises(UserError, match="decode"):
-        iclscope.bayes(run)
+    bayesian = iclscope.bayes(run, prompts=8).summary["bayesian"]
+    assert bayesian["verdict"] == "inconclusive"
+    assert "decode" in bayesian["remedy"]
 
 
 @pytest.mark.parametrize(

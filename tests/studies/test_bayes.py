@@ -1,6 +1,5 @@
 import pytest
 
-from iclscope.diagnostics.diagnosis import Effort
 from iclscope.studies.bayes import language_models, through_training
 from tests.llm.conftest import build, bytewise, gpt, saved  # noqa: F401
 
@@ -8,7 +7,7 @@ pytestmark = pytest.mark.usefixtures("unshaped", "unprinted", "short_probes")
 
 
 def test_untrained_models_are_not_found_to_be_bayesian(ask, monkeypatch):
-    monkeypatch.setattr(through_training, "_EFFORT", Effort(prompts=8, rollouts=0))
+    monkeypatch.setattr(through_training, "_SIZES", {"prompts": 8, "rollouts": 0})
     monkeypatch.setattr(through_training, "POOLS", {"few tasks": ("task.tasks=4",)})
     keys = ("train.steps=1", "train.precision=float32", "readings.prompts=8", "laplace.prompts=4")
     record = ask("reproduce", "bayes-through-training", *keys, "--seeds", "0,1", "--workers", 0)

@@ -1,6 +1,3 @@
-from collections import Counter
-from itertools import pairwise
-
 import numpy as np
 import pytest
 import torch
@@ -8,7 +5,6 @@ from scipy import stats
 from torch.testing import assert_close
 
 from iclscope import make_task
-from iclscope.seeds import stream
 
 WALK = [0, 2, 2, 1, 2, 0, 2]
 
@@ -60,15 +56,6 @@ def test_the_uncertainty_about_an_urn_is_the_mutual_information():
     urns = np.random.default_rng(0).dirichlet([3, 2, 5], 200_000)
     expected = stats.entropy(urns.mean(0)) - stats.entropy(urns, axis=1).mean()
     assert task.uncertainty(task.encode(None, WALK)).item() == pytest.approx(expected, rel=0.01)
-
-
-def test_a_reordered_walk_keeps_its_ends_and_its_transitions():
-    task = make_task("markov")
-    inputs, walks = task.examples(task.sample("ood_val", 20).tokens)
-    others = task.reorder(inputs, walks, stream(0))[1]
-    assert (others != walks).any(1).sum() > 15
-    for walk, other in zip(walks.tolist(), others.tolist(), strict=True):
-        assert (other[0], Counter(pairwise(other))) == (walk[0], Counter(pairwise(walk)))
 
 
 def test_a_larger_pool_begins_with_the_smaller():

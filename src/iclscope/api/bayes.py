@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,37 +12,52 @@ import torch
 from torch import Tensor, nn
 
 from iclscope.api.runs import PathLike, Run, load_run
-from iclscope.diagnostics.diagnosis import REFITTED, Subject, diagnose, requests_for
+from iclscope.diagnostics import page, sweep
+from iclscope.diagnostics.diagnosis import Say, diagnose
 from iclscope.diagnostics.language import TEMPLATES, Wording
 from iclscope.diagnostics.learners import Blame, Function, is_estimator, refitted
+from iclscope.diagnostics.records import Summary
+from iclscope.diagnostics.subject import REFITTED, SampleSizes, Subject
 from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import resample
 from iclscope.likelihoods import Split
 from iclscope.llm.access import Access, check_range
 from iclscope.llm.interface import LanguageModel
 from iclscope.llm.store import Store
-from iclscope.outputs import FolderKind, check_folder, claim_folder
+from iclscope.outputs import check_folder, claim_folder
 from iclscope.prompts import Layout, Prompts, Tokens
-from iclscope.report.bayes import write_diagnosis
+from iclscope.runs.folder import RunFolder
+from iclscope.runs.formats import read_record
+from iclscope.sweeps.sweep import RECORD as SWEEP_RECORD
 from iclscope.tasks import task_from_keys
-from iclscope.tasks.base import Task
+from iclscope.tasks.base import Exact, Task
 from iclscope.tasks.dirichlet import UrnTask
-from iclscope.user_code import Code, find_learner, is_custom
+from iclscope.training.resuming import stored_keys
+from iclscope.user_code import KEYS, Code, find_learner, is_custom
 
-_STORE = "progress.sqlite"
-_FOLDER = FolderKind("a folder of `iclscope bayes`", (_STORE,))
 _POOLED = ("urn", "markov", "regression")  # Their pool of seen tasks means something only to a run.
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`summary` is what `iclscope bayes --json` prints."""
+    """What `bayes` found. Printed, it gives the finding and the evidence for each claim.
+
+    Attributes:
+        summary: What `iclscope bayes --json` prints.
+    """
 
     summary: dict[str, Any]
 
     def __str__(self) -> str:
-        claims = (f"{c['name']}: {c['verdict']}. {c['evidence']}" for c in self.summary["claims"])
-        return "\n".join([self.summary["finding"], *claims, *self.summary["notes"]])
+        summary = self.summary
+        lines = [summary["finding"]]
+        lines += [
+            f"{c['name']}: {c['verdict']}. {c['evidence']}" for c in summary.get("claims", ())
+        ]
+        lines += [run["headline"] for run in summary.get("runs", ())]
+        if remedy := summary["bayesian"].get("remedy"):
+            lines.append(f"To settle it: {remedy}")
+        return "\n".join([*lines, *summary["notes"]])
 
 
 def bayes(
@@ -50,6 +65,7 @@ def bayes(
     task: Task | Code | None = None,
     *,
     step: int | None = None,
+    split: str | None = None,
     prompts: int | None = None,
     rollouts: int | None = None,
     horizon: int | None = None,
@@ -69,14 +85,16 @@ def bayes(
     say: Callable[[str], None] | None = None,
     **keys: Any,
 ) -> Diagnosis:
-    """Test whether a learner is Bayesian, find its prior, and measure how unsure it is of the task.
+    """Test whether a learner follows Bayes' rule, and whether its prior suits the task.
 
-    The arguments are the flags of `iclscope bayes`, which `docs/bayes.md` describes, and these:
+    The two verdicts are `summary["bayesian"]["verdict"]` and `summary["suited"]["verdict"]`. The
+    arguments are the flags of `iclscope bayes`, which `docs/bayes.md` describes, and these:
 
     Args:
-        learner: A run or its folder; a function, or "file.py:name"; a scikit-learn estimator; or a
-            language model, by its name or loaded.
+        learner: A run, or the folder of a run or a sweep; a function, or "file.py:name"; an exact
+            predictor; a scikit-learn estimator; or a language model, by its name or loaded.
         task: A family, whose `task.*` keys follow as keywords, or a task. A run has its own.
+        split: The only split to test, or "seen" or "new". By default, both kinds of task are.
         out: A folder for the page, from which the same call resumes. With None, nothing is written.
         tokenizer: Needed with a loaded language model.
         say: Called with a line at each stage.
@@ -86,21 +104,21 @@ def bayes(
     """
     say, folder = say or (lambda _: None), None if out is None else Path(out).expanduser()
     if folder:
-        check_folder(folder, _FOLDER)
-    asked = {"prompts": prompts, "rollouts": rollouts, "horizon": horizon}
-    asked = {name: value for name, value in asked.items() if value is not None}
-    replace(REFITTED, **asked)  # type: ignore[arg-type]  # Out of range, before a model is loaded.
+        check_folder(folder, page.FOLDER)
+    given = {"prompts": prompts, "rollouts": rollouts, "horizon": horizon}
+    asked = {name: value for name, value in given.items() if value is not None}
+    SampleSizes(**asked)  # It refuses what is out of range, before a model is loaded.
     if task is None and keys:
         raise UserError(f"A run has a task of its own, so leave task.{min(keys)} out.")
     own = task if task is None or isinstance(task, Task) else family_task(task, seed, keys)
+    is_language_model = own is not None and _is_language_model(learner)
+    if not is_language_model and (template or names or server or tokenizer):
+        raise UserError("A template, names and a server are for a language model. Leave them out.")
+    settings = _Settings(asked, seed, split, say)
+    if own is None and _is_sweep(learner):
+        return Diagnosis(_test_sweep(learner, step, settings, folder))
     with ExitStack() as held:
-
-        def take_folder() -> Store:
-            if folder:
-                held.enter_context(claim_folder(folder, _FOLDER))
-            return held.enter_context(closing(Store(folder and folder / _STORE)))
-
-        if own and _is_language_model(learner):
+        if own and is_language_model:
             wording = _wording(own, template, names, separator)
             access = Access(
                 learner,
@@ -114,20 +132,17 @@ def bayes(
                 timeout,
             )
             model: LanguageModel | None = None if server else access.local(bool(chat), None, None)
-            store = take_folder()
+            store = held.enter_context(_store_in(folder))
             model = model or held.enter_context(access.served(chat, store))
             subject = Subject.of_language_model(model, wording, own)
-        elif template or names or server or tokenizer:
-            raise UserError(
-                "A template, names and a server are for a language model. Leave them out."
-            )
         else:
-            subject, store = _subject(learner, own, step), take_folder()
-        effort = replace(subject.effort, **asked)  # type: ignore[arg-type]
+            subject = _subject(learner, own, step)
+            store = held.enter_context(_store_in(folder))
         if server:
-            say(f"Sending at most about {requests_for(subject, effort):,} requests to {server}.")
-        summary = diagnose(subject, effort, seed, store, say)
-        return Diagnosis(summary | (write_diagnosis(summary, folder) if folder else {}))
+            count = subject.most_requests(replace(subject.sizes, **asked))
+            say(f"Sending at most about {count:,} requests to {server}.")
+        summary = settings.diagnose(subject, store)
+        return Diagnosis({**summary, **(page.write_diagnosis(summary, folder) if folder else {})})
 
 
 def task_uncertainty(
@@ -178,6 +193,66 @@ def family_task(family: Code, seed: int, keys: dict[str, Any]) -> Task:
     return task_from_keys(family, pool | keys, seed)
 
 
+@dataclass(frozen=True)
+class _Settings:
+    """What one call asks of each learner that it tests."""
+
+    asked: Mapping[str, int]
+    seed: int
+    split: str | None
+    say: Say
+
+    def diagnose(self, subject: Subject, store: Store) -> Summary:
+        return diagnose(subject, self.asked, self.seed, store, self.split, self.say)
+
+
+@contextmanager
+def _store_in(folder: Path | None) -> Iterator[Store]:
+    """Hold the folder and open its store. With no folder, the store is a temporary one."""
+    claimed = claim_folder(folder, page.FOLDER) if folder else nullcontext()
+    with claimed, closing(Store(folder and folder / page.STORE)) as store:
+        yield store
+
+
+def _is_sweep(learner: Any) -> bool:
+    is_path = isinstance(learner, str | os.PathLike)
+    return is_path and (Path(learner).expanduser() / SWEEP_RECORD).is_file()
+
+
+def _test_sweep(
+    given: Run | PathLike, step: int | None, settings: _Settings, folder: Path | None
+) -> dict[str, Any]:
+    """Each run gets a page of its own. A `Run` of the sweep's folder carries the user's code."""
+    whole = given if isinstance(given, Run) else Run(given)
+    listed = read_record(whole.path / SWEEP_RECORD, ("runs",), "Run the sweep again.")["runs"]
+    finished = [entry for entry in listed if entry["status"] == "finished"]
+    if not finished:
+        raise UserError(f"{whole.path} has no finished run. Run the sweep again to finish some.")
+    tested = []
+    with _store_in(folder) as store:
+        for number, entry in enumerate(finished, 1):
+            run = _run_of_sweep(whole, whole.path / entry["dir"])
+            name = run.path.resolve().name
+            settings.say(f"[{number}/{len(finished)}] {name}")
+            summary = replace(settings, say=lambda _: None).diagnose(
+                _subject(run, None, step), store
+            )
+            if folder:
+                (folder / name).mkdir(exist_ok=True)
+                page.write_diagnosis(summary, folder / name)
+            tested.append(sweep.Tested(name, entry["settings"], summary))
+        found = sweep.summarise(whole.path.resolve().name, tested, len(listed) - len(finished))
+        return {**found, **(sweep.write_sweep(found, folder) if folder else {})}
+
+
+def _run_of_sweep(whole: Run, path: Path) -> Run:
+    """A sweep may mix our models with a user's, so code goes only to the runs that need it."""
+    keys = stored_keys(RunFolder(path))
+    model = whole._model if is_custom(keys[KEYS["model"]]) else None
+    task = whole._task if is_custom(keys[KEYS["task"]]) else None
+    return load_run(path, model=model, task=task)
+
+
 def _is_language_model(learner: Any) -> bool:
     named = isinstance(learner, str) and ".py:" not in learner
     return named or isinstance(learner, Path) or hasattr(learner, "get_output_embeddings")
@@ -196,7 +271,7 @@ def _subject(learner: Any, task: Task | None, step: int | None) -> Subject:
     if isinstance(learner, Run) or (task is None and isinstance(learner, str | os.PathLike)):
         if task is not None:
             raise UserError("A run has a task of its own. Leave the task out, or pass run.model().")
-        run = learner if isinstance(learner, Run) else load_run(learner)
+        run = learner if isinstance(learner, Run) else Run(learner)
         trainer, step = run._trainer(step, "cpu")
         return Subject.of_run(trainer, f"{run.path.resolve().name} at step {step:,}")
     if task is None:
@@ -205,6 +280,9 @@ def _subject(learner: Any, task: Task | None, step: int | None) -> Subject:
         raise UserError("--step picks a run's weights, and this learner is no run. Leave it out.")
     name = learner if isinstance(learner, str) else getattr(learner, "__name__", None)
     name, blame = name or type(learner).__name__, nullcontext
+    name = "This function" if name in ("<lambda>", "partial") else name
+    for known, exact in task.exact.items():
+        name = f"The exact {known.replace('_', ' ')} predictor" if learner is exact else name
     if isinstance(learner, str) and is_custom(learner):
         learner, blame = find_learner(learner)  # type: ignore[assignment]
     return _of_object(learner, task, name, blame)
@@ -215,6 +293,10 @@ def _of_object(learner: Any, task: Task, name: str, blame: Blame) -> Subject:
         is_model = isinstance(learner, nn.Module)
         if not layout._covers(task.layout if is_model else replace(task.layout, length=0)):
             raise UserError(f"{name} was made for {layout}, and the task has {task.layout}.")
+        if isinstance(learner, Exact):
+            learner = (
+                Function(learner.density, task) if learner.density else learner.noisy or learner
+            )
         return Subject(learner, task, name, window=layout.length if is_model else None)
     if is_estimator(learner) and not isinstance(learner, type):
         if not task.layout.real:

@@ -26,7 +26,10 @@ _COLUMNS = {
 
 def bayes(
     subject: Annotated[
-        str, typer.Argument(metavar="RUN|FAMILY", help="A run folder, or a family such as urn.")
+        str,
+        typer.Argument(
+            metavar="RUN|SWEEP|FAMILY", help="A run's or a sweep's folder, or a family such as urn."
+        ),
     ],
     settings: Annotated[
         list[str] | None, typer.Argument(metavar="[task.KEY=VALUE]...", help="For a family.")
@@ -43,6 +46,10 @@ def bayes(
     step: Annotated[
         int | None, typer.Option(metavar="N", help="A run's kept step. By default, the last.")
     ] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Test only this split, or only seen or new tasks."),
+    ] = None,
     task: Annotated[
         str | None,
         typer.Option(metavar="MODULE:CLASS", help="For a run of your own task, its code."),
@@ -50,7 +57,7 @@ def bayes(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="By default, a folder under runs/.")
     ] = None,
-    prompts: Annotated[int | None, option(_EFFORT, "Prompts behind each claim.", "N")] = None,
+    prompts: Annotated[int | None, option(_EFFORT, "Prompts behind each verdict.", "N")] = None,
     rollouts: Annotated[int | None, option(_EFFORT, "For each prompt. 0 skips them.", "N")] = None,
     horizon: Annotated[int | None, option(_EFFORT, "Examples that a rollout adds.", "N")] = None,
     seed: Annotated[int, option(_EFFORT, "Fixes the prompts and the rollouts.", "N")] = 0,
@@ -66,9 +73,9 @@ def bayes(
     timeout: scoring.Timeout = 120,
     as_json: AsJson = False,
 ) -> None:
-    """Test whether a learner is Bayesian, and find its prior. The same command again resumes."""
+    """Test whether a learner is Bayesian, and whether its prior suits. Repeat it to resume."""
     from iclscope.api import bayes as api
-    from iclscope.api.runs import load_run
+    from iclscope.api.runs import Run
     from iclscope.hardware import keep_freed_memory
     from iclscope.tasks import FAMILIES
     from iclscope.training.recipes import parse_overrides
@@ -87,9 +94,9 @@ def bayes(
             [subject, *(settings or ()), Path(model or learner or "").name],
         )
     else:
-        tested = load_run(subject, model=model, task=task)
+        tested = Run(subject, model=model, task=task)
         words = [Path(subject).resolve().name, *[str(step)] * (step is not None)]
-    name = re.sub(r"[^\w.=]+", "-", "-".join(["bayes", *words]))[:100]
+    name = re.sub(r"[^\w.=]+", "-", "-".join(["bayes", *words, *filter(None, [split])]))[:100]
     own_keys = {key.removeprefix("task."): value for key, value in keys.items()}
     if own_keys and not (is_family or learner):
         raise UserError(f"A run has a task of its own, so leave {min(keys)} out.")
@@ -98,6 +105,7 @@ def bayes(
             _from_file(learner) if learner else tested,
             api.family_task(subject, seed, own_keys) if is_family or learner else None,
             step=step,
+            split=split,
             prompts=prompts,
             rollouts=rollouts,
             horizon=horizon,
@@ -125,8 +133,28 @@ def _from_file(learner: str) -> str:
 
 
 def _print(summary: dict[str, Any]) -> None:
-    display.paragraph(summary["finding"], style="bold")
-    lines = [(claim["name"], claim["verdict"], claim["evidence"]) for claim in summary["claims"]]
+    display.paragraph(summary["headline"], style="bold")
+    (_print_sweep if "runs" in summary else _print_learner)(summary)
+    for note in summary["notes"]:
+        display.paragraph(f"Note: {note}")
+    print(printable(f"Report: {summary['report']}"))
+
+
+def _print_sweep(summary: dict[str, Any]) -> None:
+    from iclscope.diagnostics import sweep
+
+    display.print_table(sweep.TITLES, map(sweep.in_words, summary["table"]), "left")
+
+
+def _print_learner(summary: dict[str, Any]) -> None:
+    display.paragraph(summary["finding"].removeprefix(summary["headline"]).strip())
+    if remedy := summary["bayesian"]["remedy"]:
+        print(*map(printable, f"To settle it: {remedy}".splitlines()), sep="\n")
+    lines = [
+        ("bayesian", summary["bayesian"]["verdict"], "Bayes' rule, under some prior."),
+        ("suited", summary["suited"]["verdict"], "It learns, and is calibrated."),
+    ]
+    lines += [(claim["name"], claim["verdict"], claim["evidence"]) for claim in summary["claims"]]
     lines += [(claim["name"], "left out", claim["reason"]) for claim in summary["left_out"]]
     display.print_table(("claim", "verdict", "evidence"), lines, "left")
     if rows := summary["task_uncertainty"]["rows"]:
@@ -139,6 +167,3 @@ def _print(summary: dict[str, Any]) -> None:
                 for r in rows
             ),
         )
-    for note in summary["notes"]:
-        display.paragraph(f"Note: {note}")
-    print(printable(f"Report: {summary['report']}"))

@@ -1,1 +1,1 @@
-"""Whether a learner is Bayesian, with what prior, and how unsure it is of the task."""
+"""Whether a learner follows Bayes' rule, whether its prior suits, and what that prior is."""

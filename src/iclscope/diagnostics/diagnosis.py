@@ -1,197 +1,299 @@
 """All that `iclscope bayes` finds out about one learner, a stage at a time."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 
-from iclscope.diagnostics import claims, priors
-from iclscope.diagnostics.language import (
-    LanguageLearner,
-    Wording,
-    language_learner,
-    takes_one_token_a_draw,
+from iclscope.diagnostics import claims, headline, measures, priors, verdicts
+from iclscope.diagnostics.forecasts import LEAST
+from iclscope.diagnostics.language import LanguageLearner
+from iclscope.diagnostics.learners import Function
+from iclscope.diagnostics.measures import Terms
+from iclscope.diagnostics.positions import weights_by_position
+from iclscope.diagnostics.records import (
+    ImpliedPrior,
+    Position,
+    Row,
+    SplitResult,
+    Summary,
+    TaskUncertainty,
 )
-from iclscope.errors import UserError
+from iclscope.diagnostics.subject import SampleSizes, Subject
+from iclscope.diagnostics.symmetry import Structure, make_trial, structure_of
+from iclscope.diagnostics.tolerance import PRECISIONS, mean_of
+from iclscope.diagnostics.trial import ExampleTrial, QueryTrial, Trial
+from iclscope.diagnostics.whole_prompts import read_whole_prompts
+from iclscope.errors import UserError, suggestion
 from iclscope.evaluation import rollouts
 from iclscope.identity import fingerprint
 from iclscope.likelihoods import likelihood_of
-from iclscope.llm.access import check_range
-from iclscope.llm.interface import LanguageModel
-from iclscope.llm.local import LocalModel
 from iclscope.llm.store import Store
-from iclscope.posteriors.base import Posterior
-from iclscope.report.bayes import finding
+from iclscope.seeds import derive, seeded_globals
 from iclscope.tasks.base import Task
-from iclscope.tasks.dirichlet import UrnTask
-from iclscope.training.trainer import Trainer
 from iclscope.version import __version__
 
-
-@dataclass(frozen=True)
-class Effort:
-    """`prompts` are behind the claims, and the first `rolled` of them get `rollouts` each."""
-
-    prompts: int = 256
-    rolled: int = 96
-    rollouts: int = 64
-    horizon: int = 32
-
-    def __post_init__(self) -> None:
-        check_range("prompts", self.prompts, 8, 10_000)
-        check_range("rollouts", self.rollouts or 2, 2, 4096)
-        check_range("horizon", self.horizon, 1, 4096)
-
-
-# By what a prediction costs.
-REFITTED, LOCAL, REQUESTED = Effort(64, 16, 16, 8), Effort(48, 12, 8, 12), Effort(32, 4, 4, 4)
+Result = TypeVar("Result")
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A learner on a task.
+class _Stages:
+    """Runs each stage from a random state of its own, or finds its result in the store."""
 
-    `window` is the most tokens that it reads, and `fewest` the examples that it needs. With a
-    `fingerprint`, which must change if the learner does, finished stages are kept and reused.
-    """
+    store: Store
+    causes: str | None
+    seed: int
+    say: Say
 
-    learner: Any
-    task: Task
-    name: str
-    effort: Effort = Effort()
-    window: int | None = None
-    fewest: int = 0
-    posterior: Posterior | None = None
-    fingerprint: Any = None
+    def run(self, words: str, work: Callable[[], Result], *more: object) -> Result:
+        question = [self.causes, words, more]
+        if self.causes and (found := self.store.get(question)) is not None:
+            return cast(Result, found)
+        self.say(f"{words}.")
+        with seeded_globals(derive(self.seed, "stage", words)):
+            result = work()
+        if self.causes:
+            self.store.put([(question, result)])
+        return result
 
-    @staticmethod
-    def of_run(trainer: Trainer, name: str) -> "Subject":
-        task = trainer.task
-        causes = fingerprint(trainer.model, repr(trainer.config))
-        return Subject(
-            trainer.model, task, name, Effort(), task.layout.length, 0, trainer.fit(), causes
-        )
 
-    @staticmethod
-    def of_language_model(model: LanguageModel, wording: Wording, task: Task) -> "Subject":
-        """A server's replies are kept one by one, so it needs no fingerprint."""
-        learner = language_learner(model, wording)
-        effort = LOCAL if takes_one_token_a_draw(model, wording) else REQUESTED
-        if not isinstance(model, LocalModel):
-            return Subject(learner, task, model.name, effort)
-        classes = range(task.layout.classes)
-        none = model.size(wording.request([], model.chat))
-        each = max(model.size(wording.request([c] * 8, model.chat)) - none for c in classes) / 8
-        window = 1 + int((model.scorer.window - none) / each)
-        if window < task.layout.length:
-            raise UserError(
-                f"task.length={task.layout.length} draws pass the window of {model.name}, which "
-                f"holds {window:,}. Lower task.length."
-            )
-        causes = fingerprint(model.fingerprint, wording, model.chat)
-        return Subject(learner, task, model.name, effort, window, fingerprint=causes)
+@dataclass(frozen=True)
+class _Measured:
+    """The learner's terms and the exact predictor's, by the number of examples."""
 
-    def horizon(self, tokens: torch.Tensor, wanted: int) -> int:
-        """As much of it as fits after these prompts."""
-        return wanted if self.window is None else min(wanted, self.task.room(tokens, self.window))
+    trial: Trial
+    untestable: Mapping[str, str]
+    own: Mapping[int, Terms]
+    exact: Mapping[int, Terms] | None
 
 
 def diagnose(
     subject: Subject,
-    effort: Effort,
+    asked: Mapping[str, int],
     seed: int,
     store: Store,
-    say: Callable[[str], None] = lambda _: None,
-) -> dict[str, Any]:
-    """What `--json` prints, less the paths."""
-    learner, task = subject.learner, subject.task
-    settings = [__version__, repr(getattr(task, "config", None)), task.seed, seed, effort.prompts]
+    split: str | None = None,
+    say: Say = lambda _: None,
+) -> Summary:
+    """Find what `--json` prints, less the paths.
 
-    def stage(words: str, work: Callable[[], Any], *more: Any) -> Any:
-        question = [subject.fingerprint, settings, words, more]
-        if subject.fingerprint and (found := store.get(question)) is not None:
-            return found
-        say(f"{words}.")
-        found = work()
-        if subject.fingerprint:
-            store.put([(question, found)])
-        return found
-
-    trial, reference = claims.Trial(task, effort.prompts, seed, subject.fewest), task.bayesian
-    own = {n: stage(f"Testing at n = {n}", partial(trial.measure, learner, n)) for n in trial.sizes}
-    exact = {n: trial.measure(task.exact[reference], n) for n in own} if reference else None
-    tested, left_out = claims.claims(trial, own, exact)
-    summary: dict[str, Any] = {
+    Args:
+        subject: The learner and its task.
+        asked: Sample sizes in place of the subject's own.
+        seed: It fixes the prompts, the orders and the rollouts.
+        store: It keeps each finished stage of a subject that has a fingerprint.
+        split: The only split to test. By default, seen and new tasks are both tested.
+        say: Called with a line at each stage.
+    """
+    task, learner = subject.task, subject.learner
+    sizes = replace(subject.sizes, **asked)
+    if isinstance(learner, Function):
+        learner.may_be_undefined = True
+    stages = _Stages(store, _causes(subject, sizes, seed), seed, say)
+    structure = structure_of(task, seed)
+    every = [_measure(subject, structure, name, sizes, stages) for name in _splits(task, split)]
+    main = every[0]
+    prior = priors.implied_prior(main.trial, main.own)
+    results = [_judge(subject, structure, one, prior, one is main, stages) for one in every]
+    positions = _positions(subject, main, sizes, stages)
+    names = None
+    if isinstance(learner, LanguageLearner):
+        tokens = main.trial.tokens(claims.early_size(main.trial.sizes))
+        names = stages.run("Comparing names", partial(learner.naming, tokens))
+    uncertainty, rollout_notes = _roll_out(subject, main.trial, sizes, set(asked), prior, stages)
+    bayesian = verdicts.over_all_splits(results)
+    title = headline.headline(subject.name, bayesian, results)
+    return {
         "learner": subject.name,
+        "headline": title,
+        "finding": f"{title} {headline.support(bayesian)}",
+        "bayesian": bayesian,
+        "suited": results[0]["suited"],
+        "split": main.trial.split,
+        "claims": results[0]["claims"],
+        "left_out": results[0]["left_out"],
+        "splits": results,
+        "rows": [_row(main, n) for n in main.own],
+        "positions": positions,
+        "place": priors.place(main.trial, main.own),
+        "prior": prior,
+        "names": names,
+        "task_uncertainty": uncertainty,
+        "notes": [*headline.notes(results[0], bool(uncertainty["rows"]), names), *rollout_notes],
         "task": task.description.summary.partition(" Training saw")[0],
         "likelihood": likelihood_of(task.layout).name,
         "titles": dict(task.description.titles),
-        "prompts": effort.prompts,
+        "prompts": sizes.prompts,
         "seed": seed,
-        "claims": tested,
-        "left_out": left_out,
-        "rows": [_row(task, n, own[n], exact[n] if exact else None) for n in own],
-        "place": priors.place(trial, own),
-        "prior": None,
-        "names": None,
-        "notes": [],
         "version": __version__,
     }
-    if isinstance(task, UrnTask) and not task.walks:
-        summary["prior"] = priors.implied_prior(trial, own)
-        length, count = min(task.layout.length - 1, 4 * effort.horizon), 4 * effort.rollouts
-
-        def drawn() -> Any:
-            return priors.frequencies(learner, trial, length, count, seed).tolist()
-
-        shares = stage("Drawing from the prior", drawn, length, count) if count else []
-        summary["prior"] |= {"draws": length, "frequencies": shares, "alpha": task.config.alpha}
-    if isinstance(learner, LanguageLearner):
-        summary["names"] = stage(
-            "Comparing names", lambda: learner.naming(trial.tokens(trial.early))
-        )
-    rows, rolled = [], min(effort.rolled, effort.prompts)
-    for n in rollouts.sizes_for(task, subject.fewest) if effort.rollouts else ():
-        tokens = trial.tokens(n)[:rolled]
-        if (horizon := subject.horizon(tokens, effort.horizon)) < 1:
-            continue
-        asked = learner, task, tokens, horizon, effort.rollouts, seed, subject.posterior
-        words, sizes = f"Rolling out from n = {n}", (rolled, horizon, effort.rollouts)
-        rows.append({"examples": n, **stage(words, partial(rollouts.compared, *asked), *sizes)})
-    summary["task_uncertainty"] = {"prompts": rolled, "rollouts": effort.rollouts, "rows": rows}
-    summary["notes"] = _shortened(rows, effort.horizon)
-    return summary | finding(summary)
 
 
-def requests_for(subject: Subject, effort: Effort) -> int:
-    """An upper bound for a language model, since equal prompts are sent once."""
-    task, classes = subject.task, subject.task.layout.classes
-    tested = effort.prompts * (task.layout.length.bit_length() + 1) * (2 + classes)
-    rolled = effort.rollouts * effort.horizon * (len(rollouts.SIZES) * effort.rolled + 16)
-    return len(subject.learner.shifts) * (tested + rolled)
+def _causes(subject: Subject, sizes: SampleSizes, seed: int) -> str | None:
+    if subject.fingerprint is None:
+        return None
+    task = subject.task
+    settings = [repr(getattr(task, "config", None)), task.seed, seed, sizes.prompts, sizes.longest]
+    return fingerprint(subject.fingerprint, settings, _rules())
 
 
-def _row(task: Task, n: int, own: claims.Terms, exact: claims.Terms | None) -> dict[str, Any]:
-    row = {"examples": n, "loss": float(np.mean(own["loss"])), "weight": claims.weight(own)}
-    if not exact:
-        return row | dict.fromkeys(("exact_loss", "exact_weight", "divergence"))
-    likelihood = likelihood_of(task.layout)
-    theirs, ours = (
-        likelihood.point(likelihood.draw(torch.tensor(terms["outputs"]).double()))
-        for terms in (exact, own)
+@cache
+def _rules() -> str:
+    """This module and all of ours that it imports, so that other code's stages are not reused."""
+    return fingerprint(sys.modules[__name__])
+
+
+def _splits(task: Task, asked: str | None) -> list[str]:
+    """The splits to test. The first is the one that is reported."""
+    kinds = task.seen_and_new
+    if asked is None:
+        return list(dict.fromkeys([task.description.held_out, *kinds.values()]))
+    name = asked if asked in task.splits else kinds.get(asked)
+    if name is None:
+        raise UserError(f"{asked} is not a split. {suggestion(asked, [*kinds, *task.splits])}")
+    if name == task.description.seen and name not in kinds.values() and "seen" in kinds:
+        raise UserError(f"{name} holds {task.splits[name]}, and no prompts. Use {kinds['seen']}.")
+    return [name]
+
+
+def _tasks_of(task: Task, split: str) -> str:
+    """What a split's prompts come from. A user's own task has its own words."""
+    kinds = {name: f"{kind} tasks" for kind, name in task.seen_and_new.items()}
+    return kinds[split] if task.proven and split in kinds else task.splits[split]
+
+
+def _measure(
+    subject: Subject, structure: Structure, split: str, sizes: SampleSizes, stages: _Stages
+) -> _Measured:
+    trial = make_trial(
+        subject.task,
+        structure,
+        split,
+        sizes.prompts,
+        stages.seed,
+        longest=sizes.longest,
+        fewest=subject.fewest,
+        any_length=isinstance(subject.learner, Function),
     )
-    ours = ours if likelihood.real else ours.log_softmax(-1).clamp(min=claims.LEAST)
-    return row | {
-        "exact_loss": float(np.mean(exact["loss"])),
-        "exact_weight": claims.weight(exact),
-        "divergence": likelihood.divergence(theirs, ours).mean().item(),
+    untestable = measures.untestable(trial, structure.reason)
+    skipped, own = set(untestable), {}
+    for n in trial.sizes:
+        work = partial(measures.measure, trial, subject.learner, subject.again, n, skipped)
+        own[n] = stages.run(f"Testing {_tasks_of(subject.task, split)} at n = {n}", work, split)
+    exact = None
+    if trial.reference:
+        exact = {n: measures.measure_reference(trial, n, skipped) for n in own}
+    return _Measured(trial, untestable, own, exact)
+
+
+def _judge(
+    subject: Subject,
+    structure: Structure,
+    measured: _Measured,
+    prior: ImpliedPrior | None,
+    is_main: bool,
+    stages: _Stages,
+) -> SplitResult:
+    trial, learner = measured.trial, subject.learner
+    tasks, candidates = _tasks_of(subject.task, trial.split), priors.candidates(trial, prior)
+    work = partial(read_whole_prompts, trial, learner, subject.again, candidates, is_main)
+    joint = stages.run(f"Testing {tasks} in each order", work, trial.split, prior, is_main)
+    tested, left_out = claims.judge_claims(measured.own, measured.exact, joint, measured.untestable)
+    averaged = isinstance(learner, LanguageLearner)
+    bayesian, remedy = verdicts.follows_bayes_rule(trial, structure, joint, tested, averaged)
+    return {
+        "split": trial.split,
+        "tasks": tasks,
+        "bayesian": bayesian,
+        "suited": verdicts.suits(tested),
+        "remedy": remedy,
+        "uses_examples": claims.uses_examples(measured.own, PRECISIONS[joint["arithmetic"]]),
+        "claims": verdicts.with_implied(tested, bayesian),
+        "left_out": left_out,
+        "joint": joint,
     }
 
 
-def _shortened(rows: Sequence[dict[str, Any]], wanted: int) -> list[str]:
+def _positions(
+    subject: Subject, measured: _Measured, sizes: SampleSizes, stages: _Stages
+) -> list[Position]:
+    trial = measured.trial
+    if not isinstance(trial, ExampleTrial) or isinstance(trial, QueryTrial):
+        return []
+    work = partial(weights_by_position, trial, subject.learner, sizes.rolled)
+    return stages.run("Weighing each position", work, trial.split, sizes.rolled)
+
+
+def _roll_out(
+    subject: Subject,
+    trial: Trial,
+    wanted: SampleSizes,
+    fixed: set[str],
+    prior: ImpliedPrior | None,
+    stages: _Stages,
+) -> tuple[TaskUncertainty, list[str]]:
+    """Measure the uncertainty about the task, and add the learner's own draws to `prior`."""
+    task, learner, seed = subject.task, subject.learner, stages.seed
+    if not (isinstance(trial, ExampleTrial) and task.answers_every_example):
+        note = "The task does not let a learner add examples, so there are no rollouts."
+        return {"prompts": 0, "rollouts": 0, "rows": []}, [note] if wanted.rollouts else []
+    sizes = subject.affordable(wanted, fixed)
+    rolled, rows = min(sizes.rolled, sizes.prompts), []
+    if prior:
+        length, count = min(task.layout.length - 1, 4 * wanted.horizon), 4 * sizes.rollouts
+        prior["draws"], prior["frequencies"] = length, []
+        if count:
+            work = partial(priors.frequencies, learner, trial, length, count)
+            prior["frequencies"] = stages.run("Drawing from the prior", work, length, count)
+    for n in rollouts.sizes_for(task, subject.fewest) if sizes.rollouts else ():
+        tokens = rollouts.contexts(task, trial.split, sizes.prompts, n, seed)[:rolled]
+        if (horizon := subject.horizon(tokens, sizes.horizon)) < 1:
+            continue
+        arguments = learner, task, tokens, horizon, sizes.rollouts, seed, subject.posterior
+        settings = trial.split, rolled, horizon, sizes.rollouts
+        words = f"Rolling out from n = {n}"
+        found = stages.run(words, partial(rollouts.compared, *arguments), *settings)
+        rows.append({"examples": n, **found})
+    notes = _shortened(rows, sizes.horizon)
+    if sizes != wanted:
+        notes.append(
+            "This model reads the whole prompt again for each token that it draws, so it got "
+            f"{sizes.rollouts} rollouts for each of {rolled} prompts, at a horizon of "
+            f"{sizes.horizon}. Ask for more rollouts or a longer horizon to override that."
+        )
+    return {"prompts": rolled, "rollouts": sizes.rollouts, "rows": rows}, notes
+
+
+def _row(measured: _Measured, n: int) -> Row:
+    own, exact = measured.own[n], measured.exact[n] if measured.exact else None
+    loss, weight = mean_of(own["loss"]), claims.weight(own)
+    exact_weight = claims.weight(exact) if exact else None
+    return {
+        "examples": n,
+        "loss": loss["value"],
+        "loss_interval": [loss["low"], loss["high"]],
+        "weight": weight["value"] if weight else None,
+        "weight_interval": [weight["low"], weight["high"]] if weight else None,
+        "exact_loss": float(np.mean(exact["loss"])) if exact else None,
+        "exact_weight": exact_weight["value"] if exact_weight else None,
+        "divergence": _divergence(measured.trial.task, exact, own) if exact else None,
+    }
+
+
+def _divergence(task: Task, exact: Terms, own: Terms) -> float:
+    """KL(exact ‖ learner), or for real answers the squared gap of the means."""
+    theirs, ours = (torch.tensor(terms["outputs"], dtype=torch.float64) for terms in (exact, own))
+    if task.layout.real:
+        return (theirs - ours)[:, 0].square().mean().item()
+    return likelihood_of(task.layout).divergence(theirs, ours.clamp(min=LEAST)).mean().item()
+
+
+def _shortened(rows: Sequence[Mapping[str, Any]], wanted: int) -> list[str]:
     if not (short := sorted({row["horizon"] for row in rows if row["horizon"] < wanted})):
         return []
     span = f"between {short[0]} and {short[-1]}" if len(short) > 1 else short[0]

@@ -1,13 +1,14 @@
 """A language model as a learner: the draws as text, and the probabilities of the classes' names.
 
 Models like some names better than others, so a prediction is the mean over a few assignments of
-names to classes. Each assignment shifts the names along by one.
+names to classes. Each assignment shifts the names along by one. A mean of Bayesians need not be
+Bayesian, so whole prompts are read with the names as they are given.
 """
 
 import copy
 import string
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +17,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from iclscope.calls.isolation import undisturbed
+from iclscope.diagnostics.forecasts import Forecast, Probabilities
+from iclscope.diagnostics.records import Naming
 from iclscope.errors import UserError
-from iclscope.llm.interface import LanguageModel, Request
+from iclscope.llm.interface import LanguageModel, Request, Scores
 from iclscope.llm.local import LocalModel
+from iclscope.llm.served import ServedModel
 from iclscope.prompts import Tokens
 
 TEMPLATES = {"urn": "Random draws from one urn: {draws}", "markov": "A random walk: {draws}"}
@@ -27,6 +31,7 @@ Draws = Int[Tensor, "batch n"]
 
 _NAMES = string.digits + string.ascii_uppercase  # After "A B", a model expects the alphabet.
 _ASSIGNMENTS = 4
+_TOKENS = 512  # In one pass that keeps every position's logits.
 _IN_A_CHAT = "\nReply with the next one alone."
 
 
@@ -61,19 +66,34 @@ class Wording:
 
 
 class LanguageLearner:
-    """Asks for each prompt as a request, which any model can answer."""
+    """Asks for each prompt as a request, which any model can answer.
+
+    With `repeat`, a server is asked again for what it has already answered.
+    """
 
     rows = 128
 
-    def __init__(self, model: LanguageModel, wording: Wording) -> None:
+    def __init__(self, model: LanguageModel, wording: Wording, repeat: bool = False) -> None:
         self.model, self.wording, self._classes = model, wording, len(wording.names)
+        self._repeat = repeat
         self.shifts = range(min(_ASSIGNMENTS, self._classes))
         self.asked = self.bounded = 0  # Requests, and those for which a server left out a name.
+        # A server does not say what it computes in, and as a rule that is half precision.
+        self.half = not isinstance(model, LocalModel) or model.scorer.model.dtype.itemsize < 4
 
     def __call__(self, tokens: Tokens) -> Float[Tensor, "batch 1 classes"]:
         return _averaged(self._by_class(tokens[:, 1:, 0]))[:, None]
 
-    def naming(self, tokens: Tokens) -> dict[str, Any]:
+    def forecasts_along(self, draws: Draws, steps: int) -> Iterator[Forecast]:
+        """Forecast the next draw after each of the `steps` longest beginnings of `draws`."""
+        length = draws.shape[1]
+        ends = range(length + 1 - steps, length + 1)
+        scores = self._scores([row[:end] for row in draws.tolist() for end in ends])
+        log_probs = scores.log_probs.double().unflatten(0, (-1, steps))
+        listed = scores.exact.unflatten(0, (-1, steps))
+        return map(self._forecast, log_probs.unbind(1), listed.unbind(1))
+
+    def naming(self, tokens: Tokens) -> Naming:
         """The probability that the names have between them, how far two assignments' predictions
         lie apart in total variation, and the model's liking for each name before any draw."""
         scores = self._by_class(tokens[:, 1:, 0])
@@ -89,16 +109,24 @@ class LanguageLearner:
         }
 
     def _by_class(self, draws: Draws) -> Float[Tensor, "assignments batch classes"]:
-        named = ((shift, (draws + shift) % self._classes) for shift in self.shifts)
-        return torch.stack([self._scores(own).roll(-shift, -1) for shift, own in named])
+        each = []
+        for shift in self.shifts:
+            scores = self._scores(((draws + shift) % self._classes).tolist())
+            each.append(scores.log_probs.double().roll(-shift, -1))
+        return torch.stack(each)
 
-    def _scores(self, named: Draws) -> Float[Tensor, "batch names"]:
-        scores = self.model.score(
-            self.wording.request(row, self.model.chat) for row in named.tolist()
-        ).complete()
+    def _scores(self, named: Sequence[Sequence[int]]) -> Scores:
+        requests = (self.wording.request(row, self.model.chat) for row in named)
+        if self._repeat and isinstance(self.model, ServedModel):
+            return self.model.score(requests, draw=1).complete()
+        scores = self.model.score(requests).complete()
         self.asked += len(named)
         self.bounded += int((~scores.exact).any(-1).sum())
-        return scores.log_probs.double()
+        return scores
+
+    def _forecast(self, scores: Tensor, listed: Tensor | None = None) -> Forecast:
+        defined = torch.ones(len(scores), dtype=torch.bool)
+        return Probabilities(scores.log_softmax(-1), defined, self.half, listed)
 
 
 class CachedLearner(LanguageLearner):
@@ -112,6 +140,21 @@ class CachedLearner(LanguageLearner):
         self._opening, self._names = torch.tensor(empty.context), torch.tensor(empty.answers)[:, 0]
         gap = torch.tensor(one.context[len(empty.context) + 1 :], dtype=torch.long)
         self._spelled = torch.cat([self._names[:, None], gap.expand(self._classes, -1)], 1)
+
+    def forecasts_along(self, draws: Draws, steps: int) -> Iterator[Forecast]:
+        """One pass over each prompt gives them all. Equal prompts are read once."""
+        distinct, rows = draws.unique(dim=0, return_inverse=True)
+        opening = self._opening.expand(len(distinct), -1)
+        ids = torch.cat([opening, self._spelled[distinct].flatten(1)], 1)
+        stride = self._spelled.shape[1]
+        kept, scores = (steps - 1) * stride + 1, []
+        for block in ids.split(max(1, _TOKENS // ids.shape[1])):
+            with undisturbed(self._network):
+                output = self._network(
+                    input_ids=block.to(self._device), use_cache=False, logits_to_keep=kept
+                )
+            scores.append(output.logits[:, -kept::stride, self._names].cpu().double())
+        return map(self._forecast, torch.cat(scores)[rows].unbind(1))
 
     def advance(self, tokens: Tokens, state: list[Any] | None) -> tuple[Tensor, list[Any]]:
         """The state has a cache for each assignment. Equal beginnings are read once."""
@@ -162,7 +205,7 @@ def language_learner(model: LanguageModel, wording: Wording) -> LanguageLearner:
         return plain
     try:
         cached = CachedLearner(model, wording)
-        if _agree(cached, plain, model):
+        if _agree(cached, plain):
             return cached
         cause = "it gives other numbers than whole prompts do"
     except Exception as error:  # Each tokenizer and architecture departs in a way of its own.
@@ -175,15 +218,19 @@ def language_learner(model: LanguageModel, wording: Wording) -> LanguageLearner:
     return plain
 
 
-def _agree(cached: CachedLearner, plain: LanguageLearner, model: LocalModel) -> bool:
+def _agree(cached: CachedLearner, plain: LanguageLearner) -> bool:
     classes = len(plain.wording.names)
     draws = torch.arange(2 * classes + 2).roll(1) % classes
     trial = torch.nn.functional.pad(torch.stack([draws, draws.flip(0)]), (1, 0), value=classes)
     rows = torch.tensor([1, 0])
     state = cached.advance(trial[:, :-2, None], None)[1]
     found = cached.advance(trial[rows, -2:, None], [cache[rows] for cache in state])[0]
-    rounding = 1e-3 if model.scorer.model.dtype.itemsize >= 4 else 5e-2
-    return torch.allclose(found, plain(trial[rows, :, None])[:, 0], atol=rounding, rtol=0)
+    pairs = [(found, plain(trial[rows, :, None])[:, 0])]
+    along = (learner.forecasts_along(draws[None], 3) for learner in (cached, plain))
+    for one, other in zip(*along, strict=True):
+        pairs.append((one.outputs, other.outputs))
+    rounding = 5e-2 if plain.half else 1e-3
+    return all(torch.allclose(one, other, atol=rounding, rtol=0) for one, other in pairs)
 
 
 def _averaged(scores: Float[Tensor, "assignments batch classes"]) -> Float[Tensor, "batch classes"]:

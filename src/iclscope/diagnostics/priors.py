@@ -1,7 +1,8 @@
-"""Which Bayesian a learner is nearest, among a task's exact predictors or Dirichlet priors."""
+"""Which Bayesian a learner is nearest, among a task's exact predictors and Dirichlet priors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,28 +12,100 @@ from jaxtyping import Float
 from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
-from iclscope.diagnostics.claims import Terms, Trial
-from iclscope.evaluation.rollouts import predict, roll_out
+from iclscope.diagnostics.forecasts import divergence, sensitivity
+from iclscope.diagnostics.measures import Terms
+from iclscope.diagnostics.orders import Examples
+from iclscope.diagnostics.readings import Reading
+from iclscope.diagnostics.records import Distance, ImpliedPrior, Place
+from iclscope.diagnostics.tolerance import Precision, mean_of, rounded
+from iclscope.diagnostics.trial import ExampleTrial, Trial
+from iclscope.evaluation.rollouts import roll_out
 from iclscope.likelihoods import CATEGORICAL, likelihood_of
+from iclscope.prompts import Tokens
+from iclscope.tasks.dirichlet import UrnTask
+from iclscope.uncertainty import entropy
 
-STRENGTHS = (1e-3, 1e5)
+FITTED = "dirichlet"  # The name of the candidate that is fitted to the learner.
+NEAR = 0.1  # Of what a Bayesian gains from its examples.
+
+_STRENGTHS = (1e-3, 1e5)
+_SHOWN_MEANS = 4
 
 
-def place(trial: Trial, own: Mapping[int, Terms]) -> dict[str, Any] | None:
+@dataclass(frozen=True)
+class Candidate:
+    """A Bayesian that a learner might be. `prior` follows the word "Bayesian" in a sentence."""
+
+    name: str
+    prior: str
+    predictor: Any
+
+
+def candidates(trial: Trial, implied: ImpliedPrior | None) -> list[Candidate]:
+    found = [
+        Candidate(name, prior, trial.references[name])
+        for name, prior in trial.task.priors.items()
+        if name in trial.references
+    ]
+    if implied:
+        words = f"under a Dirichlet prior of strength {rounded(implied['strength'])}"
+        if len(implied["mean"]) <= _SHOWN_MEANS:
+            words += f" and mean ({', '.join(f'{share:.2f}' for share in implied['mean'])})"
+        alpha = implied["strength"] * torch.tensor(implied["mean"], dtype=torch.float64)
+        found.append(Candidate(FITTED, words, lambda tokens: _dirichlet(alpha, tokens)))
+    return found
+
+
+def distance(
+    trial: Trial,
+    candidate: Candidate,
+    readings: Sequence[tuple[Examples | None, Reading]],
+    noise: float,
+    precision: Precision,
+) -> Distance:
+    """`readings` are the learner's of each order, and the first is of the prompts as drawn.
+
+    `noise` is the KL between two of its own answers to one question.
+    """
+    drawn, exact = readings[0][1], trial.read(candidate.predictor)
+    kl = divergence(exact.outputs, drawn.outputs, trial.real).mean(1)
+    worst = kl.mean().item()
+    for examples, reading in readings[1:]:
+        assert isinstance(trial, ExampleTrial)
+        theirs = trial.read(candidate.predictor, examples).outputs
+        worst = max(worst, divergence(theirs, reading.outputs, trial.real).mean().item())
+    entropies = exact.outputs[..., 1] / 2 if trial.real else entropy(exact.outputs)
+    gain = abs(entropies[:, 0].mean() - entropies.mean()).item()
+    errors = precision.expected * sensitivity(drawn.outputs, trial.real)
+    equal = kl.mean().item() <= errors.square().mean().item() + 1.5 * noise
+    return {
+        "name": candidate.name,
+        "prior": candidate.prior,
+        "kl": mean_of(kl),
+        "worst": worst,
+        "gain": gain,
+        "equal": equal,
+        "near": equal or worst <= NEAR * gain,
+    }
+
+
+def place(trial: Trial, own: Mapping[int, Terms]) -> Place | None:
     """The mixture of the exact predictors that is nearest the learner, and what is left over.
 
     Nearness is KL(learner ‖ mixture), or for real numbers the squared gap of the means. `alone`
     has it for each predictor by itself.
     """
-    task, likelihood = trial.task, likelihood_of(trial.task.layout)
-    if not (names := list(task.exact)):
+    likelihood = likelihood_of(trial.task.layout)
+    if not (names := list(trial.references)):
         return None
 
     def point(outputs: Tensor) -> Tensor:
         return likelihood.point(likelihood.draw(outputs))
 
     learner = point(_outputs(own))
-    each = (torch.cat([predict(task.exact[name], trial.tokens(n)) for n in own]) for name in names)
+    each = (
+        torch.cat([trial.predict(exact, n) for n in own]) for exact in trial.references.values()
+    )
     means = torch.stack([likelihood.mean(point(outputs)) for outputs in each], -1)
 
     def apart(weights: np.ndarray) -> float:
@@ -57,29 +130,42 @@ def place(trial: Trial, own: Mapping[int, Terms]) -> dict[str, Any] | None:
     }
 
 
-def implied_prior(trial: Trial, own: Mapping[int, Terms]) -> dict[str, Any]:
+def implied_prior(trial: Trial, own: Mapping[int, Terms]) -> ImpliedPrior | None:
     """For an urn: `mean` is the prediction from no draws, and `strength` the α₀ of the Dirichlet
     predictor with that mean that is nearest in KL. `remainder` is that KL."""
-    learner, mean = _outputs(own), torch.tensor(own[0]["outputs"][0]).double().softmax(0)
-    draws = (trial.task.examples(trial.tokens(n))[1] for n in own)
+    task = trial.task
+    if not isinstance(task, UrnTask) or task.walks:
+        return None
+    learner = _outputs(own)
+    mean = torch.tensor(own[0]["outputs"], dtype=torch.float64).exp().mean(0)
+    draws = (task.examples(trial.tokens(n))[1] for n in own)
     counts = torch.cat([F.one_hot(part, len(mean)).sum(1) for part in draws])
 
     def apart(log_strength: float) -> float:
         dirichlet = (counts + math.exp(log_strength) * mean).clamp(min=1e-300).log()
         return CATEGORICAL.divergence(learner, dirichlet).mean().item()
 
-    best = minimize_scalar(apart, bounds=tuple(map(math.log, STRENGTHS)))
-    return {"mean": mean.tolist(), "strength": math.exp(best.x), "remainder": float(best.fun)}
+    best = minimize_scalar(apart, bounds=tuple(map(math.log, _STRENGTHS)))
+    return {
+        "mean": mean.tolist(),
+        "strength": math.exp(best.x),
+        "remainder": float(best.fun),
+        "alpha": task.config.alpha,
+    }
 
 
-def frequencies(
-    learner: Any, trial: Trial, length: int, rollouts: int, seed: int
-) -> Float[Tensor, "rollouts classes"]:
-    """Of each class, in draws that the learner makes from an empty prompt: samples of its prior."""
-    task = trial.task
-    ((tokens, _),) = roll_out(learner, task, trial.tokens(0)[:1], length, rollouts, seed)
-    return F.one_hot(task.examples(tokens)[1], task.layout.classes).double().mean(1)
+def frequencies(learner: Any, trial: Trial, length: int, rollouts: int) -> list[list[float]]:
+    """Each class's share of draws that the learner makes from an empty prompt: its prior."""
+    task, empty = trial.task, trial.tokens(0)[:1]
+    ((tokens, _),) = roll_out(learner, task, empty, length, rollouts, trial.seed)
+    return F.one_hot(task.examples(tokens)[1], task.layout.classes).double().mean(1).tolist()
+
+
+def _dirichlet(alpha: Tensor, tokens: Tokens) -> Float[Tensor, "batch length classes"]:
+    counts = F.one_hot(tokens[..., 0], len(alpha) + 1)[..., :-1].cumsum(1)
+    return F.normalize(counts + alpha, 1, -1).log()
 
 
 def _outputs(own: Mapping[int, Terms]) -> Tensor:
-    return torch.tensor([row for terms in own.values() for row in terms["outputs"]]).double()
+    rows = [row for terms in own.values() for row in terms["outputs"]]
+    return torch.tensor(rows, dtype=torch.float64)

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from iclscope.calls.isolation import evaluating
 from iclscope.errors import NonFiniteError
 from iclscope.evaluation.metrics import Metrics, mean, rank_correlation
-from iclscope.likelihoods import Split, likelihood_of
+from iclscope.likelihoods import Likelihood, Split, likelihood_of
 from iclscope.posteriors.base import Posterior
 from iclscope.prompts import Script, Tokens
 from iclscope.seeds import stream
-from iclscope.tasks.base import Task
+from iclscope.tasks.base import OpaquePromptsError, Task
 from iclscope.uncertainty import concatenate
 
 Outputs = Float[Tensor, "batch outputs"]  # Logits, or a mean and a log-variance.
@@ -37,7 +37,8 @@ class Cursor:
 
     A learner maps tokens to outputs at each answer, or at least at the last. One that also has
     `advance(tokens, state)` goes on from its state, a list of things that can be indexed by row.
-    Any other is given the whole prompts each time.
+    Any other is given the whole prompts each time. One with `draws_its_own` has a distribution that
+    its outputs do not fix, and answers by `draw(tokens, generator)`.
     """
 
     def __init__(self, learner: Any, state: list[Any] | None = None) -> None:
@@ -61,17 +62,26 @@ class Cursor:
                 outputs, self._state = learner.advance(tokens.to(device), self._state)
             else:
                 outputs = learner(self.skip(tokens)._state[0].to(device))[:, -1]  # type: ignore[index]
-        outputs = outputs.cpu().double()
-        if (outputs.isnan() | outputs.isposinf()).any():
-            raise NonFiniteError(
-                "The model's predictions hold NaN. Check that it has not diverged."
-            )
+        outputs = check_finite(outputs.cpu().double())
         return outputs.masked_fill(outputs.isneginf().all(-1, keepdim=True), 0)
+
+    def draw(self, outputs: Outputs, likelihood: Likelihood, generator: torch.Generator) -> Tensor:
+        """Draw an answer to each prompt read so far, for which the learner gave `outputs`."""
+        if getattr(self._learner, "draws_its_own", False) and self._state:
+            return self._learner.draw(self._state[0], generator)
+        return likelihood.sample(likelihood.draw(outputs), generator)
 
     def repeated(self, size: int, count: int) -> "Cursor":
         """Each of the `size` prompts, `count` times in a row."""
         rows = torch.arange(size).repeat_interleave(count)
         return Cursor(self._learner, self._state and [part[rows] for part in self._state])
+
+
+def check_finite(outputs: Tensor) -> Tensor:
+    """Return the outputs, unless they hold NaN or +∞. A log-probability may be −∞."""
+    if (outputs.isnan() | outputs.isposinf()).any():
+        raise NonFiniteError("The model's predictions hold NaN. Check that it has not diverged.")
+    return outputs
 
 
 def predict_each(
@@ -95,6 +105,7 @@ def roll_out(
     learner: Any, task: Task, tokens: Tokens, horizon: int, rollouts: int, seed: int
 ) -> Iterator[tuple[Tensor, Float[Tensor, "_batch rollouts outputs"]]]:
     """For a few prompts at a time: the finished rollouts' tokens, and their predictions."""
+    check_extensible(task)
     for number, block in enumerate(_blocks(learner, tokens, rollouts)):
         generator = stream(seed, "rollouts", number)
         script = task.script(block.repeat_interleave(rollouts, 0), horizon, generator)
@@ -115,14 +126,23 @@ def resample(
 
 
 def contexts(task: Task, split: str, size: int, examples: int, seed: int) -> Tokens:
-    """The last so many examples of some prompts. The queries are the same for any number."""
+    """Some prompts, each cut to so many examples."""
     inputs, answers = task.examples(task.sample(split, size, seed=seed).tokens)
-    start = answers.shape[1] - examples
-    return task.write(inputs[:, start:], answers[:, start:])
+    return task.write(*task.shortened(inputs, answers, examples))
+
+
+def check_extensible(task: Task) -> None:
+    """Refuse a task whose models cannot answer after more or fewer examples."""
+    if not task.answers_every_example:
+        raise OpaquePromptsError(
+            "The task has no answer after each example, so a model cannot add examples of its own. "
+            "Give its layout an answer at every example, by first_answer and answer_stride."
+        )
 
 
 def capacity(task: Task) -> int:
     """The examples before the query in a held-out prompt."""
+    check_extensible(task)
     return task.examples(task.sample(task.description.held_out, 2).tokens)[1].shape[1]
 
 
@@ -171,6 +191,7 @@ def compared(
     return {
         "horizon": horizon,
         "estimate": mean(ours),
+        "standard_error": _standard_error(ours),
         "exact": mean(truth),
         "exact_rollouts": mean(theirs),
         "weights": mean(weights),
@@ -179,6 +200,18 @@ def compared(
         "weight_rank_correlation": ranked(weights, target),
         "total_rank_correlation": ranked(spreads[0], spreads[1] if exact else None),
     }
+
+
+def tokens_reread(task: Task, tokens: Tokens, horizon: int) -> int:
+    """How many tokens one rollout costs a learner that cannot go on from its state."""
+    script = task.script(tokens[:1], horizon, stream(0, "rollouts"))
+    return sum(script.blanks) + script.tokens.shape[1]
+
+
+def _standard_error(values: Tensor | None) -> float | None:
+    if values is None or len(values) < 2:
+        return None
+    return values.std().item() / len(values) ** 0.5
 
 
 def _blocks(learner: Any, prompts: Tensor, copies: int) -> Sequence[Tensor]:
@@ -194,6 +227,6 @@ def _fill(cursor: Cursor, task: Task, script: Script, generator: torch.Generator
         asked = tokens[:, end - 1, -1:] == query
         latest = outputs.where(asked, latest) if script.revisit and latest is not None else outputs
         if end < tokens.shape[1]:
-            tokens[:, end, -1] = likelihood.sample(likelihood.draw(outputs), generator)
+            tokens[:, end, -1] = cursor.draw(outputs, likelihood, generator)
     assert latest is not None
     return latest

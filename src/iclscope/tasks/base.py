@@ -1,10 +1,10 @@
 """What every task family has: prompts for named splits, and their exact predictors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -13,6 +13,14 @@ from iclscope.errors import UserError, suggestion
 from iclscope.prompts import Condition, Layout, Predictor, Prompts, Script, Tokens
 from iclscope.seeds import stream
 from iclscope.uncertainty import Variance
+
+# Which reorderings of a prompt leave its probability as it is, under every task of a family:
+#   examples     any order of its examples, whose inputs say nothing of the task;
+#   transitions  any walk with the same first state and the same count of each transition;
+#   context      any order of its examples, whose inputs are evidence of the task too.
+Symmetry = Literal["examples", "transitions", "context"]
+
+_NUMBERS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
 class OpaquePromptsError(UserError):
@@ -78,7 +86,11 @@ class Task(ABC):
     # Whether each answer is the next query, as in a walk. Such a prompt has answers and no inputs.
     walks = False
     fewest = 0  # Examples that make a prompt with a query.
+    exchangeable: Symmetry | None = "examples"
     untestable: Mapping[str, str] = {}  # Claims of `iclscope bayes` that do not apply, and why.
+    answers_every_example = True  # If not, its models answer only after a prompt of full length.
+    clean_query = False  # Whether the query's target is made otherwise than an example's answer.
+    proven = True  # Whether its `priors` are Bayesian by our own derivation, and not by its word.
 
     @property
     def splits(self) -> Mapping[str, str]:
@@ -129,6 +141,17 @@ class Task(ABC):
         """The name of the exact predictor that is right for held-out prompts, if there is one."""
         return next((name for name in ("generalising", "memorising") if name in self.exact), None)
 
+    @property
+    def priors(self) -> dict[str, str]:
+        """For each exact predictor that follows Bayes' rule, what it is Bayesian over or under."""
+        phrases = {"memorising": "over its seen tasks", "generalising": "over all tasks"}
+        return {name: phrase for name, phrase in phrases.items() if name in self.exact}
+
+    @property
+    def seen_and_new(self) -> dict[str, str]:
+        """The splits whose prompts come from `seen` tasks and from `new` ones, where it has any."""
+        return {"seen": self.description.seen, "new": self.description.held_out}
+
     def uncertainty(self, tokens: Tokens) -> Tensor | None:
         """That predictor's uncertainty about the task at each query, where it has a closed form:
         the mutual information of answer and task, or the variance of the answer's mean."""
@@ -142,13 +165,10 @@ class Task(ABC):
         """The inverse of `examples`."""
         return self._encode(inputs, answers)
 
-    def reorder(
-        self, inputs: Tensor, answers: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """The same evidence in another order, before the same query."""
-        order = torch.rand(answers.shape, generator=generator).argsort(1)
-        rows = torch.arange(len(order))[:, None]
-        return torch.cat([inputs[rows, order], inputs[:, -1:]], 1), answers[rows, order]
+    def shortened(self, inputs: Tensor, answers: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The same prompts with `count` examples. These are the last, so each query stays."""
+        start = answers.shape[1] - count
+        return inputs[:, start:], answers[:, start:]
 
     def fresh_inputs(self, size: int, count: int, generator: torch.Generator) -> Tensor:
         """`count` for each of `size` prompts, drawn as in training."""
@@ -234,6 +254,13 @@ def without_inputs(answers: Tensor) -> tuple[Tensor, Tensor]:
     return answers.new_zeros(len(answers), answers.shape[1] + 1, 0), answers
 
 
+def over_seen_tasks(count: int | None) -> str:
+    """The memorising predictor's prior in words, such as "over its four seen tasks"."""
+    assert count is not None
+    number = _NUMBERS[count - 1] if count <= len(_NUMBERS) else f"{count:,}"
+    return f"over its {number} seen task" + ("s" if count > 1 else "")
+
+
 def check_symbols(below: int, **parts: Tensor) -> None:
     for name, part in parts.items():
         if part.is_floating_point() or ((part < 0) | (part >= below)).any():
@@ -242,10 +269,17 @@ def check_symbols(below: int, **parts: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Exact:
-    """An exact predictor that takes and gives what a model does."""
+    """An exact predictor that takes and gives what a model does.
+
+    Where that is not the distribution of the next answer as a prompt would show it, one of two
+    others is. `noisy` adds the task's label noise. `density` maps inputs, answers and a query to
+    the whole distribution of a real answer.
+    """
 
     predictor: Any
     layout: Layout
+    noisy: "Exact | None" = None
+    density: Callable[[Tensor, Tensor, Tensor], Any] | None = None
 
     def __call__(self, tokens: Tensor) -> Tensor:
         answer = self.predictor(torch.atleast_3d(tokens))

@@ -9,7 +9,6 @@ memorising one weighs each seen task by the likelihood of the draws so far.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +21,14 @@ from iclscope.errors import UserError
 from iclscope.prompts import Condition, Layout, Prompts, Tokens
 from iclscope.seeds import stream
 from iclscope.settings import bounded
-from iclscope.tasks.base import Description, Probe, Task, check_symbols, without_inputs
+from iclscope.tasks.base import (
+    Description,
+    Probe,
+    Task,
+    check_symbols,
+    over_seen_tasks,
+    without_inputs,
+)
 from iclscope.uncertainty import entropy
 
 Chains = Float[Tensor, "tasks rows classes"]
@@ -30,7 +36,6 @@ Probabilities = Float[Tensor, "batch length classes"]
 
 _BLOCK = 2**22  # Numbers held at once.
 _MAX_ENTRIES = 2**24
-_MOVES = "After its own draw the walk is in another state, so the question is no longer the same."
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,20 @@ class UrnTask(Task):
         """None if they are unlimited. A seed's first M are the same for any larger M."""
         count = self.config.tasks
         return None if count is None else self._new(count, _numpy(stream(self.seed, "tasks")))
+
+    @property
+    def priors(self) -> dict[str, str]:
+        """The unigram memorising predictor is left out, since its weights are no posterior."""
+        found = {"generalising": "under the task's Dirichlet prior"}
+        if self.config.tasks:
+            found["memorising"] = over_seen_tasks(self.config.tasks)
+        if self.walks:
+            found["unigram_generalising"] = "over chains whose rows are all alike"
+        return found
+
+    @property
+    def seen_and_new(self) -> dict[str, str]:
+        return super().seen_and_new if self.config.tasks else {"new": self.description.held_out}
 
     def batch(self, size: int, generator: torch.Generator) -> Prompts:
         draws = self._draw("train", size, generator).to(generator.device)
@@ -200,21 +219,9 @@ class UrnTask(Task):
 
 
 class MarkovTask(UrnTask):
-    walks, fewest, untestable = True, 1, {"martingale": _MOVES}
-
-    def reorder(
-        self, inputs: Tensor, answers: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """Another walk with the same first state and transition counts: for each state in turn,
-        the loops that start and end there are shuffled."""
-        random, walks = _numpy(generator), answers.numpy().copy()
-        for walk in walks:
-            for state in random.permutation(self._classes):
-                if len(visits := np.flatnonzero(walk == state)) > 2:
-                    loops = [walk[start:end] for start, end in pairwise(visits)]
-                    order = random.permutation(len(loops))
-                    walk[visits[0] : visits[-1]] = np.concatenate([loops[n] for n in order])
-        return inputs, torch.from_numpy(walks)
+    walks = True
+    fewest = 1
+    exchangeable = "transitions"
 
     def _unigram_generalising(self, row: Tensor, counts: Tensor) -> Probabilities:
         return row.cumsum(1) + self.config.alpha

@@ -1,4 +1,4 @@
-"""When each claim of `iclscope bayes` starts to hold, and which uncertainty marks grokking."""
+"""Which Bayesian a model comes near in training, and which uncertainty marks grokking."""
 
 import statistics
 from collections.abc import Sequence
@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from iclscope.diagnostics.claims import NAMES, TOLERANCE
-from iclscope.diagnostics.diagnosis import Effort, Subject, diagnose
+from iclscope.diagnostics.diagnosis import diagnose
+from iclscope.diagnostics.records import Summary
+from iclscope.diagnostics.subject import Subject
+from iclscope.diagnostics.tolerance import all_of, rounded
 from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import capacity, contexts, resample
 from iclscope.llm.store import Store
-from iclscope.report.style import BLUE, DASHED, GREEN, GREY, ORANGE, PINK, RED, SKY, WIDTH, key
+from iclscope.report.style import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, WIDTH, key, logarithmic
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.formats import Row
 from iclscope.runs.weights import kept_steps
@@ -32,14 +34,21 @@ _GROKKING = (
     *("task.p=7", "task.tasks=40", "task.examples=32", "model.width=48", "model.heads=6"),
     *("train.steps=1200", "train.batch_size=20", "readings.every=50", "readings.prompts=256"),
 )
-_EFFORT = Effort(prompts=128, rollouts=0)
+_SIZES = {"prompts": 128, "rollouts": 0}
 _TESTED = (0, 1, 2, 4, 8, 16)  # Readings, as sixteenths of the run.
 _COLOURS = {"urn": (SKY, BLUE), "markov": (ORANGE, RED)}
 _SIGNALS = {"accuracy": GREY, "task": GREEN, "weights": PINK}
+_EXPECTED = {"few tasks": "memorising", "many tasks": "generalising"}
+_PANELS = {
+    "memorising": "KL from Bayes over the seen tasks, on those (nats)",
+    "generalising": "KL from Bayes under the prior, on new tasks (nats)",
+    "gap": "Gap in a prompt's log-probability, by order (nats)",
+    "learns": "Share of the exact fall in loss, on new tasks",
+}
 _CAPTION = (
-    "The measure of each claim on new tasks, with its tolerance dashed. `learns` and `contracts` "
-    "hold above it, the others below. Last: modular runs on held-out prompts of half the usual "
-    f"length, with each uncertainty as a share of its highest. {BANDS}"
+    "Each model's distance from two Bayesians, how far it is from following Bayes' rule, and how "
+    "much it learns. Last: modular runs on held-out prompts of half the usual length, with each "
+    f"uncertainty as a share of its highest. {BANDS}"
 )
 
 
@@ -56,7 +65,8 @@ def run(request: Request) -> Outcome:
     with closing(Store(request.folder / "progress.sqlite")) as store:
         grokking = [_uncertainties(request, folder) for folder in folders.pop(("modular", ""))]
         tested = {cell: [_tested(request, f, store) for f in own] for cell, own in folders.items()}
-    claims = [_at_the_end(family, pool, runs) for (family, pool), runs in tested.items()]
+    claims = [_comes_near(family, pool, runs) for (family, pool), runs in tested.items()]
+    claims.append(_becomes_bayesian([rows for runs in tested.values() for rows in runs]))
     claims += _marks(grokking)
     rows = [
         {"family": family, "pool": pool, "seed": seed, **row}
@@ -68,9 +78,9 @@ def run(request: Request) -> Outcome:
 
 
 def onset(rows: Sequence[Row], name: str) -> int | None:
-    """The step from which a claim holds to the end."""
-    holding = list(takewhile(lambda row: row["verdicts"].get(name) == "holds", reversed(rows)))
-    return holding[-1]["step"] if holding else None
+    """The step from which the model stays near the Bayesian of that name."""
+    staying = list(takewhile(lambda row: row["near"] == name, reversed(rows)))
+    return staying[-1]["step"] if staying else None
 
 
 def _tested(request: Request, folder: RunFolder, store: Store) -> list[Row]:
@@ -78,10 +88,26 @@ def _tested(request: Request, folder: RunFolder, store: Store) -> list[Row]:
     request.say(f"Testing {folder.path.name}.")
     for step in sorted({steps[part * (len(steps) - 1) // 16] for part in _TESTED}):
         subject = Subject.of_run(reopened(request, folder, step), "")
-        claims = diagnose(subject, _EFFORT, 0, store)["claims"]
-        verdicts, sizes = ({c["name"]: c[part] for c in claims} for part in ("verdict", "size"))
-        rows.append({"step": step, "verdicts": verdicts, "sizes": sizes})
+        rows.append({"step": step, **_measures(diagnose(subject, _SIZES, 0, store))})
     return rows
+
+
+def _measures(summary: Summary) -> Row:
+    """Each Bayesian's distance is on the tasks for which it is the right one."""
+    bayesian, nearest = summary["bayesian"], summary["bayesian"]["nearest"]
+    new, seen = (
+        {one["name"]: one["kl"]["value"] for one in split["joint"]["distances"]}
+        for split in summary["splits"]
+    )
+    return {
+        "bayesian": bayesian["verdict"],
+        "suited": summary["suited"]["verdict"],
+        "near": nearest["name"] if nearest and nearest["near"] else None,
+        "memorising": seen["memorising"],
+        "generalising": new["generalising"],
+        "gap": bayesian["gap"]["value"] if bayesian["gap"] else None,
+        **{claim["name"]: claim["size"] for claim in summary["claims"]},
+    }
 
 
 def _uncertainties(request: Request, folder: RunFolder) -> list[Row]:
@@ -103,19 +129,33 @@ def _uncertainties(request: Request, folder: RunFolder) -> list[Row]:
     return rows
 
 
-def _at_the_end(family: str, pool: str, runs: Sequence[Sequence[Row]]) -> Claim:
-    names, details = list(runs[0][-1]["verdicts"]), []
-    for name in names:
-        steps = [step for rows in runs if (step := onset(rows, name)) is not None]
-        since = f", from step {statistics.median_low(steps):,} in the median" if steps else ""
-        size = statistics.median(rows[-1]["sizes"][name] for rows in runs)
-        details.append(f"{name} ends at {size:.0%}, and holds on {len(steps)}{since}.")
+def _comes_near(family: str, pool: str, runs: Sequence[Sequence[Row]]) -> Claim:
+    name, last = _EXPECTED[pool], [rows[-1] for rows in runs]
+    steps = [step for rows in runs if (step := onset(rows, name)) is not None]
+    since = (
+        f" It is near from step {statistics.median_low(steps):,} in the median." if steps else ""
+    )
+    distances = [row[name] for row in last]
+    suited = sum(row["suited"] == "holds" for row in last)
     return unanimous_claim(
         f"{family}, {pool}",
-        f"Trained on {pool} of the {family} family, the model becomes Bayesian.",
-        "every claim that applies holds at the last step",
-        [set(rows[-1]["verdicts"].values()) == {"holds"} for rows in runs],
-        " ".join(details),
+        f"Trained on {pool} of the {family} family, the model comes near the {name} Bayesian.",
+        "`iclscope bayes` finds it near that one at the last step",
+        [row["near"] == name for row in last],
+        f"Its KL ends between {rounded(min(distances))} and {rounded(max(distances))} nats a "
+        f"prediction.{since} It suits new tasks on {suited}.",
+    )
+
+
+def _becomes_bayesian(runs: Sequence[Sequence[Row]]) -> Claim:
+    last = [rows[-1] for rows in runs]
+    refuted = sum(row["bayesian"] == "does not hold" for row in last)
+    return Claim(
+        "Bayes' rule",
+        "The trained models follow Bayes' rule exactly.",
+        "It holds if the verdict `bayesian` does for every run, and not if one run is refuted.",
+        all_of([row["bayesian"] for row in last]),
+        f"At the last step, {refuted} of {len(last)} runs are refuted.",
     )
 
 
@@ -152,16 +192,17 @@ def _table(runs: Sequence[Sequence[Row]], name: str) -> np.ndarray:
 
 def _figure(tested: dict[Any, list[list[Row]]], grokking: Sequence[Sequence[Row]]) -> Figure:
     figure, keys = Figure(figsize=(WIDTH, 6.6)), []
-    panels: Any = figure.subplot_mosaic([NAMES[:2], NAMES[2:], ["modular"] * 2])  # type: ignore[list-item]
+    names = list(_PANELS)
+    panels: Any = figure.subplot_mosaic([names[:2], names[2:], ["modular"] * 2])  # type: ignore[arg-type]
     for (family, pool), runs in tested.items():
         colour, steps = _COLOURS[family][list(POOLS).index(pool)], [row["step"] for row in runs[0]]
         keys.append(key(f"{family}, {pool}", color=colour))
-        for name in runs[0][-1]["sizes"]:
-            sizes = [[row["sizes"].get(name) for row in rows] for rows in runs]
-            curve(panels[name], steps, sizes, colour)
-    for name in NAMES:
-        panels[name].axhline(TOLERANCE, color=GREY, **DASHED)
-        panels[name].set(title=name, xlabel="Training step", ylim=(-0.05, 1.1))
+        for name in _PANELS:
+            curve(panels[name], steps, _table(runs, name), colour)
+    for name, title in _PANELS.items():
+        panels[name].set(title=title, xlabel="Training step")
+        if name != "learns":
+            logarithmic(panels[name], "y")
     labels = {"task": "uncertainty about the task", "weights": "EU about the weights"}
     for name, colour in _SIGNALS.items():
         values = _table(grokking, name)

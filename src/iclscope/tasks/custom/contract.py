@@ -6,7 +6,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import astuple
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.prompts import Layout
+from iclscope.tasks.base import Symmetry
 from iclscope.uncertainty import Variance
 
 _MAX_SPLITS = 4  # A report has colours for so many.
@@ -57,6 +58,19 @@ def probes(who: str, given: Any) -> dict[str, list[float]]:
     raise UserError(
         f"{who}.probes does not map lower-case names (not grid, split, size or generator) to at "
         f'most {_MAX_VALUES} numbers from 0. Write it like {{"noise": [0, 0.1, 0.5]}}.'
+    )
+
+
+def exchangeable(who: str, given: Any, is_sequence: bool, layout: Layout) -> Symmetry | None:
+    if is_sequence:
+        choices = ["examples"] if layout.real else ["examples", "transitions"]
+    else:
+        choices = ["examples", "context"]
+    if given is None or (isinstance(given, str) and given in choices):
+        return cast(Symmetry | None, given)
+    raise UserError(
+        f"{who}.exchangeable is {given!r}. With this layout, set it to "
+        f"{' or '.join(map(repr, choices))}, or leave it out."
     )
 
 

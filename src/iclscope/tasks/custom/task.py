@@ -35,6 +35,8 @@ class CustomTask(Task):
     """The user's code runs on the CPU with the global generators seeded, so it needs to know of
     neither devices nor streams. All that it returns is checked."""
 
+    proven = False
+
     def __init__(self, config: Any, seed: int) -> None:
         source = source_of(config)
         assert source is not None
@@ -47,6 +49,8 @@ class CustomTask(Task):
         with source.blamed():
             self.layout = contract.layout(name, getattr(own, "layout", None))
             splits = contract.splits(name, getattr(own, "splits", _SPLITS))
+            declared = getattr(own, "exchangeable", None)
+            self.exchangeable = contract.exchangeable(name, declared, self.walks, self.layout)
             self._swept = contract.probes(name, getattr(own, "probes", {}))
         self._predictors = {n: getattr(own, n) for n in _PREDICTORS if getattr(own, n, None)}
         self.description = Description(
@@ -121,10 +125,17 @@ class CustomTask(Task):
     def fewest(self) -> int:  # type: ignore[override]
         return int(self.walks)
 
-    @property
-    def untestable(self) -> Mapping[str, str]:  # type: ignore[override]
-        reason = f"{self._name}'s prompts are sequences, whose steps may depend on one another."
-        return dict.fromkeys(("exchangeable", "martingale"), reason) if self.walks else {}
+    @cached_property
+    def answers_every_example(self) -> bool:  # type: ignore[override]
+        prompts = self.batch(_FEW, stream(self.seed, "apart"))
+        shown = self.examples(prompts.tokens)[1].shape[1]
+        return prompts.targets.shape[1] + self.fewest == shown + 1
+
+    def shortened(self, inputs: Tensor, answers: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """A sequence keeps its beginning, since nothing says that it could begin elsewhere."""
+        if self.walks:
+            return inputs[:, : count + 1], answers[:, :count]
+        return super().shortened(inputs, answers, count)
 
     def examples(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         self._check_taken_apart  # noqa: B018

@@ -29,12 +29,15 @@ _TOKENS_A_PROMPT, _FEWEST_WINDOWS = 32, 16  # In the documents that show memoris
 _UNSEEN = 32  # Concepts behind `ood_val`.
 _FAMILY = 256  # Concepts in the generalising predictor's prior. None is seen or held out.
 
-
 _NO_INPUTS = "An input is itself evidence of the concept, so no example can be added without more."
+_NO_ORDERS = (
+    "An HMM carries its state from one example into the next, so a Bayesian over HMMs may depend "
+    "on their order. With task.restart=true each example starts afresh, and order can be tested."
+)
 
 
 class HMMTask(Task):
-    untestable = dict.fromkeys(("martingale", "contracts"), _NO_INPUTS)
+    clean_query = True
 
     def __init__(self, config: HMMConfig, seed: int) -> None:
         self.config, self.seed = config, seed
@@ -52,6 +55,10 @@ class HMMTask(Task):
         self.layout = Layout(len(mixture.vocabulary), len(mixture.vocabulary), config.window)
         self.description = describe(config, mixture, _FAMILY)
         self.probes = _probes(config)
+        self.exchangeable = "context" if config.restart else None
+        self.untestable = dict.fromkeys(("martingale", "contracts"), _NO_INPUTS)
+        if not config.restart:
+            self.untestable["exchangeable"] = _NO_ORDERS
         self._corpus_on: dict[torch.device, tuple[Tensor, Tensor, Tensor, int]] = {}
 
     @cached_property
@@ -147,6 +154,19 @@ class HMMTask(Task):
     def bayesian(self) -> str:
         """Held-out prompts come from the seen concepts."""
         return "memorising"
+
+    @property
+    def priors(self) -> dict[str, str]:
+        phrases = {
+            "memorising": "over what pretraining drew from",
+            "generalising": "over other concepts of the family",
+        }
+        return {name: phrases[name] for name in self.exact}
+
+    @property
+    def seen_and_new(self) -> dict[str, str]:
+        splits = {"seen": "id_val", "new": "ood_val"}
+        return {kind: split for kind, split in splits.items() if split in self.splits}
 
     def uncertainty(self, tokens: Tokens) -> Tensor:
         return _predict(self.filter, tokens).epistemic

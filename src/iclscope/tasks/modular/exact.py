@@ -32,6 +32,10 @@ class ExactPredictor:
             ]
         )
 
+    def with_label_noise(self, tokens: Tokens) -> Float[Tensor, "batch examples p"]:
+        """Log-probabilities of each example's answer as it is written, which may be noise."""
+        return ((1 - self.noise) * self(tokens).exp() + self.noise / self.codec.p).log()
+
 
 def predictive(
     inputs: Inputs, answers: Answers, tasks: Int[Tensor, " tasks"], p: int, noise: float

@@ -1,6 +1,6 @@
 """Prompts of the modular family, drawn on the device with no loop over prompts."""
 
-from functools import partial
+from functools import cached_property, partial
 from types import MappingProxyType
 
 import torch
@@ -8,8 +8,8 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.prompts import Condition, Prompts, Tokens
-from iclscope.tasks.base import Probe, Task, check_symbols
+from iclscope.prompts import Condition, Predictor, Prompts, Tokens
+from iclscope.tasks.base import Exact, Probe, Task, check_symbols, over_seen_tasks
 from iclscope.tasks.modular import curriculum, two_examples
 from iclscope.tasks.modular.config import ModularConfig
 from iclscope.tasks.modular.description import describe
@@ -25,6 +25,7 @@ class ModularTask(Task):
     def __init__(self, config: ModularConfig, seed: int) -> None:
         self.config, self.seed, self.lessons = config, seed, config.curriculum
         self.mastery = config.mastery
+        self.clean_query = config.noise > 0
         self.tasks = split_tasks(config, seed)
         self.inputs = split_inputs(config, seed)
         self.codec = CODECS[config.layout](config.p)
@@ -106,6 +107,20 @@ class ModularTask(Task):
             },
             compare_early=True,
         )
+
+    @cached_property
+    def exact(self) -> dict[str, Predictor]:
+        found: dict[str, Predictor] = {}
+        pools = {"memorising": self.tasks.seen, "generalising": torch.arange(self.config.p**2)}
+        for name, pool in pools.items():
+            clean = ExactPredictor(self.codec, pool, self.config.noise)
+            noisy = Exact(clean.with_label_noise, self.layout) if self.config.noise else None
+            found[name] = Exact(clean, self.layout, noisy=noisy)
+        return found
+
+    @property
+    def priors(self) -> dict[str, str]:
+        return super().priors | {"memorising": over_seen_tasks(self.config.tasks)}
 
     def uncertainty(self, tokens: Tokens) -> Tensor:
         """A task fixes the clean answer, so all of its entropy is about the task."""

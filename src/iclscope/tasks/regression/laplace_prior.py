@@ -5,6 +5,7 @@ w and τ in turn (Park and Casella 2008). Given τ the prediction is exact, and 
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -15,12 +16,12 @@ from iclscope.tasks.regression.estimators import with_noise
 from iclscope.tasks.regression.layouts import Inputs, Labels
 from iclscope.uncertainty import Variance
 
-_CHAINS, _BURN_IN = 8, 8
+_CHAINS, _BURN_IN, _DRAWS = 8, 8, 24
 _WORKING = 2**19  # Entries of precision matrices held at once.
 
 
 def laplace_prior(
-    x: Inputs, y: Labels, noise_variance: float, seed: int, draws: int = 24
+    x: Inputs, y: Labels, noise_variance: float, seed: int, draws: int = _DRAWS
 ) -> tuple[Variance, Labels]:
     """The prediction at every prefix, and the standard error of its mean.
 
@@ -46,17 +47,31 @@ def _chains(
 
     gram = before(x[..., :, None] * x[..., None, :]) / noise_variance
     sides = torch.stack([before(x * y[..., None]) / noise_variance, x], -1)
-    shape = (_CHAINS, *x.shape)
-    precisions, sums = x.new_ones(shape), x.new_zeros(2, *shape[:-1])
+    sums = x.new_zeros(2, _CHAINS, *y.shape)
+    for mean, variance in gibbs_draws(gram, sides, rng, draws):
+        sums += torch.stack([mean, mean**2 + variance])
+    return sums / draws
+
+
+def gibbs_draws(
+    gram: Float[Tensor, "*batch d d"],
+    sides: Float[Tensor, "*batch d 2"],
+    rng: np.random.Generator,
+    draws: int = _DRAWS,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each chain's mean and variance of qᵀw, given each kept draw of τ.
+
+    `gram` is XᵀX/σ², and the two columns of `sides` are Xᵀy/σ² and the query q.
+    """
+    shape = (_CHAINS, *gram.shape[:-1])
+    precisions = gram.new_ones(shape)
     for draw in range(-_BURN_IN, draws):
         factor = torch.linalg.cholesky(gram + precisions.diag_embed())
         pull, query = torch.linalg.solve_triangular(factor, sides, upper=False).unbind(-1)
         if draw >= 0:
-            mean = (pull * query).sum(-1)
-            sums += torch.stack([mean, mean**2 + query.square().sum(-1)])
+            yield (pull * query).sum(-1), query.square().sum(-1)
         noisy = pull + torch.from_numpy(rng.standard_normal(shape))
         w = torch.linalg.solve_triangular(factor.mT, noisy[..., None], upper=True)[..., 0]
         # 1/τ given w is inverse Gaussian. The bounds keep the draw and the next factor finite.
         centre = math.sqrt(2) / w.abs().clamp(min=1e-6)
         precisions = torch.from_numpy(rng.wald(centre.numpy(), 2)).clamp(min=1e-6)
-    return sums / draws

@@ -9,10 +9,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.prompts import Condition, Prompts, Tokens
+from iclscope.prompts import Condition, Predictor, Prompts, Tokens
 from iclscope.seeds import derive, stream
-from iclscope.tasks.base import Probe, Task
+from iclscope.tasks.base import Exact, Probe, Task, over_seen_tasks
 from iclscope.tasks.regression.config import RegressionConfig
+from iclscope.tasks.regression.densities import dmmse_density, laplace_prior_density
 from iclscope.tasks.regression.description import describe
 from iclscope.tasks.regression.estimators import Tasks, dmmse, ridge
 from iclscope.tasks.regression.laplace_prior import laplace_prior
@@ -72,6 +73,34 @@ class RegressionTask(Task):
         prompts = Prompts(tokens, y[:, :length], scored=scored, unit=self.config.dim)
         estimators = self._estimators(self.config.noise_variance + added)
         return Condition(prompts, {name: partial(self._apply, f) for name, f in estimators.items()})
+
+    @cached_property
+    def exact(self) -> dict[str, Predictor]:
+        """Ridge's predictive distribution is a Gaussian. The others' are mixtures of Gaussians."""
+        noise = self.config.noise_variance
+        densities = {"memorising": partial(dmmse_density, tasks=self.seen, noise_variance=noise)}
+        if self.config.prior == "laplace":
+            seed = derive(self.seed, "sampler")
+            densities["generalising"] = partial(
+                laplace_prior_density, noise_variance=noise, seed=seed
+            )
+        return {
+            name: Exact(partial(self._apply, estimator), self.layout, density=densities.get(name))
+            for name, estimator in self._estimators(noise).items()
+        }
+
+    @property
+    def priors(self) -> dict[str, str]:
+        found = {"generalising": f"under the task's {self.config.prior.capitalize()} prior"}
+        if self.config.tasks:
+            found["memorising"] = over_seen_tasks(self.config.tasks)
+        if self.config.prior != "gaussian":
+            found["ridge"] = "under a Gaussian prior"
+        return found
+
+    @property
+    def seen_and_new(self) -> dict[str, str]:
+        return super().seen_and_new if self.config.tasks else {"new": self.description.held_out}
 
     def uncertainty(self, tokens: Tokens) -> Tensor:
         exact = self._estimators(self.config.noise_variance)["generalising"]
