@@ -35,6 +35,7 @@ def test_a_matrix_reads_alike_however_it_was_saved(tmp_path, text, encoding):
     [
         ("1,2\n3,n/a\n5,6", "line 2, column 2 is 'n/a'"),
         ("1,x\n3,4\n5,6", "line 1, column 2"),
+        ("a,b,c,Remarks\n1,2\n3,4,5\n6,7", "line 3 has 3 values"),
         ("1,2\n3,4\n5", "line 3 has 1 values"),
         ("1,234;2\n3;4", "decimals or thousands"),
         ("1,2\n3,1e999", "row 2 of its numbers, column 2"),

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -70,17 +71,17 @@ def _from_text(
     path, rows = file.path, _split(file)
     widths = Counter(filter(None, (_width(cells) for _, cells in reversed(rows))))
     width = max(widths, key=widths.__getitem__, default=0)
-    names: list[str] = []
-    while rows and _is_title(rows[0][1], width):
-        names = rows.pop(0)[1]
+    titles = list(takewhile(lambda row: _is_title(row[1], width), rows))
+    names, rows = titles[-1][1] if titles else [], rows[len(titles) :]
     named = len(names) >= width and not _width(names)
     if rows and not named and (_is_header(rows, path, note) if header is None else header):
         names = rows.pop(0)[1]
     if not rows:
         raise UserError(f"{path} has no row of numbers. Write one example on each line.")
-    if len(names) > max(widths):
-        note(f"In {path}, {', '.join(map(repr, names[width:]))} held no number and was left out.")
-        names, rows = names[:width], [(line, cells[:width]) for line, cells in rows]
+    kept = max(widths)
+    if named and len(names) > kept:
+        note(f"In {path}, {', '.join(map(repr, names[kept:]))} held no number and was left out.")
+        names, rows = names[:kept], [(line, cells[:kept]) for line, cells in rows]
     if row_names is None:
         row_names = width > 1 and _has_row_names(names, rows, path, note)
     if row_names and width == 1:

@@ -58,9 +58,8 @@ def _separator(lines: list[str], wanted: ColumnSpec) -> tuple[str, str]:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             # One name between commas could be a word in a sentence, unless the lines bear it out.
             borne_out = line is lines[0] or evenness(separator)[0] > 0
-            trusted = separator in (_ONE_COLUMN, even) or (
-                borne_out and not _is_spaced(line, separator)
-            )
+            between_cells = borne_out and not _is_spaced(line, separator)
+            trusted = between_cells or separator in (_ONE_COLUMN, even)
             if wanted.matches(cells) >= (1 if trusted else 2):
                 return separator, line
     return even, lines[-1]

@@ -73,7 +73,7 @@ def _is_label(rows: list[Cells], wanted: ColumnSpec) -> bool:
 def _doubtful(number: int, wanted: ColumnSpec) -> UserError:
     return UserError(
         f"Row {number} of {wanted.source} says {wanted.names[0]!r}, but could be data as well as "
-        f"a header. If it is the header, remove any rows above it, or else rename that column. "
+        "a header. If it is the header, remove any rows above it, or else rename that column. "
         f"{wanted.remedy}"
     )
 
