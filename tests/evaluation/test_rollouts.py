@@ -148,6 +148,16 @@ def test_reading_on_from_a_cache_is_reading_the_whole(tiny, keys, device):
     )
 
 
+def test_a_hook_on_a_model_is_not_bypassed(tiny_config):
+    config = tiny_config()
+    task = build_task(config)
+    model = build_model(config.model, task.layout, stream(0, "weights"))
+    tokens = task.sample("train", 3).tokens
+    plain = Cursor(model).read(tokens)
+    model.register_forward_hook(lambda _, __, logits: -logits)
+    assert_close(Cursor(model).read(tokens), -plain, atol=1e-5, rtol=0)
+
+
 def test_a_horizon_past_the_window_is_shortened_or_refused(finished):
     run = iclscope.load_run(finished.path)
     prompts = run.task.sample("ood_val", 4)

@@ -32,6 +32,7 @@ from iclscope.sweeps.sweep import RECORD as SWEEP_RECORD
 from iclscope.tasks import task_from_keys
 from iclscope.tasks.base import Exact, Task
 from iclscope.tasks.dirichlet import UrnTask
+from iclscope.threads import sharing_cores
 from iclscope.training.resuming import stored_keys
 from iclscope.user_code import KEYS, Code, find_learner, is_custom
 
@@ -60,6 +61,7 @@ class Diagnosis:
         return "\n".join([*lines, *summary["notes"]])
 
 
+@sharing_cores()
 def bayes(
     learner: Any,
     task: Task | Code | None = None,
@@ -145,6 +147,7 @@ def bayes(
         return Diagnosis({**summary, **(page.write_diagnosis(summary, folder) if folder else {})})
 
 
+@sharing_cores()
 def task_uncertainty(
     learner: Any,
     contexts: Any,
@@ -277,7 +280,7 @@ def _subject(learner: Any, task: Task | None, step: int | None) -> Subject:
     if task is None:
         raise UserError("The learner is not a run, so name its task too, like bayes(f, 'urn').")
     if step is not None:
-        raise UserError("--step picks a run's weights, and this learner is no run. Leave it out.")
+        raise UserError("A step picks a run's weights, and this learner is no run. Leave it out.")
     name = learner if isinstance(learner, str) else getattr(learner, "__name__", None)
     name, blame = name or type(learner).__name__, nullcontext
     name = "This function" if name in ("<lambda>", "partial") else name

@@ -1,6 +1,5 @@
 """One learner beside the exact predictor. Bands and bars are 95% intervals over prompts."""
 
-import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -88,7 +87,7 @@ def _gaps(summary: Summary, panel: Axes) -> None:
     bars = [(order["order"], order["gap"], BLUE) for order in joint["orders"]]
     for landmark in joint["landmarks"]:
         gap: Estimate = {"value": landmark["gap"], "low": landmark["gap"], "high": landmark["gap"]}
-        bars.append((textwrap.fill(f"exact, {landmark['change']}", 22), gap, GREY))
+        bars.append((f"the exact one,\n{landmark['change']}", gap, GREY))
     for place, (_, gap, colour) in enumerate(bars):
         panel.barh(place, gap["value"], 0.6, color=colour, alpha=0.75)
         panel.plot([gap["low"], gap["high"]], [place, place], color="#222222", linewidth=1)
@@ -125,7 +124,7 @@ def _loss(rows: Sequence[Row], terms: Terms, panel: Axes) -> None:
 def _calibration(summary: Summary, panel: Axes) -> None:
     joint = summary["splits"][0]["joint"]
     stated = joint["calibration"]["stated"]
-    panel.axline((0.5, 0.5), slope=1, color=GREY, linestyle=":", linewidth=1)
+    panel.axline([np.mean(stated or [0.5])] * 2, slope=1, color=GREY, linestyle=":", linewidth=1)
     estimates(panel, stated, joint["calibration"]["observed"])
     panel.set_title("Is it calibrated?")
     if joint["form"] == "probabilities":
@@ -154,8 +153,9 @@ def _task_uncertainty(summary: Summary, terms: Terms, panel: Axes) -> None:
     band(panel, places, column("estimate"), intervals.clip(0), BLUE)
     panel.plot(places, column("exact_rollouts"), color=GREEN, **DASHED)
     if rows[0]["exact"] is not None:
-        panel.plot(places, column("exact"), ":", color=GREY, label="with no horizon")
-        panel.legend(handlelength=1.2)
+        panel.plot(places, column("exact"), ":", color=GREY, label="exact, no horizon")
+        panel.set_ylim(0, 1.25 * panel.get_ylim()[1])
+        panel.legend(handlelength=1.2, loc="upper right")
     panel.set_ylabel("Task uncertainty" + terms.unit)
 
 
@@ -169,4 +169,4 @@ def _histogram(prior: ImpliedPrior, panel: Axes) -> None:
     widths = np.diff(shares)
     panel.stairs(counts / counts.sum() / widths, shares, color=BLUE, fill=True, alpha=0.5)
     panel.stairs(exact / widths, shares, color=GREEN, baseline=None, **DASHED)
-    panel.set(xlabel=f"First class's share of {draws} own draws", ylabel="Density")
+    panel.set(xlabel=f"Share of the first class\nin {draws} draws of its own", ylabel="Density")

@@ -54,7 +54,7 @@ class Wording:
         names = tuple(names or _NAMES[:classes])
         if not (len(set(names)) == len(names) == classes and all(names)):
             raise UserError(
-                f"--names {','.join(names)} does not give {classes} different names. Give one for "
+                f"The names {','.join(names)} are not {classes} different names. Give one for "
                 "each class, or change task.classes."
             )
         return Wording(opening, names, separator)

@@ -106,7 +106,8 @@ def drift_with_inputs(
     estimates = []
     for _ in range(2):
         before = moments_at(learner, trial.tokens(n)).outputs
-        estimates.append(changes(before, moments_at(learner, asked).draw(_DRAWS)).nan_to_num(0))
+        answers = moments_at(learner, asked).draw(_DRAWS)
+        estimates.append(changes(before, answers)[0].nan_to_num(0))
     return _from_draws(now, *estimates)
 
 
@@ -144,13 +145,16 @@ def _for_any_distribution(
     return _listed((shifts @ weights).abs(), update, at_least, at_most, torch.ones_like(update))
 
 
-def _from_draws(now: Outputs, first: Tensor, second: Tensor) -> Drift:
-    """Each estimate takes its sign from the other, so that noise alone has a mean of zero."""
-    one, other = first.mean(-1), second.mean(-1)
+def _from_draws(now: Outputs, first: Values, second: Values) -> Drift:
+    """Each estimate takes its sign from the other, so that noise alone has a mean of zero.
+
+    Only the mean's change is used. The variance's can rest on answers too rare to be drawn.
+    """
+    one, other = first.mean(1), second.mean(1)
     crossed = (one.sign() * other + other.sign() * one) / 2
-    update = torch.cat([first[0], second[0]], 1).abs().mean(1)
+    update = torch.cat([first, second], 1).abs().mean(1)
     unbounded = torch.full_like(update, torch.inf)
-    return _listed(crossed[0], update, crossed.sum(0), unbounded, sensitivity(now, real=True))
+    return _listed(crossed, update, crossed, unbounded, sensitivity(now, real=True))
 
 
 def _listed(

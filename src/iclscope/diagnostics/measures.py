@@ -73,15 +73,15 @@ def measure(trial: Trial, learner: Any, again: Any, n: int, skipped: set[str]) -
         return apart(now, predicted(learner, tokens, trial.real), trial.real).tolist()
 
     terms["noise"] = 0.0 if again is None else _noise(trial, again, now, n)
-    if trial.task.walks or trial.context(n)[0][0, 0].numel():
+    if trial.has_inputs:
         terms["prompt_gap"] = gap(trial.with_other_examples(n))
-    else:  # The queries are all alike, so the predictions are there already.
-        terms["prompt_gap"] = apart(now, now.roll(1, 0), trial.real).tolist()
+    else:  # Partners have the same query, so the predictions are there already.
+        terms["prompt_gap"] = apart(now, now[trial.partners(n)], trial.real).tolist()
     if n > 1 + trial.task.fewest and "exchangeable" not in skipped:
         terms["order_gap"] = gap(_sorted(trial, n, generator))
     after = None if "contracts" in skipped else _add_weight(terms, trial, learner, now, n)
     if "martingale" not in skipped:
-        if after is None or trial.real or trial.context(n)[0][0, 0].numel():
+        if after is None or trial.real or trial.has_inputs:
             terms["drift"] = martingale.drift_with_inputs(trial, learner, n, now, generator)
         else:
             chances = martingale.outcomes(now, real=False)[1]

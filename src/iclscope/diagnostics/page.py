@@ -8,7 +8,7 @@ from iclscope.diagnostics.records import Summary
 from iclscope.diagnostics.tolerance import as_number, rounded
 from iclscope.files.atomic import write_atomically
 from iclscope.outputs import FolderKind
-from iclscope.report.style import render, save_figure, styled
+from iclscope.report.style import remove_figure, render, save_figure, styled
 from iclscope.report.words import TERMS, Terms
 from iclscope.runs.formats import write_record
 
@@ -25,11 +25,12 @@ def write_diagnosis(summary: Summary, folder: Path) -> dict[str, str]:
             "bayes": figures.verdicts(summary, terms),
             "prior": figures.prior(summary, terms),
         }
-        images = {
-            name: save_figure(figure, folder / "figures", name)
-            for name, figure in drawn.items()
-            if figure
-        }
+        images = {}
+        for name, figure in drawn.items():
+            if figure:
+                images[name] = save_figure(figure, folder / "figures", name)
+            else:
+                remove_figure(folder / "figures", name)
     helpers = {"terms": terms, "as_number": as_number, "rounded": rounded}
     write_atomically(folder / PAGE, render("bayes.html.jinja", images=images, **helpers, **summary))
     return {"dir": str(folder), "report": str(folder / PAGE)}

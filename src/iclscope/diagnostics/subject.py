@@ -123,7 +123,7 @@ class Subject:
 
         The sizes named in `fixed` were asked for, and stay.
         """
-        if not isinstance(self.learner, nn.Module) or hasattr(self.learner, "advance"):
+        if not isinstance(self.learner, nn.Module) or rollouts.reads_on(self.learner):
             return sizes
         while self._rereading(sizes) > _REREADING_BUDGET:
             free = {n: getattr(sizes, n) for n in _LEAST if n not in fixed}

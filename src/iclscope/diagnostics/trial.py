@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from iclscope.diagnostics.forecasts import LEAST, Outputs
@@ -22,6 +22,7 @@ from iclscope.prompts import Prompts, Tokens
 from iclscope.tasks.base import Symmetry, Task
 
 _ANSWERS_A_PROMPT = 32  # Short prompts are drawn in greater number, to give this many forecasts.
+_MOST_DRAWN = 8192
 _OTHER_CONTEXTS = 32
 
 
@@ -71,7 +72,8 @@ class Trial:
     @cached_property
     def _drawn(self) -> Prompts:
         steps = self._steps(self.task.sample(self.split, 2, seed=self.seed))
-        count = max(self.prompts, math.ceil(self.prompts * _ANSWERS_A_PROMPT / steps))
+        wanted = math.ceil(self.prompts * _ANSWERS_A_PROMPT / steps)
+        count = max(self.prompts, min(wanted, _MOST_DRAWN))
         return self.task.sample(self.split, count, seed=self.seed)
 
     def _steps(self, prompts: Prompts) -> int:
@@ -160,16 +162,23 @@ class ExampleTrial(Trial):
         forecasts = forecasts_along(learner, self.task, prefix(length - 1), prefixes, steps)
         return Reading.of(forecasts, answers[:, self.first :])
 
+    @property
+    def has_inputs(self) -> bool:
+        return self._solved.inputs[0, 0].numel() > 0
+
+    def partners(self, n: int, shift: int = 1) -> Int[Tensor, " prompts"]:
+        """Another prompt for each one. A walk is paired with one that ends in the same state."""
+        others = torch.arange(self.prompts)
+        if not self.task.walks or self.real:
+            return others.roll(shift)
+        states = self.context(n)[1][:, -1]
+        for state in states.unique():
+            others[states == state] = others[states == state].roll(shift)
+        return others
+
     def with_other_examples(self, n: int, shift: int = 1) -> Tokens:
-        """Each query after another prompt's examples. A walk is paired with one that ends alike."""
-        inputs, answers = self.context(n)
-        other = torch.arange(len(answers))
-        if self.task.walks and not self.real:
-            for state in answers[:, -1].unique():
-                alike = answers[:, -1] == state
-                other[alike] = other[alike].roll(shift)
-        else:
-            other = other.roll(shift)
+        """Each query after its partner's examples."""
+        (inputs, answers), other = self.context(n), self.partners(n, shift)
         return self.task.write(torch.cat([inputs[other, :-1], inputs[:, -1:]], 1), answers[other])
 
     @cached_property

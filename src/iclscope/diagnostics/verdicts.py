@@ -131,7 +131,8 @@ def over_all_splits(splits: Sequence[SplitResult]) -> Bayesian:
 
 
 def gives_its_distribution(joint: JointTest) -> bool:
-    return joint["form"] in ("probabilities", "density")
+    """Samples give it where they are seen to be a Gaussian's."""
+    return joint["form"] != "moments" and joint["gaussian"]
 
 
 def fails_joint_test(joint: JointTest) -> bool:

@@ -42,7 +42,7 @@ class Cursor:
     """
 
     def __init__(self, learner: Any, state: list[Any] | None = None) -> None:
-        self._learner, self._state, self._caches = learner, state, hasattr(learner, "advance")
+        self._learner, self._state, self._caches = learner, state, reads_on(learner)
 
     def skip(self, tokens: Tokens) -> "Cursor":
         """Read tokens at whose end nothing is asked."""
@@ -75,6 +75,17 @@ class Cursor:
         """Each of the `size` prompts, `count` times in a row."""
         rows = torch.arange(size).repeat_interleave(count)
         return Cursor(self._learner, self._state and [part[rows] for part in self._state])
+
+
+def reads_on(learner: Any) -> bool:
+    """Whether the learner can go on from its state, and still be the same learner.
+
+    A model's `advance` would bypass a subclass's `forward`, and show a hook only the new tokens.
+    """
+    if not isinstance(learner, nn.Module):
+        return hasattr(learner, "advance")
+    is_hooked = any(part._forward_hooks or part._forward_pre_hooks for part in learner.modules())
+    return "advance" in vars(type(learner)) and not is_hooked
 
 
 def check_finite(outputs: Tensor) -> Tensor:
@@ -153,7 +164,7 @@ def sizes_for(task: Task, fewest: int = 0) -> Sequence[int]:
 def horizon_for(learner: Any, task: Task, tokens: Tokens) -> int:
     """For a run's table. Reading the prompt again for each drawn token costs the square of it."""
     horizon = min(HORIZON, task.room(tokens, task.layout.length))
-    if not hasattr(learner, "advance"):
+    if not reads_on(learner):
         drawn = len(task.script(tokens[:1], 1, stream(0, "rollouts")).blanks)
         horizon = min(horizon, _REREADS // drawn)
     return max(1, horizon)

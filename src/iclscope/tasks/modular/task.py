@@ -71,7 +71,7 @@ class ModularTask(Task):
     def marks(self, lesson: Prompts, outputs: Tensor) -> Bool[Tensor, " queries"]:
         """Whether each query is right, of those that the lessons' method can answer."""
         if self.config.lessons == "pairs":
-            fair = self.exact["generalising"](lesson.tokens)[:, -1].amax(-1).exp() > 0.5
+            fair = self.exact["generalising"](lesson.tokens.cpu())[:, -1].amax(-1).exp() > 0.5
         else:
             fair = answerable_by_ratio(self.codec.decode(lesson.tokens)[0], self.config.p)
         return (outputs.argmax(-1) == lesson.targets[:, -1])[fair]
