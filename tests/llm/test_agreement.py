@@ -26,6 +26,7 @@ TEMPLATE = (
 LABEL_SETS = {
     "film": ("positive", "negative"),
     "café": ("very good", "very bad"),
+    "and": ("正", "负"),  # Parts of characters, after a space that is a token of its own.
     "Text": ("fun", "flop", "funny"),
 }
 

@@ -120,6 +120,12 @@ def test_a_label_that_begins_another_takes_the_token_that_ends_it(serve, connect
     assert (found, all(exact)) == (pytest.approx([0.8 * 0.2, 0.8 * 0.7 * 0.9]), True)
 
 
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_a_space_that_is_a_token_of_its_own_belongs_to_the_prompt(serve, connect, kind):
+    engine = scripted({" ": 0.5}, {": ": {"0": 0.2, "1": 0.7}}, {f" {n}": [" ", n] for n in "01"})
+    assert scored(connect(serve(kind, engine)), ("0", "1"))[0] == pytest.approx([0.2, 0.7])
+
+
 def test_such_labels_are_refused_where_a_reply_cannot_be_continued(serve, connect):
     with pytest.raises(UserError, match="'good' begins the label 'good enough'"):
         scored(connect(serve("openai-chat")), ("good", "good enough"))

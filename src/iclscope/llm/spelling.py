@@ -52,7 +52,8 @@ class Spellings:
 
     Attributes:
         closed: Each answer must still take the token that follows it, since one begins another.
-        merged: How many characters of the prompt belong to the answers' first tokens.
+        merged: How many characters at the end of the prompt, such as a space, belong to the
+            answers' first tokens.
     """
 
     answers: tuple[Spelling, ...]
@@ -68,33 +69,20 @@ class Speller:
         self._known: dict[tuple[object, ...], Spellings] = {}
 
     def spell(self, request: Request) -> Spellings:
-        cue, answers = None, list(request.answers)
-        if isinstance(request.prompt, str):
-            prompt, answers = spaced(request.prompt, answers)
-            cue = _cue(prompt, answers)
-        key = (cue, *answers, request.after)
+        cue = _cue(request.prompt) if isinstance(request.prompt, str) else None
+        key = (cue, request.answers, request.after)
         with self._lock:
             if key not in self._known:
-                self._known[key] = self._learn(cue, answers, request.after)
+                self._known[key] = self._learn(cue, request.answers, request.after)
             return self._known[key]
 
     def _learn(self, cue: str | None, answers: Sequence[str], after: str) -> Spellings:
         can = self._server.can
-        if cue is not None and can.numbers:
+        if cue is None:
+            return self._by_copies(None, answers, after)
+        if can.numbers:
             return self._by_tokenizer(cue, answers, after)
-        if cue is not None and can.echo:
-            return self._by_echo(cue, answers, after)
-        spellings = [Spelling(self._by_copying(cue, answer)) for answer in answers]
-        for (first, a), (second, b) in permutations(zip(answers, spellings, strict=True), 2):
-            if second.startswith(first) and _begins(a.forms[0], b.forms[0], second[len(first) :]):
-                if not can.continues and not after:
-                    raise UserError(
-                        f"The label {first!r} begins the label {second!r}, and this server does "
-                        "not show how likely a reply is to end. Give them names of which none "
-                        "begins another, with --label-names."
-                    )
-                return Spellings(tuple(spellings), closed=True)
-        return Spellings(tuple(spellings))
+        return (self._by_echo if can.echo else self._by_copies)(cue, answers, after)
 
     def _by_tokenizer(self, cue: str, answers: Sequence[str], after: str) -> Spellings:
         def numbers(text: str) -> tuple[int, ...]:
@@ -102,7 +90,7 @@ class Speller:
 
         joined = [numbers(cue + answer) for answer in answers]
         cut = shared_length([numbers(cue), *joined])
-        if _nested(joined):
+        if any(_begins(joined[a], joined[b]) for a, b in _nested_texts(answers)):
             ended = [numbers(cue + answer + after) for answer in answers]
             joined = [whole[: len(own) + 1] for whole, own in zip(ended, joined, strict=True)]
         merged = b"".join(piece for _, piece in self._server.tokenize(cue)[cut:])
@@ -118,21 +106,48 @@ class Speller:
         cut = starts.pop() if len(starts) == 1 else None
         if cut is None:
             cut = shared_length([tokens_of(cue), *joined])
-        closed = bool(after) and _nested(joined)
+        bare, texts = spaced(cue, answers)
+        space = cue[len(bare) :]
+        if space and all(tokens[cut - 1] == space for tokens in joined):
+            space, texts = "", list(answers)  # It is a token of its own, and so the prompt's.
+        closed = bool(after) and any(_begins(joined[a], joined[b]) for a, b in _nested_texts(texts))
         spellings = []
-        for answer, tokens in zip(answers, joined, strict=True):
+        for answer, text, tokens in zip(answers, texts, joined, strict=True):
             own = tokens[cut:]
             if closed:
                 whole = tokens_of(cue + answer + after)[cut:]
                 spellings.append(Spelling((), Echo(answer + after, whole, len(own) + 1)))
             else:
                 # A list costs no further request, but it shows a token only by its text.
-                listed = own == (answer,) and self._server.can.spaces
-                forms = ((answer.encode(),),) if listed else ()
+                listed = own == (text,) and self._server.can.spaces
+                forms = ((text.encode(),),) if listed else ()
                 spellings.append(Spelling(forms, Echo(answer, own, len(own))))
-        return Spellings(tuple(spellings))
+        return Spellings(tuple(spellings), merged=len(space))
 
-    def _by_copying(self, cue: str | None, answer: str) -> tuple[Form, ...]:
+    def _by_copies(self, cue: str | None, answers: Sequence[str], after: str) -> Spellings:
+        bare, texts = (None, answers) if cue is None else spaced(cue, answers)
+        forms = [self._copied(bare, text) for text in texts]
+        space = (cue or "")[len(bare or "") :].encode()
+        if space and all(own[0][:1] == (space,) for own in forms):
+            space, forms = b"", [(own[0][1:],) for own in forms]
+        closed = False
+        for a, b in _nested_texts(answers):
+            first, second = forms[a][0], forms[b][0]
+            if isinstance(first, bytes) or isinstance(second, bytes):
+                # Tokenizers part words from spaces and marks.
+                nested = not answers[b][len(answers[a])].isalnum()
+            else:
+                nested = _begins(first, second)
+            if nested and not self._server.can.continues and not after:
+                raise UserError(
+                    f"The label {answers[a]!r} begins the label {answers[b]!r}, and this server "
+                    "does not show how likely a reply is to end. Give them names of which none "
+                    "begins another, with --label-names."
+                )
+            closed |= nested
+        return Spellings(tuple(map(Spelling, forms)), closed, len(space))
+
+    def _copied(self, cue: str | None, answer: str) -> tuple[Form, ...]:
         """Show the model the answer a few times, and see in which tokens it writes it again."""
         text = answer.encode()
         # A chat template may write a space before a reply, and teach the model to.
@@ -153,13 +168,13 @@ class Speller:
         return tuple((whole,) if whole in listed else whole for whole in texts)
 
 
-def _cue(prompt: str, answers: Sequence[str]) -> str:
-    """A short text after which the answers have the same tokens as after `prompt`."""
+def _cue(prompt: str) -> str:
+    """A short text after which an answer has the same tokens as after `prompt`."""
     end = prompt[-_MERGING:]
+    bare = end.rstrip(" ")
+    if bare != end and not bare[-1:].isspace():  # No token reaches back across a space.
+        return f"{_CUE}:{end[len(bare) :]}"
     marks = re.split(r"\w", end)[-1]
-    apart = all(answer.startswith(" ") for answer in answers)
-    if apart and not end[-1:].isspace():
-        return f"{_CUE}:"
     return _CUE + marks if marks else end
 
 
@@ -170,15 +185,14 @@ def _copying(cue: str | None, answer: str) -> str | Messages:
     return (asked, ("assistant", answer)) * _COPIES + (asked,)
 
 
-def _nested(answers: Sequence[tuple[object, ...]]) -> bool:
-    return any(second[: len(first)] == first for first, second in permutations(answers, 2))
+def _nested_texts(answers: Sequence[str]) -> list[tuple[int, int]]:
+    """The indices of each pair of answers of which the first begins the second."""
+    pairs = permutations(range(len(answers)), 2)
+    return [(a, b) for a, b in pairs if answers[b] != answers[a] == answers[b][: len(answers[a])]]
 
 
-def _begins(first: Form, second: Form, rest: str) -> bool:
-    """Whether one answer's tokens begin those of another, which is longer by the text `rest`."""
-    if isinstance(first, bytes) or isinstance(second, bytes):
-        return not rest[:1].isalnum()  # Tokenizers part words from spaces and marks.
-    return _nested([first, second])
+def _begins(first: Sequence[object], second: Sequence[object]) -> bool:
+    return second[: len(first)] == first
 
 
 def _start_of(answer: str, tokens: Sequence[str]) -> int | None:
@@ -189,11 +203,11 @@ def _start_of(answer: str, tokens: Sequence[str]) -> int | None:
     rest = answer.replace(" ", "").encode()
     for index in reversed(range(len(tokens))):
         text = tokens[index].replace(" ", "")
-        if not rest and text:
-            return index + 1
         readings = (text.encode(), text.encode("latin-1", errors="backslashreplace"))
         piece = next(filter(rest.endswith, readings), None)
         if piece is None:
             break
-        rest = rest.removesuffix(piece)
+        if not (rest := rest.removesuffix(piece)):
+            # A token with no text may be a dropped space, or the first part of a character.
+            return index if index and tokens[index - 1] else None
     return None

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from iclscope.identity import fingerprint
 from iclscope.llm.capabilities import Prompt, continued
-from iclscope.llm.interface import Request, Score, spaced
+from iclscope.llm.interface import Request, Score
 from iclscope.llm.replies import Listing, Token
 from iclscope.llm.server import Question, Server
 from iclscope.llm.spelling import Echo, Form, Spelling, Spellings
@@ -44,10 +44,8 @@ class Walk:
     ) -> None:
         self._server, self._spellings, self._draw = server, spellings, draw
         self._after = request.after.encode()
-        self._prompt = request.prompt
-        if isinstance(self._prompt, str):
-            bare = spaced(self._prompt, ())[0]
-            self._prompt = bare[: len(bare) - spellings.merged]
+        self._whole_prompt = request.prompt
+        self._prompt = request.prompt[: len(request.prompt) - spellings.merged]
         forms = [form for spelling in spellings.answers for form in spelling.forms]
         self._numbers = {t for form in forms if server.can.numbers for t in form}
         self._texts = "\n".join(request.answers).lower()
@@ -193,7 +191,7 @@ class Walk:
         return continued(self._prompt, text)
 
     def _echoed(self, echo: Echo) -> float | None:
-        found = self._server.echo(f"{self._prompt}{echo.text}", len(echo.tokens), self._draw)
+        found = self._server.echo(f"{self._whole_prompt}{echo.text}", len(echo.tokens), self._draw)
         log_probs = [p for _, p in found[: echo.counted] if p is not None]
         if tuple(token for token, _ in found) != echo.tokens or len(log_probs) < echo.counted:
             return None
