@@ -1,8 +1,10 @@
+from operator import attrgetter
+
 import pytest
 import torch
 
 from iclscope.errors import UserError
-from iclscope.hardware import Hardware, choose_hardware
+from iclscope.hardware import Hardware, choose_hardware, full_precision
 
 
 @pytest.fixture
@@ -38,9 +40,43 @@ def test_apples_gpu_is_offered_where_it_exists(monkeypatch):
 
 def test_a_gpu_run_is_repeatable_and_in_true_float32_and_then_as_before():
     def settings():
-        return torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.rnn.fp32_precision
+        return torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.allow_tf32
 
     before = settings()
     with Hardware("cuda", "float32", 1, "").in_use():
-        assert settings() == (True, "ieee")
-    assert settings() == before == (False, "tf32")
+        assert settings() == (True, False)
+    assert settings() == before == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "value"),
+    [
+        ("cudnn", "allow_tf32", True),
+        ("cudnn", "allow_tf32", False),
+        ("cuda.matmul", "allow_tf32", True),
+        ("cuda.matmul", "fp32_precision", "tf32"),
+        ("mkldnn.matmul", "fp32_precision", "bf16"),
+    ],
+)
+def test_in_full_precision_a_model_may_use_cudnns_own_flags(place, name, value):
+    kernels = attrgetter("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul")(torch.backends)
+
+    def precisions():
+        return [kernel.fp32_precision for kernel in kernels]
+
+    owner, first = attrgetter(place)(torch.backends), precisions()
+    default = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        before = precisions()
+        with full_precision():
+            with torch.backends.cudnn.flags(enabled=False):
+                assert not torch.backends.cudnn.enabled
+            assert set(precisions()) <= {"ieee", "none"}
+            assert not torch.backends.cudnn.allow_tf32
+            assert not torch.backends.cuda.matmul.allow_tf32
+        assert (precisions(), getattr(owner, name)) == (before, value)
+    finally:
+        setattr(owner, name, default)
+        for kernel, precision in zip(kernels, first, strict=True):
+            kernel.fp32_precision = precision

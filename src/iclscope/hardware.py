@@ -8,7 +8,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,7 @@ class Hardware:
         with threaded(self.threads), sharing_cores(), ExitStack() as stack:
             if self.device.startswith("cuda"):
                 stack.enter_context(_deterministic(strict))
-                stack.enter_context(without_tf32())
+                stack.enter_context(full_precision())
             yield
 
     def autocast(self) -> torch.autocast:
@@ -119,15 +119,36 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """By default cuDNN rounds float32 to ten bits, in convolutions and in recurrent layers."""
+def full_precision() -> Iterator[None]:
+    """Products of float32 numbers in float32, where PyTorch may be set to use TF32 or bfloat16.
+
+    PyTorch has older switches beside its newer ones, and reading an older one raises where they
+    disagree, as `cudnn.flags` does. So both kinds are set, and both are put back.
+    """
     backends: Any = torch.backends
-    places = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    kernels += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     with ExitStack() as stack:
-        for place in places:
-            stack.callback(setattr, place, "fp32_precision", place.fp32_precision)
-            place.fp32_precision = "ieee"
+        for kernel in kernels:
+            stack.callback(_set_precision, kernel, kernel.fp32_precision)
+        with suppress(RuntimeError):
+            if (matmul := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, matmul)
+                torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            if backends.cudnn.allow_tf32:
+                stack.callback(setattr, backends.cudnn, "allow_tf32", True)
+                backends.cudnn.allow_tf32 = False
+        for kernel in kernels:
+            if kernel.fp32_precision != "none":
+                _set_precision(kernel, "ieee")
         yield
+
+
+def _set_precision(kernel: Any, precision: str) -> None:
+    """A switch that is left alone goes on following `torch.backends.fp32_precision`."""
+    if kernel.fp32_precision != precision:
+        kernel.fp32_precision = precision
 
 
 @contextmanager
