@@ -5,27 +5,33 @@ from datetime import timedelta
 import pytest
 import torch
 
+import iclscope
 from iclscope.errors import UserError
 from iclscope.training import distributed
+from tests.pretend_gpu import pretend_gpu
 
 
 @pytest.fixture(autouse=True)
 def _under_torchrun(monkeypatch):
     started = {"TORCHELASTIC_RUN_ID": "run", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    for name, value in started.items():
+    for name, value in (started | {"LOCAL_RANK": "1"}).items():
         monkeypatch.setenv(name, value)
 
 
-def test_more_processes_than_gpus_are_refused(tiny_config, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
-    monkeypatch.setattr("iclscope.hardware._fault_of", lambda _: None)
-    config = tiny_config("device=cuda")
-    with (
-        pytest.raises(UserError, match="Lower --nproc-per-node"),
-        distributed.process_group(config),
-    ):
-        pass
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_process_touches_no_gpu_but_its_own(tiny, monkeypatch, tmp_path, device):
+    def meet(backend, **_):
+        raise InterruptedError(backend)
+
+    monkeypatch.setattr(torch.distributed, "init_process_group", meet)
+    with pretend_gpu("cuda", count=2) as gpu, pytest.raises(InterruptedError, match="nccl"):
+        iclscope.run("grok", [*tiny, f"device={device}"], out=tmp_path)
+    assert gpu.touched == {1}
+
+
+def test_more_processes_than_gpus_are_refused(tiny, tmp_path):
+    with pretend_gpu("cuda"), pytest.raises(UserError, match="Lower --nproc-per-node"):
+        iclscope.run("grok", [*tiny, "device=cuda"], out=tmp_path)
 
 
 def test_the_others_will_wait_out_a_long_reading(tiny_config, monkeypatch):

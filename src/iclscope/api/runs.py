@@ -47,7 +47,7 @@ def run(
         progress: Whether to report progress on standard error.
     """
     from iclscope.api.progress import LiveProgress
-    from iclscope.training.distributed import process_group
+    from iclscope.training.distributed import process_group, take_own_gpu
     from iclscope.training.loop import check_runnable, follow, train
     from iclscope.training.recipes import Request, default_folder, parse_overrides
     from iclscope.training.resuming import OWN_SETTINGS, check_same_run, config_for
@@ -58,6 +58,7 @@ def run(
     request = Request(os.fspath(recipe), typed)
     folder = RunFolder(Path(out or default_folder(request.source, typed)).expanduser())
     config = config_for(request, folder)
+    take_own_gpu(config)
     check_runnable(config, folder)
     result = Run(folder.path, model=typed.get("model.kind"), task=typed.get("task.family"))
     with process_group(config) as group:

@@ -59,11 +59,24 @@ class ProcessGroup:
 SINGLE = ProcessGroup()
 
 
+def take_own_gpu(config: RunConfig) -> None:
+    """Under `torchrun`, make this process's GPU the current one. Call it before any other use of a
+    device, or else every process takes memory on the first GPU too."""
+    if _world_size() == 1 or config.device not in ("auto", "cuda") or not torch.cuda.is_available():
+        return
+    if (here := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
+        raise UserError(
+            f"{here} processes here need a GPU each, and PyTorch sees "
+            f"{torch.cuda.device_count()}. Lower --nproc-per-node, or use device=cpu."
+        )
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
 @contextmanager
 def process_group(config: RunConfig) -> Iterator[ProcessGroup]:
     """The group that `torchrun` started, if it did. However rank 0 leaves, the rest are let go."""
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1 or not _launched():
+    size = _world_size()
+    if size == 1:
         yield SINGLE
         return
     device = choose_hardware(config.device, "float32").device
@@ -78,13 +91,6 @@ def process_group(config: RunConfig) -> Iterator[ProcessGroup]:
         )
     if device.startswith("cuda:"):
         raise UserError(f"device={device} would put every process on one GPU. Use device=cuda.")
-    if device == "cuda":
-        if (here := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
-            raise UserError(
-                f"{here} processes here need a GPU each, and PyTorch sees "
-                f"{torch.cuda.device_count()}. Lower --nproc-per-node, or use device=cpu."
-            )
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("gloo" if device == "cpu" else "nccl", timeout=_PATIENCE)
     group = ProcessGroup(distributed.get_rank(), size, device)
     try:
@@ -98,6 +104,10 @@ def process_group(config: RunConfig) -> Iterator[ProcessGroup]:
 def is_follower() -> bool:
     """Whether `torchrun` started this process, and not as the one that writes and prints."""
     return _launched() and int(os.environ.get("RANK", 0)) > 0
+
+
+def _world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if _launched() else 1
 
 
 def _launched() -> bool:
