@@ -221,7 +221,7 @@ def test_a_closure_runs_at_sampled_weights():
 def test_warns_when_the_curvature_has_hardly_moved():
     model, optimizer = pair(beta2=0.99999)
     fit(model, optimizer, 50)
-    with pytest.warns(module.UnlearnedCurvatureWarning, match="lower beta2"):
+    with pytest.warns(module.UnlearnedCurvatureWarning, match="hardly moved"):
         optimizer.predict(model, X, samples=2)
     with pytest.warns(module.UnlearnedCurvatureWarning), optimizer.sampled_params():
         pass

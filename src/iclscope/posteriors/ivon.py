@@ -17,6 +17,7 @@ from iclscope.calls.isolation import undisturbed
 from iclscope.calls.outputs import OutputForm, checked_options, output_form
 from iclscope.errors import UserError
 from iclscope.likelihoods import GAUSSIAN, Likelihood, Split
+from iclscope.posteriors.divergence import DivergenceWatch, require_finite
 from iclscope.posteriors.draws import joined, split_draws
 from iclscope.posteriors.packs import Flat, Pack, alike, wide
 from iclscope.posteriors.processes import in_group
@@ -47,6 +48,9 @@ class _Part:
     states: list[dict[str, Any]]
     momentum: Flat
     hess: Flat
+
+    def inverse_std(self) -> Flat:
+        return (self.hess + self.group["weight_decay"]).mul_(self.group["ess"]).sqrt_()
 
     def singly(self, *flats: Flat) -> Iterator[tuple["_Part", list[Flat]]]:
         """A part for each weight, with its stretch of each of `flats`."""
@@ -80,13 +84,15 @@ class IVON(torch.optim.Optimizer):
 
     `step` reads `.grad` as any optimiser does, so clipping and loss scaling take effect. All the
     blocks of one step share one draw, so accumulating over micro-batches equals one large batch.
+    It raises a `ValueError` once training has diverged.
 
     Args:
         lr: The learning rate.
         ess: λ, usually the number of training examples. A larger one means less noise.
         hess_init: h₀, the curvature at the start.
         beta1: β₁, the gradient's momentum. `OneCycleLR` and `CyclicLR` can cycle it.
-        beta2: β₂. The curvature forgets h₀ over about 1/(1 − β₂) steps.
+        beta2: β₂. The curvature forgets h₀ over about 1/(1 − β₂) steps. As it falls the noise
+            grows, so a lower β₂ can make training diverge.
         weight_decay: δ. The prior's precision is λδ.
         mc_samples: Draws a step. Above 1, each block is a draw of its own and they are averaged.
         hess_approx: "price" for ĥ as above, or "gradsq" for ĥ = λĝ².
@@ -140,6 +146,7 @@ class IVON(torch.optim.Optimizer):
         self._steps = self._test_draws = 0
         self._sampling = False
         self._pending = _Pending()
+        self._watch = DivergenceWatch()
         self._packed: tuple[list[object], list[_Part]] = [], []
 
     def add_param_group(self, param_group: Group) -> None:
@@ -168,7 +175,9 @@ class IVON(torch.optim.Optimizer):
             self._agree_on_seed()
         draw = self._pending.blocks if self._mc_samples > 1 else 0
         rank = torch.distributed.get_rank() if self._distributed else 0
-        with self._perturbed(self._seed, "train", self._steps, draw, rank) as scores:
+        self._watch.before_draw(self._gaussians)
+        perturbed = self._perturbed(self._seed, "train", self._steps, draw, rank)
+        with perturbed as scores, self._watch.seeing_losses(self._steps):
             yield
         self._pending.scores = scores
         self._pending.blocks += 1
@@ -197,6 +206,7 @@ class IVON(torch.optim.Optimizer):
                 _update(part, *self._estimates(part, score))
         self._steps += 1
         self._pending = _Pending()
+        self._watch.after_step(self._steps, self._gaussians)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -260,6 +270,7 @@ class IVON(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         counters = {"seed": self._seed, "steps": self._steps, "test_draws": self._test_draws}
+        counters |= self._watch.state()
         own = super().state_dict()
         # Formats such as safetensors refuse tensors that share their memory.
         own["state"] = {
@@ -284,12 +295,13 @@ class IVON(torch.optim.Optimizer):
                 if isinstance(value, Tensor):
                     self.state[weight][name] = value.to(weight.device, wide(weight), copy=True)
         self._seed, self._steps, self._test_draws = own["seed"], own["steps"], own["test_draws"]
+        self._watch = DivergenceWatch(own)
         self._pending = _Pending()
 
     def __getstate__(self) -> dict[str, Any]:
         """The base class keeps only its own attributes in a deep copy."""
         own = ["_mc_samples", "_sync", "_seed", "_seed_agreed"]
-        own += ["_steps", "_test_draws", "_sampling", "_pending"]
+        own += ["_steps", "_test_draws", "_sampling", "_pending", "_watch"]
         kept = {name: getattr(self, name) for name in own}
         return {**super().__getstate__(), **kept, "_packed": ([], [])}
 
@@ -308,6 +320,7 @@ class IVON(torch.optim.Optimizer):
     ) -> Split:
         """Every batch meets the same draws of the weights."""
         require_held(self, model)
+        require_finite(self._gaussians())
         self._warn_if_unlearned()
         form, parts = None, []
         with undisturbed(model):
@@ -338,6 +351,14 @@ class IVON(torch.optim.Optimizer):
             self._packed = self._fingerprint(), parts
         return self._packed[1]
 
+    @torch.no_grad()
+    def _gaussians(self) -> list[tuple[Flat, Flat]]:
+        """The means and the standard deviations of each part's weights."""
+        return [
+            (part.pack.gather(part.pack.weights), part.inverse_std().reciprocal_())
+            for part in self._parts()
+        ]
+
     def _fingerprint(self) -> list[object]:
         return [
             (id(group), id(w), w.dtype, w.device, *map(id, _buffers(self.state.get(w, {}))))
@@ -366,8 +387,7 @@ class IVON(torch.optim.Optimizer):
             noises = _standard_normal([part.pack for part in parts], seed, name)
             with torch.no_grad():
                 for part, noise in zip(parts, noises, strict=True):
-                    pack, group = part.pack, part.group
-                    inverse_std = (part.hess + group["weight_decay"]).mul_(group["ess"]).sqrt_()
+                    pack, inverse_std = part.pack, part.inverse_std()
                     with pack.editing() as weights:
                         means[pack] = weights.clone()
                         weights.addcdiv_(noise, inverse_std)
@@ -433,8 +453,8 @@ class IVON(torch.optim.Optimizer):
         if self.initial_share() > 0.5:
             warnings.warn(
                 "IVON's curvature has hardly moved from hess_init, so epistemic uncertainty "
-                "reflects the chosen noise more than the data. Train for longer, or lower beta2 "
-                "until 1/(1 - beta2) is well below the number of steps.",
+                "reflects the chosen noise more than the data. Compare it only at equal ess and "
+                "hess_init. For a width that is measured on the data, fit LastLayerLaplace.",
                 UnlearnedCurvatureWarning,
                 stacklevel=3,
             )

@@ -13,6 +13,7 @@ from iclscope.hardware import choose_hardware, versions
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
 from iclscope.models.backbone import check_backbone
+from iclscope.posteriors.divergence import DivergenceError
 from iclscope.runs.checkpoints import Checkpoint, CheckpointWriter, load_checkpoint, saved_steps
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.formats import Row
@@ -149,7 +150,10 @@ def _take_steps(
 
     with deferred_interrupts() as interrupted:
         for step in range(first, steps + 1):
-            loss = trainer.step(group.next_step(step), group) if step else None
+            try:
+                loss = trainer.step(group.next_step(step), group) if step else None
+            except DivergenceError as error:
+                raise _diverged(config, step, "the weights had run away") from error
             stop, read = interrupted.is_set(), step % every == 0 or step == steps
             due = read or stop or time.monotonic() - saved_at > _SAVE_SECONDS
             check = due or hardware.device == "cpu" or step % _GPU_CHECK_STEPS == 0
@@ -242,9 +246,11 @@ def _describe(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def _diverged(config: RunConfig, step: int) -> UserError:
+def _diverged(
+    config: RunConfig, step: int, sign: str = "the loss or the weights were NaN or infinite"
+) -> UserError:
     return UserError(
-        f"Training diverged: the loss or the weights were NaN or infinite at step {step:,}. "
+        f"Training diverged: {sign} at step {step:,}. "
         f"{AGAINST_DIVERGENCE[config.train.optimizer]}, and run into a new folder. The readings "
         "before that step are kept."
     )

@@ -1,0 +1,117 @@
+"""Noticing that IVON's training has diverged.
+
+It seldom ends in NaN. As a rule the curvature falls, the noise that it allows swamps the weights,
+and they wander off while the loss goes back to chance. The weights alone do not show this, since a
+good model under a weak prior can be as large and as noisy. So the loss must agree.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from iclscope.errors import NonFiniteError, UserError
+
+_CHECK_EVERY = 25  # Steps. A check makes the host wait for a GPU.
+_FIRST_STEPS = 5  # Their losses stand for the untrained model's.
+_GROWN = 3  # The weights' size, over its first value, from which the loss is watched.
+_GAIN = 0.05  # A loss that is not lower than the first by this share has not fallen.
+_EXPLODED = 100  # Over the first loss. A loss scaler changes its factor by far less.
+
+_REMEDY = (
+    "Start again with the default beta2 and hess_init. If those diverge too, lower lr, raise ess "
+    "or set clip_radius."
+)
+
+# For each group of weights, their means and their posterior standard deviations.
+Gaussians = Callable[[], Sequence[tuple[Tensor, Tensor]]]
+
+
+class DivergenceError(UserError, NonFiniteError):
+    """Training has run away, and the model is no longer of use."""
+
+
+class DivergenceWatch:
+    """Follows one optimiser, and changes nothing in training. `stored` is an earlier `state`."""
+
+    def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
+        stored = stored or {}
+        # Numbers stay on their device until they are needed.
+        self._first_size: Tensor | float | None = stored.get("first_size")
+        self._first_losses: list[Tensor | float] = list(stored.get("first_losses", ()))
+        self._latest_losses: list[Tensor | float] = []
+        self._grown = False
+
+    def state(self) -> dict[str, Any]:
+        """What it knows of the start of training, as JSON values."""
+        sizes = _finite([] if self._first_size is None else [self._first_size])
+        return {"first_size": next(iter(sizes), None), "first_losses": _finite(self._first_losses)}
+
+    def before_draw(self, gaussians: Gaussians) -> None:
+        """Weights that start at zero are measured by their noise."""
+        if self._first_size is None and (parts := gaussians()):
+            self._first_size = torch.maximum(*map(_root_mean_square, zip(*parts, strict=True)))
+
+    @contextmanager
+    def seeing_losses(self, steps_taken: int) -> Iterator[None]:
+        """Around a training block. An optimiser is not given the loss, so in the first steps, and
+        once the weights have grown, this notes the number that `backward` is called on."""
+        if steps_taken >= _FIRST_STEPS and not self._grown:
+            yield
+            return
+        losses = self._latest_losses if self._grown else self._first_losses
+        backward = torch.autograd.backward
+
+        def noting(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if isinstance(tensors, Tensor) and tensors.numel() == 1:
+                losses.append(tensors.detach().clone())
+            backward(tensors, *args, **kwargs)
+
+        torch.autograd.backward = noting
+        try:
+            yield
+        finally:
+            torch.autograd.backward = backward
+
+    def after_step(self, step: int, gaussians: Gaussians) -> None:
+        """Raises `DivergenceError` if training has diverged."""
+        if step % _CHECK_EVERY or self._first_size is None or not (parts := gaussians()):
+            return
+        require_finite(parts)
+        growth = float(_root_mean_square([mean for mean, _ in parts]) / self._first_size)
+        first, latest = _finite(self._first_losses), _finite(self._latest_losses)
+        self._grown, self._latest_losses = growth > _GROWN, []
+        if self._grown and first and latest and _is_lost(median(latest), median(first), parts):
+            raise DivergenceError(
+                f"IVON has diverged by step {step:,}: the weights are {growth:,.0f} times their "
+                f"first size, and the loss has gone from {median(first):.3g} to "
+                f"{median(latest):.3g}. {_REMEDY}"
+            )
+
+
+def require_finite(parts: Sequence[tuple[Tensor, Tensor]]) -> None:
+    if not all(mean.isfinite().all() and not std.isnan().any() for mean, std in parts):
+        raise DivergenceError(f"IVON has diverged: the weights hold NaN or inf. {_REMEDY}")
+
+
+def _is_lost(loss: float, first: float, parts: Sequence[tuple[Tensor, Tensor]]) -> bool:
+    """Whether the loss has exploded, or has not fallen while most weights are within their noise.
+    A plateau alone is no divergence."""
+    if first > 0 and loss > _EXPLODED * first:
+        return True
+    swamped = sum(int((mean.abs() < std).sum()) for mean, std in parts)
+    mostly_noise = 2 * swamped > sum(mean.numel() for mean, _ in parts)
+    return mostly_noise and loss > first - _GAIN * abs(first)
+
+
+def _finite(numbers: Sequence[Tensor | float]) -> list[float]:
+    return [number for number in map(float, numbers) if math.isfinite(number)]
+
+
+def _root_mean_square(tensors: Sequence[Tensor]) -> Tensor:
+    norms = [torch.linalg.vector_norm(tensor).float().to(tensors[0].device) for tensor in tensors]
+    return torch.stack(norms).norm() / sum(tensor.numel() for tensor in tensors) ** 0.5
