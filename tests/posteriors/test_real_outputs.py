@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from iclscope import IVON, LastLayerLaplace
+from iclscope import IVON, LastLayerLaplace, Uncertainty
 from iclscope.uncertainty import decompose_variance
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -61,3 +61,32 @@ def test_the_wrong_kind_of_prediction_is_named():
         LastLayerLaplace(model, model, noise_variance=0)
     with pytest.raises(TypeError, match="Pass noise_variance"):
         IVON(model.parameters(), lr=0.1, ess=10).predict_variance(model, x)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "targets", "refusal"),
+    [
+        (1, lambda x: 3 * x[:, :1], "pass noise_variance"),
+        (1, lambda x: x[:, 0].sigmoid(), "pass noise_variance"),
+        (1, lambda x: (4 * x[:, 0].abs()).long(), "pass noise_variance"),
+        (3, lambda x: x[:, :3], "pass noise_variance"),
+        (3, lambda x: (x[:, :3] > 0).float(), "several classes at once"),
+        (1, lambda x: (x[:, :1] > 0).float(), None),
+        (1, lambda x: (x[:, 0] > 0).long().masked_fill(x[:, 1] > 0, -100), None),
+        (3, lambda x: x[:, :3].argmax(-1), None),
+        (3, lambda x: x[:, :3].softmax(-1), None),
+    ],
+)
+def test_laplace_takes_a_model_for_a_classifier_only_if_its_targets_are_classes(
+    outputs, targets, refusal
+):
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, outputs)), torch.randn(32, 4)
+    batches, posterior = [(x, targets(x))], LastLayerLaplace(model, model[2])
+    if refusal is None:
+        assert isinstance(posterior.fit(batches).predict(x), Uncertainty)
+        return
+    for _ in range(2):  # A refused guess is not kept.
+        with pytest.raises(ValueError, match=refusal):
+            posterior.fit(batches)
+    told = LastLayerLaplace(model, model[2], noise_variance=0.25).fit(batches)
+    assert (told.predict_variance(x).aleatoric == 0.25).all()

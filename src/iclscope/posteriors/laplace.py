@@ -18,13 +18,14 @@ from iclscope.calls.batches import Forward, Mask, batches_in, batches_to_predict
 from iclscope.calls.heads import Head, Pass
 from iclscope.calls.isolation import undisturbed
 from iclscope.calls.links import Link
-from iclscope.calls.outputs import checked_options, noise_for, require_fit
+from iclscope.calls.outputs import checked_options, declared, noise_for, require_fit
 from iclscope.errors import NonFiniteError
 from iclscope.files.atomic import write_atomically
 from iclscope.likelihoods import CATEGORICAL, GAUSSIAN, LIKELIHOODS, Likelihood, Split
 from iclscope.posteriors import kronecker
 from iclscope.posteriors.base import PosteriorConfig, Training
 from iclscope.posteriors.draws import joined
+from iclscope.posteriors.targets import require_class_targets
 from iclscope.seeds import derive, stream
 from iclscope.settings import bounded
 from iclscope.uncertainty import Uncertainty, Variance, decompose_blocks, float64
@@ -87,6 +88,7 @@ class LastLayerLaplace:
         likelihood: "categorical", "bernoulli" for yes-or-no logits, or "gaussian" for a (mean,
             variance) pair. That variance is then the aleatoric part, and σ² is its mean over the
             fitted positions. With None, one logit or a final sigmoid means "bernoulli".
+            `fit` then refuses batches whose targets are not classes.
         total: The default of `fit`'s argument of that name.
 
     Attributes:
@@ -109,6 +111,7 @@ class LastLayerLaplace:
         self._head, self._total = Head(model, head, forward), total
         self._likelihood, self._noise = checked_options(likelihood, noise_variance)
         self._own_variance = self._likelihood is GAUSSIAN and self._noise is None
+        self._guesses_likelihood = self._likelihood is None
         if self._likelihood:
             require_fit(self._likelihood, self._head.shape[0], softmax=False, sigmoid=False)
         if prior_precision is not None and not 0 < prior_precision < math.inf:
@@ -274,6 +277,7 @@ class LastLayerLaplace:
             )
         self._factors, self.prior_precision, self.positions = factors, prior, positions
         self._noise = stored["noise_variance"].cpu() if "noise_variance" in stored else None
+        self._guesses_likelihood = False
         # A state without these keys was fitted to the head's raw result, at all its positions.
         self._fitted_without_link = "likelihood" not in stored
         self._head.every_position = bool(stored.get("every_position", True))
@@ -309,6 +313,9 @@ class LastLayerLaplace:
                 curvature = kronecker.Curvature(self._known, classes, width, self._diagonal)
             else:
                 seen = head.run(batch)
+            shows_kind = head.link.ending != "logits" or declared(head.model)
+            if self._guesses_likelihood and not shows_kind:
+                require_class_targets(head.model, batch, seen.features.shape[:-1].numel(), classes)
             keep = head.marked(batch, seen, mask)
             if self._own_variance:
                 variance = head.variance(batch, seen).reshape(*keep.shape, -1)
