@@ -16,8 +16,8 @@ from iclscope.report.words import duration
 
 
 def retold(run, phase, accuracy, **events):
-    """The run with a chosen outcome, and EU of 1, 4, 3, 1 at its four readings."""
-    epistemic = {0: 1.0, 4: 4.0, 8: 3.0, 12: 1.0}
+    """The run with a chosen outcome, and EU of 0.1, 0.4, 0.3, 0.1 at its four readings."""
+    epistemic = {0: 0.1, 4: 0.4, 8: 0.3, 12: 0.1}
     rows = [row | {"epistemic": epistemic[row["step"]], "accuracy": accuracy} for row in run.rows]
     summary = run.summary | {
         "phase": phase,
@@ -140,3 +140,17 @@ def test_a_log_axis_has_labels_however_narrow_its_range(ends):
 def test_no_two_sentences_of_a_page_run_together(finished):
     text = re.sub(r"(?s)<style.*?</style>|<img.*?>", "", finished.report.read_text("utf-8"))
     assert re.findall(r"[a-z]\.[A-Z][a-z]+", text) == []
+
+
+@pytest.mark.parametrize(("prior_precision", "measures_prior"), [(1e-4, True), (1e3, False)])
+def test_eu_at_its_ceiling_is_said_to_measure_the_prior(
+    tiny, tmp_path, undrawn, prior_precision, measures_prior
+):
+    keys = [f"laplace.prior_precision={prior_precision}", "laplace.prompts=1"]
+    keys += ["train.steps=4", "readings.probes=false", "readings.rollouts=2", "readings.prompts=8"]
+    run = iclscope.run("grok", [*tiny, *keys], out=tmp_path / "run", progress=False)
+    said = "ceiling of 1.61 nats even on training prompts, so it measures the prior"  # log 5.
+    assert (said in " ".join(run.summary["caveats"])) == measures_prior
+    assert (said in (run.path / "report.html").read_text()) == measures_prior
+    legend = [text.get_text() for text in run.figure("trajectory").legends[0].get_texts()]
+    assert ("EU measures the prior" in legend) == measures_prior

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise, product
+from itertools import compress, pairwise, product
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from iclscope.intervals import Z, wilson
+from iclscope.report.ceiling import at_ceiling, ceiling_of
 from iclscope.report.findings import ENOUGH, copying_ceiling
 from iclscope.report.grid import by_length, examples_axis, grid_legend
 from iclscope.report.style import (
@@ -79,6 +80,7 @@ def trajectory(run: Results) -> Figure:
             _curve(panel, steps, rows, metric, colour, f"{split}: {task['splits'][split]}")
     for metric, panel in panels.items():
         _metric_axis(panel, metric, labels)
+    _mark_ceiling(panels["epistemic"], run)
     if strips:
         named = {label: run.series(task["held_out"], key) for label, key in strips.items()}
         _phase_strips(every[0], steps, named)
@@ -283,11 +285,29 @@ def _skills(run: Results, split: str) -> list[float | None]:
     return [skill and max(0, skill) for skill in skills]
 
 
-def _phase_strips(panel: Axes, steps: list[int], strips: dict[str, list[str]]) -> None:
-    """Each reading colours the steps that are nearer to it than to any other."""
+def _stretches(steps: list[int]) -> list[tuple[float, float]]:
+    """For each reading, the steps that are nearer to it than to any other."""
     edges = [steps[0], *((a + b) / 2 for a, b in pairwise(steps)), max(1, steps[-1])]
+    return list(pairwise(edges))
+
+
+def _mark_ceiling(panel: Axes, run: Results) -> None:
+    """Shade the readings at which EU measures the prior, under a line at its ceiling."""
+    flags, ceiling = at_ceiling(run), ceiling_of(run)
+    if not any(flags):
+        return
+    stretches = compress(_stretches(run.series(run.setup["task"]["seen"], "step")), flags)
+    spans = [(start, end - start) for start, end in stretches]
+    label = "EU measures the prior"
+    panel.broken_barh(spans, (0, ceiling), color=PINK, alpha=0.2, linewidth=0, label=label)
+    panel.axhline(ceiling, color=PINK, linewidth=1.2, label="the ceiling of EU")
+    panel.set_ylim(0, 1.08 * ceiling)
+
+
+def _phase_strips(panel: Axes, steps: list[int], strips: dict[str, list[str]]) -> None:
+    """Each reading colours its own stretch of steps."""
     for (place, phases), phase in product(enumerate(strips.values()), PHASE_COLOURS):
-        named = zip(pairwise(edges), phases, strict=True)
+        named = zip(_stretches(steps), phases, strict=True)
         if spans := [(a, b - a) for (a, b), own in named if own == phase]:
             style = {"color": PHASE_COLOURS[phase], "label": phase, "linewidth": 0.3}
             panel.broken_barh(spans, (place - 0.42, 0.84), **style)  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from iclscope.evaluation.phases import SURE_AT_FIRST
 from iclscope.report import grid
+from iclscope.report.ceiling import at_ceiling, ceiling_caveats
 from iclscope.report.words import terms_of
 from iclscope.runs.folder import Results
 from iclscope.runs.formats import Row
@@ -200,6 +201,8 @@ def _uncertainty(run: Results) -> str:
     peak, collapse = (summary["events"][name] for name in ("eu_peak", "eu_collapse"))
     if summary["phase"] == "untrained":
         return "Epistemic uncertainty says nothing yet."
+    if at_ceiling(run)[-1]:
+        return f"{subject} is {held_out['epistemic']:.2g} nats, which mostly measures the prior."
     if summary["phase"] == "memorising":
         return (
             f"{subject} is {held_out['epistemic']:.2g} nats, against {seen['epistemic']:.2g} on "
@@ -221,7 +224,7 @@ def _accuracy(run: Results) -> str:
     if reached is None:
         return f"Accuracy {where} is {held_out:.2f}, against {seen:.2f} on training prompts."
     order = ""
-    if peak is not None and peak != reached:
+    if peak is not None and peak != reached and not at_ceiling(run)[-1]:
         order = (
             f" ({abs(reached - peak):,} steps {'after' if peak < reached else 'before'} the peak)"
         )
@@ -268,7 +271,7 @@ def _accuracy_caveats(run: Results) -> list[str]:
 
 def _monitor_caveats(run: Results) -> list[str]:
     seen, held_out = (run.summary["final"][split] for split in ("seen", "held_out"))
-    entropy, notes = terms_of(run).spread == "entropy", []
+    notes = []
     if held_out.get("skill") is None:
         notes.append("No held-out label was read, so a sure and wrong model can pass unnoticed.")
     if run.summary["phase"] == "memorising":
@@ -282,13 +285,6 @@ def _monitor_caveats(run: Results) -> list[str]:
             )
     if (prompts := min(seen["prompts"], held_out["prompts"])) < _FEW_PROMPTS:
         notes.append(f"A split has only {prompts} prompts, so chance alone can open a gap.")
-    ceiling = math.log(int(run.config["monitor"]["samples"]))
-    if entropy and seen["epistemic"] > ceiling / 2:
-        notes.append(
-            "EU is over half of its ceiling even on training prompts, so it measures the prior "
-            "more than the data. The phase does not rest on it. If seen is a small sample of "
-            "the training data, pass total."
-        )
     return notes
 
 
@@ -315,6 +311,7 @@ def _caveats(run: Results) -> list[str]:
             f"It was trained on after ending at step {' and '.join(f'{end:,}' for end in ends)}, "
             "where its learning rate rose again. One run of this length would differ."
         )
+    notes += ceiling_caveats(run)
     if run.has("doubt"):
         notes += _monitor_caveats(run)
     elif _has_sure_answers(run):
@@ -333,8 +330,7 @@ def _caveats(run: Results) -> list[str]:
     if (share := run.last.get("initial_curvature_share", 0)) > 0.5:
         notes.append(
             f"{share:.0%} of the posterior's curvature is still its initial value, so EU reflects "
-            "the chosen noise more than the data. Train for longer, or lower "
-            f"{run.setup['posterior']}.beta2."
+            "the chosen noise more than the data. Compare it only at equal ess and hess_init."
         )
     if departures := len(run.setup["departures"]):
         notes.append(
