@@ -66,13 +66,33 @@ def test_a_newer_format_is_refused(finished, name):
         ("summary.json", '"steps": 12', '"steps": "12"'),
         ("summary.json", '"eu_peak"', '"peak"'),
         ("setup.json", '"held_out": "ood_val"', '"held_out": null'),
+        ("setup.json", '"threads"', '"cores"'),
         ("metrics.jsonl", '"step": 0', '"step": [0]'),
+        ("probes/context.json", '"aleatoric"', '"au"'),
+        ("config.yaml", "  p: 5", "  p: five"),
     ],
 )
 def test_an_edited_record_is_explained(finished, refusal, undrawn, name, old, new):
     path = finished.path / name
     path.write_text(path.read_text().replace(old, new))
-    assert "is not as iclscope writes it" in refusal("show", finished.path)
+    assert f"{path} is not as iclscope writes it" in refusal("show", finished.path)
+
+
+@pytest.mark.parametrize("error", [KeyError, TypeError, ValueError, ZeroDivisionError])
+def test_a_fault_of_ours_is_not_blamed_on_the_files(finished, cli, monkeypatch, error):
+    def broken(run):
+        raise error("ours")
+
+    monkeypatch.setattr("iclscope.report.figures.trajectory", broken)
+    with pytest.raises(error, match="ours"):
+        cli("show", finished.path)
+
+
+def test_what_any_release_wrote_has_its_shape(finished):
+    stored = [path.parent for path in Path(__file__).parent.glob("format-*/**/setup.json")]
+    assert len(stored) > 8
+    for path in [*stored, finished.path]:
+        RunFolder(path).check_shapes()
 
 
 def test_an_edited_config_is_not_taken_for_the_checkpoints(finished, refusal):

@@ -1,6 +1,7 @@
 """A run folder: its files, and who may write them. `docs/reference/files.md` has the format."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jinja2 import UndefinedError
 
 from iclscope.errors import UserError
 from iclscope.files.atomic import append_durably, write_atomically
 from iclscope.files.yaml_file import read_settings
 from iclscope.outputs import FolderKind, claim_folder
-from iclscope.runs import formats
+from iclscope.runs import formats, shapes
 from iclscope.runs.formats import Row
 from iclscope.runs.migrations import complete_setup
 
@@ -199,26 +199,72 @@ class RunFolder:
 
     def read_readings(self) -> tuple[dict[str, Any], list[Row]]:
         """The summary and the rows."""
-        summary = formats.read_record(self._summary, _SUMMARY, self.rebuild)
+        with as_written([self]):
+            summary = self._read_summary()
+            rows = [row for row in self._read_rows() if row["step"] <= summary["steps"]]
+            if any(row not in rows[-len(summary["final"]) :] for row in _final_rows(summary)):
+                raise formats.damaged(self._metrics, self.rebuild)
+        return summary, rows
+
+    def check_shapes(self) -> None:
+        """Raise a `UserError` for the first value that no release would have written."""
+        config, setup, summary = self.read_config(), self.read_setup(), self._read_summary()
+        self._require(self._summary, summary, shapes.SUMMARY)
+        finals, is_monitor = summary["final"], "monitor" in config
+        self._require(self._setup, setup, shapes.setup_shape(finals, not is_monitor))
+        last = finals[setup["task"]["held_out"]]
+        self._require(self.config_file, config, shapes.config_shape(last, is_monitor))
+        self._check_rows(summary)
+        for kind, probe in self._read_probes().items():
+            path = self._probes / f"{kind}.json"
+            self._require(path, probe, shapes.probe_shape(last))
+            if not probe["rows"]:
+                raise formats.damaged(path, self._discard)
+        if table := self.task_uncertainty(summary["planned_steps"]):
+            self._require(self._rollouts, table, shapes.rollouts_shape(table))
+        if example := self.example(summary["planned_steps"]):
+            self._require(self._example, example, shapes.example_shape(example))
+
+    def _check_rows(self, summary: Mapping[str, Any]) -> None:
+        """Each reading has one row for every split."""
+        rows, finals = self._read_rows(), summary["final"]
+        self._require(self._metrics, rows, [{"step": int, "split": set(finals)}], "rows")
+        for index, row in enumerate(rows):
+            shape = shapes.row_shape(finals[row["split"]])
+            self._require(self._metrics, row, shape, f"rows[{index}]")
+        counts = Counter(row["step"] for row in rows if row["step"] <= summary["steps"])
+        if set(counts.values()) != {len(finals)}:
+            raise formats.damaged(self._metrics, self.rebuild)
+
+    def _require(self, path: Path, record: Any, shape: Any, name: str = "") -> None:
+        if misfit := next(shapes.misfits(record, shape, name), None):
+            raise UserError(
+                f"{self.path / path.relative_to(self._root)} is not as iclscope writes it: "
+                f"{misfit}. Undo any edit to it. {self.rebuild}"
+            )
+
+    def _read_summary(self) -> dict[str, Any]:
+        return formats.read_record(self._summary, _SUMMARY, self.rebuild)
+
+    def _read_rows(self) -> list[Row]:
         lines = formats.read_stored(self._metrics, self.rebuild).splitlines(keepends=True)
         if lines and not lines[-1].rstrip().endswith(b"}"):  # It is being written.
             lines.pop()
-        rows = [
+        return [
             formats.parse_object(line, self._metrics, _ROW, self.rebuild)
             for line in lines
             if line.strip()
         ]
-        rows = [row for row in rows if row["step"] <= summary["steps"]]
-        if any(row not in rows[-len(summary["final"]) :] for row in _final_rows(summary)):
-            raise formats.damaged(self._metrics, self.rebuild)
-        return summary, rows
 
-    def _read(self) -> Results:
-        config, (summary, rows) = self.read_config(), self.read_readings()
-        probes = {
+    def _read_probes(self) -> dict[str, dict[str, Any]]:
+        return {
             path.stem: formats.read_record(path, ("label", "split", "rows"), self._discard)
             for path in sorted(self._probes.glob("[!.]*.json"))
         }
+
+    def _read(self) -> Results:
+        config, (summary, rows) = self.read_config(), self.read_readings()
+        probes = self._read_probes()
         # A run that trains on has no probes of its present weights until it ends again.
         step = summary["planned_steps"]
         probes = {kind: probe for kind, probe in probes.items() if probe.get("step", step) == step}
@@ -229,25 +275,19 @@ class RunFolder:
 
 @contextmanager
 def as_written(folders: Sequence[RunFolder]) -> Iterator[None]:
-    """Around code that takes the folders' records to have the shape that a run gives them."""
+    """Around code that takes the folders' records to have the shape that a run gives them.
+
+    If it fails, a record that lacks that shape is named. With none, the fault is ours, and the
+    error goes on as it is.
+    """
     try:
         yield
-    except UserError:
+    except (UserError, OSError):
         raise
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        UndefinedError,
-    ) as error:
-        remedy = folders[0].rebuild if len(folders) == 1 else "Show each alone to find which."
-        raise UserError(
-            f"A record in {' or '.join(str(folder.path) for folder in folders)} is not as iclscope "
-            f"writes it ({type(error).__name__}: {str(error)[:80]}). Undo any edit to its files. "
-            f"{remedy}"
-        ) from error
+    except Exception:
+        for folder in folders:
+            folder.check_shapes()
+        raise
 
 
 def distinct_names(paths: Sequence[Path]) -> list[str]:
