@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -130,6 +130,8 @@ def supervised(model: nn.Module, batch: Any, shape: Sequence[int]) -> Bool[Tenso
         masks, labels = ([batch.get(key) for key in keys] for keys in (_MASKS, LABELS))
     elif isinstance(batch, tuple | list):
         labels = list(batch[1:2])
+        if batch and isinstance(batch[0], Mapping):
+            masks = [batch[0].get(key) for key in _MASKS]
     virtual = virtual_tokens(model, batch, shape)
     given = (shape[0], shape[1] - virtual) if virtual else tuple(shape)
 
@@ -138,10 +140,11 @@ def supervised(model: nn.Module, batch: Any, shape: Sequence[int]) -> Bool[Tenso
         return [nn.functional.pad(mark, (virtual, 0)) if virtual else mark for mark in marks]
 
     marks = fitting([torch.ones(given), *masks], 0)
-    for mark in fitting([v.long() for v in labels if isinstance(v, Tensor)], _IGNORED):
-        if isinstance(batch, Mapping) and _shifts_labels(unwrapped(model)):
-            mark = nn.functional.pad(mark[..., 1:], (0, 1))
-        marks.append(mark)
+    may_need_shift = isinstance(batch, Mapping) and _is_causal(unwrapped(model))
+    for label in (v.long() for v in labels if isinstance(v, Tensor)):
+        for mark in fitting([label], _IGNORED):
+            needs_shift = may_need_shift and _alignment(label, _tokens_of(batch)) != "next tokens"
+            marks.append(nn.functional.pad(mark[..., 1:], (0, 1)) if needs_shift else mark)
     return torch.stack(marks).all(0)
 
 
@@ -166,14 +169,14 @@ def classes_of(model: nn.Module, batch: Any, shape: Sequence[int], classes: int)
     """The right class at each of the positions `shape`, or NaN, if the batch says.
 
     A causal `transformers` model predicts the next token, with or without labels. So does any model
-    whose labels are its own tokens. Of soft labels the likeliest counts.
+    whose labels are its own tokens. Labels that are already the next tokens are not shifted again.
+    Of soft labels the likeliest counts.
     """
     if isinstance(batch, tuple | list) and len(batch) <= _required(model):
         return None  # All of it is input.
-    virtual, causal = virtual_tokens(model, batch, shape), _shifts_labels(unwrapped(model))
+    virtual, causal = virtual_tokens(model, batch, shape), _is_causal(unwrapped(model))
     given = torch.Size((shape[0], shape[1] - virtual) if virtual else shape)
-    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    tokens = next(tensors_in(batch), None) if tokens is None else tokens
+    tokens = _tokens_of(batch)
     text = len(given) == 2 and tokens is not None and tokens.shape == given
     if (labels := targets_of(batch, given.numel())) is not None:
         labels = labels.reshape(given)
@@ -187,15 +190,8 @@ def classes_of(model: nn.Module, batch: Any, shape: Sequence[int], classes: int)
     known = labels != _IGNORED
     if ((labels < 0) | (labels >= classes) | (labels != labels.long()))[known].any():
         return None
-    found = labels.double().cpu().masked_fill(~known.cpu(), torch.nan)
-    if (
-        text
-        and tokens is not None
-        and (
-            torch.equal(labels[known], tokens[known].to(labels))
-            or (causal and isinstance(batch, Mapping))
-        )
-    ):
+    found = labels.cpu().double().masked_fill(~known.cpu(), torch.nan)
+    if text and tokens is not None and _needs_shift(labels, tokens, batch, causal):
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
         found = found if mask is None else found.masked_fill(mask.cpu() == 0, torch.nan)
         found = nn.functional.pad(found[:, 1:], (0, 1), value=torch.nan)
@@ -232,6 +228,43 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
     elif isinstance(tree, Mapping | tuple | list):
         for part in tree.values() if isinstance(tree, Mapping) else tree:
             yield from tensors_in(part)
+
+
+def _tokens_of(batch: Any) -> Tensor | None:
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    return next(tensors_in(batch), None) if tokens is None else tokens
+
+
+def _alignment(
+    labels: Tensor, tokens: Tensor | None
+) -> Literal["same tokens", "next tokens"] | None:
+    """Which tokens most of a language model's labels repeat, or None if they repeat neither."""
+    if tokens is None or tokens.shape != labels.shape or tokens.ndim != 2:
+        return None
+    labels, tokens = labels.cpu(), tokens.cpu()
+
+    def agreement(targets: Tensor, inputs: Tensor) -> float:
+        matches = (targets == inputs)[targets != _IGNORED]
+        return matches.double().mean().item() if len(matches) else 1.0
+
+    same, following = agreement(labels, tokens), agreement(labels[:, :-1], tokens[:, 1:])
+    if max(same, following) <= 0.5:
+        return None
+    return "same tokens" if same >= following else "next tokens"
+
+
+def _needs_shift(labels: Tensor, tokens: Tensor, batch: Any, causal: bool) -> bool:
+    """Whether the answer at a position is the label of the position after it."""
+    if not (causal and isinstance(batch, Mapping)):
+        known = labels != _IGNORED
+        return torch.equal(labels[known], tokens[known].to(labels))
+    if (alignment := _alignment(labels, tokens)) is None:
+        raise UserError(
+            "The labels are neither the input tokens nor the next ones, so it is not clear which "
+            "prediction each belongs to. Pass (batch, targets) with no labels in batch, where "
+            "targets[:, t] is the right answer for the model's output at position t."
+        )
+    return alignment == "same tokens"
 
 
 def _kind(part: Any) -> object:
@@ -303,7 +336,7 @@ def _required(model: nn.Module) -> int:
     )
 
 
-def _shifts_labels(model: Any) -> bool:
-    """A causal `transformers` model scores position t against label t + 1."""
+def _is_causal(model: Any) -> bool:
+    """Whether it is a causal `transformers` model, whose own loss shifts the labels by one."""
     generates = getattr(model, "can_generate", lambda: hasattr(model, "generate"))()
     return generates and getattr(getattr(model, "config", None), "is_encoder_decoder", 1) is False
