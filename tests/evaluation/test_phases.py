@@ -22,9 +22,13 @@ from iclscope.evaluation.phases import (
         (Evidence(0.08, 0.08, True, False), "learning", "stalled"),
         (Evidence(0.4, 0.4, True, True, reach=0.4), "learning", "stalled"),
         (Evidence(1, 0.7, True, True), "memorising", "levelled off"),
-        (Evidence(1, 0.3, False, True), "learning", "lag while training still improves"),
+        (Evidence(1, 0.3, False, True), "learning", "while training still improves"),
         (Evidence(1, 0.0, False, False), "memorising", "near chance"),
-        (Evidence(1, 0.7, True, True, error=0.15), "learning", "thin"),
+        (Evidence(1, -0.87, False, False), "memorising", "-0.87 on held-out ones (worse than"),
+        (Evidence(-0.87, -0.9, False, False), "untrained", "worse than chance"),
+        (Evidence(1, -0.1, True, True, potential=0.2), "memorising", "(0.20 after recalibration)"),
+        (Evidence(1, -0.5, True, False, backed=False), "memorising", "ones seem to lag behind"),
+        (Evidence(1, 0.7, True, True, error=0.15), "learning", "too few to be sure"),
         (Evidence(1, 1, True, True, thin="of this"), "learning", "thin: of this."),
     ],
 )
@@ -47,11 +51,13 @@ def test_levelling_is_judged_on_the_line_between_readings():
 
 def row(skill, sharpness, **more):
     plain = {"sharpness_se": 0.001, "prompts": 500, "regressor": False, "shift": 0}
+    plain["class_variance"] = 0.9
     return {"skill": skill, "sharpness": sharpness} | plain | more
 
 
 def baseline(skill, distance=0.5, partial=False):
-    return {"baseline_skill": skill, "baseline_distance": distance, "baseline_partial": partial}
+    figures = {"skill": skill, "distance": distance, "gap": 2 * distance, "partial": partial}
+    return {f"baseline_{name}": value for name, value in figures.items()}
 
 
 @pytest.mark.parametrize(

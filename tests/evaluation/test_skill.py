@@ -82,10 +82,12 @@ def test_sharpness_is_the_skill_of_a_calibrated_model():
     assert skill.sharpness(means).mean() == pytest.approx(skill.skill(means, drawn), abs=0.015)
 
 
-def test_churn_is_one_less_cohens_kappa():
-    kappa = pytest.importorskip("sklearn.metrics").cohen_kappa_score
-    first = torch.randint(4, (300, 1))
-    second = torch.where(torch.rand(300, 1) < 0.3, torch.randint(6, (300, 1)), first)
-    assert skill.churn(first, second) == pytest.approx(1 - kappa(first[:, 0], second[:, 0]))
-    assert skill.churn(*torch.randn(2, 20_000, 1)) == pytest.approx(1, abs=0.03)
-    assert skill.churn(first * 0, first * 0) is None
+def test_recalibrated_skill_is_the_best_over_every_tempering():
+    logits = torch.randn(500, 3)
+    answers = torch.multinomial(logits.softmax(-1), 1)
+    means = skill.means_of(CATEGORICAL, 4 * logits + torch.tensor([3.0, 0, 0]))
+    shares, centred = answers[:, 0].bincount() / 500, means - means.mean(0)
+    best = max(skill.skill(shares + a * centred, answers) for a in np.linspace(0, 1, 201))
+    assert skill.skill(means, answers) < 0 < best
+    assert skill.recalibrated_skill(means, answers) == pytest.approx(best, abs=1e-4)
+    assert skill.recalibrated_skill(1 - means, answers) == 0

@@ -144,3 +144,60 @@ def test_lightning_keeps_the_history_in_its_checkpoints_and_logs(loops, tmp_path
     callback = loops.for_lightning.MonitorCallback(loops.watch(model := loops.Net()))
     loops.with_lightning(model, [callback], resume=tmp_path / "last.ckpt", max_steps=8)
     assert [reading.step for reading in callback.monitor.history] == [0, 2, 4, 6, 8]
+
+
+def labelled_watch(loops, model, **keys):
+    seen = loops.X, loops.X[:, :3].argmax(1)
+    return loops.Monitor(model, seen=seen, held_out=-loops.X, samples=2, keep_best=True, **keys)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_lightning_counts_the_steps_of_an_optimiser_outside_its_wrapper(loops, tmp_path, wrapped):
+    class Manual(loops.Net):
+        def training_step(self, batch, index):
+            self.manual_backward(self(**batch)["loss"])
+            if index % 2:  # Two batches make a step.
+                self.optimizers(use_pl_optimizer=wrapped).step()
+                self.zero_grad()
+
+    def fit(epochs, resume=None):
+        model = Manual()
+        model.automatic_optimization = False
+        model.make_optimizer = lambda model: torch.optim.Adam(model.parameters(), 0.1)
+        monitor = labelled_watch(loops, model, every=5)
+        trainer = loops.lightning.Trainer(
+            callbacks=[loops.for_lightning.MonitorCallback(monitor)],
+            max_epochs=epochs,
+            accelerator="cpu",
+            **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False),
+        )
+        trainer.fit(model, loops.DataLoader(loops.ROWS, 8), ckpt_path=resume)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return model, monitor
+
+    fit(1)
+    model, monitor = fit(2, tmp_path / "last.ckpt")
+    assert [reading.step for reading in monitor.history] == [0, 5, 6, 10, 12]
+    trained = loops.outcome(model)
+    assert monitor.restore_best() == 12
+    assert_close(loops.outcome(model), trained, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_lightnings_averaged_weights_are_read_and_kept(loops, tmp_path, order):
+    model = loops.Net()
+    model.make_optimizer = lambda model: torch.optim.Adam(model.parameters(), 0.1)
+    monitor = labelled_watch(loops, model, every=6, out=tmp_path)
+    averaging = loops.lightning.pytorch.callbacks.WeightAveraging()
+    callbacks = [averaging, loops.for_lightning.MonitorCallback(monitor)][::order]
+    loops.with_lightning(model, callbacks, max_steps=24)
+    averaged = loops.outcome(model)
+    assert monitor.history[-1].total == labelled_watch(loops, model).observe(24).total
+    assert monitor.restore_best() == 24
+    assert_close(loops.outcome(model), averaged, atol=0, rtol=0)
+    assert not (tmp_path / "earlier").exists()
+
+
+def test_a_monitor_on_another_model_than_the_trainers_is_pointed_out(loops, fit):
+    with pytest.warns(UserWarning, match="not the one that is being trained"):
+        fit(loops.Net(), loops.watch(loops.Net()))

@@ -10,7 +10,6 @@ from torch import nn
 
 from iclscope import Monitor
 from iclscope.monitor.baseline import kernel_ridge
-from iclscope.monitor.best import BestStep
 
 
 def brier_skill(logits, y):
@@ -36,7 +35,7 @@ def test_skill_is_that_of_a_plain_pass(classifier, given):
     assert reading.skill == brier_skill(classifier(new), labels)
 
 
-@pytest.mark.parametrize("form", ["tokens", "labels", "padded", "shifted", "own labels"])
+@pytest.mark.parametrize("form", ["tokens", "labels", "padded", "shifted", "next", "own labels"])
 def test_a_language_model_is_scored_on_the_next_token(gpt2, form):
     ids, kept = torch.randint(20, (24, 8)), 5 if form == "padded" else 8
     gpt2.lm_head.weight.data.normal_()
@@ -48,12 +47,35 @@ def test_a_language_model_is_scored_on_the_next_token(gpt2, form):
             "attention_mask": (torch.arange(8) < kept).expand(24, 8).long(),
         },
         "shifted": (ids[:, :-1], ids[:, 1:]),
+        "next": {"input_ids": ids[:, :-1], "labels": ids[:, 1:]},
         "own labels": (ids, ids.masked_fill(torch.arange(8) == 0, -100)),
     }[form]
     reading = Monitor(gpt2, seen=batch, held_out=batch, labels=True).observe(0)
     first = int(form == "own labels")  # There a label of -100 also masks its own position.
     logits = gpt2.eval()(ids).logits[:, first : kept - 1].flatten(0, 1)
     assert reading.skill == brier_skill(logits, ids[:, first + 1 : kept].flatten())
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_only_the_answer_of_a_prompt_is_scored_whoever_shifts_it(gpt2, shifted):
+    ids = torch.randint(20, (24, 8))
+    labels = ids.masked_fill(torch.arange(8) < 6, -100)
+    batch = {"input_ids": ids, "labels": labels.roll(-1, 1) if shifted else labels}
+    gpt2.lm_head.weight.data.normal_()
+    reading = Monitor(gpt2, seen=batch, held_out=batch, labels=True).observe(0)
+    logits = gpt2.eval()(ids).logits[:, 5:7].flatten(0, 1)
+    assert reading.skill == brier_skill(logits, ids[:, 6:].flatten())
+
+
+def test_labels_that_are_neither_this_token_nor_the_next_are_asked_about(gpt2):
+    ids, targets = torch.randint(20, (2, 24, 8))
+    with pytest.raises(ValueError, match=r"neither the input tokens.*Pass \(batch, targets\)"):
+        Monitor(gpt2, seen={"input_ids": ids, "labels": targets}, held_out=ids)
+    gpt2.lm_head.weight.data.normal_()
+    pair = {"input_ids": ids, "attention_mask": (torch.arange(8) < 5).expand(24, 8).long()}, targets
+    logits = gpt2.eval()(ids).logits[:, :5].flatten(0, 1)
+    reading = Monitor(gpt2, seen=pair, held_out=ids).observe(0)
+    assert reading.seen_skill == brier_skill(logits, targets[:, :5].flatten())
 
 
 def test_a_second_input_is_not_taken_for_labels():
@@ -127,7 +149,7 @@ def test_best_step_goes_back_to_before_the_noise_was_fitted(where, tmp_path, ask
     assert monitor.restore_best() == monitor.best_step
     torch.testing.assert_close(model.state_dict(), record[monitor.best_step][1], atol=0, rtol=0)
     if out:
-        assert len([*out.glob("weights/*")]) == 2
+        assert len([*out.glob("weights/*.safetensors")]) == 2
         shown = ask("show", out)
         assert f"best reading is that of step {shown['best_step']}" in shown["finding"]
         x, own = torch.randn(32, 16), model[0].weight.detach().clone()
@@ -142,31 +164,14 @@ def test_clean_labels_keep_the_last_step_and_random_ones_never_generalise():
     clean, noise = fit_noise(0, 200)[1], fit_noise(1)[1]
     assert (clean.best_step, clean.history[-1].phase) == (200, "generalising")
     assert {reading.phase for reading in noise.history[3:]} == {"memorising"}
-    assert "near chance" in str(noise.history[-1])
+    assert noise.best_step is None
+    assert "worse than chance" in str(fit_noise(1, 200, labelled=True)[1].history[-1])
 
 
 def test_held_out_labels_decide_and_leave_the_label_free_phase_as_it_was():
     blind, told = (fit_noise(0.4, 300, labelled)[1] for labelled in (False, True))
     assert [r.label_free_phase for r in told.history] == [r.phase for r in blind.history]
     assert told.best_step == max(told.history, key=lambda reading: reading.skill).step
-
-
-def test_without_a_baseline_the_best_step_is_the_steadiest_before_a_rise():
-    def best(churns, estimate=0.2):
-        found = BestStep()
-        for step, churn in enumerate(churns):
-            row = {
-                "training_skill": 0.5,
-                "skill": None,
-                "regressor": False,
-                "estimated_skill": estimate,
-            }
-            found.add(row | {"step": step, "churn": churn})
-        return found.step
-
-    assert best([None, 0.5, 0.2, 0.4, 0.1, 0.01]) == 2
-    assert best([None, 0.5, 0.2, 0.4, 0.1, 0.01], estimate=0.45) == 5
-    assert best([None, 0.5, 0.2, 0.21, 0.1]) == 4
 
 
 def test_weights_that_were_not_kept_are_refused(classifier, prompts):

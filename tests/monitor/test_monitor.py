@@ -97,16 +97,6 @@ def test_it_tells_a_learned_rule_from_memorised_labels(labels, phase):
     ]
 
 
-def test_the_default_cadence_waits_twenty_times_a_readings_cost(classifier, prompts, monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    monitor = Monitor(classifier, **prompts, log=lambda _: clock.__setitem__(0, clock[0] + 1))
-    for step in range(45):
-        monitor.tick(step)
-        clock[0] += 1
-    assert [reading.step for reading in monitor.history] == [0, 20, 40]
-
-
 def test_a_failed_reading_warns_and_the_next_one_works(classifier, prompts):
     monitor, weights = Monitor(classifier, **prompts), copy.deepcopy(classifier.state_dict())
     monitor.observe(0)
@@ -245,7 +235,9 @@ def stored_steps(path):
     return RunFolder(path).read().series("seen", "step")
 
 
-def test_its_folder_survives_a_chdir_and_a_new_name(classifier, prompts, tmp_path, monkeypatch):
+def test_its_folder_survives_a_chdir_and_being_moved_away(
+    classifier, prompts, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     monitor = Monitor(classifier, **prompts, out="first", log="tensorboard")
     (tmp_path / "elsewhere").mkdir()
@@ -253,14 +245,13 @@ def test_its_folder_survives_a_chdir_and_a_new_name(classifier, prompts, tmp_pat
         monitor.observe(0)
         monkeypatch.chdir("elsewhere")
         monitor.observe(1)
-        (tmp_path / "first").rename(tmp_path / "second")
+    (tmp_path / "first").rename(tmp_path / "second")
+    with pytest.warns(UserWarning, match="first was moved away or deleted") as caught:
         monitor.observe(2)
-    assert stored_steps(tmp_path / "second") == [0, 1, 2]
-    assert {path.parts[len(tmp_path.parts)] for path in tmp_path.glob("*/*")} == {"second"}
-    (tmp_path / "second").rename(tmp_path / "elsewhere/third")
-    with pytest.warns(UserWarning, match="second was moved away or deleted"):
-        monitor.observe(3)
-    assert stored_steps(tmp_path / "second") == [0, 1, 2, 3]
+    assert len(caught) == 1
+    assert stored_steps(tmp_path / "first") == [0, 1, 2]
+    assert stored_steps(tmp_path / "second") == [0, 1]
+    assert [*(tmp_path / "first/tensorboard").iterdir()]
 
 
 def test_a_step_that_restarts_each_epoch_is_counted_on(classifier, prompts):

@@ -69,17 +69,19 @@ def test_the_study_runs_and_then_scores_without_training(ask, monkeypatch, tmp_p
     short = {name: kinds.KINDS[name]._replace(steps=2, every=1) for name in names}
     for module in (study, measuring):
         monkeypatch.setattr(module, "KINDS", short)
-    monkeypatch.setattr(study, "TUNING_SEEDS", (0,))
     monkeypatch.setattr(fitting, "_RESTARTS", 1)
     monkeypatch.setattr("iclscope.studies.reproduce.save_figure", lambda *_: "")
     keys = ("train.precision=float32", "model.width=12", "model.heads=2", "model.layers=1")
     result = ask("reproduce", "monitors", "--seeds", "4", *keys)
-    assert [row["signal"] for row in result["rows"] if "signal" in row][4:] == list(RIVALS)
+    assert [row["signal"] for row in result["rows"] if "signal" in row][3:] == list(RIVALS)
     assert [row["kind"] for row in result["rows"] if "kind" in row] == list(names)
     assert result["claims"][0]["verdict"] == "inconclusive"  # Too few kinds.
-    assert len([*tmp_path.rglob("readings/*.json")]) == 8
+    assert len([*tmp_path.rglob("readings/*.json")]) == 4
     monkeypatch.delattr(measuring, "_train")
     assert ask("reproduce", "monitors", "--seeds", "4", *keys) == result
+    monkeypatch.setattr(measuring, "_code", lambda: "other code")
+    with pytest.raises(NameError, match="_train"):
+        measured("addition", Setting(4, tmp_path), next(tmp_path.rglob("readings")))
 
 
 @pytest.mark.parametrize(

@@ -32,19 +32,22 @@ class History:
         slopes: phases.Slopes = phases.SLOPES,
     ) -> Row:
         """What the rule says of the next reading, with and without held-out labels."""
-        skill = phases.training_skill(seen)
-        levelled = self._progress.levelled(step, skill)
+        skill, unskewed = phases.training_skill(seen), phases.unskewed_skill(seen)
+        levelled = self._progress.levelled(step, unskewed or skill)
         evidence = unlabelled = phases.estimated(seen, held_out, levelled, slopes)
         if None not in (seen["skill"], held_out["skill"]):
             evidence = phases.measured(seen, held_out, levelled)
         (phase, reason), other = phases.judge(evidence), phases.judge(unlabelled)
+        is_skill = unlabelled.backed and not unlabelled.by_confidence
         return {
             "phase": phase,
             "reason": reason,
             "label_free_phase": other.phase,
             "label_free_reason": other.reason,
             "training_skill": skill,
-            "estimated_skill": unlabelled.held_out,
+            "unskewed_training_skill": unskewed,
+            "estimated_skill": unlabelled.held_out if is_skill else None,
+            "estimate_backed": unlabelled.backed,
         }
 
     def add(self, reading: Sequence[Row]) -> None:
@@ -53,7 +56,7 @@ class History:
         seen, held_out = (self._last[name] for name in self._splits)
         self.timeline.add(seen["step"], held_out["epistemic"])
         if "training_skill" in held_out:
-            self._progress.add(seen["step"], held_out["training_skill"])
+            self._progress.add(seen["step"], phases.fit_of(held_out))
         if self._accurate is None and (held_out["accuracy"] or 0) >= 0.9:
             self._accurate = held_out["step"]
         self.rows += reading

@@ -36,10 +36,29 @@ def skill(means: Means, answers: Answers) -> float | None:
     else:
         right = means.gather(-1, answers.long()[..., None])[..., 0]
         error = (means.norm(dim=-1).square() - 2 * right + 1).sum(1).mean()
-        shares = (question.long().bincount().double() / len(answers) for question in answers.T)
-        variance = torch.stack([1 - share.square().sum() for share in shares]).sum()
+        variance = class_variance(answers).sum()
     value = 1 - error / variance
     return value.item() if value.isfinite() else None
+
+
+def recalibrated_skill(means: Means, answers: Answers) -> float | None:
+    """The skill of class probabilities p, once they are replaced by ȳ + a·(p − p̄).
+
+    That centres them on the classes' shares ȳ, and tempers them by the best a in [0, 1]. It undoes
+    most of what a class-weighted loss or overconfidence costs. None if the answers never vary.
+    """
+    centred = means - means.mean(0)
+    covariance = centred.gather(-1, answers.long()[..., None]).sum((1, 2)).mean()
+    spread = centred.norm(dim=-1).square().sum(1).mean()
+    scale = (covariance / spread).nan_to_num().clamp(0, 1)
+    value = scale * (2 * covariance - scale * spread) / class_variance(answers).sum()
+    return value.item() if value.isfinite() else None
+
+
+def class_variance(answers: Answers) -> Float[Tensor, " questions"]:
+    """The variance of one-hot answers, which is the chance that two of them differ."""
+    shares = (question.long().bincount().double() / len(answers) for question in answers.T)
+    return torch.stack([1 - share.square().sum() for share in shares])
 
 
 def sharpness(means: Means) -> Float[Tensor, " n"]:
@@ -56,26 +75,6 @@ def sharpness(means: Means) -> Float[Tensor, " n"]:
 def guesses(means: Means) -> Answers:
     """The likeliest class, or the number."""
     return means[..., 0] if means.shape[-1] == 1 else means.argmax(-1)
-
-
-def disagreement(first: Answers, second: Answers) -> float:
-    """The share of classes that differ, or the mean squared distance between numbers."""
-    if first.is_floating_point():
-        return (first - second).square().sum(1).mean().item()
-    return (first != second).double().mean().item()
-
-
-def churn(before: Answers | None, now: Answers) -> float | None:
-    """The disagreement of two readings' answers, as a share of that between unrelated prompts."""
-    if before is None or before.shape != now.shape:
-        return None
-    if now.is_floating_point():
-        unrelated = (before.var(0) + now.var(0) + (before - now).mean(0).square()).sum().item()
-    else:
-        classes = int(max(before.max(), now.max())) + 1
-        first, second = (a.flatten().bincount(minlength=classes) / a.numel() for a in (before, now))
-        unrelated = 1 - (first * second).sum().item()
-    return disagreement(before, now) / unrelated if unrelated > 0 else None
 
 
 def feature_shift(

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any, Self
 
 from iclscope.files.extras import require
-from iclscope.integrations.finishing import read_last
 from iclscope.integrations.held_draw import HeldDraw
+from iclscope.integrations.watching import Watch
 from iclscope.monitor.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ class MonitorCallback(TrainerCallback):
     """
 
     def __init__(self, monitor: Monitor | None = None) -> None:
-        self.monitor, self._draw = monitor, HeldDraw()
+        self.monitor = monitor
+        self._draw, self._watch = HeldDraw(), Watch()
 
     def __enter__(self) -> Self:
         return self
@@ -34,11 +35,11 @@ class MonitorCallback(TrainerCallback):
     def __exit__(self, *_: object) -> None:
         self._draw.release()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._draw.recover()
         if self.monitor and state.global_step and _KEY in state.stateful_callbacks:
             self.monitor.load_state_dict(state.stateful_callbacks[_KEY])
-        self._tick(state)
+        self._tick(state, parts["model"])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._draw.hold(parts["optimizer"])
@@ -46,8 +47,8 @@ class MonitorCallback(TrainerCallback):
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._draw.release()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._tick(state)
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._tick(state, parts["model"])
         control.should_training_stop |= bool(self.monitor and self.monitor.should_stop)
         self._read_if_stopping(state, control)
 
@@ -65,10 +66,11 @@ class MonitorCallback(TrainerCallback):
     def _read_if_stopping(self, state: Any, control: Any) -> None:
         """As soon as it is known, since the best model may be loaded before training ends."""
         if control.should_training_stop:
-            self._keep(state, read_last(self.monitor, state.global_step))
+            self._keep(state, self._watch.read_last(self.monitor, state.global_step))
 
-    def _tick(self, state: Any) -> None:
-        self._keep(state, self.monitor and self.monitor.tick(state.global_step))
+    def _tick(self, state: Any, trained: Any) -> None:
+        if self.monitor:
+            self._keep(state, self._watch.tick(self.monitor, state.global_step, trained))
 
     def _keep(self, state: Any, reading: object) -> None:
         if self.monitor and reading:

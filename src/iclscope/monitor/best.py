@@ -1,107 +1,117 @@
-"""The reading to go back to, and its weights.
+"""The reading to go back to, where the evidence can tell.
 
 A model fits what its examples share before it fits their noise. In between, its held-out answers
-are nearest to the baseline's and change least. A model that still generalises, or whose answers
-have not moved away since, is best left as it is.
+are nearest to the baseline's. So the best step is:
+
+- an earlier one, if the model has since lost its fit, or moved clearly away from the baseline;
+- else the last, if the estimate of its held-out skill is backed;
+- else none.
 """
 
 import math
-from collections.abc import Callable, Container
-from itertools import chain
-from pathlib import Path
-from typing import NamedTuple
 
-import safetensors.torch
-import torch
-from torch import Tensor, nn
-
-from iclscope.errors import UserError
-from iclscope.evaluation.phases import BEGUN, CLEAR, LAG
-from iclscope.files.atomic import write_atomically
+from iclscope.evaluation.phases import CLEAR, RARE, ROOM, fit_of
 from iclscope.runs.formats import Row
 
+_LOST_FIT = 0.1  # A fall in training skill that the noise of training does not explain.
+_NEAR = 0.35  # Of the variance of the classes: the most answers that may differ from a baseline's.
+# The best is past once the distance from the baseline is so many times its least. A slighter rise
+# will do for a classifier whose squared gap from the baseline has widened so many times as well.
+_RISE, _SLIGHT_RISE, _WIDENING = 1.5, 1.15, 2.0
 
-class Rises(NamedTuple):
-    """How many times its least a signal must reach, to show that the best is past."""
 
-    distance: float  # From the baseline.
-    churn: float  # Between readings, where a classifier has no baseline.
-
-
-RISES = Rises(distance=1.5, churn=1.1)
+def is_worse(row: Row, other: Row) -> bool:
+    """Whether the reading of the held-out `row` is shown to be worse than that of `other`."""
+    if "training_skill" not in other:
+        return False
+    if row["skill"] is None or other["skill"] is None:
+        return fit_of(row) < fit_of(other) - _LOST_FIT
+    if row.get("unskewed_training_skill") and _potential(row) > _potential(other):
+        return False  # Its loss skews its probabilities, and it tells the classes apart better.
+    return row["skill"] < other["skill"]
 
 
 class BestStep:
-    """Follows the held-out row of each reading. With labels, it takes the most skill."""
+    """Follows the readings in turn. With held-out labels, it takes the most skill.
 
-    def __init__(self, rises: Rises = RISES) -> None:
+    Attributes:
+        step: The best reading so far, or None if the evidence cannot tell.
+        fallback: The one reading before the last whose weights may still be needed.
+    """
+
+    def __init__(self) -> None:
         self.step: int | None = None
-        self.candidate: int | None = None  # An earlier reading that may yet turn out the best.
-        self._rises, self._least, self._past = rises, math.inf, False
+        self.fallback: int | None = None
+        self._candidate: Row | None = None  # The reading to go back to, should there be cause.
+        self._outgrown = False  # Whether the model has ever been clearly better than the baseline.
 
-    def add(self, row: Row) -> None:
-        self.step, skill = row["step"], row.get("training_skill")
-        if skill is None:  # An earlier release took this reading.
+    def add(self, seen: Row, held_out: Row) -> None:
+        self.step = held_out["step"]
+        self.fallback = self._candidate["step"] if self._candidate else None
+        if "training_skill" not in held_out:  # Format 1 has no skills.
             return
-        if row["skill"] is not None:
-            self._offer(-row["skill"])
-            self.step = self.candidate
+        if held_out["skill"] is not None:
+            self._add_labelled(held_out)
+        elif "estimate_backed" in held_out:
+            self._add_unlabelled(seen, held_out)
+        else:
+            self._add_judged(held_out)
+
+    def _add_labelled(self, row: Row) -> None:
+        if self._candidate and is_worse(row, self._candidate):
+            self.step = self._candidate["step"]
+        else:
+            self._candidate = row
+
+    def _add_unlabelled(self, seen: Row, row: Row) -> None:
+        earlier = self._candidate
+        if earlier and is_worse(row, earlier):
+            self.step = earlier["step"]
             return
-        baseline, real = row.get("baseline_skill"), row["regressor"]
-        if baseline is None:
-            # A regressor's answers can also settle and move again while it is still learning.
-            if not (real or self._past) and skill >= BEGUN and row["churn"] is not None:
-                self._offer(row["churn"])
-                self._past = row["churn"] > self._rises.churn * self._least
-        # With no skill, a baseline's numbers are still the best guess, but its classes are noise.
-        # A regressor may pass one that saw little of its data by learning more.
-        elif not row["baseline_partial"] if real else baseline >= CLEAR:
-            self._offer(distance := row["baseline_distance"])
-            self._past = distance > self._rises.distance * self._least
-        lags = row["estimated_skill"] < (1 - LAG) * skill
-        if self._past and (lags if baseline is None else row["label_free_phase"] != "generalising"):
-            self.step = self.candidate
+        if row["estimated_skill"] is not None and row.get("baseline_skill") is not None:
+            self._outgrown |= row["estimated_skill"] > row["baseline_skill"] + ROOM
+        backed, untrained = row["estimate_backed"], row["label_free_phase"] == "untrained"
+        carries_over = backed and row["label_free_phase"] == "generalising"
+        if not self._baseline_can_judge(seen, row):
+            if backed and (earlier is None or fit_of(row) >= fit_of(earlier)):
+                self._candidate = row
+        elif untrained and not row["regressor"]:
+            return  # Its likeliest classes are an accident, however near the baseline's.
+        elif earlier is None or row["baseline_distance"] <= earlier["baseline_distance"]:
+            self._candidate = row
+        elif not carries_over and self._has_drifted(seen, row, earlier):
+            self.step = earlier["step"]
+            return
+        if not (backed or untrained):
+            self.step = None
 
-    def _offer(self, value: float) -> None:
-        if value <= self._least:
-            self.candidate, self._least = self.step, value
+    def _add_judged(self, row: Row) -> None:
+        """A reading of a release that recorded too little to judge it again keeps its verdict."""
+        self.step = row["best_step"]
+        distance, earlier = row.get("baseline_distance"), self._candidate
+        if distance is not None and (earlier is None or distance <= earlier["baseline_distance"]):
+            self._candidate = row
+
+    def _baseline_can_judge(self, seen: Row, row: Row) -> bool:
+        """Whether moving away from the baseline is a sign of getting worse."""
+        if row.get("baseline_skill") is None or row.get("baseline_pretrained") or self._outgrown:
+            return False
+        if row["regressor"]:
+            # Even with no skill its numbers are the best guess, unless it saw little of the data.
+            return not row["baseline_partial"]
+        return row["baseline_skill"] >= CLEAR and seen["class_variance"] >= RARE
+
+    def _has_drifted(self, seen: Row, row: Row, nearest: Row) -> bool:
+        distance, least = row["baseline_distance"], nearest["baseline_distance"]
+        if row["regressor"]:
+            return distance > _RISE * least
+        if least > _NEAR * seen["class_variance"]:
+            return False
+        # Labels that are moved to one other class mislead the baseline's answers too, so that the
+        # distance starts high. The probabilities still show the drift.
+        widened = row["baseline_gap"] > _WIDENING * nearest.get("baseline_gap", math.inf)
+        return distance > _RISE * least or (widened and distance > _SLIGHT_RISE * least)
 
 
-class KeptWeights:
-    """Files of a model's trainable weights and its buffers, in whatever `folder()` is by then."""
-
-    def __init__(self, model: nn.Module, folder: Callable[[], Path]) -> None:
-        self._model, self._folder, self._trained = model, folder, set[str]()
-
-    def keep(self, step: int, others: Container[int | None]) -> None:
-        """Write the present weights, and delete those of all steps but `others`."""
-        state = {name: t.detach().cpu().contiguous().clone() for name, t in self._state().items()}
-        write_atomically(self._path(step), safetensors.torch.save(state))
-        for path in self._folder().glob("step-*.safetensors"):
-            number = path.stem.removeprefix("step-")
-            if number.isdecimal() and int(number) != step and int(number) not in others:
-                path.unlink()
-
-    @torch.no_grad()
-    def restore(self, step: int) -> None:
-        if not (path := self._path(step)).is_file():
-            raise UserError(
-                f"The weights of step {step:,} were not kept here. For them to outlast a restart, "
-                "pass the same out each time."
-            )
-        stored, state = safetensors.torch.load_file(path), self._state()
-        if missing := state.keys() - stored.keys():
-            raise UserError(
-                f"{min(missing)} was frozen at step {step:,} and so was not kept, but has been "
-                "trained since. Load that step from a checkpoint of your own."
-            )
-        for name, tensor in state.items():
-            tensor.copy_(stored[name])
-
-    def _state(self) -> dict[str, Tensor]:
-        weights = dict(self._model.named_parameters())
-        self._trained |= {name for name, weight in weights.items() if weight.requires_grad}
-        return dict(chain(((n, weights[n]) for n in self._trained), self._model.named_buffers()))
-
-    def _path(self, step: int) -> Path:
-        return self._folder() / f"step-{step:08d}.safetensors"
+def _potential(row: Row) -> float:
+    return row.get("recalibrated_skill") or 0

@@ -99,6 +99,8 @@ class Cases:
                 self.head.run(trial)
             self.likelihood = self._choose_likelihood(asked)
             self.readout()
+            first = self._batches["seen"][0]
+            self._answers(first, self._run(first)[1])  # Unclear labels are refused here.
         self.varies &= self.likelihood.real
         self.sampled = sum(map(size, self._batches["seen"])) >= (limit or _PROMPTS)
         if self._labelled["held_out"]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from iclscope.errors import UserError
@@ -16,7 +17,7 @@ def make_logger(log: Any, out: MonitoredFolder | None) -> Callable[[Reading], ob
     """From the `log` and `out` arguments of a `Monitor`."""
     if log == TENSORBOARD and out:
         require("tensorboard", "tensorboard")
-        return _writer_in(out) if leads() else None
+        return _writer_in(out.path / TENSORBOARD) if leads() else None
     if log is None or callable(log):
         return log
     if not hasattr(log, "add_scalar"):
@@ -27,17 +28,17 @@ def make_logger(log: Any, out: MonitoredFolder | None) -> Callable[[Reading], ob
     return partial(_write, log)
 
 
-def _writer_in(out: MonitoredFolder) -> Callable[[Reading], None]:
-    """A writer opens its file by name each time, so a folder that has moved needs a new one."""
+def _writer_in(folder: Path) -> Callable[[Reading], None]:
+    """A writer opens its file by name each time, so a folder that has gone needs a new one."""
     make = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
-    path, writer = out.path, make(out.path / TENSORBOARD)
+    writer = make(folder)
 
     def write(reading: Reading) -> None:
-        nonlocal path, writer
-        if out.path != path or not (path / TENSORBOARD).exists():
+        nonlocal writer
+        if not folder.exists():
             with suppress(Exception):
                 writer.close()
-            path, writer = out.path, make(out.path / TENSORBOARD)
+            writer = make(folder)
         _write(writer, reading)
 
     return write

@@ -17,15 +17,16 @@ from torch import nn
 
 from iclscope.calls.batches import Forward, Mask
 from iclscope.calls.isolation import undisturbed
-from iclscope.errors import UserError, suggestion
-from iclscope.evaluation import skill
+from iclscope.errors import NonFiniteError, UserError, suggestion
 from iclscope.evaluation.history import History
 from iclscope.evaluation.phases import SURE_AT_FIRST, Phase
 from iclscope.hardware import Hardware, cpu_name, versions
 from iclscope.monitor import stored_weights
 from iclscope.monitor.baseline import fit_baseline
-from iclscope.monitor.best import BestStep, KeptWeights
+from iclscope.monitor.best import BestStep, is_worse
+from iclscope.monitor.cadence import Cadence, StepOrderWarning
 from iclscope.monitor.cases import Cases
+from iclscope.monitor.kept_weights import KeptWeights
 from iclscope.monitor.loggers import make_logger
 from iclscope.monitor.reading import Reading, Sampling, measure, reading_of
 from iclscope.posteriors.ivon import IVON, require_held
@@ -35,8 +36,8 @@ from iclscope.runs.monitored import MonitoredFolder
 
 FORMAT_VERSION = 1
 
-_TIME_SHARE = 0.05  # Of the time between readings, that a reading may take at the default cadence.
-_LABELLED = ("skill", "accuracy", "loss")  # Figures that are None without labels.
+# Figures that are None without labels.
+_LABELLED = ("skill", "recalibrated_skill", "accuracy", "loss")
 
 PathLike = str | os.PathLike[str]
 
@@ -45,13 +46,13 @@ class FailedReadingWarning(UserWarning):
     """A reading, or writing it down, failed. Training goes on."""
 
 
-class StepOrderWarning(UserWarning):
-    """A step came before one that was already given."""
+class NoBestStepWarning(UserWarning):
+    """`restore_best` left the model as it was, since no reading is known to be the best."""
 
 
 class Monitor:
     """Says whether a model is untrained, learning, memorising or generalising, and which of its
-    readings is the best, with no held-out label.
+    readings is the best, with no held-out label. Where it cannot tell, it says so.
 
     The arguments are tried here, and a mistake raises `ValueError`. From then on a failed reading
     only warns. Reading leaves training bit for bit as it was. Make it before the first step.
@@ -65,7 +66,8 @@ class Monitor:
             Their labels are used if they have any, and make the phase surer.
         held_out: Prompts that it is not trained on.
         out: A run folder to write, for `iclscope show`.
-        every: Steps between the readings of `tick`. With None they take 5% of the time.
+        every: Steps between the readings of `tick`. With None it reads every 4th step up to 32,
+            every 8th up to 64, and so on: four readings each time that the run doubles in length.
         log: A callable that takes each `Reading`, a TensorBoard writer, or "tensorboard" for one
             in `out`.
         stop_on: A phase, or several, for `should_stop`.
@@ -139,26 +141,26 @@ class Monitor:
             limit=limit,
             labels=labels,
         )
-        began, self._baseline = time.monotonic(), fit_baseline(cases)
-        self._owed = time.monotonic() - began  # Counts as part of the first reading.
-        self._scratch = TemporaryDirectory() if keep_best and not out else None
-        self._kept = KeptWeights(cases.model, self._weights_folder) if keep_best else None
+        self._baseline = fit_baseline(cases)
+        self._kept: KeptWeights | None = None
+        if keep_best:
+            self._scratch = None if self._folder else TemporaryDirectory()
+            place = self._folder.weights if self._folder else Path(self._scratch.name)  # type: ignore[union-attr]
+            self._kept = KeptWeights(cases.model, place, self._unlisted_weights)
         with undisturbed(cases.model):  # Importing a logger can draw random numbers.
             self._log = make_logger(log, self._folder)
-        self._every, self._patience = every, patience
+        self._cadence, self._patience = Cadence(every and int(every)), patience
         self._rewind([])
-        # The first and the last step that `tick` was given, and what is added to a step.
-        self._ticks: dict[str, int] = {"offset": 0}
         self._replayed = False  # Whether the last reading was of a checkpoint.
-        self._began, self._due = time.monotonic(), -math.inf
+        self._began = time.monotonic()  # For the record only. Nothing is decided by it.
 
     def observe(self, step: int) -> Reading:
         """Read the model now. A step that is not past the last one takes the history back to it."""
-        return self._observe(int(step) + self._ticks["offset"])
+        return self._observe(int(step) + self._cadence.ticks["offset"])
 
     def _observe(self, step: int, replayed: bool = False) -> Reading:
-        began, repeatable = time.monotonic(), replayed or self._replayed
-        self._replayed = replayed
+        repeatable = replayed or self._replayed
+        self._replayed, self._cadence.last_read = replayed, step
         if not repeatable and self._rows and step < self._rows[-1]["step"]:
             warnings.warn(
                 f"Step {step:,} comes after step {self._rows[-1]['step']:,}, so the readings from "
@@ -174,13 +176,11 @@ class Monitor:
             last: Phase = self._rows[-1]["phase"] if self._rows else "untrained"
             reading = Reading(step, last, error=str(error) or type(error).__name__)
         else:
-            for publish in (self._write, self._keep, self._send) if leads() else ():
+            for publish in (self._keep, self._write, self._send) if leads() else ():
                 try:
                     publish(reading)
                 except Exception as error:
                     _warn(f"The reading at step {step:,} could not be recorded", error)
-        now = time.monotonic()
-        self._due, self._owed = now + (now - began + self._owed) / _TIME_SHARE, 0
         return reading
 
     def tick(self, step: int) -> Reading | None:
@@ -188,13 +188,8 @@ class Monitor:
 
         If `step` starts again, as a count within each epoch does, it is counted on from the last.
         """
-        step = self._counted(int(step))
-        if self._every and self._due > -math.inf:
-            due = step % self._every == 0
-        else:
-            due = time.monotonic() >= self._due
-        restarted = bool(self._rows) and step < self._rows[-1]["step"]
-        return self._observe(step) if (due or restarted) and leads() else None
+        step = self._cadence.counted(int(step))
+        return self._observe(step) if self._cadence.is_due(step) and leads() else None
 
     @property
     def history(self) -> list[Reading]:
@@ -203,13 +198,35 @@ class Monitor:
 
     @property
     def best_step(self) -> int | None:
-        """The reading to go back to. It is the last, unless the model has since fitted noise."""
+        """The reading to go back to. It is the last, unless the model has since got worse.
+
+        It is None where the evidence cannot tell, and the last reading's `reason` then says how
+        many labelled rows would settle it.
+        """
         return self._best.step
 
-    def restore_best(self) -> int:
-        """Give the model its weights of `best_step`, and return that step. It needs `keep_best`."""
-        if self._kept is None or self.best_step is None:
+    def restore_best(self) -> int | None:
+        """Give the model its weights of `best_step`, and return that step. It needs `keep_best`.
+
+        Weights that have changed since the last reading are read first, so that nothing better is
+        thrown away. Where there is no best step, it warns, changes nothing and returns None.
+        """
+        if self._kept is None or not self._rows:
             raise UserError("No weights were kept. Pass keep_best=True, and take a reading.")
+        if self.best_step is not None:
+            self._kept.require(self.best_step)
+        last = self._rows[-1]["step"]
+        known = {last} if self.best_step is None else {last, self.best_step}
+        if not any(map(self._kept.are_in_place, known)):
+            self._read_present_weights(max(self._cadence.last_tick, last + 1))
+        if self.best_step is None:
+            warnings.warn(
+                "The Monitor cannot tell which reading is the best, so the model is left as it "
+                f"is. {self._rows[-1].get('reason', '')}",
+                NoBestStepWarning,
+                stacklevel=2,
+            )
+            return None
         self._kept.restore(self.best_step)
         return self.best_step
 
@@ -279,9 +296,10 @@ class Monitor:
             )
         self._rewind(copy.deepcopy(state_dict["rows"]))
         self._began = time.monotonic() - state_dict["seconds"]
-        self._ticks = dict(state_dict.get("ticks", {"offset": 0}))
-        if self._every and self._rows:
-            self._due = 0  # Keep to the cadence, with no extra reading at the start.
+        self._cadence.ticks = copy.copy(state_dict.get("ticks", {"offset": 0}))
+        self._cadence.last_read = self._rows[-1]["step"] if self._rows else None
+        if self._kept:
+            self._kept.files = dict(state_dict.get("weights", {}))
 
     @property
     def _rows(self) -> list[Row]:
@@ -299,78 +317,92 @@ class Monitor:
             "format_version": FORMAT_VERSION,
             "seconds": seconds,
             "rows": self._rows,
-            "ticks": self._ticks,
+            "ticks": self._cadence.ticks,
+            "weights": self._kept.files if self._kept else {},
         }
-
-    def _counted(self, step: int) -> int:
-        ticks = self._ticks
-        if step <= ticks.setdefault("first", step) and step < ticks.get("last", step):
-            if not ticks["offset"]:
-                warnings.warn(
-                    f"The step has started again, at {step:,} after {ticks['last']:,}, and the "
-                    "Monitor counts on from there. For a new run, make a new Monitor.",
-                    StepOrderWarning,
-                    stacklevel=3,
-                )
-            ticks["offset"] += ticks["last"] + 1 - step
-        ticks["last"] = step
-        return step + ticks["offset"]
 
     def _rewind(self, rows: list[Row]) -> None:
         self._history = History("seen", "held_out", rows)
         self._highest = max((row["doubt"] for row in rows[::2]), default=-math.inf)
-        self._guesses: skill.Answers | None = None  # Of the last reading, on held-out prompts.
         self._best = BestStep()
-        for row in rows[1::2]:
-            self._best.add(row)
+        for seen, held_out in zip(rows[::2], rows[1::2], strict=True):
+            self._best.add(seen, held_out)
 
-    def _read(self, step: int) -> Reading:
-        figures, guesses = measure(self._cases, self._sampling)
+    def _measure(self, step: int) -> tuple[Row, Row]:
+        """The seen and the held-out row of the present weights, before any rule judges them."""
+        figures, means = measure(self._cases, self._sampling)
         needed = (v for split in figures.values() for k, v in split.items() if k not in _LABELLED)
         if not all(value is not None and math.isfinite(value) for value in needed):
-            raise ValueError("Its figures overflow. Check that the model has not diverged.")
-        if self._rows and step <= self._rows[-1]["step"]:
-            self._rewind([row for row in self._rows if row["step"] < step])
+            raise NonFiniteError("Its figures overflow. Check that the model has not diverged.")
         seen, held_out = ({"step": step, "split": name, **own} for name, own in figures.items())
-        real, self._highest = self._cases.likelihood.real, max(self._highest, seen["doubt"])
-        seen["surer"] = 1 - seen["doubt"] / self._highest if self._highest else 0.0
+        real = self._cases.likelihood.real
         seen |= {"regressor": real, "bare": real and not self._cases.varies}
-        held_out |= {"regressor": real, "churn": skill.churn(self._guesses, guesses)}
+        held_out["regressor"] = real
         if self._baseline:
             held_out["baseline_skill"] = self._baseline.skill
-            held_out["baseline_distance"] = self._baseline.distance(guesses)
+            held_out["baseline_pretrained"] = self._baseline.pretrained
+            held_out["baseline_distance"] = self._baseline.distance(means)
+            held_out["baseline_gap"] = self._baseline.gap(means)
             held_out["baseline_partial"] = self._cases.sampled or bool(self._sampling.total)
-        held_out |= self._history.judged(step, seen, held_out)
-        seen["phase"], self._guesses = held_out["phase"], guesses
-        self._best.add(held_out)
+        return seen, held_out
+
+    def _judge(self, seen: Row, held_out: Row) -> None:
+        """Add to the rows of `_measure` what they say as the next reading of the history."""
+        highest = max(self._highest, seen["doubt"])
+        seen["surer"] = 1 - seen["doubt"] / highest if highest else 0.0
+        held_out |= self._history.judged(seen["step"], seen, held_out)
+        seen["phase"] = held_out["phase"]
+
+    def _read(self, step: int) -> Reading:
+        seen, held_out = self._measure(step)
+        if self._rows and step <= self._rows[-1]["step"]:
+            self._rewind([row for row in self._rows if row["step"] < step])
+        self._judge(seen, held_out)
+        self._highest = max(self._highest, seen["doubt"])
+        self._best.add(seen, held_out)
         held_out["best_step"] = self._best.step
         self._history.add([seen, held_out])
         return reading_of(seen, held_out)
 
+    def _read_present_weights(self, step: int) -> None:
+        """Weights that are plainly worse than the best, as a new model's are, leave no reading."""
+        try:
+            seen, held_out = self._measure(step)
+        except NonFiniteError:
+            return
+        self._judge(seen, held_out)
+        best = next((row for row in self._rows[1::2] if row["step"] == self.best_step), None)
+        has_nothing = held_out["phase"] == "untrained" and held_out["skill"] is None
+        if best is None or not (has_nothing or is_worse(held_out, best)):
+            self._observe(step)
+
     def _keep(self, reading: Reading) -> None:
         if self._kept:
-            self._kept.keep(reading.step, {self._best.candidate})
+            self._kept.keep(reading.step, self._best.fallback)
 
-    def _weights_folder(self) -> Path:
-        return self._folder.weights if self._folder else Path(self._scratch.name)  # type: ignore[union-attr]
+    def _unlisted_weights(self, step: int) -> Path | None:
+        row = next(row for row in self._rows[1::2] if row["step"] == step)
+        return self._folder and self._folder.weights_named_by_step(row)
 
     def _write(self, _: Reading) -> None:
         if self._folder:
             summary = self._history.summary(time.monotonic() - self._began)
             summary["best_step"] = self.best_step
+            summary["best_weights"] = self._kept and self._kept.files.get(str(self.best_step))
             self._folder.write(*self._described(), self._rows, summary)
 
     def _described(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The config and the set-up of the folder."""
-        model, weight = self._cases.model, self._weight
+        model, weight, likelihood = self._cases.model, self._weight, self._cases.likelihood
+        classes = 2 if likelihood.independent else len(self._cases.head.link.scale)
         posterior = "ivon" if self._sampling.ivon else "laplace"
         config = {
             "model": type(model).__name__,
             "head": self._cases.head.name,
-            "likelihood": self._cases.likelihood.name,
+            "likelihood": likelihood.name,
             "posterior": posterior,
             "samples": int(self._sampling.samples),
-            "every": self._every and int(self._every),
+            "every": self._cadence.every,
         }
         name = torch.cuda.get_device_name(weight.device) if weight.is_cuda else cpu_name()
         precision = str(weight.dtype).removeprefix("torch.")
@@ -379,6 +411,7 @@ class Monitor:
         return config, {
             "task": {"splits": splits, "seen": "seen", "held_out": "held_out"},
             "posterior": posterior,
+            "classes": None if likelihood.real else classes,
             "weights": sum(part.numel() for part in model.parameters()),
             "references": {},
             "departures": [],

@@ -40,7 +40,8 @@ class Sampling:
 @dataclass(frozen=True)
 class Reading:
     """A phase with its reason, and means over held-out prompts, or over seen ones where the name
-    says so. `skill` is an estimate unless held-out labels were given.
+    says so. `skill` is an estimate unless held-out labels were given. It is NaN where the evidence
+    is too weak for one, and `reason` then says how many labelled rows would settle it.
 
     Only with those labels can `label_free_phase` differ from `phase`.
     `doubt` is the share of the answer's entropy or variance that the prompt leaves open, and
@@ -65,10 +66,21 @@ class Reading:
     seen_skill: float = math.nan
 
     def scalars(self) -> dict[str, float]:
-        """For a logger: `monitor/NAME` for each number, and 0 or 1 for each phase."""
-        numbers = {name: value for name, value in asdict(self).items() if isinstance(value, float)}
+        """For a logger: `monitor/NAME` for each known number, and 0 or 1 for each phase."""
+        numbers = {
+            name: value
+            for name, value in asdict(self).items()
+            if isinstance(value, float) and not math.isnan(value)
+        }
         numbers |= {phase: float(phase == self.phase) for phase in get_args(Phase)}
         return {f"monitor/{name}": value for name, value in numbers.items()}
+
+    def __eq__(self, other: object) -> bool:
+        """Two figures that are both unknown count as equal, though NaN equals nothing."""
+        return isinstance(other, Reading) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
     def __str__(self) -> str:
         if self.error:
@@ -84,15 +96,16 @@ def reading_of(seen: Mapping[str, Any], held_out: Mapping[str, Any]) -> Reading:
     fields = {k: held_out[k] for k in ("step", "phase", "total", "shift", *shared)}
     if "reason" in held_out:
         fields |= {k: held_out[k] for k in ("reason", "label_free_phase")}
-        fields["skill"] = held_out["estimated_skill" if held_out["skill"] is None else "skill"]
+        figure = held_out["estimated_skill" if held_out["skill"] is None else "skill"]
+        fields["skill"] = math.nan if figure is None else figure
         fields["seen_skill"] = held_out["training_skill"]
     return Reading(**fields, **{f"seen_{name}": seen[name] for name in shared})
 
 
 def measure(
     cases: Cases, sampling: Sampling | None = None
-) -> tuple[dict[str, dict[str, Any]], skill.Answers]:
-    """The figures of each split at the model's present weights, and its held-out answers."""
+) -> tuple[dict[str, dict[str, Any]], skill.Means]:
+    """The figures of each split at the model's present weights, and its held-out predictions."""
     sampling, likelihood = sampling or Sampling(), cases.likelihood
     with undisturbed(cases.model):
         readout, both = cases.readout(), cases.both()
@@ -114,14 +127,28 @@ def measure(
             else:
                 left, plain = doubt.class_doubt(likelihood.draw(outputs))
             whole = whole[:broad]
-            guesses = skill.guesses(means := cases.means(readout, whole))
+            means = cases.means(readout, whole)
             figures[name] |= skill_metrics(means, whole.answers, whole.prompts)
             figures[name] |= {"plain": plain, "doubt": left, "shift": shift}
             figures[name] |= {"prompts": len(whole.prompts.unique()), "loss": None}
-            known = ~whole.answers.isnan()
-            right = (guesses == whole.answers)[known].double().mean().item()
-            figures[name]["accuracy"] = right if known.any() and not likelihood.real else None
-        return figures, guesses
+            figures[name]["accuracy"] = None
+            if not likelihood.real:
+                figures[name] |= _class_figures(means, whole.answers)
+        return figures, means
+
+
+def _class_figures(means: skill.Means, answers: skill.Answers) -> dict[str, float | None]:
+    """With no labels, the model's own likeliest classes stand in for the `class_variance`."""
+    guesses, known = skill.guesses(means), ~answers.isnan().any(1)
+    if not known.any():
+        return {"class_variance": skill.class_variance(guesses).mean().item()}
+    if not known.all():
+        means, guesses, answers = means[known], guesses[known], answers[known]
+    return {
+        "accuracy": (guesses == answers).double().mean().item(),
+        "recalibrated_skill": skill.recalibrated_skill(means, answers),
+        "class_variance": skill.class_variance(answers).mean().item(),
+    }
 
 
 def _noise(cases: Cases, fitted: Positions) -> Tensor | None:

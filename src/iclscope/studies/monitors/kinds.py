@@ -1,11 +1,10 @@
 """The study's kinds of run. What each becomes is judged by its labels, and not by its name."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from iclscope.studies.monitors import trials
-from iclscope.studies.monitors.trials import Setting, Trial
+from iclscope.studies.monitors.trials import Trial
 
 
 class Kind(NamedTuple):
@@ -14,13 +13,20 @@ class Kind(NamedTuple):
     data: str
     steps: int
     every: int
-    make: Callable[[Setting], Trial]
+    make: partial[Trial]
     on_table: bool = False
 
     @property
     def takes_keys(self) -> bool:
         """Whether it is one of our recipes, which the user's KEY=VALUE settings reach."""
         return self.data in _FAMILIES
+
+    @property
+    def noisy(self) -> bool:
+        """Whether some training labels are corrupted. Held-out labels never are."""
+        settings = self.make.keywords
+        corrupts = settings.get("noise") or settings.get("to_next_class")
+        return bool(corrupts) or "task.noise=" in settings.get("keys", "")
 
 
 def _table(name: str, steps: int, every: int, rows: int, **settings: Any) -> Kind:
@@ -86,6 +92,9 @@ KINDS = {
     "wine, 40% random": _table("wine", 600, 10, 70, noise=0.4),
     "digits, narrow MLP, all random": _table("digits", 3000, 100, 1000, noise=1, width=16),
     "digits, MLP, smoothed labels": _table("digits", 1500, 50, 1000, smoothing=0.1),
+    "digits, MLP, 30% next class": _table("digits", 1500, 50, 600, to_next_class=0.3),
+    "5% positives": _table(trials.RARE, 800, 25, 1000, width=64),
+    "5% positives, weighted loss": _table(trials.RARE, 800, 25, 1000, width=64, weighted=True),
     "addition": Kind("addition", 1600, 50, partial(trials.grokking, decay=1.0)),
     "addition, no decay": Kind("addition", 600, 25, partial(trials.grokking, decay=0.0)),
     "SST-2, DistilBERT, 100 rows": _encoder(_DISTILBERT, "sst2", 70, 7, rows=100, rate=5e-5),

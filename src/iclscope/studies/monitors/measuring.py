@@ -1,7 +1,10 @@
 """Training one run under a `Monitor`, and the stored readings that every rule is scored on."""
 
+import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -10,10 +13,13 @@ from torch import Tensor, nn
 from iclscope.calls.batches import size, take
 from iclscope.calls.isolation import undisturbed
 from iclscope.errors import UserError
+from iclscope.identity import fingerprint
 from iclscope.monitor.monitor import Monitor
+from iclscope.outputs import OutputFile
 from iclscope.runs import formats
 from iclscope.runs.formats import Row
 from iclscope.seeds import derive, seeded_globals
+from iclscope.studies.monitors.data import TEXTS
 from iclscope.studies.monitors.kinds import KINDS
 from iclscope.studies.monitors.trials import IGNORED, Setting, Trial
 from iclscope.training.recipes import default_folder
@@ -42,15 +48,25 @@ class Run:
 
 
 def measured(kind: str, setting: Setting, folder: Path) -> Run:
-    """It trains only if `folder` does not hold this run's readings."""
-    own = [*setting.overrides] if KINDS[kind].takes_keys else []
+    """It trains unless `folder` holds readings of the same run, data and code."""
+    own = KINDS[kind]
+    keys = [*setting.overrides] if own.takes_keys else []
     stem = "-".join(kind.lower().replace(",", "").replace("%", "").split())
-    path = folder / f"{default_folder(stem, [*own, f'seed={setting.seed}']).name}.json"
-    if not path.exists():
+    path = folder / f"{default_folder(stem, [*keys, f'seed={setting.seed}']).name}.json"
+    text = setting.texts / TEXTS[own.data] if own.data in TEXTS else None
+    cause = fingerprint(_code(), own.steps, own.every, own.make.keywords, keys, setting.seed, text)
+    if not (stored := OutputFile(path, cause)).is_current():
         with seeded_globals(derive(setting.seed, "trial")):
-            formats.write_record(path, {"rows": _train(kind, KINDS[kind].make(setting))})
+            record = {"rows": _train(kind, own.make(setting))}
+        stored.write(json.dumps({"format_version": formats.FORMAT_VERSION, **record}))
     rows = formats.read_record(path, ("rows",), "Delete it, and repeat the command.")["rows"]
     return Run(kind, setting.seed, rows[::2], rows[1::2])
+
+
+@cache
+def _code() -> str:
+    """A fingerprint of this module, and of all ours that it imports."""
+    return fingerprint(sys.modules[__name__])
 
 
 def _train(kind: str, trial: Trial) -> list[Row]:

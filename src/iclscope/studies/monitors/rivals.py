@@ -18,14 +18,12 @@ RIVALS = {
 }
 
 
-def named_by(
-    signals: Sequence[str], tuning: Sequence[Run], runs: Sequence[Run]
-) -> list[np.ndarray]:
-    """The phases of each run, by a rule that was set on the `tuning` runs of other kinds.
+def named_by(signals: Sequence[str], runs: Sequence[Run]) -> list[np.ndarray]:
+    """The phases of each run, by a rule that was set on the runs of the other kinds.
 
     Entropies and variances are not alike, so regressors have a rule of their own.
     """
-    known = [(run, features_of(run, signals), rewards(run)) for run in tuning]
+    known = [(run, features_of(run, signals), rewards(run)) for run in runs]
 
     def rule_for(left_out: Run) -> Rule:
         others = [own for own in known if own[0].kind != left_out.kind]

@@ -1,4 +1,4 @@
-"""The monitor's rule on stored readings, with its constants set on other kinds of run."""
+"""The monitor's rule on stored readings, and the search that sets its slopes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import product
@@ -8,7 +8,7 @@ import numpy as np
 
 from iclscope.evaluation.history import History
 from iclscope.evaluation.phases import BEGUN, SLOPES, Slopes
-from iclscope.monitor.best import RISES, BestStep, Rises
+from iclscope.monitor.best import BestStep
 from iclscope.runs.formats import Row
 from iclscope.studies.monitors.fitting import GENERALISING, PHASES
 from iclscope.studies.monitors.measuring import Run
@@ -22,7 +22,6 @@ SLOPE_GRID: Grid = (
     {"numbers": (0.5, 1, 1.5, 2, 3), "shift": (0, 4, 8, 16, 32)},
     {"distance": (0, 0.25, 0.5, 0.75, 1)},
 )
-RISE_GRID: Grid = ({"distance": (1.25, 1.5, 2, 3)}, {"churn": (1, 1.1, 1.25, 1.5, 2)})
 
 
 def replayed(run: Run, labels: Labels, slopes: Slopes = SLOPES) -> list[Row]:
@@ -31,7 +30,8 @@ def replayed(run: Run, labels: Labels, slopes: Slopes = SLOPES) -> list[Row]:
     for seen, held_out in zip(run.seen, run.held_out, strict=True):
         held_out = held_out | {"regressor": run.real} | ({} if labels == "all" else {"skill": None})
         if labels == "none":
-            seen, held_out = seen | {"skill": None}, held_out | {"baseline_skill": None}
+            seen = seen | {"skill": None, "recalibrated_skill": None}
+            held_out = held_out | {"baseline_skill": None}
         history.add([seen, held_out | history.judged(seen["step"], seen, held_out, slopes)])
     return history.rows[1::2]
 
@@ -54,11 +54,22 @@ def rewards(run: Run) -> np.ndarray:
     return reward
 
 
-def best_reading(rows: Sequence[Row], rises: Rises = RISES) -> int:
-    best = BestStep(rises)
-    for row in rows:
-        best.add(row)
-    return [row["step"] for row in rows].index(best.step)
+def best_readings(run: Run) -> list[int | None]:
+    """After each reading, the index of the one that `best_step` names with no held-out label."""
+    rows, best = replayed(run, "training"), BestStep()
+    index = {row["step"]: place for place, row in enumerate(rows)}
+    named = []
+    for seen, held_out in zip(run.seen, rows, strict=True):
+        best.add(seen, held_out)
+        named.append(index.get(best.step))
+    return named
+
+
+def skill_errors(run: Run) -> list[float]:
+    """The estimated skill less the true one, at the readings that give an estimate."""
+    estimates = (row["estimated_skill"] for row in replayed(run, "training"))
+    pairs = zip(estimates, run.held_out, strict=True)
+    return [estimate - row["skill"] for estimate, row in pairs if estimate is not None]
 
 
 class Search:
@@ -96,17 +107,6 @@ def slope_search(runs: Sequence[Run]) -> Search:
         return known[id(run)][np.arange(len(named)), named].sum()
 
     return Search(runs, SLOPES, SLOPE_GRID, value)
-
-
-def rise_search(runs: Sequence[Run], slopes: Slopes) -> Search:
-    """Regressors' losses can be large, so no run counts for more than 0.2."""
-    rows = {id(run): replayed(run, "training", slopes) for run in runs}
-
-    def value(run: Run, rises: Rises) -> float:
-        gain = run.scores[best_reading(rows[id(run)], rises)] - run.scores[-1]
-        return float(np.clip(gain, -0.2, 0.2))
-
-    return Search(runs, RISES, RISE_GRID, value)
 
 
 def score(named: Sequence[np.ndarray], runs: Sequence[Run]) -> Row:

@@ -1,7 +1,6 @@
-"""Whether the monitor can stand in for a validation set, on kinds of run that did not tune it."""
+"""Whether the monitor can stand in for a validation set, on seeds that did not tune it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,15 +8,15 @@ import numpy as np
 from scipy.stats import binomtest
 
 from iclscope.errors import UserError
-from iclscope.evaluation.phases import BEGUN, Slopes
-from iclscope.files.locking import sole_writer
+from iclscope.evaluation.phases import BEGUN, PRECISION, SLOPES, Slopes
 from iclscope.intervals import Verdict, wilson
+from iclscope.outputs import claim_folder
 from iclscope.runs.formats import Row
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import STUDY_FOLDER, Claim, Outcome, Request
 from iclscope.studies.monitors import scoring
 from iclscope.studies.monitors.data import TEXTS
 from iclscope.studies.monitors.figure import draw
-from iclscope.studies.monitors.kinds import KINDS, UNSEEN
+from iclscope.studies.monitors.kinds import KINDS
 from iclscope.studies.monitors.measuring import VALIDATION_ROWS, Run, measured
 from iclscope.studies.monitors.rivals import ENTROPY, EU, RIVALS, WITH_EU, named_by
 from iclscope.studies.monitors.scoring import Labels, phases_of, replayed
@@ -25,16 +24,17 @@ from iclscope.studies.monitors.trials import Setting
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.sweeps.placement import Placement
 
-TUNING_SEEDS = (0, 1)
+TUNING_SEEDS = (0, 1)  # They set the slopes.
 SCORING_SEEDS = (7, 8, 9)  # Seeds 2 to 6 had a part in the form of the rule.
 MONITOR = "Monitor"
 _KINDS, _RIGHT, _WON_BACK, _COST = 12, 0.9, 0.8, 0.01
+_WITHIN = 0.95  # The share of estimated skills that must be as good as measured ones.
 _OVERFITS = 0.02  # The last reading scores this much less than the best.
 _OVERFIT, _FITS, _LOST = "overfits", "does not overfit", "never above chance"
 _CAPTION = (
-    "Each scored run's phase by the labels, and by the monitor, which reads no held-out label and "
-    "whose constants were set without that kind. On the right is what going back to an earlier "
-    "reading gains over the last, on average over a kind's runs."
+    "Each run's phase by the labels, and by the monitor, which reads no held-out label. On the "
+    "right is what going back to an earlier reading gains over the last, on average over a kind's "
+    "runs. Where the monitor names no best step, the model stays at the last."
 )
 _PAIRED = (
     "Runs are compared by their number of right readings. It {} if a two-sided sign test over the "
@@ -45,43 +45,30 @@ Calls = Mapping[str, Sequence[np.ndarray]]
 
 
 def run(request: Request) -> Outcome:
-    everything = _runs(request)
-    tuning = [own for own in everything if own.seed in TUNING_SEEDS]
-    runs = [own for own in everything if own.seed not in TUNING_SEEDS]
-    search = scoring.slope_search(tuning)
-    rises_given = cache(lambda slopes: scoring.rise_search(tuning, slopes))
+    runs = _runs(request)
+    search = scoring.slope_search(runs)
 
-    def slopes_for(own: Run, group: Callable[[Run], str] = lambda r: r.kind) -> Slopes:
-        return search.best(lambda other: group(other) != group(own))
-
-    def by(labels: Labels, slopes: Callable[[Run], Slopes]) -> list[np.ndarray]:
+    def by(labels: Labels, slopes: Callable[[Run], Slopes] = lambda _: SLOPES) -> list[np.ndarray]:
         return [phases_of(replayed(own, labels, slopes(own))) for own in runs]
 
-    def choice(own: Run) -> Row:
-        rises = rises_given(slopes := slopes_for(own)).best(lambda other: other.kind != own.kind)
-        return _choice(own, scoring.best_reading(replayed(own, "training", slopes), rises))
+    def set_without_its_data(own: Run) -> Slopes:
+        return search.best(lambda other: KINDS[other.kind].data != KINDS[own.kind].data)
 
     named = {
-        MONITOR: by("training", slopes_for),
-        "Monitor, set without the data set": by(
-            "training", lambda own: slopes_for(own, lambda r: KINDS[r.kind].data)
-        ),
-        "Monitor, as it ships": by("training", lambda _: scoring.SLOPES),
-        "Monitor, with no training labels": by("none", slopes_for),
+        MONITOR: by("training"),
+        "Monitor, with slopes set on the other data sets": by("training", set_without_its_data),
+        "Monitor, with no training labels": by("none"),
     }
-    rivals = {name: named_by(signals, tuning, runs) for name, signals in RIVALS.items()}
+    rivals = {name: named_by(signals, runs) for name, signals in RIVALS.items()}
     scores = [
         {"signal": name, **scoring.score(own, runs)} for name, own in (named | rivals).items()
     ]
-    slopes = search.best()
-    scores[0]["fitted"] = {
-        "slopes": slopes._asdict(),
-        "rises": rises_given(slopes).best()._asdict(),
-    }
-    choices, wide = list(map(choice, runs)), len({own.kind for own in runs}) >= _KINDS
+    scores[0]["fitted"] = {"slopes": search.best()._asdict()}
+    choices, wide = list(map(_choice, runs)), len({own.kind for own in runs}) >= _KINDS
     claims = [
         _final_phase(scores[0], wide),
         _false_alarms(scores[0], wide),
+        _estimates(runs, wide),
         _won_back(choices, wide),
         _cost(choices, wide),
         _beats("EU against entropy", "EU tells more than plain entropy.", EU, rivals, runs),
@@ -116,11 +103,9 @@ def _runs(request: Request) -> list[Run]:
         request.say("The runs on tables and images are left out. For those, install scikit-learn.")
         kinds = {name: kind for name, kind in kinds.items() if not kind.on_table}
     device = [f"device={request.options['device']}"] if "device" in request.options else []
-    planned = [(name, seed) for seed in TUNING_SEEDS for name in kinds if name not in UNSEEN]
-    planned += [(name, seed) for seed in seeds for name in kinds]
+    planned = [(name, seed) for seed in seeds for name in kinds]
     found = []
-    request.folder.mkdir(parents=True, exist_ok=True)
-    with sole_writer(request.folder, "study"):
+    with claim_folder(request.folder, STUDY_FOLDER):
         for number, (name, seed) in enumerate(planned, 1):
             request.say(f"Run {number} of {len(planned)}: {name}.")
             setting = Setting(seed, texts, [*request.overrides, *device])
@@ -128,9 +113,11 @@ def _runs(request: Request) -> list[Run]:
     return found
 
 
-def _choice(own: Run, chosen: int) -> Row:
+def _choice(own: Run) -> Row:
     """The held-out score of each way to pick a reading. Validation takes the last of its best."""
     scores, validation = own.scores, [row["validation"] for row in own.held_out]
+    named = scoring.best_readings(own)
+    costs = [scores[now] - scores[best] for now, best in enumerate(named) if best is not None]
     group = _OVERFIT if max(scores) - scores[-1] >= _OVERFITS else _FITS
     return {
         "kind": own.kind,
@@ -139,7 +126,9 @@ def _choice(own: Run, chosen: int) -> Row:
         "group": group if any(row["skill"] >= BEGUN for row in own.held_out) else _LOST,
         "best": max(scores),
         "last": scores[-1],
-        "best_step": scores[chosen],
+        "best_step": scores[-1 if named[-1] is None else named[-1]],
+        "declined": named[-1] is None,
+        "worst_cost": max(costs, default=0),  # Of going back, had the run ended at any reading.
         "validation": scores[-1 - int(np.argmax(validation[::-1]))],
     }
 
@@ -172,6 +161,21 @@ def _false_alarms(row: Row, wide: bool) -> Claim:
     )
 
 
+def _estimates(runs: Sequence[Run], wide: bool) -> Claim:
+    """Under label noise the estimate is of the skill on noisy labels, which is not measured."""
+    clean = [own for own in runs if not KINDS[own.kind].noisy]
+    errors = np.abs([error for own in clean for error in scoring.skill_errors(own)])
+    readings, within = sum(len(own.seen) for own in clean), int((errors <= PRECISION).sum())
+    return Claim(
+        "estimated skill",
+        "Where the monitor gives a held-out skill, it is near the skill by the labels.",
+        f"It holds if {_WITHIN:.0%} of them are within {PRECISION}, in runs with clean labels.",
+        _verdict(within >= _WITHIN * len(errors), wide and len(errors) > 0),
+        f"It gives one at {len(errors):,} of {readings:,} readings. {within:,} are within "
+        f"{PRECISION}, and the worst is off by {max(errors, default=0):.2f}.",
+    )
+
+
 def _gain(choices: Sequence[Row], way: str) -> float:
     return float(np.mean([row[way] - row["last"] for row in choices]))
 
@@ -186,7 +190,8 @@ def _won_back(choices: Sequence[Row], wide: bool) -> Claim:
             shares.append(ours)
             words.append(
                 f"In {len(own)} runs the best {score} is {_gain(own, 'best'):.3f} above the last. "
-                f"It wins back {ours:.0%}, and {VALIDATION_ROWS} labelled rows {theirs:.0%}."
+                f"It names no step in {sum(row['declined'] for row in own)} of them. Over all it "
+                f"wins back {ours:.0%}, and {VALIDATION_ROWS} labelled rows {theirs:.0%}."
             )
     return Claim(
         "best step",
@@ -199,15 +204,16 @@ def _won_back(choices: Sequence[Row], wide: bool) -> Claim:
 
 
 def _cost(choices: Sequence[Row], wide: bool) -> Claim:
-    costs = [row["last"] - row["best_step"] for row in choices if row["group"] == _FITS] or [0]
-    theirs = [row["last"] - row["validation"] for row in choices if row["group"] == _FITS] or [0]
+    answered = [row for row in choices if not row["declined"]]
+    ours = max((row["last"] - row["best_step"] for row in answered), default=0)
+    theirs = max(row["last"] - row["validation"] for row in choices)
     return Claim(
         "no harm",
-        "On runs that do not overfit, best_step costs next to nothing.",
-        f"It holds if no other run that beats chance scores over {_COST} less than its last step.",
-        _verdict(max(costs) <= _COST, wide),
-        f"In {len(costs)} runs it costs {np.mean(costs):.4f} on average and {max(costs):.3f} at "
-        f"most. {VALIDATION_ROWS} labelled rows cost {np.mean(theirs):.4f} and {max(theirs):.3f}.",
+        "Where the monitor names a best step, going back to it costs next to nothing.",
+        f"It holds if in no run that step scores over {_COST} less than the last.",
+        _verdict(ours <= _COST, wide),
+        f"It names one in {len(answered)} of {len(choices)} runs, at a cost of {ours:.3f} at most. "
+        f"{VALIDATION_ROWS} labelled rows cost {theirs:.3f} at most.",
     )
 
 

@@ -21,6 +21,7 @@ from iclscope.training.recipes import load_config
 from iclscope.training.trainer import Member, hardware_for
 
 IGNORED = -100
+RARE = "5% positives"
 _TOKENS = {"sst2": 24, "trec": 14}
 _WINDOW = 32  # Characters.
 
@@ -60,9 +61,15 @@ def on_table(
     decay: float = 0.0,
     smoothing: float = 0.0,
     convolutional: bool = False,
+    to_next_class: float = 0.0,
+    weighted: bool = False,
 ) -> Trial:
-    """An MLP with two hidden layers, or a convolutional net, on `rows` rows of a table."""
-    x, y = data.table(name)
+    """An MLP with two hidden layers, or a convolutional net, on `rows` rows of a table.
+
+    A share `noise` of the training labels is drawn afresh, and a share `to_next_class` is moved up
+    by one class. A `weighted` loss gives every class the same total weight.
+    """
+    x, y = _rare_positives(setting.seed) if name == RARE else data.table(name)
     outputs = 1 if y.is_floating_point() else int(y.max()) + 1
     if convolutional:
         side = math.isqrt(x.shape[1])
@@ -76,7 +83,11 @@ def on_table(
     model = nn.Sequential(*body, nn.ReLU(), nn.Linear(width, outputs))
     optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay)
     seen, held_out = _split({"x": x, "labels": y}, rows, noise, setting.seed)
-    return _fitting(model, optimizer, 64, seen, held_out, smoothing)
+    if to_next_class:
+        moved = torch.rand(rows, generator=stream(setting.seed, "next class")) < to_next_class
+        seen["labels"] = (seen["labels"] + moved) % outputs
+    class_weights = 1 / seen["labels"].bincount() if weighted else None
+    return _fitting(model, optimizer, 64, seen, held_out, smoothing, class_weights)
 
 
 def fine_tuning(
@@ -139,7 +150,7 @@ def in_context(setting: Setting, recipe: str, keys: str, scored_from: int = 0) -
     """One of our recipes. Held-out prompts are of new tasks, or for HMMs of new documents."""
     config = load_config(recipe, [*keys.split(), *setting.overrides, f"seed={setting.seed}"])
     task, generator = build_task(config), stream(setting.seed, "monitors")
-    member = Member(config, task, hardware_for(config, task), setting.seed)
+    member = Member(config, task, hardware_for(config), setting.seed)
     # A document counts as four prompts.
     split, count = (
         ("train", 1024) if config.task.family == "hmm" else (task.description.held_out, 512)
@@ -164,6 +175,13 @@ class _NextToken(nn.Module):
         return self.model(x, use_cache=False).logits
 
 
+def _rare_positives(seed: int) -> tuple[Tensor, Tensor]:
+    """Two overlapping classes in 20 columns, of which 6 are informative."""
+    make = require("sklearn.datasets", "studies").make_classification
+    x, y = make(2000, 20, n_informative=6, weights=[0.95], class_sep=0.8, random_state=seed)
+    return torch.tensor(x).float(), torch.tensor(y)
+
+
 def _split(
     whole: dict[str, Tensor], rows: int, noise: float, seed: int, most: int = 1000
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -181,6 +199,7 @@ def _fitting(
     seen: dict[str, Tensor],
     held_out: dict[str, Tensor],
     smoothing: float = 0.0,
+    class_weights: Tensor | None = None,
 ) -> Trial:
     def step(_: int) -> None:
         batch = take(seen, torch.randperm(size(seen))[:batch_size])
@@ -188,8 +207,8 @@ def _fitting(
         if answers.is_floating_point():
             F.mse_loss(outputs, answers).backward()
         else:
-            logits = outputs.flatten(0, -2)
-            F.cross_entropy(logits, answers.flatten(), label_smoothing=smoothing).backward()
+            logits, classes = outputs.flatten(0, -2), answers.flatten()
+            F.cross_entropy(logits, classes, class_weights, label_smoothing=smoothing).backward()
         optimizer.step()
         optimizer.zero_grad()
 
