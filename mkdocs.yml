@@ -4,6 +4,7 @@ exclude_docs: |
   /*
   !/README.md
   !/CONTRIBUTING.md
+  !/CHANGELOG.md
   !/CITATION.cff
   !/docs/
   !/examples/
@@ -37,6 +38,7 @@ nav:
       - docs/reference/keys.md
       - docs/reference/python.md
       - docs/reference/files.md
+      - docs/reference/tables.md
       - docs/maths.md
   - Evidence:
       - docs/claims.md
@@ -49,4 +51,4 @@ nav:
       - docs/results/monitor.md
       - docs/when-eu-misleads.md
       - docs/performance.md
-  - Develop: [docs/architecture.md, CONTRIBUTING.md]
+  - Develop: [docs/architecture.md, CONTRIBUTING.md, CHANGELOG.md]

@@ -40,10 +40,6 @@ class Store:
             row = found.fetchone()
         return row and json.loads(row[0])
 
-    def is_empty(self) -> bool:
-        with self._guarded():
-            return not self._db.execute("SELECT 1 FROM kept LIMIT 1").fetchone()
-
     def put(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         rows = [(_key(question), json.dumps(value)) for question, value in pairs]
         with self._guarded(), self._db:
