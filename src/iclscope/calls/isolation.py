@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from iclscope.hardware import full_precision
 from iclscope.seeds import global_generators_kept
 
 
@@ -59,31 +60,6 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
             for buffer, before in buffers:
                 if not torch.equal(buffer, before):
                     buffer.resize_as_(before).copy_(before)
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Products of float32 numbers in float32, where PyTorch may be set to use TF32 or bfloat16."""
-    backends: Any = torch.backends
-    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    kernels += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    before = [(kernel, kernel.fp32_precision) for kernel in kernels]
-    older = "highest"
-    with suppress(RuntimeError):  # PyTorch has two switches, and raises where they disagree.
-        older = torch.get_float32_matmul_precision()
-    try:
-        if older != "highest":
-            torch.set_float32_matmul_precision("highest")
-        for kernel in kernels:
-            if kernel.fp32_precision not in ("ieee", "none"):
-                kernel.fp32_precision = "ieee"
-        yield
-    finally:
-        if older != "highest":
-            torch.set_float32_matmul_precision(older)
-        for kernel, precision in before:
-            if kernel.fp32_precision != precision:
-                kernel.fp32_precision = precision
 
 
 def uncompiled() -> AbstractContextManager[Any]:

@@ -20,10 +20,12 @@ _NEAR = 0.35  # Of the variance of the classes: the most answers that may differ
 _RISE, _SLIGHT_RISE, _WIDENING = 1.5, 1.15, 2.0
 
 
-def is_worse(row: Row, other: Row) -> bool:
-    """Whether the reading of the held-out `row` is shown to be worse than that of `other`."""
+def is_worse(seen: Row, row: Row, other: Row) -> bool:
+    """Whether the reading of `seen` and its held-out `row` is shown to be worse than `other`."""
     if "training_skill" not in other:
         return False
+    if seen["skill"] is None and row["label_free_phase"] != "untrained":
+        return False  # With no labels at all, it may only have grown less sure.
     if row["skill"] is None or other["skill"] is None:
         return fit_of(row) < fit_of(other) - _LOST_FIT
     if row.get("unskewed_training_skill") and _potential(row) > _potential(other):
@@ -51,25 +53,26 @@ class BestStep:
         if "training_skill" not in held_out:  # Format 1 has no skills.
             return
         if held_out["skill"] is not None:
-            self._add_labelled(held_out)
+            self._add_labelled(seen, held_out)
         elif "estimate_backed" in held_out:
             self._add_unlabelled(seen, held_out)
         else:
             self._add_judged(held_out)
 
-    def _add_labelled(self, row: Row) -> None:
-        if self._candidate and is_worse(row, self._candidate):
+    def _add_labelled(self, seen: Row, row: Row) -> None:
+        if self._candidate and is_worse(seen, row, self._candidate):
             self.step = self._candidate["step"]
         else:
             self._candidate = row
 
     def _add_unlabelled(self, seen: Row, row: Row) -> None:
         earlier = self._candidate
-        if earlier and is_worse(row, earlier):
+        if earlier and is_worse(seen, row, earlier):
             self.step = earlier["step"]
             return
         if row["estimated_skill"] is not None and row.get("baseline_skill") is not None:
-            self._outgrown |= row["estimated_skill"] > row["baseline_skill"] + ROOM
+            lead = row["estimated_skill"] - row["baseline_skill"]
+            self._outgrown |= min(lead, row["baseline_gap"]) > ROOM  # The gap limits any lead.
         backed, untrained = row["estimate_backed"], row["label_free_phase"] == "untrained"
         carries_over = backed and row["label_free_phase"] == "generalising"
         if not self._baseline_can_judge(seen, row):
@@ -77,7 +80,7 @@ class BestStep:
                 self._candidate = row
         elif untrained and not row["regressor"]:
             return  # Its likeliest classes are an accident, however near the baseline's.
-        elif earlier is None or row["baseline_distance"] <= earlier["baseline_distance"]:
+        elif earlier is None or _distance(row) <= _distance(earlier):
             self._candidate = row
         elif not carries_over and self._has_drifted(seen, row, earlier):
             self.step = earlier["step"]
@@ -88,8 +91,7 @@ class BestStep:
     def _add_judged(self, row: Row) -> None:
         """A reading of a release that recorded too little to judge it again keeps its verdict."""
         self.step = row["best_step"]
-        distance, earlier = row.get("baseline_distance"), self._candidate
-        if distance is not None and (earlier is None or distance <= earlier["baseline_distance"]):
+        if "baseline_distance" in row and _distance(row) <= _distance(self._candidate or {}):
             self._candidate = row
 
     def _baseline_can_judge(self, seen: Row, row: Row) -> bool:
@@ -102,7 +104,7 @@ class BestStep:
         return row["baseline_skill"] >= CLEAR and seen["class_variance"] >= RARE
 
     def _has_drifted(self, seen: Row, row: Row, nearest: Row) -> bool:
-        distance, least = row["baseline_distance"], nearest["baseline_distance"]
+        distance, least = _distance(row), _distance(nearest)
         if row["regressor"]:
             return distance > _RISE * least
         if least > _NEAR * seen["class_variance"]:
@@ -111,6 +113,10 @@ class BestStep:
         # distance starts high. The probabilities still show the drift.
         widened = row["baseline_gap"] > _WIDENING * nearest.get("baseline_gap", math.inf)
         return distance > _RISE * least or (widened and distance > _SLIGHT_RISE * least)
+
+
+def _distance(row: Row) -> float:
+    return row.get("baseline_distance", math.inf)
 
 
 def _potential(row: Row) -> float:

@@ -371,9 +371,9 @@ class Monitor:
         except NonFiniteError:
             return
         self._judge(seen, held_out)
-        best = next((row for row in self._rows[1::2] if row["step"] == self.best_step), None)
+        best = self._held_out_row(self.best_step)
         has_nothing = held_out["phase"] == "untrained" and held_out["skill"] is None
-        if best is None or not (has_nothing or is_worse(held_out, best)):
+        if best is None or not (has_nothing or is_worse(seen, held_out, best)):
             self._observe(step)
 
     def _keep(self, reading: Reading) -> None:
@@ -381,8 +381,14 @@ class Monitor:
             self._kept.keep(reading.step, self._best.fallback)
 
     def _unlisted_weights(self, step: int) -> Path | None:
-        row = next(row for row in self._rows[1::2] if row["step"] == step)
-        return self._folder and self._folder.weights_named_by_step(row)
+        """A state of a release that listed no files still leads to the weights that it kept."""
+        row = self._held_out_row(step)
+        if self._folder is None or row is None or "estimate_backed" in row:
+            return None
+        return self._folder.weights_named_by_step(row)
+
+    def _held_out_row(self, step: int | None) -> Row | None:
+        return next((row for row in self._rows[1::2] if row["step"] == step), None)
 
     def _write(self, _: Reading) -> None:
         if self._folder:
