@@ -231,15 +231,13 @@ def _test_sweep(
     finished = [entry for entry in listed if entry["status"] == "finished"]
     if not finished:
         raise UserError(f"{whole.path} has no finished run. Run the sweep again to finish some.")
-    tested = []
+    tested, quietly = [], replace(settings, say=lambda _: None)
     with _store_in(folder) as store:
         for number, entry in enumerate(finished, 1):
             run = _run_of_sweep(whole, whole.path / entry["dir"])
             name = run.path.resolve().name
             settings.say(f"[{number}/{len(finished)}] {name}")
-            summary = replace(settings, say=lambda _: None).diagnose(
-                _subject(run, None, step), store
-            )
+            summary = quietly.diagnose(_subject(run, None, step), store)
             if folder:
                 (folder / name).mkdir(exist_ok=True)
                 page.write_diagnosis(summary, folder / name)

@@ -151,8 +151,8 @@ def _print_learner(summary: dict[str, Any]) -> None:
     if remedy := summary["bayesian"]["remedy"]:
         print(*map(printable, f"To settle it: {remedy}".splitlines()), sep="\n")
     lines = [
-        ("bayesian", summary["bayesian"]["verdict"], "Bayes' rule, under some prior."),
-        ("suited", summary["suited"]["verdict"], "It learns, and is calibrated."),
+        ("bayesian", summary["bayesian"]["verdict"], "Asks if any prior gives its predictions."),
+        ("suited", summary["suited"]["verdict"], "Asks for both of the next two claims."),
     ]
     lines += [(claim["name"], claim["verdict"], claim["evidence"]) for claim in summary["claims"]]
     lines += [(claim["name"], "left out", claim["reason"]) for claim in summary["left_out"]]

@@ -63,9 +63,9 @@ def _on_the_rule(bayesian: Bayesian, splits: Sequence[SplitResult]) -> str:
     if bayesian["trivial"]:
         if verdict == "holds":
             return "ignores its examples, so it is coherent only trivially"
-        return "ignores its examples" + (
-            ", and is not Bayesian" if verdict != "inconclusive" else ""
-        )
+        if verdict == "does not hold":
+            return "ignores its examples, and is not Bayesian"
+        return "ignores its examples"
     if verdict == "holds":
         prior = nearest["prior"] if nearest and nearest["equal"] else "under a prior of its own"
         return f"is Bayesian {prior}"

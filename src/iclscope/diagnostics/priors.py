@@ -17,7 +17,7 @@ from iclscope.diagnostics.measures import Terms
 from iclscope.diagnostics.orders import Examples
 from iclscope.diagnostics.readings import Reading
 from iclscope.diagnostics.records import Distance, ImpliedPrior, Place
-from iclscope.diagnostics.tolerance import Precision, mean_of, rounded
+from iclscope.diagnostics.tolerance import NOISE_EXPLAINS, Precision, mean_of, rounded
 from iclscope.diagnostics.trial import ExampleTrial, Trial
 from iclscope.evaluation.rollouts import roll_out
 from iclscope.likelihoods import CATEGORICAL, likelihood_of
@@ -77,7 +77,7 @@ def distance(
     entropies = exact.outputs[..., 1] / 2 if trial.real else entropy(exact.outputs)
     gain = abs(entropies[:, 0].mean() - entropies.mean()).item()
     errors = precision.expected * sensitivity(drawn.outputs, trial.real)
-    equal = kl.mean().item() <= errors.square().mean().item() + 1.5 * noise
+    equal = kl.mean().item() <= errors.square().mean().item() + NOISE_EXPLAINS * noise
     return {
         "name": candidate.name,
         "prior": candidate.prior,

@@ -17,8 +17,8 @@ NOTHING = 1e-5  # A denominator below this is rounding.
 REFUTING_ERROR = 0.01  # A learner is refuted by a 99% interval.
 
 _RESAMPLES = 2000
-_NOISE_EXPLAINS = 1.5  # A gap up to this multiple of the noise's own gap is noise.
-_NOISE_EXCLUDED = 3.0  # One above this multiple is not.
+NOISE_EXPLAINS = 1.5  # A gap up to this multiple of the noise's own gap is noise.
+NOISE_EXCLUDED = 3.0  # One above this multiple is not.
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ def judge_gap(
         error: The chance that the interval misses.
     """
     scale = np.asarray(scale, float)
-    excess = np.asarray(at_least, float) - precision.conceivable * scale - _NOISE_EXCLUDED * noise
+    excess = np.asarray(at_least, float) - precision.conceivable * scale - NOISE_EXCLUDED * noise
     if student(excess, error)[0] > 0:
         return "does not hold"
-    explained = precision.expected * scale.mean() + _NOISE_EXPLAINS * noise
+    explained = precision.expected * scale.mean() + NOISE_EXPLAINS * noise
     return "holds" if np.asarray(at_most, float).mean() <= explained else "inconclusive"
 
 

@@ -14,12 +14,13 @@ from iclscope.diagnostics.records import (
     SplitResult,
 )
 from iclscope.diagnostics.symmetry import Structure
-from iclscope.diagnostics.tolerance import all_of, as_number, rounded
+from iclscope.diagnostics.tolerance import NOISE_EXCLUDED, all_of, as_number, rounded
 from iclscope.diagnostics.trial import QueryTrial, Trial
 from iclscope.intervals import Verdict
 
 _SAME = 1e-4  # The most KL, in nats, at which a known Bayesian vouches for a learner.
 _MUCH_NEARER = 2.0  # A fitted prior is named in place of the task's own at this ratio of distances.
+_IMPLIED = ("exchangeable", "martingale")
 _DONE = {"shuffled": "Shuffling", "reversed": "Reversing", "sorted": "Sorting"}
 
 _MORE_PRECISION = {
@@ -80,10 +81,7 @@ def with_implied(claims: Sequence[Claim], bayesian: Finding) -> list[Claim]:
     """Bayes' rule implies two of the claims, even where their own measure could not show them."""
     found = []
     for claim in claims:
-        is_implied = bayesian["verdict"] == "holds" and claim["name"] in (
-            "exchangeable",
-            "martingale",
-        )
+        is_implied = bayesian["verdict"] == "holds" and claim["name"] in _IMPLIED
         if is_implied and claim["verdict"] != "holds":
             claim = claim.copy()
             claim["verdict"] = "holds"
@@ -185,7 +183,7 @@ def _moves(order: OrderGap) -> str:
 
 def _no_order_matters(joint: JointTest) -> str:
     worst = largest_gap(joint["orders"])
-    cause = "its own noise" if worst["noise"] > worst["gap"]["value"] / 2 > 1e-4 else "rounding"
+    cause = "rounding and its own noise" if worst["noise"] else "rounding"
     words = (
         f"No order moves a prompt's log-probability by more than {rounded(worst['gap']['value'])} "
         f"nats on average, which is {cause}."
@@ -214,11 +212,16 @@ def _why_open(trial: Trial, structure: Structure, joint: JointTest) -> tuple[str
             return "Too few of the prompts that it finds possible have another order.", None
         return "Too few of the prompts have another order.", "Use longer prompts, or more."
     worst = largest_gap(joint["orders"])
-    is_noisy = 3 * worst["noise"] > worst["rounding"]
+    is_noisy = NOISE_EXCLUDED * worst["noise"] > worst["rounding"]
     is_small = all(gap["verdict"] != "does not hold" for gap in joint["orders"])
-    if not gives_its_distribution(joint) and not (is_small and joint["gaussian"]):
-        given = "Samples give" if joint["form"] == "samples" else "A mean and a variance give"
-        reason = f"{unrefuted}. {given} no density, and as a Gaussian it is not Bayesian."
+    if not joint["gaussian"]:
+        reason = f"{unrefuted}: its samples are not a Gaussian's, so they give no density."
+        return reason, _GIVE_A_DENSITY
+    if joint["form"] == "moments" and not is_small:
+        reason = (
+            f"{unrefuted}. The Gaussian with its mean and variance is not Bayesian, but another "
+            "distribution with them may be."
+        )
         return reason, _GIVE_A_DENSITY
     if is_noisy:
         reason = f"{_moves(worst)} Its own noise moves it by {rounded(worst['noise'])}."
