@@ -38,14 +38,20 @@ def once(source, words, out):
     return seconds, megabytes, statistics.mean(row["accuracy"] or row["loss"] for row in rows)
 
 
+def unpacked(commit, folder):
+    """The source of an earlier commit, written into `folder`."""
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "src"])
+    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+    return folder / "src"
+
+
 def main(*names):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        archive = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE, "src"])
-        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+        release = unpacked(RELEASE, folder)
         for name in names or COMMANDS:
             ours = COMMANDS[name].split()
-            sides = (ROOT / "src", ours), (folder / "src", [FORMERLY.get(w, w) for w in ours])
+            sides = (ROOT / "src", ours), (release, [FORMERLY.get(w, w) for w in ours])
             rounds = [
                 [once(*side, folder / f"{name}-{n}-{i}") for i, side in enumerate(sides)]
                 for n in range(ROUNDS)
