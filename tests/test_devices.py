@@ -152,20 +152,11 @@ def test_the_posteriors_of_a_users_model_predict_and_are_stored(gpu, tmp_path):
     assert torch.equal(loaded.logit_covariance(x), laplace.logit_covariance(x))
 
 
-@pytest.mark.parametrize("learner", ["run", "language model"])
-def test_bayes_judges_a_learner_on_the_gpu(tiny_untasked, tmp_path, learner):
-    if learner == "run":
-        kind, options = "cuda", {"rollouts": 2, "horizon": 1}
-        keys = [*tiny_untasked, *SHORT, "task.length=8", "train.compile=none"]
-        with pretend_gpu(kind):
-            subject = trained(tmp_path, "urn", keys, kind).path
-    else:
-        (subject, tokenizer), kind = random_model(), "mps"
-        options = {"task": "urn", "length": 8, "tokenizer": tokenizer, "rollouts": 0}
-    with pretend_gpu(kind) as gpu:
-        subject = subject if learner == "run" else subject.to(kind)
-        assert iclscope.bayes(subject, prompts=8, **options).summary["claims"]
-    assert gpu.touched
+def test_bayes_judges_a_language_model_on_the_gpu(gpu):
+    """A run's own model is always judged on the CPU."""
+    model, tokenizer = random_model()
+    options = {"length": 8, "prompts": 8, "rollouts": 0, "tokenizer": tokenizer}
+    assert iclscope.bayes(model.to(gpu), "urn", **options).summary["claims"]
 
 
 def test_a_local_language_model_scores_as_on_the_cpu(kind):

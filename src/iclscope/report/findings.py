@@ -235,8 +235,10 @@ def _watched(run: Results) -> str:
     phase, best = run.summary["phase"], run.summary.get("best_step")
     *_, since = takewhile(lambda row: row["phase"] == phase, reversed(run.rows))
     words = f"It has read as {phase} since step {since['step']:,}."
-    if best is None:
+    if "best_step" not in run.summary:  # An earlier release named none.
         return words
+    if best is None:
+        return f"{words} It cannot tell which reading is the best."
     last = best == run.summary["steps"]
     return f"{words} The best reading is {'the last' if last else f'that of step {best:,}'}."
 

@@ -262,7 +262,7 @@ class Trainer:
             return Prediction.of(self._likelihood, self._draw(self.model, query))
 
 
-def hardware_for(config: RunConfig, _task: Task | None = None) -> Hardware:
+def hardware_for(config: RunConfig) -> Hardware:
     """The hardware of a new run. It follows from the config and the device alone.
 
     `auto` keeps float32 for a user's backbone, since many layers lack bfloat16 kernels.
