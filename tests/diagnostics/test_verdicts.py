@@ -174,6 +174,18 @@ def test_a_test_that_could_not_be_run_is_no_pass():
     assert diagnose(copying, SHORT_URN)["bayesian"]["verdict"] == "inconclusive"
 
 
+def test_where_two_priors_predict_alike_the_plainer_one_is_named():
+    task = iclscope.make_task("urn", length=12, tasks=2048)
+
+    def learner(draws):
+        exact = task.exact["memorising"](task.encode(None, draws))[:, -1].exp()
+        return known.normalised(exact**1.1)
+
+    summary = diagnose(learner, task, prompts=16, split="seen")
+    assert "is near Bayes under the task's Dirichlet prior (within" in summary["headline"]
+    assert summary["bayesian"]["verdict"] == "does not hold"
+
+
 def test_a_bad_start_earns_no_share_of_the_fall():
     def recovering(draws):
         return known.dirichlet(50, 1)(draws) if draws.shape[1] < 4 else known.UNIFORM(draws)

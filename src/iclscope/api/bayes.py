@@ -21,7 +21,7 @@ from iclscope.diagnostics.subject import REFITTED, SampleSizes, Subject
 from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import resample
 from iclscope.likelihoods import Split
-from iclscope.llm.access import Access, check_range
+from iclscope.llm.access import Access
 from iclscope.llm.interface import LanguageModel
 from iclscope.llm.store import Store
 from iclscope.outputs import check_folder, claim_folder
@@ -173,8 +173,8 @@ def task_uncertainty(
         horizon: The examples to add. Past a model's window it is shortened, with a warning.
         step: For a run, a step whose weights are kept.
     """
-    check_range("horizon", horizon, 1, 4096)
-    check_range("rollouts", rollouts, 2, 4096)
+    if SampleSizes(horizon=horizon, rollouts=rollouts).rollouts == 0:
+        raise UserError("The uncertainty about the task needs rollouts. Ask for at least 2.")
     if not (isinstance(learner, Run | str | os.PathLike) or isinstance(task, Task)):
         task = _inferred(learner, contexts, task)
     subject = _subject(learner, task if isinstance(task, Task) else None, step)

@@ -106,12 +106,12 @@ class Samples(Moments):
 
 @dataclass(frozen=True, kw_only=True)
 class Density(Forecast):
-    """`distribution` has the `log_prob` and `sample` of PyTorch's, and takes answers of `dtype`."""
+    """`distribution` is like PyTorch's, and takes answers of the type and device of `like`."""
 
     form = "density"
 
     distribution: Any
-    dtype: torch.dtype
+    like: Tensor
 
     def log_prob(self, answers: Tensor) -> Each:
         inside, safe = self._within_support(answers)
@@ -121,7 +121,7 @@ class Density(Forecast):
     def rank(self, answers: Tensor) -> Each:
         inside, safe = self._within_support(answers)
         with suppress(AttributeError, NotImplementedError):  # Not every distribution has a cdf.
-            outside = (answers > safe).double()
+            outside = (answers > safe.cpu()).double()
             return self.distribution.cdf(safe).detach().cpu().double().where(inside, outside)
         return _rank_among(self.draw(SAMPLES), answers)
 
@@ -130,13 +130,11 @@ class Density(Forecast):
 
     def _within_support(self, answers: Tensor) -> tuple[Bool[Tensor, " batch"], Tensor]:
         """PyTorch raises for an impossible answer, so a sample takes its place."""
-        answers = answers.to(self.dtype)
-        inside = torch.ones_like(self.defined)
+        answers = answers.to(self.like)
+        inside = torch.ones_like(answers, dtype=torch.bool)
         with suppress(AttributeError, NotImplementedError):
             inside = self.distribution.support.check(answers)
-        if inside.all():
-            return inside, answers
-        return inside, answers.where(inside, self.draw(1)[:, 0].to(self.dtype))
+        return inside.cpu(), answers.where(inside, self.like[0])
 
 
 def forecast_of(outputs: Outputs, real: bool, half: bool = False) -> Forecast:

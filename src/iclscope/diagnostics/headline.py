@@ -20,8 +20,10 @@ def support(bayesian: Bayesian) -> str:
     if nearest is None or nearest["equal"] or bayesian["trivial"]:
         return bayesian["evidence"]
     where = " and ".join(nearest["tasks"])
+    if len(nearest["tasks"]) > 1:
+        where = f"the farther of {where}"
     return (
-        f"{bayesian['evidence']} The nearest Bayesian that was tried is the one "
+        f"{bayesian['evidence']} Of the Bayesians that were tried, it is most like the one "
         f"{nearest['prior']}, at a KL of {as_number(nearest['distance'])} nats a prediction on "
         f"{where}."
     )

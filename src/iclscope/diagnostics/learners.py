@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from iclscope.diagnostics.forecasts import (
     SAMPLES,
@@ -50,16 +50,19 @@ class Function:
         self, function: Callable[..., Any], task: Task, blame: Blame = nullcontext
     ) -> None:
         self._function, self._task, self._blame = function, task, blame
+        weights = function.parameters() if isinstance(function, nn.Module) else ()
+        self._device = next((weight.device for weight in weights), torch.device("cpu"))
         self.may_be_undefined = False
         self.draws_its_own = False
 
     def __call__(self, tokens: Tokens) -> Float[Tensor, "batch 1 outputs"]:
         return self.forecast(tokens).outputs[:, None]
 
+    @torch.no_grad()
     def forecast(self, tokens: Tokens) -> Forecast:
         arguments, where = self._arguments(tokens)
         with self._blame():
-            output = self._function(*(argument.clone() for argument in arguments))
+            output = self._function(*(part.to(self._device, copy=True) for part in arguments))
             if self._task.layout.real:
                 found = _of_numbers(output, len(tokens), where)
             else:
@@ -201,9 +204,7 @@ def _density(distribution: Any, size: int, where: str) -> Forecast:
     if found is None or not found.defined.any():
         samples = distribution.sample((SAMPLES,)).cpu().double()
         found = _moments(samples.mean(0), samples.var(0))
-    return Density(
-        found.outputs, found.defined, found.half, distribution=distribution, dtype=sample.dtype
-    )
+    return Density(found.outputs, found.defined, found.half, distribution=distribution, like=sample)
 
 
 def _moments(mean: Tensor, variance: Tensor) -> Moments:

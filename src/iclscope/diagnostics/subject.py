@@ -14,7 +14,6 @@ from iclscope.diagnostics.language import (
 from iclscope.errors import UserError
 from iclscope.evaluation import rollouts
 from iclscope.identity import fingerprint
-from iclscope.llm.access import check_range
 from iclscope.llm.interface import LanguageModel
 from iclscope.llm.local import LocalModel
 from iclscope.posteriors.base import Posterior
@@ -27,6 +26,7 @@ from iclscope.user_code import source_of
 # many tokens × weights, which is about half a minute of one CPU core.
 _REREADING_BUDGET = 4e11
 _TOKEN_OVERHEAD = 30_000  # What a token costs beyond its weights, in weights.
+_RANGES = {"prompts": (8, 10_000), "rollouts": (2, 4096), "horizon": (1, 4096)}
 _LEAST = {"rolled": 16, "rollouts": 16, "horizon": 1}
 
 
@@ -44,9 +44,10 @@ class SampleSizes:
     longest: int = 256
 
     def __post_init__(self) -> None:
-        check_range("prompts", self.prompts, 8, 10_000)
-        check_range("rollouts", self.rollouts or 2, 2, 4096)
-        check_range("horizon", self.horizon, 1, 4096)
+        for name, (low, high) in _RANGES.items():
+            size = getattr(self, name)
+            if not low <= size <= high and (name, size) != ("rollouts", 0):
+                raise UserError(f"{size} is out of range for {name}. Use {low:,} to {high:,}.")
 
 
 # By what a prediction costs.

@@ -19,7 +19,9 @@ from iclscope.diagnostics.trial import QueryTrial, Trial
 from iclscope.intervals import Verdict
 
 _SAME = 1e-4  # The most KL, in nats, at which a known Bayesian vouches for a learner.
-_MUCH_NEARER = 2.0  # A fitted prior is named in place of the task's own at this ratio of distances.
+# A fitted prior, or one over the seen tasks, has more to it than the task's own. So it is named
+# only where it is this many times nearer.
+_MUCH_NEARER = 2.0
 _IMPLIED = ("exchangeable", "martingale")
 _DONE = {"shuffled": "Shuffling", "reversed": "Reversing", "sorted": "Sorting"}
 
@@ -162,7 +164,7 @@ def _nearest(splits: Sequence[SplitResult]) -> Nearest | None:
 
     def rank(one: Nearest) -> tuple[bool, int, float]:
         kl = one["distance"]["value"]
-        handicapped = _MUCH_NEARER * kl + 1e-8 if one["name"] == FITTED else kl
+        handicapped = _MUCH_NEARER * kl + 1e-8 if one["name"] in (FITTED, "memorising") else kl
         return not one["equal"], -len(one["tasks"]) * one["near"], handicapped
 
     return min(found, key=rank, default=None)

@@ -40,14 +40,15 @@ _COLOURS = {"urn": (SKY, BLUE), "markov": (ORANGE, RED)}
 _SIGNALS = {"accuracy": GREY, "task": GREEN, "weights": PINK}
 _EXPECTED = {"few tasks": "memorising", "many tasks": "generalising"}
 _PANELS = {
-    "memorising": "KL from Bayes over the seen tasks, on those (nats)",
-    "generalising": "KL from Bayes under the prior, on new tasks (nats)",
-    "gap": "Gap in a prompt's log-probability, by order (nats)",
+    "memorising": "KL from Bayes over the seen tasks (nats)",
+    "generalising": "KL from Bayes under the prior (nats)",
+    "gap": "Gap between orders of a prompt (nats)",
     "learns": "Share of the exact fall in loss, on new tasks",
 }
 _CAPTION = (
-    "Each model's distance from two Bayesians, how far it is from following Bayes' rule, and how "
-    "much it learns. Last: modular runs on held-out prompts of half the usual length, with each "
+    "Each model's distance from the Bayesian for seen tasks and from that for new ones, how far it "
+    "is from following Bayes' rule, and how much it learns. "
+    "Last: modular runs on held-out prompts of half the usual length, with each "
     f"uncertainty as a share of its highest. {BANDS}"
 )
 
@@ -140,7 +141,7 @@ def _comes_near(family: str, pool: str, runs: Sequence[Sequence[Row]]) -> Claim:
     return unanimous_claim(
         f"{family}, {pool}",
         f"Trained on {pool} of the {family} family, the model comes near the {name} Bayesian.",
-        "`iclscope bayes` finds it near that one at the last step",
+        "`iclscope bayes` names that one, and finds it near, at the last step",
         [row["near"] == name for row in last],
         f"Its KL ends between {rounded(min(distances))} and {rounded(max(distances))} nats a "
         f"prediction.{since} It suits new tasks on {suited}.",

@@ -29,7 +29,7 @@ def laplace_prior(
     """
     rng, (_, length, dim) = np.random.default_rng(seed), x.shape
     rows = max(1, _WORKING // (_CHAINS * length * dim**2))
-    pieces = zip(x.double().cpu().split(rows), y.double().cpu().split(rows), strict=True)
+    pieces = zip(x.cpu().double().split(rows), y.cpu().double().split(rows), strict=True)
     moments = [_chains(*piece, noise_variance, rng, draws) for piece in pieces]
     first, second = torch.cat(moments, 2)
     mean = first.mean(0)
