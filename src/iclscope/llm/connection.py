@@ -160,7 +160,7 @@ def _http_client(openai: Any, timeout: float) -> Any:
     """
     anyio = require("anyio", "server")
 
-    class DeadlineClient(openai.DefaultAsyncHttpxClient):  # type: ignore[name-defined]
+    class DeadlineClient(openai.DefaultAsyncHttpxClient):
         async def send(self, request: Any, **options: Any) -> Any:
             for _ in range(_DEADLINES):
                 with anyio.move_on_after(timeout):

@@ -66,7 +66,7 @@ class Listing:
     @classmethod
     def of(cls, record: Json) -> "Listing":
         scores = {_restored(token): Score(*score) for token, *score in record["scores"]}
-        return cls(**record | {"scores": scores, "written": _restored(record["written"])})
+        return replace(cls(**record), scores=scores, written=_restored(record["written"]))
 
 
 def listings(reply: Json, top: int, numbers: bool) -> list[Listing]:

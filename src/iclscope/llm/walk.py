@@ -118,9 +118,10 @@ class Walk:
         steps = list(_steps(rest, listing) if rest else self._closing_steps(listing))
         best = None
         # Where the tokens are not known, a listed one may only happen to begin the answer.
-        if not steps or (isinstance(rest, bytes) and steps[0][2]):
-            missing = rest if isinstance(rest, bytes) or not rest else rest[0]
-            best = _Reached(start.log_prob + listing.bound(missing or b""), False, start.path)
+        guessed = isinstance(rest, bytes) and any(left for _, _, left in steps)
+        if guessed or not steps:
+            missing = rest if isinstance(rest, bytes) else next(iter(rest), b"")
+            best = _Reached(start.log_prob + listing.bound(missing), False, start.path)
         for token, score, left in sorted(steps, key=lambda step: step[1], reverse=True):
             log_prob = start.log_prob + score.log_prob
             if best and log_prob <= best.log_prob:
