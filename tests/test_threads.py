@@ -65,13 +65,13 @@ def test_on_a_busy_machine_openmp_has_more_threads_than_cores_and_afterwards_as_
 
 @on_linux
 def test_on_a_quiet_machine_nothing_changes(load, monkeypatch):
-    monkeypatch.setattr(
-        threads, "_idle_team", lambda: pytest.fail("The threads were put to sleep.")
-    )
+    held = []
+    monkeypatch.setattr(threads, "_hold_idle_team", held.append)
     with sharing_cores(), sharing_cores():
         assert eventually(lambda: load.samples > 6)
         assert sum(thread.name == "iclscope-load" for thread in threading.enumerate()) == 1
         assert threads_with_a_core(8) == 8
+    assert not held
 
 
 @on_linux

@@ -14,7 +14,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def sharing_cores() -> Iterator[None]:
             stack.enter_context(_without_blocktime())
             if sys.platform == "linux" and _watching.acquire(blocking=False):
                 stack.callback(_watching.release)
-                stack.enter_context(_watched())
+                stack.enter_context(_in_background(_watch, "iclscope-load"))
         yield
 
 
@@ -66,28 +66,16 @@ def _without_blocktime() -> Iterator[None]:
         runtime.kmp_set_blocktime(before)
 
 
-@contextmanager
-def _watched() -> Iterator[None]:
+def _watch(done: threading.Event) -> None:
     """GNU's runtime, as on Linux, is put to sleep by a thread that watches the load."""
-    done = threading.Event()
-
-    def watch() -> None:
-        global _missing_cores
-        while not done.is_set():
-            waiting = _threads_waiting(done)
-            if waiting > _BUSY:
-                _missing_cores = math.ceil(waiting)
-                with _idle_team():
-                    done.wait(_SLEEPING_SECONDS)
-                _missing_cores = 0
-
-    watcher = threading.Thread(target=watch, name="iclscope-load", daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        watcher.join()
+    global _missing_cores
+    while not done.is_set():
+        waiting = _threads_waiting(done)
+        if waiting > _BUSY:
+            _missing_cores = math.ceil(waiting)
+            with _in_background(_hold_idle_team, "iclscope-idle"):
+                done.wait(_SLEEPING_SECONDS)
+            _missing_cores = 0
 
 
 def _threads_waiting(done: threading.Event) -> float:
@@ -111,31 +99,30 @@ def _seconds_waited() -> dict[str, float]:
     return waited
 
 
-@contextmanager
-def _idle_team() -> Iterator[None]:
+def _hold_idle_team(done: threading.Event) -> None:
     """Hold a team of threads that does nothing, and has more members than there are cores.
 
     GNU's runtime has no call that stops the spinning. But as its manual says of GOMP_SPINCOUNT, a
-    wait is cut from 300,000 spins to 100 while it has more threads than the machine has cores.
+    wait is cut from 300,000 spins to 100 while it has more threads than the machine has cores. A
+    team lasts for as long as the thread that started it.
     """
     runtime = _openmp()
-    if runtime is None or hasattr(runtime, "kmp_set_blocktime"):
-        yield
-        return
-    release = threading.Event()
-
-    def lead() -> None:
-        """A team lasts for as long as the thread that started it."""
+    if runtime is not None and not hasattr(runtime, "kmp_set_blocktime"):
         runtime.GOMP_parallel(runtime.omp_get_thread_num, None, (os.cpu_count() or 1) + 1, 0)
-        release.wait()
+        done.wait()
 
-    leader = threading.Thread(target=lead, name="iclscope-idle", daemon=True)
-    leader.start()
+
+@contextmanager
+def _in_background(work: Callable[[threading.Event], None], name: str) -> Iterator[None]:
+    """Run `work` in a thread. On leaving, set the event that it is given, and wait for its end."""
+    done = threading.Event()
+    thread = threading.Thread(target=work, args=[done], name=name, daemon=True)
+    thread.start()
     try:
         yield
     finally:
-        release.set()
-        leader.join()
+        done.set()
+        thread.join()
 
 
 def _openmp() -> ctypes.CDLL | None:
