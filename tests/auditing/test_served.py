@@ -20,13 +20,18 @@ pytestmark = pytest.mark.usefixtures("_no_figures")
 SMALL = {"shots": 2, "sets": 1, "orders": 2, "limit": 4}
 FLAGS = [str(part) for name, value in SMALL.items() for part in (f"--{name}", value)]
 LONG = {"negative": "very bad", "positive": "very good"}
-CHECKS = 9  # Requests that see whether the model, and its window, are still the same.
+WITNESSES = 8  # Requests that are sent again, to see that the model is still the same.
 BUSY = (429, {"error": {"message": "Rate limit reached"}})
 
 
 @pytest.fixture
 def audit(rows):
     return lambda server, **own: iclscope.audit(rows, "m", server=server.url, **SMALL | own)
+
+
+def paid(server):
+    """The requests answered, less the filler that each command sends to learn the window."""
+    return sum(" word" * 20 not in body for body in server.paid)
 
 
 def assert_right(result):
@@ -97,7 +102,7 @@ def test_a_lasting_fault_stops_the_audit_and_loses_no_reply(audit, serve, tmp_pa
         audit(server, out=tmp_path)
     server.fault = lambda *_: None
     assert audit(server, out=tmp_path).rows == expected
-    assert len(server.paid) - len(unbroken.paid) <= CHECKS
+    assert paid(server) - paid(unbroken) <= WITNESSES
 
 
 def test_a_kill_loses_no_reply_and_the_key_is_nowhere(
@@ -126,7 +131,7 @@ def test_a_kill_loses_no_reply_and_the_key_is_nowhere(
     with caplog.at_level(logging.DEBUG):
         found = audit(server, out=tmp_path / "out").rows
     assert [row["risk"] for row in found] == [row["risk"] for row in expected]
-    assert len(server.paid) - len(unbroken.paid) <= CHECKS
+    assert paid(server) - paid(unbroken) <= WITNESSES
     assert server.keys == {f"Bearer {KEY}"}
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not [text for text in (*written, printed, caplog.text.encode()) if KEY.encode() in text]
