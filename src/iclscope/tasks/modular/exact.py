@@ -48,13 +48,16 @@ def predictive(
     """
     distinct, index = (inputs[..., 0] * p + inputs[..., 1]).unique(return_inverse=True)
     x, y = distinct[:, None] // p, distinct[:, None] % p
-    outputs = ((x * (tasks // p) + y * (tasks % p)) % p)[index]  # Remainders are slow.
-    misses = outputs[:, :-1] != answers[..., None]
+    outputs = (x * (tasks // p) + y * (tasks % p)) % p  # Remainders are slow, so once an input.
+    misses = outputs.short()[index[:, :-1]] != answers.short()[..., None]
     misfits = F.pad(misses.cumsum(1, dtype=torch.int32), (0, 0, 1, 0))
-    if noise == 0:
-        weights = (misfits == 0).double()
+    mass = torch.zeros(*index.shape, p, dtype=torch.float64, device=index.device)
+    if noise == 0:  # Few tasks fit for long, so only those are counted.
+        prompt, example, task = (misfits == 0).nonzero(as_tuple=True)
+        votes = prompt, example, outputs[index[prompt, example], task]
+        mass.index_put_(votes, mass.new_ones(()), accumulate=True)
     else:
         penalty = math.log(noise / p) - math.log(1 - noise + noise / p)
         weights = (penalty * (misfits - misfits.amin(-1, keepdim=True)).double()).exp()
-    mass = weights.new_zeros(*outputs.shape[:2], p).scatter_add_(-1, outputs, weights)
+        mass.scatter_add_(-1, outputs[index], weights)
     return (mass / mass.sum(-1, keepdim=True).clamp(min=1)).log()
