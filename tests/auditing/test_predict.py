@@ -137,6 +137,7 @@ def test_a_mistake_gets_one_message(refusal, write_csv):
     data = write_csv(NEW)
     assert "write over" in refusal("predict", "audit", data, "--out", data)
     assert "between 0 and 1" in refusal("predict", "audit", data, "--max-error", 5)
+    assert "Pass that first" in refusal("predict", data, "audit")
     assert "does not exist" in refusal("predict", "missing", data)
     assert "--text-column" in refusal("predict", "audit", write_csv([{"id": 1, "body": "a"}]))
     Path("audit/predictor.json").write_text('{"format_version": 2, "labels": []}')

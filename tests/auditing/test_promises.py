@@ -70,7 +70,9 @@ def test_a_refusal_is_unanswered_and_rules_out_no_label(audit):
         ).rows
         assert [row["unanswered"] == "refused" for row in rows] == list(population.refused)
         assert (rows[0]["guess"], len(rows[0]["label_set"])) == (None, 2)
+    assert verdicts(result)[1].endswith("but only with --max-error.")
     assert "can be automated" in verdicts(result)[2]  # Though the commonest label scores more.
+    assert result.summary["examples"][0]["accuracy"]["value"] > 0.95  # On the answered rows.
 
 
 def test_a_model_that_seldom_writes_any_label_is_still_heard(audit):
@@ -114,7 +116,7 @@ def test_a_model_that_always_gives_the_common_label_is_advised_against(audit, sp
         "No share should be automated.",
     ]
     notes = iclscope.predict(result, new_rows(population), max_error=0.1).summary["notes"]
-    assert notes[-1] == verdicts(result)[1]
+    assert verdicts(result)[1] in notes
 
 
 def test_a_tie_in_balanced_accuracy_goes_to_the_more_accurate_prompt(audit, monkeypatch):
@@ -149,3 +151,25 @@ def test_risk_is_the_same_number_in_the_audit_and_in_predict(audit):
     assert [(r["guess"], r["risk"]) for r in again] == [
         (r["chosen"], r["risk"]) for r in result.rows
     ]
+
+
+def test_a_model_that_agrees_only_on_the_doubtful_rows_is_not_the_audited_one(audit):
+    population = ordinary(skill=4, noise=0)
+    population.logits[first(0.3)] = 0
+    result = audit(population)
+    population.logits *= -1
+    with simulating(population), pytest.raises(ValueError, match="not the model that was audited"):
+        iclscope.predict(result, new_rows(population))
+
+
+def test_a_prompt_that_changes_nothing_is_said_to_change_nothing(audit):
+    found = audit(ordinary(rows=200, noise=0), shots=4, sets=2).summary["advice"]
+    assert found[0]["verdict"].startswith("No gain")
+    assert found[3]["verdict"].endswith("calibration brings no clear gain.")
+
+
+def test_a_lack_of_examples_is_put_down_to_its_cause(audit):
+    with pytest.raises(ValueError, match="texts have copies"):
+        audit(ordinary(rows=8, copies=np.full(KINDS, 30)), shots=6)
+    with pytest.raises(ValueError, match="No row of the examples has a label"):
+        audit(ordinary(rows=20), shots=2, examples=[{"text": "kind 1", "label": None}])

@@ -174,7 +174,7 @@ class _Trial:
         most = self.sets * (SHOTS if self.shots is None else self.shots)
         least = min(SHOTS, len(data.items) // 2) if self.shots is None else self.shots
         split = draw_split(data, most, least, self.limit, self.seed)
-        self._check_enough(split.examples)
+        self._check_enough(split.examples, split.shortage)
         return split
 
     def design(
@@ -191,7 +191,7 @@ class _Trial:
         design, overflow = fit_to_window(
             partial(draw, pool), min(wanted, len(pool)), split.items, prompter, model
         )
-        self._check_enough(pool)
+        self._check_enough(pool, "The model would not take the others.")
         if overflow and self.shots is not None:
             raise UserError(
                 f"{overflow} Use --shots {design.shots}, or a model with a longer window."
@@ -201,12 +201,14 @@ class _Trial:
             notes.append(f"Examples left out because the model would not take them: {dropped:,}.")
         return design, notes
 
-    def _check_enough(self, examples: Sequence[Item]) -> None:
+    def _check_enough(self, examples: Sequence[Item], cause: str | None) -> None:
         if self.shots is not None and self.shots > len(examples):
-            raise UserError(
+            fault = (
                 f"--shots {self.shots} is more than the {len(examples):,} labelled texts that are "
-                "not items to score. Lower --shots, or pass more labelled rows as --examples."
+                "not items to score."
             )
+            fix = "Lower --shots, or pass more labelled rows as --examples."
+            raise UserError(" ".join(filter(None, (fault, cause, fix))))
 
 
 def _conclude(
@@ -315,7 +317,10 @@ def _unanswered_notes(answers: Answers) -> list[str]:
     if not (reasons := Counter(filter(None, answers.unanswered))):
         return []
     counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common(5))
-    return [f"Items with no answer count as wrong in the accuracy, and in no bound: {counts}."]
+    return [
+        f"Items with no answer: {counts}. They count as wrong in a prompt's accuracy, and are left "
+        "out of the bounds and of the comparisons between prompts."
+    ]
 
 
 def _design_notes(design: Design, labels: Sequence[str]) -> list[str]:

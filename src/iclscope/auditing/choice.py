@@ -25,7 +25,7 @@ from iclscope.llm.interface import Scores
 _DOMINANT = 2 / 3  # The share of one label, past which plain accuracy rewards always giving it.
 _TESTED = (
     *("accuracy", "interval", "balanced", "majority", "over_majority", "over_first"),
-    *("only_answer", "missed", "risk_auroc", "selective"),
+    *("unanswered", "only_answer", "missed", "risk_auroc", "selective"),
 )
 _ERRORS = (0.05, 0.1, 0.2)  # The bounds for which the share answered is reported.
 
@@ -111,6 +111,7 @@ class Choice:
             "majority": majority.value,
             "over_majority": self._lead_over(commonest),
             "over_first": self._lead_over(first),
+            "unanswered": float(np.mean(self.best.answers.labels[split.test_rows] < 0)),
             "only_answer": labels[given.pop()] if len(given) == 1 else None,
             "missed": [labels[k] for k in np.unique(tested) if self._misses(k)],
             "risk_auroc": self._risk_auroc(),

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -80,7 +80,10 @@ def read_dataset(
     if folded(label) in map(folded, texts):
         raise UserError(f"The column {label!r} is both the text and the label. Name another.")
     unlabelled = examples is not None or (names is not None and label_column is None)
-    tables = [read_table(data, wanted_of(data, "data", texts, label, unlabelled), sheet, encoding)]
+    wanted = wanted_of(data, "data", texts, label, unlabelled)
+    if list(columns) != ["text"]:
+        wanted = replace(wanted, remedy=f"Each {{name}} in the template is a column. {_REMEDY}")
+    tables = [read_table(data, wanted, sheet, encoding)]
     if examples is not None:
         wanted = wanted_of(examples, "examples", texts, label, False)
         tables.append(read_table(examples, wanted, encoding=encoding))

@@ -19,7 +19,7 @@ from iclscope.llm.interface import UNREADABLE
 NO_TEXT = "no text"
 
 _UNKNOWN = ""  # In the place of a label that the audit did not have.
-_REMEDY = "Put a header row above the data, or name the column with --text-column."
+_REMEDY = "Put a header row above the data, or name it with --text-column or --label-column."
 
 
 class Spool:

@@ -19,9 +19,6 @@ from iclscope.llm.interface import Scores
 TOO_RISKY, NO_BOUND = "too risky", "no bound"
 
 _ROUNDING = 1e-3  # A copy of a test row may score so much lower, and must still be in its set.
-_ASSUMES = (
-    "The bound and the label sets hold if these rows are drawn like the audit's labelled ones."
-)
 _UNCALIBRATED = (
     "This predictor gives no bound, and its label sets rule out nothing: it comes from a release "
     "that did not calibrate on a plain random sample of the rows. Repeat the audit's command."
@@ -77,8 +74,6 @@ class AbstentionPolicy:
             self._promise_bound(calibration, max_error)
         if calibration and coverage:
             self._promise_coverage(calibration, coverage)
-        if self.coverage or (self.guarantee and self.guarantee["bound"]):
-            self.notes.append(_ASSUMES)
         if not calibration and (max_error or coverage):
             self.notes.append(_UNCALIBRATED)
         if predictor.warning:
@@ -109,6 +104,8 @@ class AbstentionPolicy:
             self._review_bound(self.guarantee, self.guarantee["bound"], totals)
         if self.coverage and (calibration := self._predictor.calibration):
             self._review_coverage(calibration, self.coverage, totals)
+        if self.coverage or (self.guarantee and self.guarantee["bound"]):
+            self.notes.append("What is promised holds if these rows are drawn like the audit's.")
 
     def revised(self, row: Row) -> Row:
         """A row from `apply`, less whatever rested on a promise that has been withdrawn."""
@@ -183,5 +180,4 @@ class AbstentionPolicy:
             )
 
     def _withdraw(self, why: str) -> None:
-        self.notes = [note for note in self.notes if note != _ASSUMES]
         self.notes.append(f"{why} These rows are unlike the audit's, so audit some of them.")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from iclscope.auditing.answers import least_mass
+from iclscope.auditing.answers import Answers, least_mass
 from iclscope.auditing.choice import Choice
 from iclscope.auditing.data import Dataset
 from iclscope.auditing.guarantee import Calibration
@@ -29,7 +29,8 @@ FILE = "predictor.json"
 Record = Mapping[str, Any]
 
 _SLOT = "\ufdd3"  # A noncharacter, around the name of a column while a prompt is exported.
-_WITNESSES = 5  # Items whose scores are kept, beside those of the empty inputs.
+_WITNESSES = 8  # Items whose scores are kept, beside those of the empty inputs.
+_FAINT = 5  # Nats under the likeliest label, past which a server's scores are mostly noise.
 _ROUNDING = {"float32": 0.01, "float64": 0.01}  # Nats by which another machine may differ.
 _HALF_ROUNDING = 0.25
 _REMEDY = "Repeat the audit's command, which reuses its scores, to write it again."
@@ -55,8 +56,7 @@ def build(
     tried, answers, tested = choice.best.scored, choice.best.answers, summary["chosen"]
     columns = data.columns
     exported = _exported(model, prompter, tried.prompt, columns)
-    riskiest = np.argsort(-np.nan_to_num(answers.risks, posinf=-1)).tolist()
-    unsure = [index for index in riskiest if not tried.items.unscored[index]][:_WITNESSES]
+    witnesses = _witnesses(answers, split)
     return {
         "how_to_use": _HOW_TO_USE.format(scoring=exported.pop("scoring")),
         "model": model.describe(),
@@ -80,12 +80,25 @@ def build(
         "label_cells": data.label_cells,
         "calibration": choice.calibration,
         "check": {
-            "inputs": [*empty_inputs(columns), *(split.items[index].fields for index in unsure)],
-            "log_probs": tried.empty.log_probs.tolist() + tried.items.log_probs[unsure].tolist(),
-            "exact": tried.empty.exact.tolist() + tried.items.exact[unsure].tolist(),
+            "inputs": [*empty_inputs(columns), *(split.items[index].fields for index in witnesses)],
+            "log_probs": tried.empty.log_probs.tolist() + tried.items.log_probs[witnesses].tolist(),
+            "exact": tried.empty.exact.tolist() + tried.items.exact[witnesses].tolist(),
             "noise": summary["server"]["noise"] if summary["server"] else 0,
         },
     }
+
+
+def _witnesses(answers: Answers, split: Split) -> list[int]:
+    """Items by which to know the model again, spread evenly over its answers and their risks.
+
+    Another model may well agree on the doubtful items, or on those of one label.
+    """
+    answered = [index for index in split.distinct.tolist() if answers.labels[index] >= 0]
+    answered.sort(key=lambda index: (answers.labels[index], answers.risks[index]))
+    places = np.linspace(0, len(answered) - 1, min(_WITNESSES, len(answered)))
+    spread = [answered[round(place)] for place in places]
+    surest = {answers.labels[index]: index for index in reversed(answered)}
+    return list(dict.fromkeys([*spread, *list(surest.values())[:_WITNESSES]]))
 
 
 @dataclass(frozen=True)
@@ -115,7 +128,15 @@ class Predictor:
         if not path.exists():
             raise UserError(f"{path} does not exist. Pass the folder that iclscope audit wrote.")
         file = path / FILE if path.is_dir() else path
-        return cls.of(read_record(file, (), _REMEDY), str(file))
+        try:
+            record = read_record(file, (), _REMEDY)
+        except UserError as error:
+            if file.suffix.lower() == ".json":
+                raise
+            raise UserError(
+                f"{path} is not an audit's folder or its {FILE}. Pass that first, then the data."
+            ) from error
+        return cls.of(record, str(file))
 
     @classmethod
     def of(cls, record: Record, source: str) -> "Predictor":
@@ -181,6 +202,9 @@ class Predictor:
         served = isinstance(model, ServedModel)
         found = model.score(requests, draw=None) if served else model.score(requests)  # type: ignore[call-arg]
         old, new = torch.tensor(check["log_probs"]), found.log_probs
+        if served or then["server"]:
+            faint = old.amax(-1, keepdim=True) - _FAINT
+            old, new = old.maximum(faint), new.maximum(faint)
         least = torch.minimum(old, new)  # An upper bound agrees with whatever lies under it.
         gap = drift(old.where(torch.tensor(check["exact"]), least), new.where(found.exact, least))
         rounding = _ROUNDING.get(then.get("dtype", "float32"), _HALF_ROUNDING)

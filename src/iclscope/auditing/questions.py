@@ -35,7 +35,8 @@ class Questions:
     """Probabilities are normalised over the labels.
 
     `probs`, `answers` and `risks` are of every item. An answer is −1 where there is none, and
-    then counts as wrong. Prompts are compared on the texts that all of them could score.
+    then counts as wrong. Prompts are compared on the texts that all of them could score, and that
+    the first one answers.
 
     Args:
         truth: Each item's label, or None.
@@ -71,7 +72,8 @@ class Questions:
         distinct = list(range(len(truth)) if counted is None else counted)
         self._all_truth = np.array([-1 if label is None else label for label in truth])
         self._distinct = [row for row in distinct if truth[row] is not None]
-        rows = [row for row in distinct if row not in measured.unscored]
+        scored = [row for row in distinct if row not in measured.unscored]
+        rows = np.setdiff1d(scored, unanswered).astype(int).tolist() or scored
         self._labelled = np.flatnonzero([truth[row] is not None for row in rows])
         self._truth = np.array([truth[row] for row in rows if truth[row] is not None], int)
         self._mass = measured.grid[0, 0, rows].double().exp().sum(-1).mean().item()

@@ -34,6 +34,7 @@ class Split:
         test_texts: The plain random sample of their different texts.
         choosing: Labelled items that choose the prompt, one for each text that no test row has.
         untested: The labelled items that are not test rows, with their copies.
+        shortage: Why there are fewer examples than the rows would allow, if there are.
         notes: What the user should know of the split.
     """
 
@@ -43,6 +44,7 @@ class Split:
     test_texts: Rows
     choosing: Rows
     untested: Rows
+    shortage: str | None
     notes: list[str]
 
     @property
@@ -84,9 +86,17 @@ def draw_split(data: Dataset, most: int, least: int, limit: int | None, seed: in
     items = sorted((item for item in drawn if item.key not in shown), key=lambda item: item.row)
     choosing = [item for item in others if item.key not in shown]
 
-    notes = []
-    if data.examples and (shared := sum(item.key in scored for item in offered)):
-        notes.append(f"Examples left out because their text is also an item's: {shared:,}.")
+    shortage = None
+    if data.examples and not offered:
+        shortage = "No row of the examples has a label."
+    elif data.examples and (shared := sum(item.key in scored for item in offered)):
+        shortage = f"Examples left out because their text is also an item's: {shared:,}."
+    elif len(examples) + len(lent) < spare:
+        shortage = (
+            f"Since texts have copies among the scored rows, only {len(examples) + len(lent):,} "
+            "were left to be examples. If the copies are a slip, remove them."
+        )
+    notes = [shortage] if shortage else []
     if len(items) < len(order):
         rest = " The examples come from the rest." if spare else ""
         notes.append(f"{len(items):,} of the {len(order):,} rows were drawn to be scored.{rest}")
@@ -103,6 +113,7 @@ def draw_split(data: Dataset, most: int, least: int, limit: int | None, seed: in
         test_texts=places(test_texts),
         choosing=places(choosing if len(choosing) >= FEWEST // 4 else []),
         untested=np.setdiff1d(places(_labelled(items)), places(test_rows)),
+        shortage=shortage,
         notes=notes,
     )
 

@@ -62,6 +62,7 @@ def _sheets(book: Any, sheet: str | None) -> list[str]:
 
 def _rows(shown: Any, typed: Any) -> Iterator[Cells]:
     """A formula gives the value that was saved with it. With none, or an error, it is text."""
+    unescape = require("openpyxl.utils.escape", "llm").unescape  # Such as _x000D_ for a return.
     for page in (shown, typed):
         page.reset_dimensions()  # Some writers state a size that is too small.
     last = 0
@@ -70,7 +71,7 @@ def _rows(shown: Any, typed: Any) -> Iterator[Cells]:
         cells = []
         for result, entry in zip(results, entries, strict=True):
             no_value = result.data_type == "e" or (result.value, result.data_type) == (None, "n")
-            cells.append(cell_text(entry if no_value else result.value))
+            cells.append(unescape(cell_text(entry if no_value else result.value)))
         if any(cells):
             yield from ((blank, [""]) for blank in range(last + 1, number))
             yield number, cells

@@ -22,6 +22,7 @@ _NEARLY_ALL = 0.9  # The share of answers that is a lean even where the due shar
 _FEWEST_ANSWERS = 30
 _LOW_MASS = 0.1
 _ROUNDING = 1e-3  # Nats.
+_NOTHING = 1e-4  # A difference in a share or a loss that rounding alone can make.
 _BEST_OF_EIGHT = 2.73 / 1.96  # Bonferroni's widening of an interval that was picked as the best.
 
 
@@ -110,7 +111,7 @@ def _rare(share: float) -> str:
 def _sign(estimate: Record) -> int:
     if estimate["low"] is None:
         return 0
-    return (estimate["low"] > 0) - (estimate["high"] < 0)
+    return (estimate["low"] > _NOTHING) - (estimate["high"] < -_NOTHING)
 
 
 def _effect(change: Record) -> str:

@@ -2,6 +2,8 @@
 
 from iclscope.report.audit.advice import Record, answered, points, written
 
+_NOTABLE = 0.01  # The share of rows with no answer that is worth a mention.
+
 
 def headline(summary: Record) -> list[dict[str, str]]:
     questions = {
@@ -67,6 +69,8 @@ def _baseline(summary: Record) -> tuple[str, str]:
             f"giving the commonest label has {level:.0%}. Its plain accuracy is {accuracy}, where "
             f"that baseline has {chosen['majority']:.0%}."
         )
+    if chosen["unanswered"] >= _NOTABLE:
+        evidence += f" The {chosen['unanswered']:.0%} that it gives no answer to count as wrong."
     relation = {1: "beats", -1: "is worse than", 0: "does not clearly beat"}[_sign(summary)]
     measure = " in balanced accuracy" if level else ""
     return f"The model {relation} the majority baseline{measure}.", evidence
@@ -79,7 +83,8 @@ def _prompt(summary: Record) -> tuple[str, str]:
     )
     bias = ", and its bias divided out" * chosen["calibrated"]
     if chosen["chosen_on"]:
-        verdict = f"Use the prompt in predictor.json, with {examples}{bias}."
+        caveat = "" if _sign(summary) > 0 else ", but only with --max-error"
+        verdict = f"Use the prompt in predictor.json, with {examples}{bias}{caveat}."
         evidence = (
             f"Of {chosen['candidates']} candidates it had the best {chosen['chosen_by']} on "
             f"{chosen['chosen_on']:,} other rows. On the test rows its gain over the first prompt "
