@@ -56,8 +56,8 @@ class KeptWeights:
         weights = dict(self._model.named_parameters())
         self._trained = self._trainable() | self._moved()
         self._frozen = checksums(item for item in weights.items() if item[0] not in self._trained)
-        tensors = {name: weights[name] for name in self._trained}
-        tensors |= dict(self._model.named_buffers())
+        left_out = weights.keys() - self._trained
+        tensors = {name: t for name, t in self._tensors().items() if name not in left_out}
         state = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
 
         name = f"step-{step:08d}-{fingerprint(state)[:12]}.safetensors"
