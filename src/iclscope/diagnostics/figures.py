@@ -46,17 +46,17 @@ def prior(summary: Summary, terms: Terms) -> Figure | None:
     return _panels(summary, painters) if painters else None
 
 
-def band(panel: Axes, x: ArrayLike, values: ArrayLike, intervals: ArrayLike, colour: str) -> None:
+def _band(panel: Axes, x: ArrayLike, values: ArrayLike, intervals: ArrayLike, colour: str) -> None:
     panel.plot(x, values, color=colour, marker="o", markersize=3)
     panel.fill_between(x, *np.transpose(intervals), color=colour, alpha=0.18, linewidth=0)
 
 
 def estimates(panel: Axes, x: ArrayLike, points: Sequence[Estimate], colour: str = BLUE) -> None:
     intervals = np.reshape([(point["low"], point["high"]) for point in points], (-1, 2))
-    band(panel, x, [point["value"] for point in points], intervals, colour)
+    _band(panel, x, [point["value"] for point in points], intervals, colour)
 
 
-def examples_axis(panel: Axes, examples: Sequence[int]) -> np.ndarray:
+def _examples_axis(panel: Axes, examples: Sequence[int]) -> np.ndarray:
     """Label an axis on which examples double, and return their places on it."""
     places = np.log2(1 + np.array(examples))
     apart = np.append(np.diff(places) > 0.45, True)
@@ -115,8 +115,10 @@ def _positions(summary: Summary, panel: Axes) -> None:
 
 
 def _loss(rows: Sequence[Row], terms: Terms, panel: Axes) -> None:
-    places = examples_axis(panel, [row["examples"] for row in rows])
-    band(panel, places, [row["loss"] for row in rows], [row["loss_interval"] for row in rows], BLUE)
+    places = _examples_axis(panel, [row["examples"] for row in rows])
+    _band(
+        panel, places, [row["loss"] for row in rows], [row["loss_interval"] for row in rows], BLUE
+    )
     panel.plot(places, np.array([row["exact_loss"] for row in rows], float), color=GREEN, **DASHED)
     panel.set(title="Does it learn?", ylabel=terms.loss + terms.unit)
 
@@ -134,9 +136,9 @@ def _calibration(summary: Summary, panel: Axes) -> None:
 
 
 def _weight(rows: Sequence[Row], panel: Axes) -> None:
-    places = examples_axis(panel, [row["examples"] for row in rows])
+    places = _examples_axis(panel, [row["examples"] for row in rows])
     weights = np.array([row["weight"] for row in rows], float)
-    band(panel, places, weights, np.array([row["weight_interval"] for row in rows], float), BLUE)
+    _band(panel, places, weights, np.array([row["weight_interval"] for row in rows], float), BLUE)
     exact = np.array([row["exact_weight"] for row in rows], float)
     panel.plot(places, exact, color=GREEN, **DASHED)
     panel.set_ylabel("Weight of one more example")
@@ -148,9 +150,9 @@ def _task_uncertainty(summary: Summary, terms: Terms, panel: Axes) -> None:
     def column(name: str) -> np.ndarray:
         return np.array([row[name] for row in rows], float)
 
-    places = examples_axis(panel, [row["examples"] for row in rows])
+    places = _examples_axis(panel, [row["examples"] for row in rows])
     intervals = column("estimate")[:, None] + Z * column("standard_error")[:, None] * [-1, 1]
-    band(panel, places, column("estimate"), intervals.clip(0), BLUE)
+    _band(panel, places, column("estimate"), intervals.clip(0), BLUE)
     panel.plot(places, column("exact_rollouts"), color=GREEN, **DASHED)
     if rows[0]["exact"] is not None:
         panel.plot(places, column("exact"), ":", color=GREY, label="exact, no horizon")

@@ -3,12 +3,14 @@
 from contextlib import closing
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from iclscope.diagnostics.diagnosis import diagnose
-from iclscope.diagnostics.figures import band, estimates, examples_axis
+from iclscope.diagnostics.figures import estimates
 from iclscope.diagnostics.headline import support
 from iclscope.diagnostics.language import TEMPLATES, Wording
+from iclscope.diagnostics.orders import ORDERS
 from iclscope.diagnostics.records import Summary
 from iclscope.diagnostics.subject import Subject
 from iclscope.errors import UserError
@@ -23,8 +25,8 @@ _LENGTH, _PROMPTS = 34, 64
 _SEED = 4  # The wording was chosen on seed 0.
 _CAPTION = (
     "Each model on the same prompts, as text: urns of two colours and chains of three states, "
-    "under a uniform prior. For a Bayesian every position counts alike. Bands are 95% intervals "
-    "over prompts."
+    "under a uniform prior. For a Bayesian every gap is 0, and every position counts alike. Bars "
+    "and bands are 95% intervals over prompts."
 )
 
 
@@ -68,12 +70,9 @@ def _figure(found: dict[tuple[str, str], Summary]) -> Figure:
     colours = {model: PALETTE[index % len(PALETTE)] for index, model in enumerate(models)}
     for (model, family), summary in found.items():
         above, below = columns[family]
-        rows, points = summary["rows"], summary["positions"]
-        places = examples_axis(above, [row["examples"] for row in rows])
-        losses = [row["loss"] for row in rows]
-        band(above, places, losses, [row["loss_interval"] for row in rows], colours[model])
-        above.plot(places, [row["exact_loss"] for row in rows], color="black", **DASHED)
-        above.set(title=family, ylabel="Loss (nats)")
+        _gaps(above, summary, (models.index(model) + 0.5) / len(models), colours[model])
+        above.set(title=family, ylabel="Gap in log-probability (nats)")
+        points = summary["positions"]
         positions = [point["position"] + 1 for point in points]
         estimates(below, positions, [point["weight"] for point in points], colours[model])
         below.plot(positions, [point["exact_weight"] for point in points], color="black", **DASHED)
@@ -82,3 +81,14 @@ def _figure(found: dict[tuple[str, str], Summary]) -> Figure:
     keys.append(key("the exact predictor", color="black", **DASHED))
     figure.legend(handles=keys, loc="outside upper center", ncols=4)
     return figure
+
+
+def _gaps(panel: Axes, summary: Summary, offset: float, colour: str) -> None:
+    """`offset`, from 0 to 1, is the model's place among those at each order."""
+    for order in summary["splits"][0]["joint"]["orders"]:
+        place, gap = ORDERS.index(order["order"]) + (offset - 0.5) / 2, order["gap"]
+        panel.plot([place, place], [gap["low"], gap["high"]], color=colour)
+        panel.plot(place, gap["value"], "o", color=colour, markersize=4)
+    panel.axhline(0, color="black", **DASHED)
+    panel.set_xticks(range(len(ORDERS)), ORDERS)
+    panel.set_xlim(-0.5, len(ORDERS) - 0.5)
