@@ -9,8 +9,9 @@ from torch.testing import assert_close
 
 import iclscope
 from iclscope.diagnostics.language import CachedLearner, Wording, language_learner
+from iclscope.diagnostics.subject import Subject
 from iclscope.errors import UserError
-from iclscope.evaluation.rollouts import predict_each
+from iclscope.evaluation.rollouts import predict, predict_each
 from iclscope.llm.local import LocalModel
 
 SMALL = {"prompts": 8, "rollouts": 2, "horizon": 2, "length": 8}
@@ -71,7 +72,7 @@ def test_a_served_model_that_counts_is_bayesian_and_is_paid_for_once(
     assert (summary["names"]["mass"], summary["names"]["spread"]) == pytest.approx((0.9, 0))
     paid = len(server.paid)
     assert iclscope.bayes("m", "urn", **settings).summary == summary
-    assert len(server.paid) <= paid + 9  # A few, to see that it is still the same model.
+    assert len(server.paid) < 1.05 * paid  # A few, to see that it is still the same model.
 
 
 @pytest.mark.parametrize(
@@ -88,18 +89,21 @@ def test_a_mistake_is_named(gpt, bytewise, options, words):
 
 
 def test_a_cache_that_fails_is_reported_and_costs_no_prompts(gpt, bytewise, monkeypatch):
-    settings = {"tokenizer": bytewise, "length": 8, "rollouts": 0, "names": "good,bad"}
-    cached = iclscope.bayes(gpt, "urn", **settings).summary
+    task = iclscope.make_task("urn", length=8, tasks=None)
+    wording = Wording.of("Draws: {draws}", ["good", "bad"], " ", 2)
+    model = LocalModel("tiny", gpt, bytewise)
+    cached = Subject.of_language_model(model, wording, task)
+    tokens = task.sample("ood_val", 4).tokens
+    expected = predict(cached.learner, tokens)
 
     def broken(*_):
         raise RuntimeError("no cache here")
 
     monkeypatch.setattr(CachedLearner, "advance", broken)
     with pytest.warns(UserWarning, match="RuntimeError: no cache here"):
-        plain = iclscope.bayes(gpt, "urn", **settings).summary
-    assert plain["prompts"] == cached["prompts"] == 48
-    losses = [[row["loss"] for row in summary["rows"]] for summary in (plain, cached)]
-    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+        plain = Subject.of_language_model(model, wording, task)
+    assert (type(cached.learner), plain.sizes) == (CachedLearner, cached.sizes)
+    assert_close(predict(plain.learner, tokens), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("kept", "verdict"), [(1, "holds"), (0.6, "does not hold")])

@@ -28,9 +28,10 @@ def claim(summary, name):
     return next(one for one in summary["claims"] if one["name"] == name)
 
 
-def test_a_fifth_of_the_battery_has_no_wrong_verdict():
+def test_a_sample_of_the_battery_has_no_wrong_verdict():
     """benchmarks/bayes_battery.py runs it all, at the default effort."""
-    found = {case.name: known.outcomes(case, prompts=24)[0] for case in known.BATTERY[::5]}
+    quick = [case for case in known.BATTERY if case.prompts is None][::6]
+    found = {case.name: known.outcomes(case, prompts=16)[0] for case in quick}
     assert [name for name, verdicts in found.items() if "WRONG" in verdicts.values()] == []
     assert Counter(one["bayesian"] for one in found.values())["right"] >= 0.8 * len(found)
 
@@ -179,7 +180,7 @@ def test_where_two_priors_predict_alike_the_plainer_one_is_named():
 
     def learner(draws):
         exact = task.exact["memorising"](task.encode(None, draws))[:, -1].exp()
-        return known.normalised(exact**1.1)
+        return known.normalised(exact + 0.03 * known.counts(draws[:, -1:]))
 
     summary = diagnose(learner, task, prompts=16, split="seen")
     assert "is near Bayes under the task's Dirichlet prior (within" in summary["headline"]

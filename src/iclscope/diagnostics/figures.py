@@ -126,7 +126,8 @@ def _loss(rows: Sequence[Row], terms: Terms, panel: Axes) -> None:
 def _calibration(summary: Summary, panel: Axes) -> None:
     joint = summary["splits"][0]["joint"]
     stated = joint["calibration"]["stated"]
-    panel.axline([np.mean(stated or [0.5])] * 2, slope=1, color=GREY, linestyle=":", linewidth=1)
+    middle = float(np.mean(stated or [0.5]))
+    panel.axline((middle, middle), slope=1, color=GREY, linestyle=":", linewidth=1)
     estimates(panel, stated, joint["calibration"]["observed"])
     panel.set_title("Is it calibrated?")
     if joint["form"] == "probabilities":

@@ -70,7 +70,7 @@ class Probabilities(Forecast):
 class Moments(Forecast):
     """A mean and a variance. Its probabilities are those of the Gaussian that has them."""
 
-    form = "moments"
+    form: ClassVar[Form] = "moments"
 
     def log_prob(self, answers: Tensor) -> Each:
         squares = standardised(self.outputs, answers).square()

@@ -34,6 +34,7 @@ FEWEST = 8  # Prompts that must differ in an order, for that order to count as t
 
 _IMPOSSIBLE = math.log(1e-5)  # Less may be a zero that was clamped, smoothed or rounded.
 _UNDERFLOW = -100.0  # A log-density of −∞ may have been as much as this.
+_COUNTEREXAMPLE = 10  # With no noise, this multiple of rounding refutes, however few the prompts.
 _SHARPENINGS = (1.1, 2.0)
 
 
@@ -84,12 +85,15 @@ def order_gap(
     count = len(prompts.within)
     gaps, known = _gaps(prompts.within, drawn.log_probs[:count], other, precision)
     compared = prompts.moved & known
-    if compared.sum() < max(min(FEWEST, count // 2), prompts.moved.sum() / 2):
+    if int(compared.sum()) < max(min(FEWEST, count // 2), int(prompts.moved.sum()) / 2):
         return None
     errors = _sensitivity(drawn)[:count].square() + _sensitivity(other).square()
     scale = errors.where(prompts.within & possible_steps(other), 0).sum(1).sqrt()[compared]
     gaps, length = gaps[compared], prompts.within[compared].sum(1).double().mean().item()
     verdict = judge_gap(gaps, gaps, scale, noise, precision)
+    rounding = precision.conceivable * scale.mean().item()
+    if noise == 0 and gaps.mean() > _COUNTEREXAMPLE * rounding:
+        verdict = "does not hold"
     if verdict == "holds" and gaps.mean() > RESOLUTION * length:
         verdict = "inconclusive"
     return {
@@ -98,7 +102,7 @@ def order_gap(
         "gap": mean_of(gaps),
         "prompts": len(gaps),
         "examples": length,
-        "rounding": precision.conceivable * scale.mean().item(),
+        "rounding": rounding,
         "noise": noise,
     }
 

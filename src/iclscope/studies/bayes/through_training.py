@@ -194,7 +194,7 @@ def _table(runs: Sequence[Sequence[Row]], name: str) -> np.ndarray:
 def _figure(tested: dict[Any, list[list[Row]]], grokking: Sequence[Sequence[Row]]) -> Figure:
     figure, keys = Figure(figsize=(WIDTH, 6.6)), []
     names = list(_PANELS)
-    panels: Any = figure.subplot_mosaic([names[:2], names[2:], ["modular"] * 2])  # type: ignore[arg-type]
+    panels: Any = figure.subplot_mosaic([names[:2], names[2:], ["modular"] * 2])  # type: ignore[list-item]
     for (family, pool), runs in tested.items():
         colour, steps = _COLOURS[family][list(POOLS).index(pool)], [row["step"] for row in runs[0]]
         keys.append(key(f"{family}, {pool}", color=colour))

@@ -13,7 +13,11 @@ from iclscope.prompts import Condition, Predictor, Prompts, Tokens
 from iclscope.seeds import derive, stream
 from iclscope.tasks.base import Exact, Probe, Task, over_seen_tasks
 from iclscope.tasks.regression.config import RegressionConfig
-from iclscope.tasks.regression.densities import dmmse_density, laplace_prior_density
+from iclscope.tasks.regression.densities import (
+    GaussianMixture,
+    dmmse_density,
+    laplace_prior_density,
+)
 from iclscope.tasks.regression.description import describe
 from iclscope.tasks.regression.estimators import Tasks, dmmse, ridge
 from iclscope.tasks.regression.laplace_prior import laplace_prior
@@ -78,7 +82,9 @@ class RegressionTask(Task):
     def exact(self) -> dict[str, Predictor]:
         """Ridge's predictive distribution is a Gaussian. The others' are mixtures of Gaussians."""
         noise = self.config.noise_variance
-        densities = {"memorising": partial(dmmse_density, tasks=self.seen, noise_variance=noise)}
+        densities: dict[str, Callable[[Tensor, Tensor, Tensor], GaussianMixture]] = {}
+        if self.seen is not None:
+            densities["memorising"] = partial(dmmse_density, tasks=self.seen, noise_variance=noise)
         if self.config.prior == "laplace":
             seed = derive(self.seed, "sampler")
             densities["generalising"] = partial(
