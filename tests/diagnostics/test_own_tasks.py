@@ -115,3 +115,17 @@ def test_a_backbones_rollouts_are_cut_to_a_budget_unless_they_are_asked_for(reci
     weights = sum(map(torch.numel, model.parameters()))
     assert 2e10 < sizes.rolled * sizes.rollouts * each * weights < 4e11
     assert subject.affordable(SampleSizes(horizon=12), {"horizon"}).horizon == 12
+
+
+@pytest.mark.parametrize(
+    ("recipe", "verdict"), [("ginc", "inconclusive"), ("regression", "does not hold")]
+)
+def test_a_model_of_tokens_or_of_numbers_is_tested_and_drawn(recipe, verdict, request, tmp_path):
+    config = load_config(recipe, [*request.getfixturevalue(f"tiny_{recipe}"), "model.init_std=0.5"])
+    task = build_task(config)
+    model = build_model(config.model, task.layout, stream(0, "weights"))
+    sizes = {"prompts": 8, "rollouts": 2, "horizon": 1}
+    found = iclscope.bayes(model, task, split="seen", out=tmp_path, **sizes).summary
+    assert found["bayesian"]["verdict"] == verdict
+    assert found["suited"]["verdict"] != "holds"
+    assert found["bayesian"]["nearest"]["near"] is False

@@ -34,7 +34,6 @@ FEWEST = 8  # Prompts that must differ in an order, for that order to count as t
 
 _IMPOSSIBLE = math.log(1e-5)  # Less may be a zero that was clamped, smoothed or rounded.
 _UNDERFLOW = -100.0  # A log-density of −∞ may have been as much as this.
-_COUNTEREXAMPLE = 10  # With no noise, this multiple of rounding refutes, however few the prompts.
 _SHARPENINGS = (1.1, 2.0)
 
 
@@ -91,9 +90,6 @@ def order_gap(
     scale = errors.where(prompts.within & possible_steps(other), 0).sum(1).sqrt()[compared]
     gaps, length = gaps[compared], prompts.within[compared].sum(1).double().mean().item()
     verdict = judge_gap(gaps, gaps, scale, noise, precision)
-    rounding = precision.conceivable * scale.mean().item()
-    if noise == 0 and gaps.mean() > _COUNTEREXAMPLE * rounding:
-        verdict = "does not hold"
     if verdict == "holds" and gaps.mean() > RESOLUTION * length:
         verdict = "inconclusive"
     return {
@@ -102,7 +98,7 @@ def order_gap(
         "gap": mean_of(gaps),
         "prompts": len(gaps),
         "examples": length,
-        "rounding": rounding,
+        "rounding": precision.conceivable * scale.mean().item(),
         "noise": noise,
     }
 

@@ -16,6 +16,7 @@ from iclscope.intervals import Verdict, student
 NOTHING = 1e-5  # A denominator below this is rounding.
 REFUTING_ERROR = 0.01  # A learner is refuted by a 99% interval.
 
+_COUNTEREXAMPLE = 10  # A measured gap of this many times the rounding needs no interval.
 _RESAMPLES = 2000
 NOISE_EXPLAINS = 1.5  # A gap up to this multiple of the noise's own gap is noise.
 NOISE_EXCLUDED = 3.0  # One above this multiple is not.
@@ -57,8 +58,11 @@ def judge_gap(
         error: The chance that the interval misses.
     """
     scale = np.asarray(scale, float)
-    excess = np.asarray(at_least, float) - precision.conceivable * scale - NOISE_EXCLUDED * noise
-    if student(excess, error)[0] > 0:
+    least, rounding = np.asarray(at_least, float), precision.conceivable * scale
+    is_measured = noise == 0 and np.array_equal(at_least, at_most)
+    if is_measured and least.mean() > _COUNTEREXAMPLE * rounding.mean():
+        return "does not hold"
+    if student(least - rounding - NOISE_EXCLUDED * noise, error)[0] > 0:
         return "does not hold"
     explained = precision.expected * scale.mean() + NOISE_EXPLAINS * noise
     return "holds" if np.asarray(at_most, float).mean() <= explained else "inconclusive"
