@@ -121,7 +121,8 @@ def test_a_backbones_rollouts_are_cut_to_a_budget_unless_they_are_asked_for(reci
     ("recipe", "verdict"), [("ginc", "inconclusive"), ("regression", "does not hold")]
 )
 def test_a_model_of_tokens_or_of_numbers_is_tested_and_drawn(recipe, verdict, request, tmp_path):
-    config = load_config(recipe, [*request.getfixturevalue(f"tiny_{recipe}"), "model.init_std=0.5"])
+    keys = [*request.getfixturevalue(f"tiny_{recipe}"), "model.init_std=0.5", "task.examples=7"]
+    config = load_config(recipe, keys)
     task = build_task(config)
     model = build_model(config.model, task.layout, stream(0, "weights"))
     sizes = {"prompts": 8, "rollouts": 2, "horizon": 1}

@@ -175,6 +175,12 @@ def test_a_test_that_could_not_be_run_is_no_pass():
     assert diagnose(copying, SHORT_URN)["bayesian"]["verdict"] == "inconclusive"
 
 
+def test_prompts_that_are_sorted_already_do_not_show_that_order_is_ignored():
+    task = iclscope.make_task("regression", dim=2, examples=4, tasks=3)
+    summary = diagnose(partial(known.ridge, kept=0.5), task, prompts=8, split="seen")
+    assert "exchangeable" in [one["name"] for one in summary["left_out"]]
+
+
 def test_where_two_priors_predict_alike_the_plainer_one_is_named():
     task = iclscope.make_task("urn", length=12, tasks=2048)
 

@@ -78,7 +78,9 @@ def measure(trial: Trial, learner: Any, again: Any, n: int, skipped: set[str]) -
     else:  # Partners have the same query, so the predictions are there already.
         terms["prompt_gap"] = apart(now, now[trial.partners(n)], trial.real).tolist()
     if n > 1 + trial.task.fewest and "exchangeable" not in skipped:
-        terms["order_gap"] = gap(_sorted(trial, n, generator))
+        reordered = _sorted(trial, n, generator)
+        if not reordered.equal(trial.tokens(n)):  # Otherwise nothing would have been tested.
+            terms["order_gap"] = gap(reordered)
     after = None if "contracts" in skipped else _add_weight(terms, trial, learner, now, n)
     if "martingale" not in skipped:
         if after is None or trial.real or trial.has_inputs:
