@@ -73,4 +73,6 @@ def test_our_own_loop_shares_uneven_batches(tiny, tiny_config, tmp_path):
     assert printed.count("Phase:") == 1
     train(tiny_config(*keys), RunFolder(tmp_path / "one"))
     one, two = (load_checkpoint(tmp_path / name / "checkpoints").state for name in ("one", "two"))
+    for state in (one, two):
+        del state["ivon"]["ivon"]["first_losses"]  # They are of each process's own micro-batches.
     assert_close(two, one, atol=1e-5, rtol=1e-3)

@@ -186,3 +186,10 @@ def test_weights_that_were_not_kept_are_refused(classifier, prompts):
     classifier[0].requires_grad_(True)
     with pytest.raises(ValueError, match=r"0\.bias was frozen at step 0"):
         monitor.restore_best()
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y + 1, lambda y: y[:10]])
+def test_training_labels_that_do_not_fit_are_refused(spoil):
+    x, y = torch.randn(60, 4), torch.arange(60) % 3
+    with pytest.raises(ValueError, match="one class, from 0 to 2"):
+        Monitor(nn.Linear(4, 3), seen=(x, spoil(y)), held_out=x)

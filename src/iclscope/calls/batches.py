@@ -165,6 +165,15 @@ def targets_of(batch: Any, count: int) -> Tensor | None:
     return next((t for t in found if isinstance(t, Tensor) and t.numel() == count), None)
 
 
+def has_class_labels(model: nn.Module, batch: Any) -> bool:
+    """Whether the batch is the one input that the model takes, and a row of whole numbers."""
+    if not (isinstance(batch, tuple | list) and len(batch) == 2 and _required(model) == 1):
+        return False
+    return (
+        isinstance(labels := batch[1], Tensor) and labels.ndim == 1 and labels.dtype == torch.long
+    )
+
+
 def classes_of(model: nn.Module, batch: Any, shape: Sequence[int], classes: int) -> Tensor | None:
     """The right class at each of the positions `shape`, or NaN, if the batch says.
 

@@ -145,7 +145,7 @@ def _nothing_learned(e: Evidence) -> str:
     if e.rare:
         return f"Its skill on training prompts is only {e.seen:.2f}."
     compared = "worse" if e.seen <= -BEGUN else "no better"
-    return f"It does {compared} than chance on its training prompts."
+    return f"Its predictions score {compared} than chance on its training prompts."
 
 
 def _skills(e: Evidence) -> str:

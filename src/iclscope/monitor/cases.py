@@ -19,6 +19,7 @@ from iclscope.calls.batches import (
     Mask,
     batches_in,
     classes_of,
+    has_class_labels,
     is_one_batch,
     size,
     take,
@@ -99,8 +100,7 @@ class Cases:
                 self.head.run(trial)
             self.likelihood = self._choose_likelihood(asked)
             self.readout()
-            first = self._batches["seen"][0]
-            self._answers(first, self._run(first)[1])  # Unclear labels are refused here.
+            self._check_training_labels(unpacked_by_us=forward is None)
         self.varies &= self.likelihood.real
         self.sampled = sum(map(size, self._batches["seen"])) >= (limit or _PROMPTS)
         if self._labelled["held_out"]:
@@ -161,6 +161,18 @@ class Cases:
                 return None
             rows.append(first.reshape(len(first), -1).float().cpu())
         return torch.cat(rows) if len({row.shape[1] for row in rows}) == 1 else None
+
+    def _check_training_labels(self, unpacked_by_us: bool) -> None:
+        """Refuse labels that are unclear, or that would be passed over as if there were none."""
+        first = self._batches["seen"][0]
+        _, keep = self._run(first)
+        unused = bool(self._answers(first, keep).isnan().all())
+        is_classifier = keep.ndim == 1 and not self.likelihood.independent
+        if unused and is_classifier and unpacked_by_us and has_class_labels(self.model, first):
+            raise UserError(
+                "The labels in seen do not fit the model. Give each prompt one class, from 0 to "
+                f"{len(self.head.link.scale) - 1}, or -100 for none."
+            )
 
     def _require_labels(self) -> None:
         for name in self._batches:

@@ -1,8 +1,8 @@
 """The HMM family in words, and the set-up of the paper that it comes from."""
 
-import hashlib
 from pathlib import Path
 
+from iclscope.identity import file_digest
 from iclscope.tasks.base import Description
 from iclscope.tasks.hmm.config import HMMConfig
 from iclscope.tasks.hmm.mixture import Mixture
@@ -68,10 +68,5 @@ def describe(config: HMMConfig, mixture: Mixture, family: int) -> Description:
         paper=_PAPER,
         references=references,
         titles={"generalising": _OTHERS} if "generalising" in references else {},
-        files={str(path): _digest(path) for path in files},
+        files={str(path): file_digest(path) for path in files},
     )
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
