@@ -13,7 +13,9 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
-NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "race"))
+NAMES = sorted(
+    path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "race", "bayes_blind")
+)
 NEEDS = {"scoring": "lm-eval", "jax_step": "optax"}
 ALL_THREADS = ("released", "training_step", "ivon_step", "laplace_fit", "scoring", "start_up")
 ARGUMENTS = {"scoring": [str(HERE.parent / "examples" / "reviews.csv"), "--items", "32"]}

@@ -2,6 +2,7 @@
 
     python benchmarks/bayes_battery.py [--seed 0] [--prompts N] [WORD…]
 
+Half of it is in bayes_blind.py, which was written after the rules and without reading them.
 With words, only the cases whose name has one of them run. It fails on any wrong verdict, or if
 over a tenth of the verdicts are inconclusive.
 
@@ -372,9 +373,12 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--prompts", type=int)
     given = parser.parse_args()
-    cases = [case for case in BATTERY if any(word in case.name for word in given.words or [""])]
+    from bayes_blind import BLIND
+
+    every = [*BATTERY, *(Case(**case | {"name": f"blind {case['name']}"}) for case in BLIND)]
+    cases = [case for case in every if any(word in case.name for word in given.words or [""])]
     tallies = {"bayesian": Counter(), "suited": Counter()}
-    print(f"{'Learner':48}{'Is Bayesian':13}{'bayesian':14}{'suited':14}{'Gap':>8}{'CPU s':>7}")
+    print(f"{'Learner':64}{'Is Bayesian':13}{'bayesian':14}{'suited':14}{'Gap':>8}{'CPU s':>7}")
     for case in cases:
         start = time.process_time()
         found, summary = outcomes(case, given.seed, given.prompts)
@@ -382,7 +386,7 @@ def main():
             tallies[name][outcome] += 1
         gap = (summary["bayesian"]["gap"] or {"value": math.nan})["value"]
         print(
-            f"{case.name:48}{case.bayesian!s:13}{found['bayesian']:14}{found.get('suited', '–'):14}"
+            f"{case.name:64}{case.bayesian!s:13}{found['bayesian']:14}{found.get('suited', '–'):14}"
             f"{gap:8.2g}{time.process_time() - start:7.1f}",
             flush=True,
         )

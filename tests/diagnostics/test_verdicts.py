@@ -11,6 +11,7 @@ from torch.distributions import Normal, Uniform
 
 import iclscope
 from benchmarks import bayes_battery as known
+from benchmarks.bayes_blind import BLIND
 from iclscope.diagnostics.orders import ORDERS, Examples, reorder
 from iclscope.seeds import stream
 
@@ -264,3 +265,25 @@ def test_rollouts_draw_from_a_learners_own_density():
     found = iclscope.task_uncertainty(watched, prompt, horizon=1, rollouts=200)
     assert seen[-1].abs().flatten() == pytest.approx([1] * 200, abs=0.05)
     assert found.epistemic.item() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "words"),
+    [
+        ("urn: draws without replacement", "inconclusive", "makes itself less likely"),
+        ("modular: a lookup table, sharpened", "does not hold", "When an input is repeated"),
+    ],
+)
+def test_an_impostor_that_no_order_shows_up_is_caught_by_repeats(name, verdict, words):
+    (case,) = (case for case in BLIND if case["name"] == name)
+    found = iclscope.bayes(case["learner"], case["task"], prompts=32, rollouts=0).summary
+    assert found["bayesian"]["verdict"] == verdict
+    assert words in found["bayesian"]["evidence"]
+
+
+def test_draws_without_replacement_from_a_small_urn_are_refuted():
+    def what_is_left(draws):
+        return known.normalised(12 - known.counts(draws))
+
+    found = iclscope.bayes(what_is_left, "urn", classes=2, length=8, prompts=32, rollouts=0)
+    assert found.summary["bayesian"]["verdict"] == "does not hold"

@@ -1,6 +1,8 @@
 """`iclscope bayes`."""
 
 import re
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -85,6 +87,8 @@ def bayes(
     if others := [key for key in keys if not key.startswith("task.") or key == "task.family"]:
         raise UserError(f"{others[0]} is not a key of the task. Write one like task.classes=3.")
     is_family = subject.lower() in FAMILIES and bool(model or learner or not Path(subject).is_dir())
+    if learner and not is_family and Path(subject).is_dir():
+        raise UserError(f"{subject} is a folder with a model of its own. Leave --learner out.")
     tested: Any
     if is_family or learner:
         if bool(model) == bool(learner):
@@ -100,7 +104,7 @@ def bayes(
     own_keys = {key.removeprefix("task."): value for key, value in keys.items()}
     if own_keys and not (is_family or learner):
         raise UserError(f"A run has a task of its own, so leave {min(keys)} out.")
-    with resumable():
+    with resumable(), redirect_stdout(sys.stderr):  # A learner may print.
         result = api.bayes(
             _from_file(learner) if learner else tested,
             api.family_task(subject, seed, own_keys) if is_family or learner else None,

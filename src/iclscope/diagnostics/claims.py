@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from iclscope.diagnostics.measures import Terms
-from iclscope.diagnostics.records import Claim, Estimate, Form, JointTest, LeftOut
+from iclscope.diagnostics.records import Claim, Estimate, Finding, Form, JointTest, LeftOut
 from iclscope.diagnostics.tolerance import (
     NOTHING,
     PRECISIONS,
@@ -66,6 +66,34 @@ def uses_examples(own: BySize, precision: Precision) -> bool:
         if "prompt_gap" in terms
     ]
     return all_of(verdicts) != "holds"
+
+
+def objection_from_repeats(own: BySize, precision: Precision) -> Finding | None:
+    """What speaks against Bayes' rule when the query is repeated, for independent examples.
+
+    Draws without replacement have the same probability in every order, and no prior gives them.
+    Under a prior, an answer is expected to make itself likelier, by the variance of its chance.
+    """
+    checks: list[tuple[Verdict, str]] = []
+    for n, terms in own.items():
+        if "moved" in terms:
+            fall = np.negative(terms["moved"]).clip(0)
+            verdict = judge_gap(fall, fall, terms["scale"], terms["noise"], precision)
+            evidence = f"At n = {n}, an answer makes itself less likely, by {fall.mean():.2g}."
+            checks.append((verdict, evidence))
+        if drift := terms.get("drift_on_a_repeat"):
+            bounds = drift["at_least"], drift["at_most"]
+            verdict = judge_gap(*bounds, drift["scale"], terms["noise"], precision)
+            evidence = (
+                "When an input is repeated, it expects its own next answer to move its prediction "
+                f"by {np.mean(drift['change']):.2g}."
+            )
+            checks.append((verdict, evidence))
+    worst = all_of([verdict for verdict, _ in checks])
+    if not checks or worst == "holds":
+        return None
+    evidence = next(words for verdict, words in checks if verdict == worst)
+    return {"verdict": worst, "evidence": f"{evidence} No prior does that."}
 
 
 def weight(terms: Terms) -> Estimate | None:
@@ -134,8 +162,8 @@ def _learns(own: BySize, exact: BySize | None) -> Claim | None:
     if exact and np.subtract(*ends(exact)).mean() > NOTHING:
         size, least = bootstrap(_share_of_fall, *ends(own), *ends(exact)), TOLERANCE
         evidence += (
-            f", and the exact predictor's from {in_words(exact)}. It makes {as_share(size)} of "
-            "that fall."
+            f", and the exact predictor's from {in_words(exact)}. Counted from the lower start, it "
+            f"makes {as_share(size)} of that fall."
         )
     else:
         size, least = bootstrap(ratio, np.subtract(*ends(own)), ends(own)[0]), NOTHING

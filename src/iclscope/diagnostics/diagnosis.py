@@ -155,7 +155,9 @@ def _splits(task: Task, asked: str | None) -> list[str]:
         return list(dict.fromkeys([task.description.held_out, *kinds.values()]))
     name = asked if asked in task.splits else kinds.get(asked)
     if name is None:
-        raise UserError(f"{asked} is not a split. {suggestion(asked, [*kinds, *task.splits])}")
+        hint = suggestion(asked, [*kinds, *task.splits])
+        hint += " For seen tasks, set task.tasks." if asked == "seen" and task.proven else ""
+        raise UserError(f"{asked} is not a split. {hint}")
     if name == task.description.seen and name not in kinds.values() and "seen" in kinds:
         raise UserError(f"{name} holds {task.splits[name]}, and no prompts. Use {kinds['seen']}.")
     return [name]
@@ -205,15 +207,20 @@ def _judge(
     joint = stages.run(f"Testing {tasks} in each order", work, trial.split, prior, is_main)
     tested, left_out = claims.judge_claims(measured.own, measured.exact, joint, measured.untestable)
     averaged = isinstance(learner, LanguageLearner)
-    bayesian, remedy = verdicts.follows_bayes_rule(trial, structure, joint, tested, averaged)
+    precision, from_repeats = PRECISIONS[joint["arithmetic"]], None
+    if trial.symmetry == "examples" and not trial.real:
+        from_repeats = claims.objection_from_repeats(measured.own, precision)
+    bayesian, remedy = verdicts.follows_bayes_rule(
+        trial, structure, joint, tested, averaged, from_repeats
+    )
     return {
         "split": trial.split,
         "tasks": tasks,
         "bayesian": bayesian,
         "suited": verdicts.suits(tested),
         "remedy": remedy,
-        "uses_examples": claims.uses_examples(measured.own, PRECISIONS[joint["arithmetic"]]),
-        "claims": verdicts.with_implied(tested, bayesian),
+        "uses_examples": claims.uses_examples(measured.own, precision),
+        "claims": verdicts.with_implied(tested, bayesian, bool(joint["impossible"])),
         "left_out": left_out,
         "joint": joint,
     }

@@ -81,6 +81,23 @@ def drift_of_classes(now: Outputs, chances: Values, after: Tensor) -> Drift:
     return _listed(change, update, change - left, change + left, sensitivity(now, real=False))
 
 
+def drift_on_a_repeat(trial: ExampleTrial, learner: Any, answer: Tensor) -> Drift:
+    """The drift once the query itself has been shown with `answer`, and is shown again.
+
+    A task's own prompts may never repeat an input, and so never reach what a learner does then.
+    """
+    inputs, answers = trial.context(1)
+
+    def after(*shown: Tensor) -> Outputs:
+        repeated = torch.cat([inputs[:, -1:]] * (len(shown) + 1), 1)
+        tokens = trial.task.write(repeated, torch.stack(shown, 1).to(answers))
+        return predicted(learner, tokens, real=False)
+
+    values, chances = outcomes(now := after(answer), real=False)
+    each = torch.stack([after(answer, value) for value in values.unbind(1)], 1)
+    return drift_of_classes(now, chances, each)
+
+
 def drift_with_inputs(
     trial: ExampleTrial, learner: Any, n: int, now: Outputs, generator: torch.Generator
 ) -> Drift:

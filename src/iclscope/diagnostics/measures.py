@@ -33,6 +33,7 @@ class Terms(TypedDict):
     moved: NotRequired[list[float]]
     movable: NotRequired[list[float]]
     drift: NotRequired[martingale.Drift]
+    drift_on_a_repeat: NotRequired[martingale.Drift]
 
 
 def untestable(trial: Trial, no_orders: str) -> dict[str, str]:
@@ -88,6 +89,9 @@ def measure(trial: Trial, learner: Any, again: Any, n: int, skipped: set[str]) -
         else:
             chances = martingale.outcomes(now, real=False)[1]
             terms["drift"] = martingale.drift_of_classes(now, chances, after)
+        if n == 1 and trial.has_inputs and not trial.real:
+            likeliest = now.argmax(-1)
+            terms["drift_on_a_repeat"] = martingale.drift_on_a_repeat(trial, learner, likeliest)
     return terms
 
 

@@ -83,8 +83,8 @@ def summarise(name: str, runs: Sequence[Tested], unfinished: int) -> SweepSummar
     near = sum(sum(cell["near"].values()) for cell in table)
     fitting = sum(cell["suited"].get("holds", 0) for cell in table)
     headline = (
-        f"Of the {len(runs):,} runs in {name}, Bayes' rule holds for {exact:,}, and a known "
-        f"Bayesian is near {near:,}. The prior suits the prompts in {fitting:,}."
+        f"Of the {len(runs):,} runs in {name}, Bayes' rule holds for {exact:,}, and "
+        f"{near:,} come near a known Bayesian. The prior suits the prompts in {fitting:,}."
     )
     return {
         "learner": name,

@@ -27,7 +27,8 @@ _DONE = {"shuffled": "Shuffling", "reversed": "Reversing", "sorted": "Sorting"}
 
 _MORE_PRECISION = {
     "full": None,
-    "unknown": "If any step of it is in half precision, take that step in float32.",
+    "unknown": "If any step of it is in half precision, take that step in float32. "
+    "If none is, the gap is real.",
     "half": "Have it compute in float32.",
 }
 _GIVE_A_DENSITY = """\
@@ -46,14 +47,20 @@ If the inputs say nothing of the task, give its class this line:
 
 
 def follows_bayes_rule(
-    trial: Trial, structure: Structure, joint: JointTest, claims: Sequence[Claim], averaged: bool
+    trial: Trial,
+    structure: Structure,
+    joint: JointTest,
+    claims: Sequence[Claim],
+    averaged: bool,
+    from_repeats: Finding | None,
 ) -> tuple[Finding, str | None]:
     """The verdict on one split, and what would settle it if it is open.
 
     The joint test can fail only a learner that gives its whole distribution. Any learner fails by
     depending on order, or by drifting on its own answers, which also reaches prompts that the task
     never draws. But anything may follow an impossible answer, and predictions that are `averaged`
-    may drift where the model does not.
+    may drift where the model does not. A learner that passes all that must still meet no objection
+    `from_repeats` of the query.
     """
     orders = joint["orders"]
     on_joint = all_of([gap["verdict"] for gap in orders]) if joint["gaussian"] else "inconclusive"
@@ -68,6 +75,9 @@ def follows_bayes_rule(
         reason = "That may be only after answers that it had ruled out."
         return _finding("inconclusive", f"{failed['martingale']} {reason}"), None
     if on_joint == "holds":
+        if from_repeats and not joint["impossible"]:
+            is_open = from_repeats["verdict"] == "inconclusive"
+            return from_repeats, _MORE_PRECISION[joint["arithmetic"]] if is_open else None
         return _finding("holds", _no_order_matters(joint)), None
     # The distance compares only moments, so it does not vouch for a density or for samples.
     if trial.task.proven and joint["form"] in ("probabilities", "moments"):
@@ -79,8 +89,11 @@ def follows_bayes_rule(
     return _finding("inconclusive", evidence), remedy
 
 
-def with_implied(claims: Sequence[Claim], bayesian: Finding) -> list[Claim]:
-    """Bayes' rule implies two of the claims, even where their own measure could not show them."""
+def with_implied(claims: Sequence[Claim], bayesian: Finding, impossible: bool) -> list[Claim]:
+    """Bayes' rule implies two of the claims, even where their own measure could not show them.
+
+    Nor can they fail on their own measure alone, if the learner finds some prompts `impossible`.
+    """
     found = []
     for claim in claims:
         is_implied = bayesian["verdict"] == "holds" and claim["name"] in _IMPLIED
@@ -88,6 +101,11 @@ def with_implied(claims: Sequence[Claim], bayesian: Finding) -> list[Claim]:
             claim = claim.copy()
             claim["verdict"] = "holds"
             claim["evidence"] = f"It follows from Bayes' rule. As measured: {claim['evidence']}"
+        is_doubtful = impossible and bayesian["verdict"] == "inconclusive"
+        if is_doubtful and claim["name"] in _IMPLIED and claim["verdict"] == "does not hold":
+            claim = claim.copy()
+            claim["verdict"] = "inconclusive"
+            claim["evidence"] += " That may be only on prompts that it had ruled out."
         found.append(claim)
     return found
 
@@ -203,7 +221,7 @@ def _no_order_matters(joint: JointTest) -> str:
 def _why_open(trial: Trial, structure: Structure, joint: JointTest) -> tuple[str, str | None]:
     if trial.symmetry is None:
         return structure.reason, structure.remedy
-    unrefuted = "Order is not seen to matter to its predictions, but that is not enough"
+    unrefuted = "Order is not shown to matter by more than rounding, but that is not enough"
     if isinstance(trial, QueryTrial):
         return f"{unrefuted}: it answers only the query.", _ANSWER_EVERY_EXAMPLE
     if not joint_test.is_testable(trial):
