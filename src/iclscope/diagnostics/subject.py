@@ -47,7 +47,8 @@ class SampleSizes:
         for name, (low, high) in _RANGES.items():
             size = getattr(self, name)
             if not low <= size <= high and (name, size) != ("rollouts", 0):
-                raise UserError(f"{size} is out of range for {name}. Use {low:,} to {high:,}.")
+                usable = f"{low:,} to {high:,}" + (", or 0 for none" if name == "rollouts" else "")
+                raise UserError(f"{size} is out of range for {name}. Use {usable}.")
 
 
 # By what a prediction costs.
