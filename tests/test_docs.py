@@ -17,6 +17,7 @@ from markdown_it import MarkdownIt
 
 from iclscope.cli.app import app
 from iclscope.evaluation.phases import SLOPES
+from iclscope.posteriors.ivon import UnlearnedCurvatureWarning
 from iclscope.studies.catalogue import STUDIES
 from iclscope.sweeps.grid import expand
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
@@ -293,6 +294,7 @@ def follow(clone, cli, shrunk, undrawn, unshaped, short_probes, capsys):
             elif language == "python":
                 with warnings.catch_warnings(action="error", category=UserWarning):
                     warnings.filterwarnings("ignore", module="lightning")  # Hints on the machine.
+                    warnings.filterwarnings("always", category=UnlearnedCurvatureWarning)
                     exec(compile(text, page, "exec"), names)
             elif language == "sh" and page in TEACHING:
                 for words in lines(text):
@@ -406,7 +408,8 @@ def test_the_mixture(follow, page):
 
 @follows("docs/posteriors.md")
 def test_the_posteriors_learn(follow, page):
-    names = follow(page)
+    with pytest.warns(UnlearnedCurvatureWarning):  # As the page says that it does.
+        names = follow(page)
     assert (names["u"].log_probs.argmax(-1) == names["y"]).float().mean() > 0.9
 
 

@@ -217,10 +217,8 @@ def test_the_uncertainty_that_marks_grokking_is_found(better, verdict):
     assert [claim.verdict for claim in through_training._marks(runs)] == [verdict] * 2
 
 
-def test_a_claim_starts_to_hold_when_it_does_so_for_good():
-    verdicts = ["holds", "inconclusive", "holds", "holds"]
-    rows = [{"step": step, "verdicts": {"learns": own}} for step, own in enumerate(verdicts)]
-    assert (through_training.onset(rows, "learns"), through_training.onset(rows[:2], "learns")) == (
-        2,
-        None,
-    )
+def test_a_model_starts_to_be_near_a_bayesian_when_it_is_so_for_good():
+    nearest = ["generalising", None, "generalising", "generalising"]
+    rows = [{"step": step, "near": name} for step, name in enumerate(nearest)]
+    assert through_training.onset(rows, "generalising") == 2
+    assert through_training.onset(rows[:2], "generalising") is None
