@@ -256,5 +256,6 @@ void block_backward(const Shape *s, float *const *w, const float *input, float *
         }
     }
     Terms total = terms_at(sums, 0);
+#pragma omp parallel for num_threads(s->threads) schedule(dynamic)
     EACH(n, WEIGHTS) add_late_terms(s, n, queue.from_start, input, kept, late, total.grads[n]);
 }

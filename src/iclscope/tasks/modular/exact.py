@@ -12,6 +12,7 @@ from iclscope.prompts import Tokens
 from iclscope.tasks.modular.layouts import Answers, Codec, Inputs
 
 _BLOCK = 2**21  # Prompt × example × task entries held at once.
+_EARLY = 3  # Examples against which every task is tried. Two usually fix the task.
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,41 @@ def predictive(
     distinct, index = (inputs[..., 0] * p + inputs[..., 1]).unique(return_inverse=True)
     x, y = distinct[:, None] // p, distinct[:, None] % p
     outputs = (x * (tasks // p) + y * (tasks % p)) % p  # Remainders are slow, so once an input.
-    misses = outputs.short()[index[:, :-1]] != answers.short()[..., None]
-    misfits = F.pad(misses.cumsum(1, dtype=torch.int32), (0, 0, 1, 0))
     mass = torch.zeros(*index.shape, p, dtype=torch.float64, device=index.device)
-    if noise == 0:  # Few tasks fit for long, so only those are counted.
-        prompt, example, task = (misfits == 0).nonzero(as_tuple=True)
-        votes = prompt, example, outputs[index[prompt, example], task]
-        mass.index_put_(votes, mass.new_ones(()), accumulate=True)
+    if noise == 0:
+        _count_fitting_tasks(mass, outputs, index, answers)
     else:
+        misses = outputs[index[:, :-1]] != answers[..., None]
+        misfits = F.pad(misses.cumsum(1, dtype=torch.int32), (0, 0, 1, 0))
         penalty = math.log(noise / p) - math.log(1 - noise + noise / p)
         weights = (penalty * (misfits - misfits.amin(-1, keepdim=True)).double()).exp()
         mass.scatter_add_(-1, outputs[index], weights)
     return (mass / mass.sum(-1, keepdim=True).clamp(min=1)).log()
+
+
+def _count_fitting_tasks(
+    counts: Float[Tensor, "batch examples p"],
+    outputs: Int[Tensor, "inputs tasks"],
+    index: Int[Tensor, "batch examples"],
+    answers: Answers,
+) -> None:
+    """Add to `counts` each answer of each task that fits all the examples before it.
+
+    `index` gives each example's row of `outputs`. Few tasks fit for long, so after the first
+    examples only those that still do are followed.
+    """
+
+    def fits_so_far(given: Tensor, shown: Tensor) -> Tensor:
+        return F.pad((given[:, :-1] == shown).cumprod(1), (0, 0, 1, 0), value=1)
+
+    early = outputs[index[:, : _EARLY + 1]]
+    fits = fits_so_far(early, answers[:, :_EARLY, None])
+    counts[:, : _EARLY + 1].scatter_add_(-1, early, fits.double())
+
+    prompt, task = fits[:, -1].nonzero(as_tuple=True)
+    late = outputs[index[prompt, _EARLY:], task[:, None]][..., None]
+    if late.shape[1] > 1:
+        fits = fits_so_far(late, answers[prompt, _EARLY:, None])[:, 1:, 0]
+        examples = torch.arange(_EARLY + 1, index.shape[1], device=index.device)
+        votes = prompt[:, None], examples, late[:, 1:, 0]
+        counts.index_put_(votes, fits.double(), accumulate=True)
