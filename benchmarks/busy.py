@@ -5,7 +5,7 @@
 `quiet` times the default beside a release, twice each in the order A B B A. The release is the
 folder SRC, which holds its package, or else is taken from this clone's history.
 `busy` times the default beside OMP_NUM_THREADS=1, with a spinning process for each core. Those
-share another session, like work in another terminal, which is the harder case for threads.
+are scheduled as a group, like work in another terminal, which is the harder case for threads.
 
 Every run of this source must end with the same weights. With both parts, which is the default,
 it takes about eight minutes on two cores. It exits with 1 if a limit is passed.
