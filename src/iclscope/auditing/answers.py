@@ -8,9 +8,9 @@ from jaxtyping import Bool, Float, Int
 from scipy.special import log_softmax
 
 from iclscope.llm.interface import Scores
+from iclscope.report.audit.advice import LOW_MASS
 
 REFUSED, NOT_LISTED = "refused", "not listed"
-LOW_MASS = 0.1  # A model whose labels have less than this together would rather write other words.
 
 _USUAL = 0.9  # The quantile of the labels' mass that is usual, even if most rows are refused.
 _REFUSAL = 0.05  # The share of the usual mass under which a row counts as refused.

@@ -10,6 +10,7 @@ and one of the different texts. A text is in the second if its first row was dra
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Int
@@ -47,12 +48,12 @@ class Split:
     shortage: str | None
     notes: list[str]
 
-    @property
+    @cached_property
     def truth(self) -> Int[np.ndarray, " items"]:
         """Each item's label, or −1."""
         return np.array([-1 if item.label is None else item.label for item in self.items], int)
 
-    @property
+    @cached_property
     def distinct(self) -> Rows:
         """One item for each text: the first that has a label, or else the first."""
         labelled_first = sorted(enumerate(self.items), key=lambda pair: pair[1].label is None)

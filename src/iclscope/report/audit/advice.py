@@ -15,12 +15,12 @@ RISKS = {
     "epistemic_order": "Epistemic part from order",
     "laplace": "Laplace EU",
 }
+LOW_MASS = 0.1  # A model whose labels have less than this together would rather write other words.
 
 _NOTABLE = 0.05  # The share of answers whose change is worth acting on.
 _BIASED = 0.15  # How far above its due share a label may be, for no input or among the answers.
 _NEARLY_ALL = 0.9  # The share of answers that is a lean even where the due share is unknown.
 _FEWEST_ANSWERS = 30
-_LOW_MASS = 0.1
 _ROUNDING = 1e-3  # Nats.
 _NOTHING = 1e-4  # A difference in a share or a loss that rounding alone can make.
 _BEST_OF_EIGHT = 2.73 / 1.96  # Bonferroni's widening of an interval that was picked as the best.
@@ -72,7 +72,7 @@ def cautions(summary: Record) -> list[str]:
         notes += _server_notes(server, summary["chat"])
     elif summary["laplace_inputs"] is None:
         notes.append("There is no Laplace EU: the logits are not those of one linear output layer.")
-    if summary["label_mass"] < _LOW_MASS:
+    if summary["label_mass"] < LOW_MASS:
         notes.append(
             f"All the labels together have a probability of {summary['label_mass']:.1%}, "
             "so the model would rather write something else. Try another template or other names."
