@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from iclscope.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from iclscope.api.bayes import Diagnosis, bayes, task_uncertainty
-    from iclscope.api.runs import Run, compare, load_model, load_readings, load_run, run
     from iclscope.auditing.audit import Audit, audit
     from iclscope.auditing.predict import Predictions, predict
+    from iclscope.bayes_test.bayes import Diagnosis, bayes, task_uncertainty
+    from iclscope.comparing.compare import compare
     from iclscope.evaluation.predictors import evaluate
     from iclscope.monitor.monitor import Monitor
     from iclscope.monitor.reading import Reading
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from iclscope.posteriors.laplace import LastLayerLaplace
     from iclscope.prompts import Layout
     from iclscope.tasks import make_task
+    from iclscope.training.run import Run, load_model, load_readings, load_run, run
     from iclscope.uncertainty import Uncertainty, decompose
 
 __all__ = [
@@ -49,7 +50,7 @@ __all__ = [
 # Imported on first use, so that the command line starts without PyTorch.
 _HOMES = {
     "Audit": "auditing.audit",
-    "Diagnosis": "api.bayes",
+    "Diagnosis": "bayes_test.bayes",
     "Ensemble": "posteriors.ensemble",
     "IVON": "posteriors.ivon",
     "LastLayerLaplace": "posteriors.laplace",
@@ -57,20 +58,20 @@ _HOMES = {
     "Monitor": "monitor.monitor",
     "Predictions": "auditing.predict",
     "Reading": "monitor.reading",
-    "Run": "api.runs",
+    "Run": "training.run",
     "Uncertainty": "uncertainty",
     "audit": "auditing.audit",
-    "bayes": "api.bayes",
-    "compare": "api.runs",
+    "bayes": "bayes_test.bayes",
+    "compare": "comparing.compare",
     "decompose": "uncertainty",
     "evaluate": "evaluation.predictors",
-    "load_model": "api.runs",
-    "load_readings": "api.runs",
-    "load_run": "api.runs",
+    "load_model": "training.run",
+    "load_readings": "training.run",
+    "load_run": "training.run",
     "make_task": "tasks",
     "predict": "auditing.predict",
-    "run": "api.runs",
-    "task_uncertainty": "api.bayes",
+    "run": "training.run",
+    "task_uncertainty": "bayes_test.bayes",
 }
 
 

@@ -17,4 +17,4 @@ from tests.llm.conftest import (  # noqa: F401
 
 @pytest.fixture
 def _no_figures(monkeypatch):
-    monkeypatch.setattr("iclscope.report.audit.figures.draw", lambda _: {})
+    monkeypatch.setattr("iclscope.auditing.report.figures.draw", lambda _: {})

@@ -11,7 +11,7 @@ from iclscope.auditing.design import draw_design
 from iclscope.auditing.estimates import auroc
 from iclscope.auditing.measuring import Measurements
 from iclscope.auditing.questions import Questions
-from iclscope.report.audit.advice import advice
+from iclscope.auditing.report.advice import advice
 
 TRUTH = [0, 1] * 100
 SIGNS = 2 * np.array(TRUTH) - 1

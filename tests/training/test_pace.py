@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from iclscope.api.checks import _StopsHalfway
+from iclscope.checking import _StopsHalfway
 from iclscope.runs.checkpoints import load_checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.tasks.modular.config import ModularConfig

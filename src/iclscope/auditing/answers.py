@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import log_softmax
 
+from iclscope.auditing.report.advice import LOW_MASS
 from iclscope.llm.interface import Scores
-from iclscope.report.audit.advice import LOW_MASS
 
 REFUSED, NOT_LISTED = "refused", "not listed"
 

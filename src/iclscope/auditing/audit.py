@@ -22,6 +22,9 @@ from iclscope.auditing.labels import Names
 from iclscope.auditing.measuring import Measurements, measure, requests_of
 from iclscope.auditing.progress import Progress
 from iclscope.auditing.questions import Questions
+from iclscope.auditing.report.advice import advice, cautions
+from iclscope.auditing.report.headline import headline
+from iclscope.auditing.report.page import ITEMS, PAGE, audit_files
 from iclscope.auditing.rows import audit_rows
 from iclscope.auditing.split import Split, draw_split
 from iclscope.errors import UserError
@@ -33,9 +36,6 @@ from iclscope.llm.interface import LanguageModel
 from iclscope.llm.local import LocalModel
 from iclscope.llm.served import ServedModel
 from iclscope.llm.store import Store
-from iclscope.report.audit.advice import advice, cautions
-from iclscope.report.audit.headline import headline
-from iclscope.report.audit.page import ITEMS, PAGE, audit_files
 from iclscope.runs.formats import record_text
 from iclscope.threads import sharing_cores
 from iclscope.version import __version__

@@ -16,6 +16,7 @@ from iclscope.auditing.new_rows import NewRow, NewRows, Spool
 from iclscope.auditing.policy import AbstentionPolicy
 from iclscope.auditing.predictor import Predictor
 from iclscope.auditing.progress import Progress, Tally
+from iclscope.auditing.report.page import csv_lines
 from iclscope.auditing.rows import Row, renamed
 from iclscope.auditing.totals import Totals
 from iclscope.errors import UserError
@@ -26,7 +27,6 @@ from iclscope.llm.interface import Advance, LanguageModel, Scores
 from iclscope.llm.served import ServedModel
 from iclscope.llm.store import Store
 from iclscope.outputs import OutputFile
-from iclscope.report.audit.page import csv_lines
 from iclscope.threads import sharing_cores
 
 _CHUNK = 200  # Rows in memory, and so the most work that an interruption loses.

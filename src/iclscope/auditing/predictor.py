@@ -15,13 +15,13 @@ from iclscope.auditing.choice import Choice
 from iclscope.auditing.data import Dataset
 from iclscope.auditing.guarantee import Calibration
 from iclscope.auditing.measuring import empty_inputs
+from iclscope.auditing.report.headline import warning
 from iclscope.auditing.split import Split
 from iclscope.errors import UserError
 from iclscope.identity import fingerprint
 from iclscope.llm.interface import LanguageModel, drift
 from iclscope.llm.served import DRIFT, ServedModel
 from iclscope.llm.templates import Prompter, Shot, Template
-from iclscope.report.audit.headline import warning
 from iclscope.runs.formats import damaged, read_record
 
 FILE = "predictor.json"

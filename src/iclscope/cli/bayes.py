@@ -76,11 +76,11 @@ def bayes(
     as_json: AsJson = False,
 ) -> None:
     """Test whether a learner is Bayesian, and whether its prior suits. Repeat it to resume."""
-    from iclscope.api import bayes as api
-    from iclscope.api.runs import Run
+    from iclscope.bayes_test import bayes as api
     from iclscope.hardware import keep_freed_memory
     from iclscope.tasks import FAMILIES
     from iclscope.training.recipes import parse_overrides
+    from iclscope.training.run import Run
 
     keep_freed_memory()
     keys = parse_overrides(settings or ())
@@ -145,7 +145,7 @@ def _print(summary: dict[str, Any]) -> None:
 
 
 def _print_sweep(summary: dict[str, Any]) -> None:
-    from iclscope.diagnostics import sweep
+    from iclscope.bayes_test import sweep
 
     display.print_table(sweep.TITLES, map(sweep.in_words, summary["table"]), "left")
 

@@ -17,7 +17,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Test a GPU against the CPU, and time it. It exits with 1 if a check fails."""
-    from iclscope.api.checks import check_device
+    from iclscope.checking import check_device
     from iclscope.hardware import keep_freed_memory
 
     keep_freed_memory()

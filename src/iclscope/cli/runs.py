@@ -23,8 +23,8 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Train, measure and report. The same command again resumes."""
-    from iclscope.api import runs
     from iclscope.hardware import keep_freed_memory
+    from iclscope.training import run as runs
     from iclscope.training.distributed import is_follower
 
     keep_freed_memory()
@@ -45,7 +45,8 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Print a run's result and redraw its report, or compare several runs on one page."""
-    from iclscope.api.runs import compare, load_run
+    from iclscope.comparing.compare import compare
+    from iclscope.training.run import load_run
 
     if len(directories) > 1 or out:
         emit(as_json, compare(*directories, out=out or "comparison"), print_comparison)
@@ -76,7 +77,7 @@ def probe(
     as_json: AsJson = False,
 ) -> None:
     """Sweep the prompt at fixed weights."""
-    from iclscope.api.runs import load_run
+    from iclscope.training.run import load_run
 
     try:
         numbers = None if values is None else [float(part) for part in values.split(",")]

@@ -27,7 +27,7 @@ def render_report(run: Results, files: Path | None = None) -> str:
     with styled():
         images = {name: save_figure(draw(), files, name) for name, draw in figures_of(run).items()}
     return render(
-        "run.html.jinja",
+        "report/page.html.jinja",
         run=run,
         task=run.setup["task"],
         terms=terms_of(run),

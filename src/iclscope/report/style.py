@@ -161,9 +161,9 @@ def remove_figure(folder: Path, name: str) -> None:
 
 
 def render(template: str, **values: Any) -> str:
-    """A page from a template of this package, with every value escaped."""
+    """A page with every value escaped. `template` is a path inside the package."""
     environment = Environment(
-        loader=PackageLoader("iclscope.report"),
+        loader=PackageLoader("iclscope", ""),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

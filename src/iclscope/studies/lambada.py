@@ -12,13 +12,13 @@ from matplotlib.ticker import PercentFormatter
 from iclscope.auditing.data import shuffled
 from iclscope.auditing.estimates import Estimate, clustered_difference
 from iclscope.auditing.progress import Tally, in_lines
+from iclscope.auditing.report.advice import points
 from iclscope.errors import UserError
 from iclscope.files.tables import ColumnSpec, read_table
 from iclscope.intervals import judge, wilson
 from iclscope.llm import interface
 from iclscope.llm.access import Access
 from iclscope.llm.tokens import Encoder, Query
-from iclscope.report.audit.advice import points
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
 from iclscope.studies.base import Claim, Outcome, Request
 

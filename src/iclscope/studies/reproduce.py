@@ -65,7 +65,7 @@ def reproduce(
     runs = PAGE if (folder / PAGE).exists() else None
     write_atomically(
         folder / "report.html",
-        render("study.html.jinja", image=image, runs=runs, **record, **words),
+        render("studies/page.html.jinja", image=image, runs=runs, **record, **words),
     )
     return record | {"dir": str(folder), "report": str(folder / "report.html")}
 

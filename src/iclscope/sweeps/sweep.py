@@ -104,7 +104,9 @@ def _summarise(
         if cell.job:
             parts.append(digest.table)
     write_table(out / TABLE, parts)
-    write_atomically(out / PAGE, render("sweep.html.jinja", name=out.resolve().name, runs=listed))
+    write_atomically(
+        out / PAGE, render("sweeps/page.html.jinja", name=out.resolve().name, runs=listed)
+    )
     write_record(out / RECORD, {"runs": listed})
     return entries
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from iclscope.diagnostics.diagnosis import diagnose
-from iclscope.diagnostics.figures import estimates
-from iclscope.diagnostics.headline import support
-from iclscope.diagnostics.language import TEMPLATES, Wording
-from iclscope.diagnostics.orders import ORDERS
-from iclscope.diagnostics.records import Summary
-from iclscope.diagnostics.subject import Subject
+from iclscope.bayes_test.diagnosis import diagnose
+from iclscope.bayes_test.figures import estimates
+from iclscope.bayes_test.headline import support
+from iclscope.bayes_test.language import TEMPLATES, Wording
+from iclscope.bayes_test.orders import ORDERS
+from iclscope.bayes_test.records import Summary
+from iclscope.bayes_test.subject import Subject
 from iclscope.errors import UserError
 from iclscope.llm.access import Access
 from iclscope.llm.store import Store

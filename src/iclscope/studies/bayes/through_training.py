@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from iclscope.diagnostics.diagnosis import diagnose
-from iclscope.diagnostics.records import Summary
-from iclscope.diagnostics.subject import Subject
-from iclscope.diagnostics.tolerance import all_of, rounded
+from iclscope.bayes_test.diagnosis import diagnose
+from iclscope.bayes_test.records import Summary
+from iclscope.bayes_test.subject import Subject
+from iclscope.bayes_test.tolerance import all_of, rounded
 from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import capacity, contexts, resample
 from iclscope.llm.store import Store

@@ -1,0 +1,243 @@
+"""A user's function or estimator as a learner: a task's tokens in, and a checked forecast out."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from iclscope.bayes_test.forecasts import (
+    SAMPLES,
+    Density,
+    Forecast,
+    Moments,
+    Probabilities,
+    Samples,
+)
+from iclscope.errors import UserError
+from iclscope.evaluation.rollouts import predict
+from iclscope.prompts import Tokens
+from iclscope.seeds import seeded_globals
+from iclscope.tasks.base import OpaquePromptsError, Task
+
+Blame = Callable[[], AbstractContextManager[Any]]
+
+UNDEFINED = (
+    "The learner gave NaN or an infinity, or no probability to any class. Return finite numbers, "
+    "except after an answer to which it gave a probability of zero."
+)
+
+_ROUNDING = 1e-2  # In the sum of probabilities, which may have been in half precision.
+_LEAST_VARIANCE = 1e-12
+_FEWEST_SAMPLES = 20
+
+
+class Function:
+    """Calls a user's function with the examples of each prompt, and reads what it returns.
+
+    It gets `(draws)` where examples have no inputs, `(x, y, query)` where they have, and `(tokens)`
+    where the task does not say what its examples are. `blame` is put around each call, and may
+    turn the function's own errors into messages. Unless it `may_be_undefined`, NaN is an error.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], task: Task, blame: Blame = nullcontext
+    ) -> None:
+        self._function, self._task, self._blame = function, task, blame
+        weights = function.parameters() if isinstance(function, nn.Module) else ()
+        self._device = next((weight.device for weight in weights), torch.device("cpu"))
+        self.may_be_undefined = False
+        self.draws_its_own = False
+
+    def __call__(self, tokens: Tokens) -> Float[Tensor, "batch 1 outputs"]:
+        return self.forecast(tokens).outputs[:, None]
+
+    @torch.no_grad()
+    def forecast(self, tokens: Tokens) -> Forecast:
+        arguments, where = self._arguments(tokens)
+        with self._blame():
+            output = self._function(*(part.to(self._device, copy=True) for part in arguments))
+            if self._task.layout.real:
+                found = _of_numbers(output, len(tokens), where)
+            else:
+                found = _of_classes(output, (len(tokens), self._task.layout.classes), where)
+        if not (self.may_be_undefined or found.defined.all()):
+            raise UserError(UNDEFINED)
+        self.draws_its_own = found.form in ("density", "samples")
+        return replace(found, outputs=_filled(found))
+
+    def draw(self, tokens: Tokens, generator: torch.Generator) -> Tensor:
+        with seeded_globals(int(torch.randint(2**62, (), generator=generator))):
+            return self.forecast(tokens).draw(1)[:, 0]
+
+    def _arguments(self, tokens: Tokens) -> tuple[tuple[Tensor, ...], str]:
+        try:
+            inputs, answers = self._task.examples(tokens)
+        except OpaquePromptsError:
+            plain = tokens if self._task.layout.fields > 1 else tokens[..., 0]
+            return (plain,), f"for {len(tokens)} prompts of {tokens.shape[1]} tokens"
+        where = f"for {len(tokens)} prompts of {answers.shape[1]} examples"
+        if inputs[0, 0].numel():
+            return (inputs[:, :-1], answers, inputs[:, -1]), where
+        return (answers,), where
+
+
+def predicted(learner: Any, tokens: Tokens, real: bool) -> Tensor:
+    """Any learner's outputs at the query, with a model's logits made log-probabilities."""
+    outputs = predict(learner, tokens)
+    return outputs if real else outputs.log_softmax(-1)
+
+
+def moments_at(learner: Any, tokens: Tokens) -> Forecast:
+    """Any learner's forecast of a real answer at the query."""
+    if isinstance(learner, Function):
+        return learner.forecast(tokens)
+    outputs = predict(learner, tokens)
+    return Moments(outputs, outputs.isfinite().all(-1))
+
+
+def is_estimator(learner: object) -> bool:
+    return hasattr(learner, "fit") and hasattr(learner, "predict")
+
+
+def refitted(estimator: Any) -> Callable[[Tensor, Tensor, Tensor], tuple[np.ndarray, np.ndarray]]:
+    """A regressor in scikit-learn's style, of which a copy is fitted to each prompt."""
+
+    def one(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> tuple[float, float]:
+        if not len(y):
+            raise UserError("An estimator needs at least one example. Give it longer prompts.")
+        (fitted := copy.deepcopy(estimator)).fit(x, y)
+        try:
+            mean, deviation = fitted.predict(query[None], return_std=True)
+        except TypeError as error:
+            raise UserError(
+                f"{type(estimator).__name__} has no predict(X, return_std=True). Use an estimator "
+                "that has, or a function of x, y and query that gives a mean and a variance."
+            ) from error
+        return np.asarray(mean).item(), np.asarray(deviation).item() ** 2
+
+    def function(*batch: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        mean, variance = np.array(list(map(one, *(part.double().numpy() for part in batch)))).T
+        return mean, variance
+
+    return function
+
+
+def _filled(forecast: Forecast) -> Tensor:
+    """The outputs, made uniform or standard where they are not defined."""
+    blank = torch.zeros_like(forecast.outputs)
+    if forecast.form == "probabilities":
+        blank = blank.log_softmax(-1)
+    return forecast.outputs.where(forecast.defined[:, None], blank)
+
+
+def _of_classes(output: Any, shape: tuple[int, int], where: str) -> Forecast:
+    wanted = "a probability for each class of each prompt"
+    if isinstance(output, torch.distributions.Categorical):
+        output = output.probs
+    values = _tensor(output, where, wanted)
+    if _are_samples(values, shape[0]) and not values.is_floating_point() and values.shape != shape:
+        return _frequencies(values.long(), shape[1], where)
+    values = _shaped(values, shape, where, wanted)
+    sums = values.sum(-1, keepdim=True)
+    defined = values.isfinite().all(-1) & (values != 0).any(-1)
+    wrong = defined & ((values < 0).any(-1) | ((sums[:, 0] - 1).abs() > _ROUNDING))
+    if wrong.any():
+        shown = ", ".join(f"{value:.3g}" for value in values[wrong][0, :6].tolist())
+        raise UserError(
+            f"The learner gave numbers that are no probabilities {where}, such as {shown}. Each "
+            "row must be at least 0 and sum to 1. If they are logits, return their softmax."
+        )
+    return Probabilities((values / sums).log(), defined, _fits_half_precision(values[defined]))
+
+
+def _frequencies(samples: Tensor, classes: int, where: str) -> Forecast:
+    """Half a count is added to each class, which takes the bias out of a frequency's logarithm."""
+    if samples.min() < 0 or samples.max() >= classes:
+        raise UserError(
+            f"The learner gave samples from {samples.min()} to {samples.max()} {where}. Return "
+            f"classes from 0 to {classes - 1}."
+        )
+    counts = torch.full((len(samples), classes), 0.5, dtype=torch.float64)
+    counts.scatter_add_(1, samples, torch.ones_like(samples, dtype=torch.float64))
+    return Probabilities(F.normalize(counts, 1).log(), torch.ones(len(samples), dtype=torch.bool))
+
+
+def _of_numbers(output: Any, size: int, where: str) -> Forecast:
+    if hasattr(output, "log_prob"):
+        return _density(output, size, where)
+    if isinstance(output, Tensor | np.ndarray) and _are_samples(output, size):
+        samples = _tensor(output, where, "samples").double()
+        found = _moments(samples.mean(1), samples.var(1))
+        return Samples(found.outputs, found.defined, samples=samples)
+    if not (isinstance(output, tuple | list) and len(output) == 2):
+        given = f"{type(output).__name__} {tuple(getattr(output, 'shape', ())) or ''}".strip()
+        raise UserError(
+            f"The learner gave a {given} {where}. Return a pair of the mean and the variance for "
+            f"each query, a torch distribution, or at least {_FEWEST_SAMPLES} samples for each."
+        )
+    mean, variance = (_tensor(part, where, "a number for each query") for part in output)
+    mean = _shaped(mean, (size,), where, "a mean for each query")
+    variance = variance.expand(size) if variance.ndim == 0 else variance
+    variance = _shaped(variance, (size,), where, "a variance for each query")
+    if (variance < 0).any():
+        raise UserError(
+            f"The learner gave a negative variance {where}. If it is a logarithm, return its exp."
+        )
+    return _moments(mean, variance)
+
+
+def _density(distribution: Any, size: int, where: str) -> Forecast:
+    """Its moments come from samples, unless it has finite ones of its own."""
+    sample = distribution.sample((1,))
+    _shaped(sample[0], (size,), where, "a distribution whose batch shape is one number a query")
+    found = None
+    with suppress(AttributeError, NotImplementedError):
+        moments = (distribution.mean, distribution.variance)
+        found = _moments(*(part.detach().cpu().double() for part in moments))
+    if found is None or not found.defined.any():
+        samples = distribution.sample((SAMPLES,)).cpu().double()
+        found = _moments(samples.mean(0), samples.var(0))
+    return Density(found.outputs, found.defined, found.half, distribution=distribution, like=sample)
+
+
+def _moments(mean: Tensor, variance: Tensor) -> Moments:
+    outputs = torch.stack([mean, variance.clamp(min=_LEAST_VARIANCE).log()], -1)
+    defined = outputs.isfinite().all(-1)
+    return Moments(outputs, defined, _fits_half_precision(mean[defined]))
+
+
+def _are_samples(values: Tensor | np.ndarray, size: int) -> bool:
+    return values.ndim == 2 and len(values) == size and values.shape[1] >= _FEWEST_SAMPLES
+
+
+def _fits_half_precision(values: Tensor) -> bool:
+    """Told by the values, since a cast to a wider type would hide it from their type."""
+    return any(values.to(kind).double().equal(values) for kind in (torch.bfloat16, torch.float16))
+
+
+def _tensor(output: Any, where: str, wanted: str) -> Tensor:
+    if isinstance(output, Tensor):
+        return output.detach().cpu()
+    try:
+        return torch.from_numpy(np.array(output))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"The learner gave a {type(output).__name__} {where}. Return a tensor or an array, "
+            f"with {wanted}."
+        ) from error
+
+
+def _shaped(values: Tensor, shape: tuple[int, ...], where: str, wanted: str) -> Tensor:
+    if values.shape != shape:
+        raise UserError(
+            f"The learner gave the wrong shape {where}: {tuple(values.shape)}, and not {shape}. "
+            f"Return {wanted}."
+        )
+    return values.double()

@@ -1,0 +1,233 @@
+"""The prompts of one split, and what can be asked of a learner on them.
+
+That depends on how much the task tells. Any task's prompts can be cut short at an answer. Most can
+also be taken apart into examples, and some of those can be put in other orders.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from iclscope.bayes_test.forecasts import LEAST, Outputs
+from iclscope.bayes_test.learners import predicted
+from iclscope.bayes_test.orders import Examples
+from iclscope.bayes_test.readings import Reading, forecasts_along
+from iclscope.likelihoods import likelihood_of
+from iclscope.prompts import Prompts, Tokens
+from iclscope.tasks.base import Symmetry, Task
+
+_ANSWERS_A_PROMPT = 32  # Short prompts are drawn in greater number, to give this many forecasts.
+_MOST_DRAWN = 8192
+_OTHER_CONTEXTS = 32
+
+
+class Trial:
+    """Prompts that are only known to have answers. `sizes` count the answers before a query.
+
+    `references` are the exact predictors, of each answer as a prompt would show it.
+    """
+
+    symmetry: Symmetry | None = None
+    first = 0  # The examples that a learner needs before it can answer.
+
+    def __init__(self, task: Task, split: str, prompts: int, seed: int) -> None:
+        self.task, self.split, self.prompts, self.seed = task, split, prompts, seed
+        self.real = task.layout.real
+        self.references = {
+            name: getattr(exact, "noisy", None) or exact for name, exact in task.exact.items()
+        }
+
+    @property
+    def reference(self) -> Any:
+        """The exact predictor that is right for this split, or None."""
+        seen = self.split == self.task.seen_and_new.get("seen") and "memorising" in self.references
+        return self.references.get("memorising" if seen else self.task.bayesian or "")
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return self._doubling(self._drawn.targets.shape[1] - 1)
+
+    def tokens(self, n: int) -> Tokens:
+        return self._cut(self._drawn.tokens, n)[: self.prompts]
+
+    def predict(self, learner: Any, n: int) -> Outputs:
+        return predicted(learner, self.tokens(n), self.real)
+
+    def loss(self, outputs: Outputs, n: int) -> Float[Tensor, " prompts"]:
+        """Log-loss, or for real answers squared error."""
+        return likelihood_of(self.task.layout).loss(self._point(outputs), self._targets(n))
+
+    def read(self, learner: Any) -> Reading:
+        """Forecast every answer of the prompts as they were drawn."""
+        tokens, targets = self._drawn.tokens, self._drawn.targets
+        steps = targets.shape[1]
+        prefixes = (self._cut(tokens, n) for n in range(steps))
+        return Reading.of(forecasts_along(learner, self.task, tokens, prefixes, steps), targets)
+
+    @cached_property
+    def _drawn(self) -> Prompts:
+        steps = self._steps(self.task.sample(self.split, 2, seed=self.seed))
+        wanted = math.ceil(self.prompts * _ANSWERS_A_PROMPT / steps)
+        count = max(self.prompts, min(wanted, _MOST_DRAWN))
+        return self.task.sample(self.split, count, seed=self.seed)
+
+    def _steps(self, prompts: Prompts) -> int:
+        return prompts.targets.shape[1]
+
+    def _targets(self, n: int) -> Tensor:
+        return self._drawn.targets[: self.prompts, n]
+
+    def _cut(self, tokens: Tokens, n: int) -> Tokens:
+        layout = self.task.layout
+        return tokens[:, : layout.first_answer + n * layout.answer_stride + 1]
+
+    def _doubling(self, longest: int) -> list[int]:
+        sizes = {0, longest, *(2**power for power in range(longest.bit_length()))}
+        return sorted(n for n in sizes if self.first <= n <= longest)
+
+    def _point(self, outputs: Outputs) -> Tensor:
+        return outputs[:, 0] if self.real else outputs.clamp(min=LEAST)
+
+
+class ExampleTrial(Trial):
+    """Prompts that are made of examples, of which a learner can be given any number.
+
+    Whole prompts are read up to the `longest` number of examples.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        split: str,
+        prompts: int,
+        seed: int,
+        symmetry: Symmetry | None,
+        first: int,
+        longest: int,
+    ) -> None:
+        super().__init__(task, split, prompts, seed)
+        self.symmetry, self.first, self._longest = symmetry, first, longest
+        self.returns = symmetry == "transitions"  # After one more step, a walk is put back.
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The longest leaves room for one more example."""
+        length = self._solved.answers.shape[1]
+        return self._doubling(max(self.first, length - 2 - self.returns))
+
+    @cached_property
+    def examples(self) -> Examples:
+        """Whole prompts, with the query as their last example."""
+        return self._solved.columns(slice(self._longest))
+
+    def context(self, n: int) -> tuple[Tensor, Tensor]:
+        """n + 1 inputs, of which the last is the query, and n answers."""
+        inputs, answers = self._solved.rows(slice(self.prompts))
+        return self.task.shortened(inputs, answers[:, :-1], n)
+
+    def tokens(self, n: int) -> Tokens:
+        return self.task.write(*self.context(n))
+
+    def answer(self, n: int) -> Tensor:
+        """The answer to the query after n examples."""
+        inputs, answers = self._solved.rows(slice(self.prompts))
+        return self.task.shortened(inputs, answers, n + 1)[1][:, -1]
+
+    def loss(self, outputs: Outputs, n: int) -> Float[Tensor, " prompts"]:
+        """Where it can, the exact prediction from the whole prompt stands in for the answer.
+
+        That has the same mean, and less noise.
+        """
+        if self._hindsight is None:
+            return super().loss(outputs, n)
+        likelihood = likelihood_of(self.task.layout)
+        spread = likelihood.spread(likelihood.draw(self._hindsight))
+        return likelihood.divergence(self._point(self._hindsight), self._point(outputs)) + spread
+
+    def read(self, learner: Any, examples: Examples | None = None) -> Reading:
+        """Forecast every answer of `examples`, or else of the prompts as they were drawn."""
+        inputs, answers = self.examples if examples is None else examples
+        length = answers.shape[1]
+
+        def prefix(n: int) -> Tokens:
+            return self.task.write(inputs[:, : n + 1], answers[:, :n])
+
+        prefixes: Iterator[Tokens] = map(prefix, range(self.first, length))
+        steps = length - self.first
+        forecasts = forecasts_along(learner, self.task, prefix(length - 1), prefixes, steps)
+        return Reading.of(forecasts, answers[:, self.first :])
+
+    @property
+    def has_inputs(self) -> bool:
+        return self._solved.inputs[0, 0].numel() > 0
+
+    def partners(self, n: int, shift: int = 1) -> Int[Tensor, " prompts"]:
+        """Another prompt for each one. A walk is paired with one that ends in the same state."""
+        others = torch.arange(self.prompts)
+        if not self.task.walks or self.real:
+            return others.roll(shift)
+        states = self.context(n)[1][:, -1]
+        for state in states.unique():
+            others[states == state] = others[states == state].roll(shift)
+        return others
+
+    def with_other_examples(self, n: int, shift: int = 1) -> Tokens:
+        """Each query after its partner's examples."""
+        (inputs, answers), other = self.context(n), self.partners(n, shift)
+        return self.task.write(torch.cat([inputs[other, :-1], inputs[:, -1:]], 1), answers[other])
+
+    @cached_property
+    def _solved(self) -> Examples:
+        return self._as_examples(self._drawn)
+
+    @cached_property
+    def _hindsight(self) -> Outputs | None:
+        if not self.task.proven or self.symmetry not in ("examples", "transitions"):
+            return None
+        longest = self._solved.answers.shape[1] - 1
+        return predicted(self.reference, self.tokens(longest), self.real)
+
+    def _as_examples(self, prompts: Prompts) -> Examples:
+        inputs, answers = self.task.examples(prompts.tokens)
+        if self.task.clean_query and answers.shape[1]:
+            return Examples(inputs[:, :-1], answers)
+        answers = torch.cat([answers, prompts.targets[:, -1:].to(answers)], 1)
+        return Examples(inputs, answers)
+
+    def _steps(self, prompts: Prompts) -> int:
+        return min(self._as_examples(prompts).answers.shape[1], self._longest)
+
+    def _targets(self, n: int) -> Tensor:
+        return self.answer(n)
+
+
+class QueryTrial(ExampleTrial):
+    """Prompts of examples, for a learner that answers only after the full number of them."""
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [0, self._solved.answers.shape[1] - 1]
+
+    def predict(self, learner: Any, n: int) -> Outputs:
+        """It cannot be asked with no examples. Its mean prediction over many prompts' examples
+        stands in, which for a Bayesian is the same."""
+        if n:
+            return super().predict(learner, n)
+        contexts = (self.with_other_examples(self.sizes[-1], s) for s in range(_OTHER_CONTEXTS))
+        each = torch.stack([predicted(learner, tokens, self.real) for tokens in contexts])
+        if not self.real:
+            return each.exp().mean(0).log()
+        means, variances = each[..., 0], each[..., 1].exp()
+        total = variances.mean(0) + means.var(0, correction=0)
+        return torch.stack([means.mean(0), total.log()], -1)
+
+    def read(self, learner: Any, examples: Examples | None = None) -> Reading:
+        return Trial.read(self, learner)
+
+    def _steps(self, prompts: Prompts) -> int:
+        return prompts.targets.shape[1]

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.llm.conftest import build, bytewise, gpt, plain, saved, serve  # noqa: F401
-
-
-@pytest.fixture
-def undrawn_diagnosis(monkeypatch):
-    monkeypatch.setattr("iclscope.diagnostics.page.save_figure", lambda *_: "")
