@@ -21,8 +21,8 @@ import torch
 from scipy import special, stats
 
 import iclscope
-from iclscope.llm.access import Access
 from iclscope.llm.interface import Scores
+from iclscope.llm.spec import ModelSpec
 
 KINDS = 400
 COVERAGE = 0.9
@@ -106,7 +106,7 @@ class SimulatedModel:
 @contextmanager
 def simulating(population):
     """Within this, every model that is opened is the population's."""
-    with mock.patch.object(Access, "local", return_value=SimulatedModel(population)):
+    with mock.patch.object(ModelSpec, "local", return_value=SimulatedModel(population)):
         yield
 
 

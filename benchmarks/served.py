@@ -16,9 +16,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from iclscope.errors import UserError
-from iclscope.llm.access import Access
 from iclscope.llm.local import LocalModel
 from iclscope.llm.models import load
+from iclscope.llm.spec import ModelSpec
 from iclscope.llm.store import Store
 from iclscope.llm.templates import DEFAULT, Prompter, Template
 from tests.llm.engines import Network
@@ -123,7 +123,7 @@ def measure(engine, batches, routes=ROUTES, folder=None):
     for kind, chat in routes:
         counts = Counter()
         with serving(kind, engine, window=window) as server, closing(Store(None)) as store:
-            with Access("m", server=server.url, concurrency=1).served(chat, store) as model:
+            with ModelSpec("m", server=server.url, concurrency=1).served(chat, store) as model:
                 for batch, local_scores in zip(batches[chat], expected[chat], strict=True):
                     try:
                         counts.update(compare(local_scores, model.score(batch)))

@@ -188,6 +188,30 @@ def interrupt_at():
     return InterruptAt
 
 
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    """An empty folder, but for the examples."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(Path(__file__).parents[1] / "examples", "examples")
+
+
+@pytest.fixture
+def distilgpt2(clone):
+    """A tiny random model, in a folder of the name that the pages ask for."""
+    import transformers
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    inner = Tokenizer(models.BPE())
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=500, initial_alphabet=alphabet, show_progress=False)
+    inner.train(["examples/reviews.csv"], trainer)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained("distilgpt2")
+    size = {"vocab_size": 500, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**size, bos_token_id=None, eos_token_id=None)
+    transformers.GPT2LMHeadModel(config).save_pretrained("distilgpt2")
+
+
 @dataclass
 class Result:
     status: int

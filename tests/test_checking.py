@@ -2,8 +2,8 @@ import json
 
 import pytest
 import yaml
-from iclscope import checking
 
+from iclscope import checking
 from iclscope.training.recipes import parse_overrides
 
 

@@ -112,7 +112,7 @@ def test_a_run_resumes_and_rolls_out(gpu, recipe, tmp_path, tiny_untasked, inter
     ids=lambda words: words.split()[0],
 )
 def test_each_other_recipe_takes_a_step_and_an_exam(kind, tiny_untasked, words, monkeypatch):
-    monkeypatch.setattr("iclscope.training.pace._TERM", 1)
+    monkeypatch.setattr("iclscope.training.curriculum._TERM", 1)
     recipe, *keys = words.split()
     config = load_config(recipe, [*tiny_untasked, *SHORT, *keys, f"device={kind}"])
     with pretend_gpu(kind):

@@ -24,8 +24,9 @@ from iclscope.terminal import say
 from iclscope.training.config import RunConfig, build_task
 from iclscope.training.costs import peak_flops, step_flops
 from iclscope.training.loop import train
+from iclscope.training.member import Member
 from iclscope.training.recipes import RECIPES, load_config
-from iclscope.training.trainer import Member, Trainer, hardware_for
+from iclscope.training.trainer import Trainer, hardware_for
 
 _PLAIN = ("device=cpu", "train.precision=float32", "train.compile=none")
 _SHORT = ("train.steps=40", "train.warmup=10", "readings.every=20", "readings.prompts=256")
@@ -143,7 +144,7 @@ def _readings(recipe: str, posterior: str, device: str) -> Iterator[tuple[str, f
     def read(trainer: Trainer) -> list[dict[str, Any]]:
         task = trainer.task.description
         with trainer.in_use():
-            return trainer.read(0, History(task.seen, task.held_out))
+            return trainer.evaluate(0, History(task.seen, task.held_out))
 
     both = [read(trainer) for trainer in _twins(recipe, device, f"posterior={posterior}")]
     for metric, limit in (("loss", _EXACT), ("aleatoric", _DRAWN), ("epistemic", _DRAWN)):

@@ -1,6 +1,6 @@
 """95% intervals, and the verdict that they give on a claim."""
 
-from typing import Literal
+from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +10,44 @@ Z = 1.96
 Verdict = Literal["holds", "does not hold", "inconclusive"]
 
 
-def wilson(share: ArrayLike, count: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+class Claim(TypedDict):
+    """A statement that was put to a test: its verdict, the rule that gave it, and the evidence."""
+
+    name: str
+    verdict: Verdict
+    rule: str
+    evidence: str
+
+
+class StoredEstimate(TypedDict):
+    """An `Estimate` as JSON holds it. A number that does not exist is null."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+class Estimate(NamedTuple):
+    """A value with the two ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def within(self, low: float, high: float) -> "Estimate":
+        """The same value, with its interval cut to the range that the quantity can take."""
+        return Estimate(self.value, max(self.low, low), min(self.high, high))
+
+    def widened_to(self, other: "Estimate") -> "Estimate":
+        """The same value, with an interval that also holds the other's."""
+        return Estimate(self.value, min(self.low, other.low), max(self.high, other.high))
+
+    def record(self) -> StoredEstimate:
+        value, low, high = (float(number) if np.isfinite(number) else None for number in self)
+        return {"value": value, "low": low, "high": high}
+
+
+def wilson_interval(share: ArrayLike, count: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The Wilson interval of a proportion."""
     p, n = np.asarray(share, float), np.asarray(count, float)
     centre = (p + Z**2 / (2 * n)) / (1 + Z**2 / n)
@@ -18,15 +55,15 @@ def wilson(share: ArrayLike, count: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     return centre - half, centre + half
 
 
-def student(values: ArrayLike, error: float = 0.05) -> tuple[float, float]:
+def t_interval(values: ArrayLike, error: float = 0.05) -> tuple[float, float]:
     """Student's interval for the mean of independent values. One value bounds nothing."""
     x = np.asarray(values, float)
     if len(x) < 2:
         return -np.inf, np.inf
-    return student_at(x, len(x), error)
+    return projected_t_interval(x, len(x), error)
 
 
-def student_at(values: np.ndarray, count: int, error: float) -> tuple[float, float]:
+def projected_t_interval(values: np.ndarray, count: int, error: float) -> tuple[float, float]:
     """The interval that `count` values would give, with the mean and the spread of these."""
     from scipy.stats import t
 

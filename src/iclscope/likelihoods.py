@@ -26,7 +26,7 @@ from iclscope.uncertainty import (
     float64,
 )
 
-Split = Uncertainty | Variance
+Decomposition = Uncertainty | Variance
 Each = Float[Tensor, "*batch"]  # One value for each answer.
 
 # The variance's share of the loss. Its gradient then has little say in clipping.
@@ -49,10 +49,10 @@ class Likelihood(ABC):
 
     @abstractmethod
     def point(self, prediction: Any) -> Tensor:
-        """Of a draw, or of the mixture of draws that a `Split` describes."""
+        """Of a draw, or of the mixture of draws that a `Decomposition` describes."""
 
     @abstractmethod
-    def split(self, draws: Iterable[Any]) -> Split:
+    def split(self, draws: Iterable[Any]) -> Decomposition:
         """The equal mixture of `draws`, with its total, aleatoric and epistemic uncertainty."""
 
     @abstractmethod

@@ -99,7 +99,7 @@ def test_a_cache_that_fails_is_reported_and_costs_no_prompts(gpt, bytewise, monk
     def broken(*_):
         raise RuntimeError("no cache here")
 
-    monkeypatch.setattr(CachedLearner, "advance", broken)
+    monkeypatch.setattr(CachedLearner, "decode_step", broken)
     with pytest.warns(UserWarning, match="RuntimeError: no cache here"):
         plain = Subject.of_language_model(model, wording, task)
     assert (type(cached.learner), plain.sizes) == (CachedLearner, cached.sizes)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from iclscope.calls.heads import Head, find_head
-from iclscope.calls.isolation import undisturbed
+from iclscope.calls.isolation import isolated_eval
 
 BIAS = torch.tensor([1.0, -2.0, 0.5])
 ENDS = torch.tensor([4, 0, 2, 2, 1, 3])
@@ -33,7 +33,7 @@ def same(z):
 
 
 def followed(model, x):
-    with undisturbed(model):
+    with isolated_eval(model):
         head = find_head(model, x)
         return head.readout()(head.run(x).features)
 
@@ -77,7 +77,7 @@ def test_it_sees_through_a_softmax(ending, rows):
 def test_a_head_of_zeros_does_not_hide_the_scale_or_the_position():
     model, x = Finished(lambda z: 7 * z[torch.arange(6), ENDS]), torch.randn(6, 5, 4)
     nn.init.zeros_(model.head.weight), nn.init.zeros_(model.head.bias)
-    with undisturbed(model):
+    with isolated_eval(model):
         features = (head := find_head(model, x)).run(x).features
         nn.init.normal_(model.head.weight)
         assert_close(head.readout()(features), model(x))
@@ -87,7 +87,7 @@ def test_a_temperature_that_is_learned_is_followed():
     model, x = Finished(lambda z: z / model.temperature), torch.randn(6, 4)
     head = Head(model, model.head)
     for model.temperature in (1.0, 0.9):
-        with undisturbed(model):
+        with isolated_eval(model):
             features = head.run(x).features
             assert_close(head.readout()(features), model(x))
 
@@ -109,7 +109,7 @@ def test_a_head_that_accelerate_has_offloaded_is_read():
 
 def test_some_classes_keep_their_scale_and_bias():
     model, x = Finished(lambda z: (z * BIAS).tanh() + BIAS), torch.randn(6, 4)
-    with undisturbed(model):
+    with isolated_eval(model):
         head = find_head(model, x)
         assert_close(head.readout().restricted([2, 0])(head.run(x).features), model(x)[:, [2, 0]])
 

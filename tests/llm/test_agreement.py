@@ -11,9 +11,9 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from iclscope.llm.access import Access
 from iclscope.llm.interface import Request
 from iclscope.llm.local import LocalModel
+from iclscope.llm.spec import ModelSpec
 from iclscope.llm.store import Store
 from iclscope.llm.tokens import Encoder
 from tests.llm.engines import Network
@@ -87,7 +87,7 @@ def test_answers_through_a_real_llama_server_equal_the_local_ones(trained, tmp_p
     with llama_cpp.llama_server(tmp_path / "tiny.gguf", 256) as url, closing(Store(None)) as store:
         for chat, batches in BATCHES.items():
             local = LocalModel("local", *trained, chat)
-            with Access("tiny", server=url).served(chat, store) as served:
+            with ModelSpec("tiny", server=url).served(chat, store) as served:
                 counts = [BENCHMARK["compare"](local.score(b), served.score(b)) for b in batches]
                 assert_agree(sum(counts[1:], counts[0]))
                 long = (("user", "a film " * 300),) if chat else "a film " * 300

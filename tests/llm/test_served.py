@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from iclscope.errors import UserError
-from iclscope.llm.access import Access
 from iclscope.llm.interface import Request, TooLongError
+from iclscope.llm.spec import ModelSpec
 from iclscope.llm.store import Store
 from iclscope.llm.templates import DEFAULT, Prompter, Template
 from tests.llm.engines import MadeUp, distribution
@@ -24,7 +24,7 @@ def connect():
 
         def model(server, chat=None, store=None, **options):
             store = store or stack.enter_context(closing(Store(None)))
-            access = Access("m", server=server.url, **options)
+            access = ModelSpec("m", server=server.url, **options)
             return stack.enter_context(access.served(chat, store))
 
         yield model

@@ -7,12 +7,12 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 import iclscope
-from iclscope.intervals import wilson
+from iclscope.intervals import wilson_interval
+from iclscope.progress import duration
 from iclscope.report.figures import position, trajectory
 from iclscope.report.findings import departures_of, finding
 from iclscope.report.page import write_report
 from iclscope.report.style import logarithmic, styled
-from iclscope.report.words import duration
 
 
 def retold(run, phase, accuracy, **events):
@@ -119,7 +119,7 @@ def test_the_page_is_whole_offline_and_keeps_text_as_text(finished):
 @pytest.mark.parametrize("right", [0, 13, 50])
 def test_the_interval_agrees_with_scipy(right):
     expected = binomtest(right, 50).proportion_ci(method="wilson")
-    assert wilson(np.array(right / 50), np.array(50)) == pytest.approx(expected, abs=1e-4)
+    assert wilson_interval(np.array(right / 50), np.array(50)) == pytest.approx(expected, abs=1e-4)
 
 
 def test_durations():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy import stats
 
-from iclscope.intervals import judge, student
+from iclscope.intervals import judge, t_interval
 from iclscope.studies import training
 from iclscope.studies.base import Request
 from iclscope.studies.catalogue import STUDIES
@@ -82,7 +82,7 @@ def test_a_claim_on_several_intervals_needs_them_all():
 
 def test_the_interval_over_seeds_is_students():
     values = np.array([0.3, 0.1, 0.25, 0.4])
-    assert student(values) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+    assert t_interval(values) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
 
 
 def test_accuracy_is_read_where_the_loss_first_reaches_the_level():

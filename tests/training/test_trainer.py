@@ -7,8 +7,9 @@ from torch.testing import assert_close
 
 from iclscope import hardware
 from iclscope.training.costs import Costs
+from iclscope.training.member import Member
 from iclscope.training.recipes import load_config
-from iclscope.training.trainer import Member, Trainer
+from iclscope.training.trainer import Trainer
 
 
 def gradient(config):

@@ -20,7 +20,6 @@ from iclscope.auditing.fitting import fit_to_window, usable_examples
 from iclscope.auditing.folder import AuditFolder
 from iclscope.auditing.labels import Names
 from iclscope.auditing.measuring import Measurements, measure, requests_of
-from iclscope.auditing.progress import Progress
 from iclscope.auditing.questions import Questions
 from iclscope.auditing.report.advice import advice, cautions
 from iclscope.auditing.report.headline import headline
@@ -31,11 +30,12 @@ from iclscope.errors import UserError
 from iclscope.files.tables import Source
 from iclscope.identity import fingerprint
 from iclscope.llm import templates
-from iclscope.llm.access import Access, check_range
 from iclscope.llm.interface import LanguageModel
 from iclscope.llm.local import LocalModel
 from iclscope.llm.served import ServedModel
+from iclscope.llm.spec import ModelSpec, check_range
 from iclscope.llm.store import Store
+from iclscope.progress import Progress
 from iclscope.runs.formats import record_text
 from iclscope.threads import sharing_cores
 from iclscope.version import __version__
@@ -119,7 +119,7 @@ def audit(
     """
     say = say or (lambda _: None)
     trial = _Trial(shots, sets, orders, limit, seed)
-    access = Access(
+    access = ModelSpec(
         model, tokenizer, server, device, dtype, batch_size, trust_remote_code, concurrency, timeout
     )
     form = templates.Template(template)

@@ -20,6 +20,7 @@ from iclscope.auditing.estimates import (
     share_difference,
 )
 from iclscope.auditing.split import FEWEST, Rows, Split
+from iclscope.intervals import StoredEstimate
 from iclscope.llm.interface import Scores
 
 _DOMINANT = 2 / 3  # The share of one label, past which plain accuracy rewards always giving it.
@@ -133,7 +134,7 @@ class Choice:
             return Estimate(by_rows.value, least, 1)
         return by_rows.widened_to(estimate(self._split.test_texts))
 
-    def _lead_over(self, rival: np.ndarray) -> dict[str, float | None]:
+    def _lead_over(self, rival: np.ndarray) -> StoredEstimate:
         """The gain in accuracy over a rival that is right on these items."""
         lead = self._tested(lambda rows: share_difference(self._right[rows], rival[rows]), -1)
         return lead.record()
@@ -144,7 +145,7 @@ class Choice:
         counted = (self._truth == label) & (answers >= 0)
         return self._tested(lambda rows: exact_share(self._right[rows][counted[rows]])).high < 0.5
 
-    def _risk_auroc(self) -> dict[str, float | None] | None:
+    def _risk_auroc(self) -> StoredEstimate | None:
         """How well the risk ranks the errors among the answered test texts."""
         answers, rows = self.best.answers, self._split.test_texts
         rows = rows[answers.labels[rows] >= 0]
@@ -153,7 +154,7 @@ class Choice:
             return None
         return auroc(answers.risks[rows], wrong).record()
 
-    def _share(self, level: guarantee.Level) -> dict[str, float | None]:
+    def _share(self, level: guarantee.Level) -> StoredEstimate:
         """The share of rows that a level answers. The test rows pick it, so others measure it."""
         split = self._split
         rows = split.untested if len(split.choosing) else split.test_rows

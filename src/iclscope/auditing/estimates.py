@@ -1,32 +1,13 @@
 """Means and AUROCs with 95% intervals that count every source of chance in a few-shot study."""
 
-from typing import NamedTuple
-
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from iclscope.intervals import Z, wilson
+from iclscope.intervals import Estimate, Z, wilson_interval
 
 FEWEST_TO_RANK = 5  # Errors, and right answers, below which an AUROC is not given.
-
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
-
-    def within(self, low: float, high: float) -> "Estimate":
-        return Estimate(self.value, max(self.low, low), min(self.high, high))
-
-    def widened_to(self, other: "Estimate") -> "Estimate":
-        """With an interval that also holds the other's."""
-        return Estimate(self.value, min(self.low, other.low), max(self.high, other.high))
-
-    def record(self) -> dict[str, float | None]:
-        """For JSON, in which a bound that does not exist is null."""
-        return {k: float(v) if np.isfinite(v) else None for k, v in self._asdict().items()}
 
 
 def crossed_mean(values: ArrayLike) -> Estimate:
@@ -59,7 +40,7 @@ def share(values: ArrayLike) -> Estimate:
     """Wilson's interval for the items, widened to `crossed_mean`'s if there are several sets."""
     table = np.atleast_2d(np.asarray(values, float))
     mean, low, high = crossed_mean(table)
-    bounds = wilson(mean, table.shape[1])
+    bounds = wilson_interval(mean, table.shape[1])
     if len(table) == 1:
         low = high = mean
     return Estimate(mean, min(low, float(bounds[0])), max(high, float(bounds[1]))).within(0, 1)
@@ -83,7 +64,9 @@ def balanced_share(
     """
     counts = np.bincount(labels)
     shares = np.bincount(labels, right)[counts > 0] / counts[counts > 0]
-    below, above = (np.linalg.norm(end - shares) for end in wilson(shares, counts[counts > 0]))
+    below, above = (
+        np.linalg.norm(end - shares) for end in wilson_interval(shares, counts[counts > 0])
+    )
     mean = float(shares.mean())
     return Estimate(mean, float(mean - below / len(shares)), float(mean + above / len(shares)))
 

@@ -13,7 +13,6 @@ from iclscope.auditing.choice import ScoredPrompt
 from iclscope.auditing.data import Item, shuffled
 from iclscope.auditing.design import Design, Prompt
 from iclscope.auditing.estimates import share
-from iclscope.auditing.progress import Progress, Tally
 from iclscope.auditing.risk import laplace_epistemic
 from iclscope.auditing.split import Split
 from iclscope.errors import UserError
@@ -22,6 +21,7 @@ from iclscope.llm.local import LocalModel
 from iclscope.llm.served import ServedModel
 from iclscope.llm.templates import Fields, Prompter
 from iclscope.llm.tokens import Query
+from iclscope.progress import Progress, Tally
 
 EMPTY_INPUTS = ("N/A", "", "[MASK]")  # Zhao et al.'s content-free inputs.
 

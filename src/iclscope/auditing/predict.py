@@ -15,18 +15,18 @@ from iclscope.auditing.audit import Audit
 from iclscope.auditing.new_rows import NewRow, NewRows, Spool
 from iclscope.auditing.policy import AbstentionPolicy
 from iclscope.auditing.predictor import Predictor
-from iclscope.auditing.progress import Progress, Tally
 from iclscope.auditing.report.page import csv_lines
 from iclscope.auditing.rows import Row, renamed
 from iclscope.auditing.totals import Totals
 from iclscope.errors import UserError
 from iclscope.files.tables import Source, unused
 from iclscope.identity import fingerprint
-from iclscope.llm.access import Access
 from iclscope.llm.interface import Advance, LanguageModel, Scores
 from iclscope.llm.served import ServedModel
+from iclscope.llm.spec import ModelSpec
 from iclscope.llm.store import Store
 from iclscope.outputs import OutputFile
+from iclscope.progress import Progress, Tally
 from iclscope.threads import sharing_cores
 
 _CHUNK = 200  # Rows in memory, and so the most work that an interruption loses.
@@ -95,7 +95,7 @@ def predict(
             "never called. To send it your rows and your key, pass --server "
             + shlex.quote(audited["server"])
         )
-    access = Access(
+    access = ModelSpec(
         audited["name"] if model is None else model,
         tokenizer,
         server,

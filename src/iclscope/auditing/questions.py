@@ -23,7 +23,7 @@ from iclscope.auditing.estimates import (
 )
 from iclscope.auditing.measuring import Measurements
 from iclscope.auditing.risk import prompt_risks
-from iclscope.intervals import student
+from iclscope.intervals import t_interval
 
 UNEVEN = 2  # Labels are uneven if one is so many times as common as another.
 
@@ -138,7 +138,7 @@ class Questions:
             table = self._right(self._grid).mean(-1)
             ranges = np.ptp(table, axis=1)
             accuracies = table.tolist()
-            spread = Estimate(ranges.mean(), *student(ranges)).within(0, 1).record()
+            spread = Estimate(ranges.mean(), *t_interval(ranges)).within(0, 1).record()
         across = [_differ(a, b).mean() for a, b in combinations(self._grid, 2)]
         return {
             "changed": share(self._reordered()).record(),
@@ -180,7 +180,7 @@ class Questions:
         return {
             "empty": np.exp(self._empty[0, 0]).tolist(),
             "empty_over_prompts": [
-                Estimate(p.mean(), *student(p)).within(0, 1).record() for p in by_set.T
+                Estimate(p.mean(), *t_interval(p)).within(0, 1).record() for p in by_set.T
             ],
             "predicted": _shares(self._answers["prediction"], labels),
             "true": _shares(self._truth, labels) if len(self._truth) else None,

@@ -19,9 +19,9 @@ from iclscope.bayes_test.records import Summary
 from iclscope.bayes_test.subject import REFITTED, SampleSizes, Subject
 from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import resample
-from iclscope.likelihoods import Split
-from iclscope.llm.access import Access
+from iclscope.likelihoods import Decomposition
 from iclscope.llm.interface import LanguageModel
+from iclscope.llm.spec import ModelSpec
 from iclscope.llm.store import Store
 from iclscope.outputs import check_folder, claim_folder
 from iclscope.prompts import Layout, Prompts, Tokens
@@ -122,7 +122,7 @@ def bayes(
     with ExitStack() as held:
         if own and is_language_model:
             wording = _wording(own, template, names, separator)
-            access = Access(
+            access = ModelSpec(
                 learner,
                 tokenizer,
                 server,
@@ -157,7 +157,7 @@ def task_uncertainty(
     rollouts: int = 64,
     seed: int = 0,
     step: int | None = None,
-) -> Split:
+) -> Decomposition:
     """How far more examples could change each prompt's answer, by the learner's own rollouts.
 
     It returns what `decompose` does, or for real numbers a `Variance`. `epistemic` is the

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from iclscope.bayes_test.forecasts import Forecast, Probabilities
 from iclscope.bayes_test.records import Naming
-from iclscope.calls.isolation import undisturbed
+from iclscope.calls.isolation import isolated_eval
 from iclscope.errors import UserError
 from iclscope.llm.interface import LanguageModel, Request, Scores
 from iclscope.llm.local import LocalModel
@@ -149,14 +149,14 @@ class CachedLearner(LanguageLearner):
         stride = self._spelled.shape[1]
         kept, scores = (steps - 1) * stride + 1, []
         for block in ids.split(max(1, _TOKENS // ids.shape[1])):
-            with undisturbed(self._network):
+            with isolated_eval(self._network):
                 output = self._network(
                     input_ids=block.to(self._device), use_cache=False, logits_to_keep=kept
                 )
             scores.append(output.logits[:, -kept::stride, self._names].cpu().double())
         return map(self._forecast, torch.cat(scores)[rows].unbind(1))
 
-    def advance(self, tokens: Tokens, state: list[Any] | None) -> tuple[Tensor, list[Any]]:
+    def decode_step(self, tokens: Tokens, state: list[Any] | None) -> tuple[Tensor, list[Any]]:
         """The state has a cache for each assignment. Equal beginnings are read once."""
         rows, scores, caches = torch.arange(len(tokens)), [], []
         if state is None:
@@ -165,7 +165,7 @@ class CachedLearner(LanguageLearner):
             named = (tokens[:, int(state is None) :, 0] + shift) % self._classes
             ids = self._spelled[named].flatten(1)
             ids = ids if state else torch.cat([self._opening.expand(len(ids), -1), ids], 1)
-            with undisturbed(self._network):
+            with isolated_eval(self._network):
                 output = self._network(
                     input_ids=ids.to(self._device),
                     **{self._cache_name: state[shift].cache if state else None},
@@ -223,8 +223,8 @@ def _agree(cached: CachedLearner, plain: LanguageLearner) -> bool:
     draws = torch.arange(2 * classes + 2).roll(1) % classes
     trial = torch.nn.functional.pad(torch.stack([draws, draws.flip(0)]), (1, 0), value=classes)
     rows = torch.tensor([1, 0])
-    state = cached.advance(trial[:, :-2, None], None)[1]
-    found = cached.advance(trial[rows, -2:, None], [cache[rows] for cache in state])[0]
+    state = cached.decode_step(trial[:, :-2, None], None)[1]
+    found = cached.decode_step(trial[rows, -2:, None], [cache[rows] for cache in state])[0]
     pairs = [(found, plain(trial[rows, :, None])[:, 0])]
     along = (learner.forecasts_along(draws[None], 3) for learner in (cached, plain))
     for one, other in zip(*along, strict=True):

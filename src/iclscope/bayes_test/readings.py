@@ -68,7 +68,7 @@ def forecasts_along(
         return learner.forecasts_along(task.examples(whole)[1], steps)
     is_model = isinstance(learner, nn.Module)
     half = is_model and any(weight.dtype.itemsize < 4 for weight in learner.parameters())
-    if hasattr(learner, "advance") and not is_model:
+    if hasattr(learner, "decode_step") and not is_model:
         outputs = _read_on(learner, whole, [prefix.shape[1] for prefix in prefixes])
     else:
         places = list(range(whole.shape[1])[layout.answers])

@@ -10,7 +10,7 @@ from iclscope.bayes_test.page import PAGE, RECORD
 from iclscope.bayes_test.records import Bayesian, Estimate, Finding, Summary
 from iclscope.bayes_test.tolerance import as_number, rounded
 from iclscope.files.atomic import write_atomically
-from iclscope.intervals import Verdict, student
+from iclscope.intervals import Verdict, t_interval
 from iclscope.report.style import render
 from iclscope.runs.formats import write_record
 from iclscope.settings import spelled
@@ -153,7 +153,7 @@ def _over_seeds(estimates: Sequence[Estimate | None]) -> OverSeeds | None:
     values = [estimate["value"] for estimate in estimates if estimate]
     if len(values) < len(estimates):
         return None
-    interval = [max(0.0, end) for end in student(values)] if len(values) > 1 else None
+    interval = [max(0.0, end) for end in t_interval(values)] if len(values) > 1 else None
     return {"mean": sum(values) / len(values), "interval": interval}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from iclscope.bayes_test.records import Arithmetic, Estimate
-from iclscope.intervals import Verdict, student
+from iclscope.intervals import Verdict, t_interval
 
 NOTHING = 1e-5  # A denominator below this is rounding.
 REFUTING_ERROR = 0.01  # A learner is refuted by a 99% interval.
@@ -62,7 +62,7 @@ def judge_gap(
     is_measured = noise == 0 and np.array_equal(at_least, at_most)
     if is_measured and least.mean() > _COUNTEREXAMPLE * rounding.mean():
         return "does not hold"
-    if student(least - rounding - NOISE_EXCLUDED * noise, error)[0] > 0:
+    if t_interval(least - rounding - NOISE_EXCLUDED * noise, error)[0] > 0:
         return "does not hold"
     explained = precision.expected * scale.mean() + NOISE_EXPLAINS * noise
     return "holds" if np.asarray(at_most, float).mean() <= explained else "inconclusive"
@@ -87,7 +87,7 @@ def bootstrap(statistic: Callable[..., np.ndarray], *columns: ArrayLike) -> Esti
 def mean_of(values: ArrayLike) -> Estimate:
     """With Student's interval, kept within the range of the values."""
     column = np.asarray(values, float)
-    low, high = np.clip(student(column), column.min(), column.max())
+    low, high = np.clip(t_interval(column), column.min(), column.max())
     return {"value": float(column.mean()), "low": float(low), "high": float(high)}
 
 

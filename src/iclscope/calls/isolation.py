@@ -34,7 +34,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
+def isolated_eval(model: nn.Module) -> Iterator[None]:
     """Evaluate `model` in the precision of its weights, and then put back its modes, its buffers
     and every global random stream.
 

@@ -9,6 +9,7 @@ import typer
 from iclscope.cli import display, scoring
 from iclscope.cli.output import AsJson, emit, resumable
 from iclscope.cli.scoring import DATA, MODEL, option
+from iclscope.progress import ProgressDisplay
 from iclscope.terminal import printable, say
 
 _PROMPT, _STUDY = "Prompt", "What is tried"
@@ -69,7 +70,7 @@ def audit(
 
     keep_freed_memory()
     name = re.sub(r"[^\w.]+", "-", f"audit-{data.name}-{Path(model).name}")[:80]
-    with resumable(), scoring.shown_progress() as progress:
+    with resumable(), ProgressDisplay() as progress:
         result = auditing.audit(
             data,
             model,
@@ -96,7 +97,7 @@ def audit(
             server=server,
             concurrency=concurrency,
             timeout=timeout,
-            progress=progress,
+            progress=progress.scored,
             say=say,
         )
     emit(as_json, result.summary, _print)

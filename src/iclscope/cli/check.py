@@ -28,7 +28,7 @@ def check(
 
 
 def _print(record: dict[str, Any]) -> None:
-    from iclscope.report.words import duration
+    from iclscope.progress import duration
 
     def number(value: float | None) -> str:
         return "" if value is None else f"{value:.2g}"

@@ -9,6 +9,7 @@ import typer
 from iclscope.cli import display, scoring
 from iclscope.cli.output import AsJson, emit, resumable
 from iclscope.cli.scoring import DATA, MODEL, option
+from iclscope.progress import ProgressDisplay
 from iclscope.terminal import printable, say
 
 
@@ -56,7 +57,7 @@ def predict(
     folder = audit.resolve().parent if audit.is_file() else audit.resolve()
     name = re.sub(r"[^\w.]+", "-", f"predict-{data.name}-{folder.name}")[:80]
     places = fingerprint(str(data.resolve()), str(folder))[:6]  # Two folders may have a new.csv.
-    with resumable(), scoring.shown_progress() as progress:
+    with resumable(), ProgressDisplay() as progress:
         result = predicting.predict(
             audit,
             data,
@@ -74,7 +75,7 @@ def predict(
             trust_remote_code=trust_remote_code,
             concurrency=concurrency,
             timeout=timeout,
-            progress=progress,
+            progress=progress.scored,
             say=say,
         )
     emit(as_json, result.summary, _print)

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from iclscope.cli.display import paragraph, print_table
-from iclscope.report.words import duration, metric
+from iclscope.progress import duration
+from iclscope.report.words import metric
 from iclscope.terminal import printable
 
 _METRICS = {"accuracy": "accuracy", "loss": "loss", "aleatoric": "AU", "epistemic": "EU"}

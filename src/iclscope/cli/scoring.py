@@ -1,12 +1,8 @@
-"""What the commands that call a language model share: their flags, and their progress."""
+"""What the commands that call a language model share: their flags."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
-
-from iclscope.terminal import say
 
 DATA, MODEL, SERVER = "Data", "Model", "Server"
 
@@ -35,27 +31,3 @@ Server = Annotated[
 ]
 Concurrency = Annotated[int, option(SERVER, "The most requests under way.", "N")]
 Timeout = Annotated[float, option(SERVER, "The longest wait for one reply.", "SECONDS")]
-
-
-@contextmanager
-def shown_progress() -> Iterator[Callable[[int, int, float], None]]:
-    """A live bar on a terminal, and a line now and then anywhere else."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
-
-    from iclscope.auditing.progress import in_lines, progress_line
-
-    console = Console(stderr=True)
-    columns = (BarColumn(bar_width=None), TextColumn("{task.description}"))
-    bar = Progress(*columns, console=console, transient=True)
-    task = bar.add_task("")
-
-    def show(done: int, total: int, left: float) -> None:
-        bar.update(task, completed=done, total=total, description=progress_line(done, total, left))
-        bar.start()
-
-    try:
-        yield show if console.is_terminal else in_lines(say)
-    finally:
-        if bar.live.is_started:
-            bar.stop()

@@ -9,7 +9,8 @@ import typer
 from iclscope.cli.display import paragraph, print_table
 from iclscope.cli.output import AsJson, emit, resumable
 from iclscope.errors import UserError
-from iclscope.report.words import duration, metric
+from iclscope.progress import duration
+from iclscope.report.words import metric
 from iclscope.settings import spelled
 from iclscope.sweeps.placement import Placement
 from iclscope.terminal import printable, say

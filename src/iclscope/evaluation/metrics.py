@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, Real
 from torch import Tensor
 
 from iclscope.evaluation import skill
-from iclscope.likelihoods import Likelihood, Split
+from iclscope.likelihoods import Decomposition, Likelihood
 from iclscope.prompts import Condition, Tokens
 
 Metrics = dict[str, float | None]
@@ -38,7 +38,7 @@ class Prediction:
     def of(likelihood: Likelihood, given: Any, point: Tensor | None = None) -> "Prediction":
         """From a draw of `likelihood`, or a split of its uncertainty."""
         own = likelihood.point(given)
-        if not isinstance(given, Split):
+        if not isinstance(given, Decomposition):
             return Prediction(own, {"total": likelihood.spread(given)})
         parts = {name: getattr(given, name) for name in _PARTS}
         return Prediction(own, parts) if point is None else Prediction(point, parts, own)

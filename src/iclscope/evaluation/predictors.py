@@ -14,7 +14,7 @@ from iclscope.errors import UserError
 from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
 from iclscope.evaluation.metrics import Metrics, Prediction
-from iclscope.likelihoods import Split, likelihood_of
+from iclscope.likelihoods import Decomposition, likelihood_of
 from iclscope.posteriors.base import Posterior
 from iclscope.prompts import Layout, Query
 from iclscope.tasks.base import Task
@@ -75,7 +75,7 @@ def _predict(predictor: Callable[[Tensor], Any], layout: Layout, query: Query) -
     every = (len(tokens), len(range(tokens.shape[1])[layout.answers]))
     query_alone = query.query_only or not layout.real
     shapes = [every, *([(len(tokens), 1), (len(tokens),)] if query_alone else [])]
-    if not isinstance(output, Split):
+    if not isinstance(output, Decomposition):
         output = (
             _moments(output, shapes) if layout.real else _logits(output, shapes, layout.classes)
         )

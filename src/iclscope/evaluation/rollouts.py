@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from iclscope.calls.isolation import evaluating
 from iclscope.errors import NonFiniteError
 from iclscope.evaluation.metrics import Metrics, mean, rank_correlation
-from iclscope.likelihoods import Likelihood, Split, likelihood_of
+from iclscope.likelihoods import Decomposition, Likelihood, likelihood_of
 from iclscope.posteriors.base import Posterior
 from iclscope.prompts import Script, Tokens
 from iclscope.seeds import stream
@@ -59,7 +59,7 @@ class Cursor:
         device = next(learner.parameters(), tokens).device if is_model else tokens.device
         with evaluating(learner) if is_model else nullcontext():
             if self._caches:
-                outputs, self._state = learner.advance(tokens.to(device), self._state)
+                outputs, self._state = learner.decode_step(tokens.to(device), self._state)
             else:
                 outputs = learner(self.skip(tokens)._state[0].to(device))[:, -1]  # type: ignore[index]
         outputs = check_finite(outputs.cpu().double())
@@ -80,12 +80,12 @@ class Cursor:
 def reads_on(learner: Any) -> bool:
     """Whether the learner can go on from its state, and still be the same learner.
 
-    A model's `advance` would bypass a subclass's `forward`, and show a hook only the new tokens.
+    A model's `decode_step` may bypass a subclass's `forward`, and show a hook only the new tokens.
     """
     if not isinstance(learner, nn.Module):
-        return hasattr(learner, "advance")
+        return hasattr(learner, "decode_step")
     is_hooked = any(part._forward_hooks or part._forward_pre_hooks for part in learner.modules())
-    return "advance" in vars(type(learner)) and not is_hooked
+    return "decode_step" in vars(type(learner)) and not is_hooked
 
 
 def check_finite(outputs: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def roll_out(
 
 def resample(
     learner: Any, task: Task, tokens: Tokens, horizon: int, rollouts: int, seed: int = 0
-) -> Split:
+) -> Decomposition:
     """The rollouts' predictions, split as a posterior's samples are."""
     likelihood = likelihood_of(task.layout)
     return concatenate(  # type: ignore[type-var]

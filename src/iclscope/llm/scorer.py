@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclscope.calls.heads import Head, Readout
-from iclscope.calls.isolation import uncompiled, undisturbed
+from iclscope.calls.isolation import isolated_eval, uncompiled
 from iclscope.errors import UserError
 from iclscope.llm import layouts
 from iclscope.llm.head import tapped
@@ -83,7 +83,7 @@ class Scorer:
                 "Shorten it, or use a model with a longer window."
             )
         distinct = list(dict.fromkeys(queries))
-        with undisturbed(self.model), uncompiled():
+        with isolated_eval(self.model), uncompiled():
             quick = [query for query in distinct if self.length(query) <= self.rescales_at]
             found = self._by_shortcuts(quick, advance) if quick and self.batches else {}
             while found and not self._still_agrees(found):
@@ -101,7 +101,7 @@ class Scorer:
         """From `Scores.features` to the model's logits, as its plain pass on `query` bears out."""
         inputs = self._inputs(query.context[-_SAMPLE:], query.answers[0][:1])
         head = Head(self.model, self.head, lambda model, batch: model(**self._moved(batch)))
-        with undisturbed(self.model):
+        with isolated_eval(self.model):
             head.run(inputs)
             return head.readout()
 
@@ -204,7 +204,7 @@ class Scorer:
         t = tuple((vocabulary // 4 + index) % vocabulary for index in range(14))
         answers = (t[9:10], t[10:12], t[12:14])
         trial = [Query(t[:3] + rest, answers) for rest in (t[3:7], t[7:9], t[4:5])]
-        with undisturbed(self.model), uncompiled():
+        with isolated_eval(self.model), uncompiled():
             try:
                 expected = Scores.join([self._plain(query) for query in trial])
             except (UserError, MemoryError):

@@ -29,7 +29,7 @@ class LSTM(SequenceModel):
             x, _ = self.blocks(x)
         return self.norm(x[:, -1:] if query_only else x[:, self.layout.answers])
 
-    def advance(
+    def decode_step(
         self, tokens: Tokens, state: list[Tensor] | None
     ) -> tuple[Float[Tensor, "batch classes"], list[Tensor]]:
         """Read on from `state`, the hidden and the cell state. The last token's outputs."""

@@ -83,7 +83,7 @@ class Transformer(SequenceModel):
             x = block(x, turns, _ALL, kernel=recording)
         return torch.stack(patterns)
 
-    def advance(
+    def decode_step(
         self, tokens: Tokens, state: list[Tensor] | None
     ) -> tuple[Float[Tensor, "batch classes"], list[Tensor]]:
         """Read on from `state`, which is each layer's keys and values. The last token's outputs."""

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from iclscope.calls.isolation import undisturbed
+from iclscope.calls.isolation import isolated_eval
 from iclscope.evaluation import phases, skill
 from iclscope.evaluation.skill import Means
 from iclscope.monitor.cases import FEWEST, Cases
@@ -78,7 +78,7 @@ def fit_baseline(cases: Cases) -> Baseline | None:
     classes, index = seen.answers.long().unique(return_inverse=True)
     real = cases.likelihood.real
     targets = seen.answers if real else F.one_hot(index).flatten(1).double()
-    with undisturbed(cases.model):
+    with isolated_eval(cases.model):
         fits = {
             view: kernel_ridge(x, targets, new)
             for view, (x, new) in views.items()

@@ -27,7 +27,7 @@ from iclscope.calls.batches import (
     tensors_in,
 )
 from iclscope.calls.heads import Pass, Readout, find_head, gives_variance
-from iclscope.calls.isolation import undisturbed, unwrapped
+from iclscope.calls.isolation import isolated_eval, unwrapped
 from iclscope.calls.outputs import checked_options, declared, noise_for
 from iclscope.errors import NonFiniteError, UserError
 from iclscope.evaluation.skill import Means, means_of
@@ -88,7 +88,7 @@ class Cases:
         offloaded = any(hasattr(module, "_hf_hook") for module in model.modules())
         if any(nn.parameter.is_lazy(w) or w.is_meta > offloaded for w in model.parameters()):
             raise UserError("The model's weights are not made yet. Run it once, and then pass it.")
-        with undisturbed(model):
+        with isolated_eval(model):
             self._labelled = {"seen": True, "held_out": labels is not None and labels is not False}
             sources = {"seen": seen, "held_out": _with_labels(held_out, labels)}
             self._batches = {k: collect(source, model, k, limit) for k, source in sources.items()}
@@ -108,13 +108,13 @@ class Cases:
 
     def readout(self) -> Readout:
         """From features to the model's present outputs, checked against a plain forward pass."""
-        with undisturbed(self.model):
+        with isolated_eval(self.model):
             self.head.check(self._trial("seen"))
             return self.head.readout()
 
     def both(self) -> tuple[Positions, Positions]:
         """All the seen positions and all the held-out ones, in a random order."""
-        with undisturbed(self.model):
+        with isolated_eval(self.model):
             return self._gather("seen", 2 * _POSITIONS), self._gather("held_out", _POSITIONS)
 
     def positions(
@@ -146,7 +146,7 @@ class Cases:
 
     def one_answer_each(self) -> bool:
         """Whether these are the rows of a labelled table, and no sequences or bare inputs."""
-        with undisturbed(self.model):
+        with isolated_eval(self.model):
             _, keep = self._run(trial := self._trial("seen"))
         return keep.numel() == size(trial) and not self._answers(trial, keep).isnan().all()
 
@@ -176,7 +176,7 @@ class Cases:
 
     def _require_labels(self) -> None:
         for name in self._batches:
-            with undisturbed(self.model):
+            with isolated_eval(self.model):
                 _, keep = self._run(batch := self._batches[name][0])
             if self._answers(batch, keep).isnan().all():
                 raise UserError(

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from iclscope.calls.batches import Forward, Mask
-from iclscope.calls.isolation import undisturbed
+from iclscope.calls.isolation import isolated_eval
 from iclscope.errors import NonFiniteError, UserError, suggestion
 from iclscope.evaluation.history import History
 from iclscope.evaluation.phases import SURE_AT_FIRST, Phase
@@ -147,7 +147,7 @@ class Monitor:
             self._scratch = None if self._folder else TemporaryDirectory()
             place = self._folder.weights if self._folder else Path(self._scratch.name)  # type: ignore[union-attr]
             self._kept = KeptWeights(cases.model, place, self._unlisted_weights)
-        with undisturbed(cases.model):  # Importing a logger can draw random numbers.
+        with isolated_eval(cases.model):  # Importing a logger can draw random numbers.
             self._log = make_logger(log, self._folder)
         self._cadence, self._patience = Cadence(every and int(every)), patience
         self._rewind([])
@@ -427,7 +427,7 @@ class Monitor:
 
     def _send(self, reading: Reading) -> None:
         if self._log:
-            with undisturbed(self._cases.model):
+            with isolated_eval(self._cases.model):
                 self._log(reading)
 
 

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from torch import Tensor, nn
 
 from iclscope.calls.heads import Readout
-from iclscope.calls.isolation import undisturbed
+from iclscope.calls.isolation import isolated_eval
 from iclscope.calls.outputs import moments_of
 from iclscope.errors import NonFiniteError
 from iclscope.evaluation import skill
@@ -107,7 +107,7 @@ def measure(
 ) -> tuple[dict[str, dict[str, Any]], skill.Means]:
     """The figures of each split at the model's present weights, and its held-out predictions."""
     sampling, likelihood = sampling or Sampling(), cases.likelihood
-    with undisturbed(cases.model):
+    with isolated_eval(cases.model):
         readout, both = cases.readout(), cases.both()
         fitted, seen, held_out = cases.positions(both)
         readout, classes = readout.to(fitted.features.device), len(readout.link.scale)

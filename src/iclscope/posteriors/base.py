@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from iclscope.calls.batches import Forward
-from iclscope.likelihoods import Likelihood, Split
+from iclscope.likelihoods import Decomposition, Likelihood
 
 
 @runtime_checkable
@@ -20,14 +20,14 @@ class Posterior(Protocol):
         """Catch up with the model's present weights, on training inputs. No label is needed."""
         ...
 
-    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Split:
+    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Decomposition:
         """The prediction averaged over the weights, with its total, aleatoric and epistemic
         uncertainty. The same `seed` gives the same noise."""
         ...
 
     def predict_with_point(
         self, x: Any, samples: int = 64, *, seed: int = 0
-    ) -> tuple[Tensor, Split]:
+    ) -> tuple[Tensor, Decomposition]:
         """The model's own logits or mean, and `predict`. Some posteriors get both in one pass."""
         ...
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from iclscope.errors import UserError
-from iclscope.likelihoods import Likelihood, Split
+from iclscope.likelihoods import Decomposition, Likelihood
 from iclscope.uncertainty import concatenate
 
 
@@ -16,7 +16,9 @@ class IdenticalDrawsWarning(UserWarning):
     """The draws all give one prediction, so EU is 0 whatever the data."""
 
 
-def split_draws(likelihood: Likelihood, draws: Iterable[Any], cause: str) -> tuple[Tensor, Split]:
+def split_draws(
+    likelihood: Likelihood, draws: Iterable[Any], cause: str
+) -> tuple[Tensor, Decomposition]:
     """The first draw's point, and the split over all. `cause` says why they might not differ."""
     points: list[Tensor] = []
     count, differ = 0, False
@@ -36,7 +38,7 @@ def split_draws(likelihood: Likelihood, draws: Iterable[Any], cause: str) -> tup
     return points[0], split
 
 
-def joined(predictions: Iterable[tuple[Tensor, Split]]) -> tuple[Tensor, Split]:
+def joined(predictions: Iterable[tuple[Tensor, Decomposition]]) -> tuple[Tensor, Decomposition]:
     """Those of several batches become one, on the CPU."""
     parts = list(predictions)
     if not parts:

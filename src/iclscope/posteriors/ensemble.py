@@ -8,9 +8,9 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from iclscope.calls.batches import Forward, batches_to_predict, call
-from iclscope.calls.isolation import undisturbed
+from iclscope.calls.isolation import isolated_eval
 from iclscope.calls.outputs import OutputForm, checked_options, output_form
-from iclscope.likelihoods import GAUSSIAN, Split
+from iclscope.likelihoods import GAUSSIAN, Decomposition
 from iclscope.posteriors.base import PosteriorConfig, Training
 from iclscope.posteriors.draws import joined, split_draws
 from iclscope.settings import bounded
@@ -53,13 +53,13 @@ class Ensemble:
         """Training has already fitted it."""
         return self
 
-    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Split:
+    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Decomposition:
         """The split over the members. They are the samples, so no noise is drawn."""
         return self.predict_with_point(x)[1]
 
     def predict_with_point(
         self, x: Any, samples: int = 64, *, seed: int = 0
-    ) -> tuple[Tensor, Split]:
+    ) -> tuple[Tensor, Decomposition]:
         """The first member's logits or mean, and `predict`."""
         return self._predict(x, self._form)
 
@@ -88,14 +88,14 @@ class Ensemble:
 
     def _predict(
         self, x: Any, form_of: Callable[[nn.Module, Any], OutputForm]
-    ) -> tuple[Tensor, Split]:
+    ) -> tuple[Tensor, Decomposition]:
         def draws(batch: Any) -> Iterator[Any]:
             for model in self._models:
-                with undisturbed(model):
+                with isolated_eval(model):
                     draw = form_of(model, batch)(self._forward(model, batch))
                 yield draw
 
-        def predicted(batch: Any) -> tuple[Tensor, Split]:
+        def predicted(batch: Any) -> tuple[Tensor, Decomposition]:
             first = next(rest := draws(batch))
             likelihood = form_of(self._models[0], batch).likelihood
             return split_draws(likelihood, chain([first], rest), _ALIKE)

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from iclscope.calls.batches import Forward, batches_to_predict, call
-from iclscope.calls.isolation import undisturbed
+from iclscope.calls.isolation import isolated_eval
 from iclscope.calls.outputs import OutputForm, checked_options, output_form
 from iclscope.errors import UserError
-from iclscope.likelihoods import GAUSSIAN, Likelihood, Split
+from iclscope.likelihoods import GAUSSIAN, Decomposition, Likelihood
 from iclscope.posteriors.divergence import DivergenceWatch, require_finite
 from iclscope.posteriors.draws import joined, split_draws
 from iclscope.posteriors.packs import Flat, Pack, alike, wide
@@ -229,7 +229,7 @@ class IVON(torch.optim.Optimizer):
         seed: int = 0,
         forward: Forward | None = None,
         likelihood: str | None = None,
-    ) -> Split:
+    ) -> Decomposition:
         """`decompose` over `samples` draws. The same `seed` gives the same noise.
 
         The model may end in a softmax or a sigmoid. `likelihood` is as for `Ensemble`.
@@ -317,13 +317,13 @@ class IVON(torch.optim.Optimizer):
         form_of: Callable[[Any], OutputForm],
         samples: int,
         seed: int,
-    ) -> Split:
+    ) -> Decomposition:
         """Every batch meets the same draws of the weights."""
         require_held(self, model)
         require_finite(self._gaussians())
         self._warn_if_unlearned()
         form, parts = None, []
-        with undisturbed(model):
+        with isolated_eval(model):
             for batch in batches_to_predict(x, model, forward):
                 form = form or form_of(batch)
                 run = partial(_drawn, form, forward, model, batch)
@@ -462,7 +462,7 @@ class IVON(torch.optim.Optimizer):
 
 def predictive(
     optimizer: IVON, likelihood: Likelihood, run: Callable[[], Any], samples: int, seed: int
-) -> tuple[Tensor, Split]:
+) -> tuple[Tensor, Decomposition]:
     """`split_draws` of `run()` under each of so many draws of the weights."""
 
     def draws() -> Iterator[Any]:

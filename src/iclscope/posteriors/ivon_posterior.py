@@ -8,8 +8,8 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from iclscope.calls.batches import Forward
-from iclscope.calls.isolation import undisturbed
-from iclscope.likelihoods import Likelihood, Split
+from iclscope.calls.isolation import isolated_eval
+from iclscope.likelihoods import Decomposition, Likelihood
 from iclscope.posteriors.base import PosteriorConfig, Training
 from iclscope.posteriors.ivon import IVON, predictive, require_held
 from iclscope.settings import bounded
@@ -32,15 +32,15 @@ class IVONPosterior:
         """Training has already fitted it."""
         return self
 
-    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Split:
-        with undisturbed(self.model):
+    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Decomposition:
+        with isolated_eval(self.model):
             run = partial(self.forward, self.model, x)
             return predictive(self.optimizer, self.likelihood, run, samples, seed)[1]
 
     def predict_with_point(
         self, x: Any, samples: int = 64, *, seed: int = 0
-    ) -> tuple[Tensor, Split]:
-        with undisturbed(self.model):
+    ) -> tuple[Tensor, Decomposition]:
+        with isolated_eval(self.model):
             point = self.likelihood.point(self.forward(self.model, x))
         return point, self.predict(x, samples, seed=seed)
 

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from iclscope.calls.batches import Forward, Mask, batches_in, batches_to_predict
 from iclscope.calls.heads import Head, Pass
-from iclscope.calls.isolation import undisturbed
+from iclscope.calls.isolation import isolated_eval
 from iclscope.calls.links import Link
 from iclscope.calls.outputs import checked_options, declared, noise_for, require_fit
 from iclscope.errors import NonFiniteError
 from iclscope.files.atomic import write_atomically
-from iclscope.likelihoods import CATEGORICAL, GAUSSIAN, LIKELIHOODS, Likelihood, Split
+from iclscope.likelihoods import CATEGORICAL, GAUSSIAN, LIKELIHOODS, Decomposition, Likelihood
 from iclscope.posteriors import kronecker
 from iclscope.posteriors.base import PosteriorConfig, Training
 from iclscope.posteriors.draws import joined
@@ -146,7 +146,7 @@ class LastLayerLaplace:
             raise ValueError(
                 f"total={total} is not a number of positions. Pass at least 1, or None."
             )
-        with undisturbed(self._head.model):
+        with isolated_eval(self._head.model):
             curvature, weight = self._curvature(batches, mask)
         if not all(
             part.isfinite().all() for part in (curvature.classes, curvature.features, weight)
@@ -162,7 +162,7 @@ class LastLayerLaplace:
             self.prior_precision = kronecker.best_prior_precision(self._factors, squared_norm)
         return self
 
-    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Split:
+    def predict(self, x: Any, samples: int = 64, *, seed: int = 0) -> Decomposition:
         """`decompose` over `samples` draws, at every position that the model predicts at.
 
         The logits are Gaussian, so one forward pass serves all draws. Each position gets noise of
@@ -185,11 +185,11 @@ class LastLayerLaplace:
 
     def predict_with_point(
         self, x: Any, samples: int = 64, *, seed: int = 0
-    ) -> tuple[Tensor, Split]:
+    ) -> tuple[Tensor, Decomposition]:
         """The model's own logits or mean, and `predict`, from one forward pass."""
         self._fitted()
         batches = batches_to_predict(x, self._head.model, self._head.forward)
-        with undisturbed(self._head.model):
+        with isolated_eval(self._head.model):
             return joined(
                 self._predict(batch, samples, derive(seed, index) if index else seed)
                 for index, batch in enumerate(batches)
@@ -212,7 +212,7 @@ class LastLayerLaplace:
         """
         self._fitted()
         batches = batches_to_predict(x, self._head.model, self._head.forward)
-        with undisturbed(self._head.model):
+        with isolated_eval(self._head.model):
             return torch.cat([self._covariance(batch) for batch in batches])
 
     def diagnostics(self) -> dict[str, float]:
@@ -348,7 +348,7 @@ class LastLayerLaplace:
             )
         return seen, layer
 
-    def _predict(self, batch: Any, samples: int, seed: int) -> tuple[Tensor, Split]:
+    def _predict(self, batch: Any, samples: int, seed: int) -> tuple[Tensor, Decomposition]:
         seen, layer = self._run(batch)
         features = layer.design(seen.features)
         if self._known.real:

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from iclscope.intervals import Z, wilson
+from iclscope.intervals import Z, wilson_interval
 from iclscope.report.ceiling import at_ceiling, ceiling_of
 from iclscope.report.findings import ENOUGH, copying_ceiling
 from iclscope.report.grid import by_length, examples_axis, grid_legend
@@ -246,7 +246,7 @@ def _curve(
     values = column(rows, metric)
     panel.plot(x, values, color=colour, label=label, marker="o" if len(x) == 1 else None)
     half = Z * column(rows, f"{metric}_se")
-    band = wilson(values, column(rows, "prompts")) if metric == "accuracy" else None
+    band = wilson_interval(values, column(rows, "prompts")) if metric == "accuracy" else None
     panel.fill_between(x, *band or (values - half, values + half), color=colour, alpha=0.2, lw=0)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from iclscope.intervals import wilson
+from iclscope.intervals import wilson_interval
 from iclscope.report.style import DASHED, PALETTE, key
 from iclscope.runs.formats import Row
 
@@ -26,7 +26,10 @@ class Rise:
     @property
     def clear(self) -> bool:
         """Whether the later 95% interval lies wholly above the earlier one."""
-        return bool(wilson(self.last, self.prompts)[0] > wilson(self.first, self.prompts)[1])
+        return bool(
+            wilson_interval(self.last, self.prompts)[0]
+            > wilson_interval(self.first, self.prompts)[1]
+        )
 
 
 def by_length(rows: Sequence[Row]) -> dict[int, list[Row]]:

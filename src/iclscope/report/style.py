@@ -18,7 +18,8 @@ from matplotlib.text import Text
 
 from iclscope.files.atomic import write_atomically
 from iclscope.outputs import OutputFile
-from iclscope.report.words import duration, metric
+from iclscope.progress import duration
+from iclscope.report.words import metric
 from iclscope.settings import spelled
 
 WIDTH = 7.0  # Inches: the text width of a paper.

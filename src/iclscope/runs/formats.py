@@ -4,7 +4,9 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
+
+import msgspec
 
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
@@ -12,6 +14,7 @@ from iclscope.files.atomic import write_atomically
 FORMAT_VERSION = 2
 
 Row = dict[str, Any]
+Record = TypeVar("Record")
 
 
 class NewerFormatError(UserError):
@@ -51,6 +54,15 @@ def read_record(path: Path, required: tuple[str, ...], remedy: str) -> dict[str,
     if not record.keys() >= set(required):
         raise damaged(path, remedy)
     return record
+
+
+def checked(stored: object, kind: type[Record], path: Path, remedy: str) -> Record:
+    """`stored`, once it is seen to fit the TypedDict `kind`. Keys that `kind` lacks are kept."""
+    try:
+        msgspec.convert(stored, kind)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path} is not as iclscope wrote it: {error}. {remedy}") from error
+    return cast(Record, stored)
 
 
 def read_stored(path: Path, remedy: str) -> bytes:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from iclscope.evaluation.metrics import rank_correlation
-from iclscope.intervals import Verdict, judge, quantiles, student, student_at
+from iclscope.intervals import Verdict, judge, projected_t_interval, quantiles, t_interval
 from iclscope.studies.base import Claim
 from iclscope.studies.seeds import error_rate
 
@@ -76,7 +76,7 @@ def effects_claim(
         values = np.asarray(effect.values, float)
         known = bool(np.isfinite(values).all())
         usable = values if known else values[:0]
-        low, high = quantiles(usable) if medians else student(usable, error_rate())
+        low, high = quantiles(usable) if medians else t_interval(usable, error_rate())
         margins += effect.margins(low, high)
         if known:
             centre = effect.show(np.median(values) if medians else values.mean()) + effect.unit
@@ -145,7 +145,7 @@ def _what_it_takes(effects: Sequence[Effect], medians: bool) -> str:
         return "The seeds disagree, which more of them would not change. It takes a larger model."
 
     def verdict_at(seeds: int) -> Verdict:
-        ends = (student_at(values, seeds, error_rate()) for values in samples)
+        ends = (projected_t_interval(values, seeds, error_rate()) for values in samples)
         return judge(*(m for e, own in zip(effects, ends, strict=True) for m in e.margins(*own)))
 
     return _seeds_needed(verdict_at)

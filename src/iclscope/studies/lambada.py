@@ -10,15 +10,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from iclscope.auditing.data import shuffled
-from iclscope.auditing.estimates import Estimate, clustered_difference
-from iclscope.auditing.progress import Tally, in_lines
+from iclscope.auditing.estimates import clustered_difference
 from iclscope.auditing.report.advice import points
 from iclscope.errors import UserError
 from iclscope.files.tables import ColumnSpec, read_table
-from iclscope.intervals import judge, wilson
+from iclscope.intervals import Estimate, judge, wilson_interval
 from iclscope.llm import interface
-from iclscope.llm.access import Access
+from iclscope.llm.spec import ModelSpec
 from iclscope.llm.tokens import Encoder, Query
+from iclscope.progress import ProgressDisplay, Tally
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
 from iclscope.studies.base import Claim, Outcome, Request
 
@@ -78,12 +78,12 @@ def run(request: Request) -> Outcome:
     tests = [index for block in blocks for index in block.tests]
     alone = tests if limit else list(range(len(passages)))
 
-    access = Access(name, device=options.get("device", "auto"))
+    access = ModelSpec(name, device=options.get("device", "auto"))
     model = access.local(False, request.folder / "scores", None)
     scorer, encoder = model.scorer, model.encoder
     if encoder.seq2seq:
         raise UserError(f"{name} is an encoder-decoder, and continues no passage. Try gpt2.")
-    tally = Tally(len(alone) + len(_GPT3) * len(tests), in_lines(request.say))
+    tally = Tally(len(alone) + len(_GPT3) * len(tests), ProgressDisplay(request.say).scored)
 
     def ask(examples: Sequence[int], indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         shown = [passages[index] for index in examples]
@@ -196,7 +196,7 @@ def _outcome(results: Results, whole: np.ndarray | None, model: str, window: int
 
 
 def _accuracy(condition: str, right: np.ndarray) -> dict[str, Any]:
-    low, high = wilson(right.mean(), len(right))
+    low, high = wilson_interval(right.mean(), len(right))
     return {
         "condition": condition,
         "passages": len(right),

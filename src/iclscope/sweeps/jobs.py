@@ -16,7 +16,7 @@ from iclscope.errors import UserError
 from iclscope.hardware import keep_freed_memory
 from iclscope.models import block_weights
 from iclscope.outputs import BusyError
-from iclscope.report.words import duration
+from iclscope.progress import duration
 from iclscope.runs.checkpoints import saved_steps
 from iclscope.runs.folder import Results, RunFolder
 from iclscope.runs.formats import Row

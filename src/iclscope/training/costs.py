@@ -11,7 +11,7 @@ from iclscope.models.products import multiply
 from iclscope.seeds import seeded_globals, stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
-from iclscope.training.trainer import Member
+from iclscope.training.member import Member
 
 _FEW = 8  # Prompts drawn to see what shape a condition has.
 _SQUARES = {"cpu": 1024}  # The side of the product that shows a peak. On a GPU it is 8,192.

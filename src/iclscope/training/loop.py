@@ -24,10 +24,11 @@ from iclscope.training.config import RunConfig, build_task
 from iclscope.training.costs import Costs, measure_costs
 from iclscope.training.distributed import SINGLE, ProcessGroup
 from iclscope.training.interrupts import deferred_interrupts
+from iclscope.training.member import load_into
 from iclscope.training.memory import check_memory
 from iclscope.training.optimizers import AGAINST_DIVERGENCE
 from iclscope.training.resuming import check_same_files, check_same_run
-from iclscope.training.trainer import Trainer, load_into
+from iclscope.training.trainer import Trainer
 from iclscope.user_code import source_of
 
 _SAVE_SECONDS = 60  # A checkpoint follows every reading, and at most this much other work.
@@ -128,7 +129,7 @@ def _take_steps(
     def write_results(seconds: float, step: int) -> None:
         summary = history.summary(seconds, step, steps)
         if summary["phase"] is None:  # An earlier release took the last reading.
-            rows = trainer.read(step + 1, history)
+            rows = trainer.evaluate(step + 1, history)
             summary["phase"] = next(row["phase"] for row in rows if "phase" in row)
         folder.write_results(history.rows, summary)
 
@@ -163,7 +164,7 @@ def _take_steps(
             if due and not all(weight.isfinite().all() for weight in weights):
                 raise _diverged(config, step)
             try:
-                rows = trainer.read(step, history) if read else []
+                rows = trainer.evaluate(step, history) if read else []
             except NonFiniteError as error:
                 raise _diverged(config, step) from error
             if read:

@@ -1,14 +1,11 @@
-"""Progress on standard error: a live bar on a terminal, and a line a reading anywhere else."""
+"""What a run says of itself as it trains: where it stands, and how long is left."""
 
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
-from iclscope.report.words import duration, metric
+from iclscope.progress import ProgressDisplay, duration
+from iclscope.report.words import metric
 from iclscope.runs.formats import Row
 from iclscope.terminal import say
 from iclscope.training.costs import Costs
@@ -18,25 +15,11 @@ _TRUST = 3.0  # The first estimate counts as much as this many seconds of the ru
 
 
 class LiveProgress:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, display: ProgressDisplay) -> None:
         self._path = path
-        console = Console(stderr=True)
-        self._bar = Progress(
-            BarColumn(bar_width=None),
-            TextColumn("{task.description}", markup=False),
-            console=console,
-            refresh_per_second=4,
-            disable=not console.is_terminal,
-        )
+        self._display = display
         self._reading = ""
         self._first: tuple[float, float] | None = None  # The time and the estimate at that step.
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
 
     def started(self, trainer: Trainer, step: int, costs: Costs) -> None:
         self._config = config = trainer.config
@@ -54,8 +37,6 @@ class LiveProgress:
         )
         if planned > 86_400 and hardware.device == "cpu":
             say("This run wants a GPU. To try it here, set train.steps. Ctrl-C keeps its progress.")
-        self._task = self._bar.add_task("starting", total=config.train.steps, completed=step)
-        self._bar.start()
 
     def advanced(self, step: int, rows: Sequence[Row]) -> None:
         for row in rows:
@@ -66,9 +47,7 @@ class LiveProgress:
                 )
         left = duration(self._seconds_left(step))
         line = f"{step:,}/{self._config.train.steps:,}  {self._reading}{left} left"
-        self._bar.update(self._task, completed=step, description=line)
-        if rows and self._bar.disable:
-            say(line)
+        self._display.update(step, self._config.train.steps, line, is_milestone=bool(rows))
 
     def _seconds_left(self, step: int) -> float:
         """The estimate, corrected by how well it has predicted the time so far."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from iclscope.errors import UserError
 from iclscope.files.extras import require
 from iclscope.outputs import BusyError
+from iclscope.progress import ProgressDisplay
 from iclscope.runs.folder import RunFolder, as_written, distinct_names
 from iclscope.terminal import say
 
@@ -68,8 +69,9 @@ def run(
         if config != request.config:
             check_same_run(config, folder, may_extend=True)
             say(OWN_SETTINGS.format(path=folder.path))
-        with folder.lock(), LiveProgress(folder.path) as bar:
-            train(config, folder, bar if progress else None, group, request.origin, reported=True)
+        with folder.lock(), ProgressDisplay() as display:
+            callback = LiveProgress(folder.path, display) if progress else None
+            train(config, folder, callback, group, request.origin, reported=True)
             result._draw()
     return result
 
@@ -153,8 +155,8 @@ class Run:
         from iclscope.prompts import Layout
         from iclscope.runs.weights import stored_weights
         from iclscope.seeds import stream
+        from iclscope.training.member import load_into
         from iclscope.training.resuming import stand_in, stored_keys
-        from iclscope.training.trainer import load_into
 
         keys, kind = stored_keys(self._folder), stand_in(self._folder, "model", self._model)
         own = {k: v for k, v in keys.items() if k.startswith("model.")}

@@ -14,7 +14,7 @@ from iclscope.bayes_test.orders import ORDERS
 from iclscope.bayes_test.records import Summary
 from iclscope.bayes_test.subject import Subject
 from iclscope.errors import UserError
-from iclscope.llm.access import Access
+from iclscope.llm.spec import ModelSpec
 from iclscope.llm.store import Store
 from iclscope.report.style import DASHED, PALETTE, WIDTH, key
 from iclscope.studies.base import Claim, Outcome, Request
@@ -38,7 +38,7 @@ def run(request: Request) -> Outcome:
     request.folder.mkdir(parents=True, exist_ok=True)
     with closing(Store(request.folder / "progress.sqlite")) as store:
         for name in map(str.strip, request.options.get("model", MODELS).split(",")):
-            model = Access(name, device=request.options.get("device", "auto")).local(
+            model = ModelSpec(name, device=request.options.get("device", "auto")).local(
                 False, None, None
             )
             for family, template in TEMPLATES.items():

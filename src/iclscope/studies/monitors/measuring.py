@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from iclscope.calls.batches import size, take
-from iclscope.calls.isolation import undisturbed
+from iclscope.calls.isolation import isolated_eval
 from iclscope.errors import UserError
 from iclscope.identity import fingerprint
 from iclscope.monitor.monitor import Monitor
@@ -80,7 +80,7 @@ def _train(kind: str, trial: Trial) -> list[Row]:
         if step % KINDS[kind].every == 0:
             if error := monitor.observe(step).error:
                 raise UserError(f"The run '{kind}' failed at step {step:,}. {error}")
-            with undisturbed(trial.model):
+            with isolated_eval(trial.model):
                 score = _score(trial.predict(validation).cpu(), validation["labels"])
                 norm = nn.utils.get_total_norm(trial.model.parameters()).item()
             extras += [{}, {"validation": score, "norm": norm}]

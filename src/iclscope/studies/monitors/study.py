@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 
 from iclscope.errors import UserError
 from iclscope.evaluation.phases import BEGUN, PRECISION, SLOPES, Slopes
-from iclscope.intervals import Verdict, wilson
+from iclscope.intervals import Verdict, wilson_interval
 from iclscope.outputs import claim_folder
 from iclscope.runs.formats import Row
 from iclscope.studies.base import STUDY_FOLDER, Claim, Outcome, Request
@@ -139,7 +139,7 @@ def _verdict(holds: bool, wide: bool) -> Verdict:
 
 def _final_phase(row: Row, wide: bool) -> Claim:
     share = row["final_right"] / row["runs"]
-    low, high = wilson(share, row["runs"])
+    low, high = wilson_interval(share, row["runs"])
     return Claim(
         "final phase",
         "The monitor names a run's final phase.",

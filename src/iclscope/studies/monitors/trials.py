@@ -17,8 +17,9 @@ from iclscope.llm.models import load_classifier
 from iclscope.seeds import stream
 from iclscope.studies.monitors import data
 from iclscope.training.config import build_task
+from iclscope.training.member import Member
 from iclscope.training.recipes import load_config
-from iclscope.training.trainer import Member, hardware_for
+from iclscope.training.trainer import hardware_for
 
 IGNORED = -100
 RARE = "5% positives"

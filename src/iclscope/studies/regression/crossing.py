@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iclscope.intervals import student
+from iclscope.intervals import t_interval
 from iclscope.studies.base import Request
 from iclscope.studies.effects import Effect
 from iclscope.studies.regression.design import DESIGNS, Design, Series, by_budget
@@ -58,7 +58,7 @@ class Threshold:
 
     def interval(self) -> tuple[float, float]:
         """An end that lies past the task counts, or is NaN, is infinite."""
-        low, high = student(self.by_seed(), error_rate())
+        low, high = t_interval(self.by_seed(), error_rate())
         first, last = np.log2([self.tasks[0], self.tasks[-1]])
         return low if low >= first else -math.inf, high if high <= last else math.inf
 

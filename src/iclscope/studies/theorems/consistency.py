@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from iclscope.intervals import judge, student, wilson
+from iclscope.intervals import judge, t_interval, wilson_interval
 from iclscope.report.grid import examples_axis
 from iclscope.report.style import BLUE, DASHED, PALETTE, WIDTH, key
 from iclscope.seeds import stream
@@ -48,8 +48,8 @@ def run(request: Request) -> Outcome:
                 "r_n": ratio.mean(0).tolist() if n else None,
             }
         )
-    slack = [student(bound - ratio[:, other]) for other, bound in bounds.items()]
-    low, high = map(float, wilson(rows[-1]["disagreement"], len(risk)))
+    slack = [t_interval(bound - ratio[:, other]) for other, bound in bounds.items()]
+    low, high = map(float, wilson_interval(rows[-1]["disagreement"], len(risk)))
     broken = [entry["name"] for entry in theory["assumptions"] if not entry["holds"]]
     setting = f"Assumptions broken: {', '.join(broken) or 'none'}. Examples have {length} tokens."
     claims = [

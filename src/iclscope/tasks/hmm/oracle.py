@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from iclscope.errors import UserError
-from iclscope.intervals import wilson
+from iclscope.intervals import wilson_interval
 from iclscope.tasks.hmm.document_file import Document
 from iclscope.tasks.hmm.filter import Belief, Filter
 
@@ -99,7 +99,7 @@ def _predictions(records: Sequence[Record]) -> Record:
         "accuracy": accuracy,
         "accuracy_interval": None
         if accuracy is None
-        else [*map(float, wilson(accuracy, labelled))],
+        else [*map(float, wilson_interval(accuracy, labelled))],
         **{key: _mean(r[key] for r in records) for key in ("total", "aleatoric", "epistemic")},
     }
 

@@ -242,11 +242,13 @@ class _Reader:
     def __call__(self, tokens: Tensor) -> Float[Tensor, "batch length classes"]:
         state, following = None, []
         for token in torch.atleast_3d(tokens).split(1, 1):
-            log_probs, state = self.advance(token, state)
+            log_probs, state = self.decode_step(token, state)
             following.append(log_probs)
         return torch.stack(following, 1)
 
-    def advance(self, tokens: Tokens, state: list[Belief] | None) -> tuple[Tensor, list[Belief]]:
+    def decode_step(
+        self, tokens: Tokens, state: list[Belief] | None
+    ) -> tuple[Tensor, list[Belief]]:
         belief = self._make()(tokens[..., 0], state[0] if state else None)
         return (belief.posterior[..., None] * belief.conditionals).sum(1).log(), [belief]
 

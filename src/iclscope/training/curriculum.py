@@ -11,7 +11,7 @@ _TERM = 20  # Steps between exams.
 _EXAM = 2  # An exam is so many batches.
 
 
-class Pace:
+class CurriculumSchedule:
     """One model's way through the lessons. `waited` counts the steps that it was held back for.
 
     An exam has training prompts alone, and depends on the weights and the step and nothing else. So

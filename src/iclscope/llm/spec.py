@@ -20,7 +20,7 @@ _LOCAL = ("tokenizer", "device", "dtype", "batch_size", "trust_remote_code")
 
 
 @dataclass(frozen=True)
-class Access:
+class ModelSpec:
     """`model` is a name, a folder or a loaded model, and with `server` the name that it knows."""
 
     model: Any
@@ -40,7 +40,7 @@ class Access:
             return
         checked_url(self.server)
         for name in _LOCAL:
-            if getattr(self, name) != getattr(Access, name):
+            if getattr(self, name) != getattr(ModelSpec, name):
                 raise UserError(f"{_flag(name)} is not for a model on a server. Leave it out.")
         if not isinstance(self.model, str):
             raise UserError("With a server, model is the name that the server knows it by.")

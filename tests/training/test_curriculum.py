@@ -9,8 +9,8 @@ from iclscope.runs.checkpoints import load_checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.tasks.modular.config import ModularConfig
 from iclscope.tasks.modular.task import ModularTask
+from iclscope.training.curriculum import CurriculumSchedule
 from iclscope.training.loop import train
-from iclscope.training.pace import Pace
 
 
 class Pupil(nn.Module):
@@ -28,7 +28,7 @@ class Pupil(nn.Module):
 @pytest.mark.parametrize(("mastery", "waited"), [(0.9, 60), (None, 0)])
 def test_the_lessons_wait_for_the_model(lessons, mastery, waited):
     config = ModularConfig(p=7, tasks=40, curriculum=100, lessons=lessons, mastery=mastery)
-    pace = Pace(task := ModularTask(config, 0), pupil := Pupil(task))
+    pace = CurriculumSchedule(task := ModularTask(config, 0), pupil := Pupil(task))
     for step in range(1, 162):
         pupil.knows = step > 60
         batch = pace.batch(step, 4, torch.Generator().manual_seed(step))
