@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 import typer
 
 from iclscope.terminal import say
+
+Record = TypeVar("Record")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Overrides = Annotated[
@@ -16,7 +18,8 @@ Overrides = Annotated[
 ]
 
 
-def emit(as_json: bool, record: dict[str, Any], printer: Callable[[dict[str, Any]], None]) -> None:
+def emit(as_json: bool, record: Record, printer: Callable[[Record], None]) -> None:
+    """Print a command's result as one strict JSON object, or else for a reader by `printer`."""
     if as_json:
         print(json.dumps(record, allow_nan=False))
     else:
