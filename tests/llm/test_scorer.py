@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from iclscope.errors import UserError
 from iclscope.llm.scorer import Scorer
-from iclscope.llm.tokens import Query
+from iclscope.llm.tokens import TokenQuery
 
 # One token, several, a shared first token, and one answer that begins another.
 ANSWERS = ((20,), (21, 22, 23), (21, 22, 24), (21, 25), (26, 27), (26, 27, 28))
@@ -29,7 +29,7 @@ def queries(prefix=12, lengths=(1, 9, 3, 22, 4, 4, 2)):
         return tuple(torch.randint(30, 300, (count,)).tolist())
 
     shared = draw(prefix)
-    return [Query(shared + draw(length), ANSWERS) for length in lengths]
+    return [TokenQuery(shared + draw(length), ANSWERS) for length in lengths]
 
 
 def reference(plain, model, asked):
@@ -58,7 +58,7 @@ def test_no_result_depends_on_the_batch_size(gpt, plain, batch_size, packs):
     assert (max(batches), sum(batches)) == (min(batch_size, len(asked)), len(asked))
 
 
-@pytest.mark.parametrize("asked", [[Query((5,), ANSWERS)], [Query((5, 6), ANSWERS)] * 2])
+@pytest.mark.parametrize("asked", [[TokenQuery((5,), ANSWERS)], [TokenQuery((5, 6), ANSWERS)] * 2])
 def test_a_lone_or_repeated_query_is_scored(gpt, plain, asked):
     assert_close(
         Scorer(gpt).score(asked).log_probs, reference(plain, gpt, asked), atol=1e-4, rtol=0
@@ -80,7 +80,7 @@ def test_greedy_means_that_generation_writes_the_whole_answer(gpt):
     context = queries()[1].context
     written = gpt.generate(torch.tensor([context]), max_new_tokens=3, do_sample=False)
     a, b, c = written[0, len(context) :].tolist()
-    query = Query(context, ((a, b, c), (a, b, c + 1), (a + 1, b, c), (a,)))
+    query = TokenQuery(context, ((a, b, c), (a, b, c + 1), (a + 1, b, c), (a,)))
     assert Scorer(gpt).score([query]).greedy.tolist() == [[True, False, False, True]]
 
 
@@ -97,13 +97,13 @@ def test_features_are_the_output_layers_input_where_answers_part(gpt):
 
 def test_a_prompt_may_fill_the_window_and_no_more(build, plain):
     model = build(window=32)
-    full = Query(tuple(range(30, 61)), ((7, 8), (9, 10), (11, 12)))
+    full = TokenQuery(tuple(range(30, 61)), ((7, 8), (9, 10), (11, 12)))
     with torch.no_grad():
         logits = model(torch.tensor([(*full.context, 7)])).logits[0, -2:].log_softmax(-1)
     found = Scorer(model).score([full]).log_probs[0, 0]
     assert_close(found, logits[0, 7] + logits[1, 8], atol=1e-4, rtol=0)
     with pytest.raises(UserError, match="33 tokens, and the model reads at most 32"):
-        Scorer(model).score([Query((1, *full.context), full.answers)])
+        Scorer(model).score([TokenQuery((1, *full.context), full.answers)])
 
 
 def test_a_model_in_training_is_scored_without_dropout_and_left_in_training(build, plain):

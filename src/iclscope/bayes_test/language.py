@@ -6,7 +6,6 @@ Bayesian, so whole prompts are read with the names as they are given.
 """
 
 import copy
-import string
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,50 +18,17 @@ from torch import Tensor
 from iclscope.bayes_test.forecasts import Forecast, Probabilities
 from iclscope.bayes_test.records import Naming
 from iclscope.calls.isolation import isolated_eval
-from iclscope.errors import UserError
-from iclscope.llm.interface import LanguageModel, Request, Scores
+from iclscope.llm.interface import LanguageModel, Scores
 from iclscope.llm.local import LocalModel
 from iclscope.llm.served import ServedModel
+from iclscope.llm.wording import TEMPLATES as TEMPLATES
+from iclscope.llm.wording import Wording as Wording
 from iclscope.prompts import Tokens
-
-TEMPLATES = {"urn": "Random draws from one urn: {draws}", "markov": "A random walk: {draws}"}
 
 Draws = Int[Tensor, "batch n"]
 
-_NAMES = string.digits + string.ascii_uppercase  # After "A B", a model expects the alphabet.
 _ASSIGNMENTS = 4
 _TOKENS = 512  # In one pass that keeps every position's logits.
-_IN_A_CHAT = "\nReply with the next one alone."
-
-
-@dataclass(frozen=True)
-class Wording:
-    """The text before the draws, the classes' names, and what stands between two draws."""
-
-    opening: str
-    names: tuple[str, ...]
-    separator: str
-
-    @staticmethod
-    def of(template: str, names: Sequence[str] | None, separator: str, classes: int) -> "Wording":
-        opening, found, rest = template.partition("{draws}")
-        if not found or rest:
-            raise UserError(
-                f"The template must end in {{draws}}, which the model continues. Write it like "
-                f"{TEMPLATES['urn']!r}."
-            )
-        names = tuple(names or _NAMES[:classes])
-        if not (len(set(names)) == len(names) == classes and all(names)):
-            raise UserError(
-                f"The names {','.join(names)} are not {classes} different names. Give one for "
-                "each class, or change task.classes."
-            )
-        return Wording(opening, names, separator)
-
-    def request(self, named: Sequence[int], chat: bool) -> Request:
-        text = self.opening + "".join(self.names[index] + self.separator for index in named)
-        prompt = (("user", text.rstrip() + _IN_A_CHAT),) if chat else text
-        return Request(prompt, self.names, self.separator + self.names[0])
 
 
 class LanguageLearner:

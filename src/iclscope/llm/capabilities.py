@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from iclscope.errors import UserError
 from iclscope.llm import replies
 from iclscope.llm.connection import Connection, Json, StatusError, dig
-from iclscope.llm.interface import Messages, as_dicts
+from iclscope.llm.interface import Messages, as_turns
 from iclscope.llm.replies import Listing, Token
 from iclscope.llm.tokens import CHAT_OPTIONS
 
@@ -95,7 +95,7 @@ class Capabilities:
             return body | {"prompt": prompt, "logprobs": top}
         if prompt[-1][0] == "assistant":
             body |= self.prefill or {}
-        return body | {"messages": as_dicts(prompt), "logprobs": True, "top_logprobs": top}
+        return body | {"messages": as_turns(prompt), "logprobs": True, "top_logprobs": top}
 
 
 def probe(chat: bool, more: str = "") -> str | Messages:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from iclscope.llm.tokens import Query, Tokens
+from iclscope.llm.tokens import TokenQuery, Tokens
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,12 @@ class Layout:
     places: Int[Tensor, "stems 2"]
 
 
-def tree_size(query: Query, skip: int) -> int:
+def tree_size(query: TokenQuery, skip: int) -> int:
     """The tokens that `packed` spends on a query."""
     return len(query.context) - skip + len(query.stems) - 1
 
 
-def packed(queries: Sequence[Query], skip: int, dtype: torch.dtype) -> Layout:
+def packed(queries: Sequence[TokenQuery], skip: int, dtype: torch.dtype) -> Layout:
     """One row with no padding, in which each query is a tree: its context, then its answers.
 
     A token has the position that it would have in its own prompt, and attends to the `skip` cached
@@ -58,7 +58,7 @@ def packed(queries: Sequence[Query], skip: int, dtype: torch.dtype) -> Layout:
     return Layout(inputs, torch.tensor(places))
 
 
-def branches(query: Query) -> tuple[list[Tokens], list[int]]:
+def branches(query: TokenQuery) -> tuple[list[Tokens], list[int]]:
     """The longest stems, and for each of the query's stems one of those that it begins."""
     longest: list[Tokens] = []
     row: dict[Tokens, int] = {}
@@ -69,7 +69,7 @@ def branches(query: Query) -> tuple[list[Tokens], list[int]]:
     return longest, [row[stem] for stem in query.stems]
 
 
-def padded(queries: Sequence[Query], skip: int) -> Layout:
+def padded(queries: Sequence[TokenQuery], skip: int) -> Layout:
     """A row for each longest stem, padded on the right, where no position is shifted by it."""
     rows: list[Tokens] = []
     places = []

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
+from iclscope.cache import Cache
 from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
 from iclscope.identity import fingerprint
@@ -22,10 +23,12 @@ from iclscope.llm.interface import (
     TOO_LONG,
     UNREADABLE,
     Advance,
+    ExportedRequest,
+    ModelRecord,
     Request,
     Score,
     Scores,
-    as_dicts,
+    as_turns,
     is_unicode,
     spaced,
     texts_of,
@@ -33,7 +36,7 @@ from iclscope.llm.interface import (
 )
 from iclscope.llm.models import is_seq2seq
 from iclscope.llm.scorer import Scorer, Seq2SeqScorer
-from iclscope.llm.tokens import CHAT_OPTIONS, Encoder, Query
+from iclscope.llm.tokens import CHAT_OPTIONS, Encoder, TokenQuery
 
 FORMAT_VERSION = 2
 
@@ -69,14 +72,18 @@ class LocalModel:
         tokenizer: Any,
         chat: bool | None = None,
         batch_size: int | None = None,
-        folder: Path | None = None,
+        cache: Cache | None = None,
         today: date | None = None,
+        folder: Path | None = None,
     ) -> None:
         seq2seq = is_seq2seq(model.config)
         has_chat = bool(tokenizer.chat_template) and not seq2seq
         if chat and not has_chat:
             raise UserError("The model has no chat template. Leave out --chat.")
         self.name, self.chat, self._folder = name, has_chat if chat is None else chat, folder
+        self._cache = cache
+        self.network = model
+        self.tokenizer = tokenizer
         self.encoder = Encoder(tokenizer, today, seq2seq)
         self.scorer = (Seq2SeqScorer if seq2seq else Scorer)(model, batch_size)
 
@@ -104,8 +111,16 @@ class LocalModel:
         window = self.scorer.window
         return f"the model's window of {window:,} tokens" if self.size(request) > window else None
 
+    def cost(self, requests: Iterable[Request]) -> None:
+        return None
+
     def score(
-        self, requests: Iterable[Request], advance: Advance = unheeded, features: bool = False
+        self,
+        requests: Iterable[Request],
+        advance: Advance = unheeded,
+        *,
+        draw: int | None = 0,
+        features: bool = False,
     ) -> Scores:
         """`features` are large, so they are dropped unless asked for."""
         stream, parts = iter(requests), []
@@ -116,7 +131,7 @@ class LocalModel:
         return Scores.join(parts)
 
     def score_tokens(
-        self, queries: Iterable[Query], advance: Advance, features: bool = False
+        self, queries: Iterable[TokenQuery], advance: Advance, features: bool = False
     ) -> Scores:
         """Score queries that are already tokens. One that is past the window raises."""
         stream, parts = iter(queries), []
@@ -124,7 +139,7 @@ class LocalModel:
             parts.append(self._score_chunk(chunk, advance, features))
         return Scores.join(parts)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ModelRecord:
         folder = Path(self.name).expanduser()
         return {
             "name": str(folder.resolve()) if folder.is_dir() else self.name,
@@ -135,23 +150,32 @@ class LocalModel:
             "date": self.encoder.today.isoformat(),
         }
 
-    def export(self, request: Request) -> dict[str, Any]:
+    def export(self, request: Request) -> ExportedRequest:
         exported = self._exported(request)
         if request.any_case:
             exported["scoring"] += f" {letter_case.IN_WORDS}"
         return exported
 
-    def _exported(self, request: Request) -> dict[str, Any]:
+    def _exported(self, request: Request) -> ExportedRequest:
         query, prompt, plain = self.encoder.query(request), request.prompt, self.encoder.readable
-        tokens = {"answer_tokens": [list(answer) for answer in query.answers]}
+        tokens = [list(answer) for answer in query.answers]
         if not isinstance(prompt, str):
-            messages = as_dicts(tuple((role, plain(text)) for role, text in prompt))
-            options: dict[str, Any] = {"chat_template_kwargs": CHAT_OPTIONS}
+            messages = as_turns(tuple((role, plain(text)) for role, text in prompt))
+            exported: ExportedRequest = {
+                "messages": messages,
+                "chat_template_kwargs": CHAT_OPTIONS,
+                "answer_tokens": tokens,
+                "scoring": _AS_CHAT,
+            }
             if lead_in := self.encoder.lead_in(prompt):
-                options["lead_in"] = lead_in
-            return {"messages": messages, **options, **tokens, "scoring": _AS_CHAT}
+                exported["lead_in"] = lead_in
+            return exported
         if self.encoder.seq2seq:
-            return {"prompt": plain(prompt).rstrip(), **tokens, "scoring": _AS_TARGET}
+            return {
+                "prompt": plain(prompt).rstrip(),
+                "answer_tokens": tokens,
+                "scoring": _AS_TARGET,
+            }
         bare, answers = spaced(plain(prompt), list(map(plain, request.answers)))
         if query != self.encoder.query(replace(request, after="")):
             decode = self.encoder.tokenizer.decode
@@ -169,7 +193,7 @@ class LocalModel:
         model = self.scorer.model
         return fingerprint(FORMAT_VERSION, self._weights, settings_fingerprint(model), model.dtype)
 
-    def _query_or_reason(self, request: Request) -> Query | str:
+    def _query_or_reason(self, request: Request) -> TokenQuery | str:
         if not is_unicode(request.prompt):
             return UNREADABLE
         if self.encoder.size_past(texts_of(request.prompt), self.scorer.window):
@@ -181,7 +205,7 @@ class LocalModel:
 
     def _score_requests(self, chunk: list[Request], advance: Advance, features: bool) -> Scores:
         outcomes = [self._query_or_reason(request) for request in chunk]
-        queries = [outcome for outcome in outcomes if isinstance(outcome, Query)]
+        queries = [outcome for outcome in outcomes if isinstance(outcome, TokenQuery)]
         if len(queries) == len(chunk):
             return self._score_chunk(queries, advance, features)
         advance(len(chunk) - len(queries), True)
@@ -218,26 +242,39 @@ class LocalModel:
             totals = letter_case.add_cases(scored)
             scores.log_probs[index] = torch.tensor([total.log_prob for total in totals])
 
-    def _score_chunk(self, chunk: list[Query], advance: Advance, features: bool) -> Scores:
-        path = None
-        if self._folder:
+    def _score_chunk(self, chunk: list[TokenQuery], advance: Advance, features: bool) -> Scores:
+        key = path = stored = None
+        if self._cache or self._folder:
             tokens = [(query.context, query.answers) for query in chunk]
-            key = fingerprint(self._network, features, repr(tokens))
-            path = self._folder / f"{key}.safetensors"
-            with suppress(FileNotFoundError, SafetensorError):  # A damaged file is made again.
-                stored = safetensors.torch.load(path.read_bytes())
+            name = fingerprint(self._network, features, repr(tokens))
+            key = scores_key(name)
+            path = self._folder and self._folder / f"{name}.safetensors"
+        if self._cache:
+            stored = self._cache.get(key)
+        elif path and path.exists():
+            stored = path.read_bytes()
+        if stored:
+            with suppress(SafetensorError):  # A damaged entry is made again.
+                tensors = safetensors.torch.load(stored)
                 advance(len(chunk), True)
-                openings = tuple(stored.pop("openings").tolist())
-                exact = torch.ones_like(stored["greedy"])
-                return Scores(**stored, exact=exact, unscored=(), openings=openings)
+                openings = tuple(tensors.pop("openings").tolist())
+                exact = torch.ones_like(tensors["greedy"])
+                return Scores(**tensors, exact=exact, unscored=(), openings=openings)
         scores = self.scorer.score(chunk, lambda count: advance(count, False))
         if not features:
             scores = replace(scores, features=scores.features[:0].clone())
-        if path:
-            kept = {name: getattr(scores, name) for name in ("log_probs", "greedy", "features")}
-            kept["openings"] = torch.tensor(scores.openings)
+        kept = {name: getattr(scores, name) for name in ("log_probs", "greedy", "features")}
+        kept["openings"] = torch.tensor(scores.openings)
+        if self._cache:
+            self._cache.put([(key, safetensors.torch.save(kept))])
+        elif path:
             write_atomically(path, safetensors.torch.save(kept))
         return scores
+
+
+def scores_key(name: str) -> list[str]:
+    """The cache's key for the scores of the chunk of queries that has this fingerprint."""
+    return ["scores", name]
 
 
 def _row(scores: Scores, index: int) -> list[Score]:

@@ -17,7 +17,7 @@ from iclscope.llm import layouts
 from iclscope.llm.head import tapped
 from iclscope.llm.interface import Scores, TooLongError
 from iclscope.llm.letter_case import LIKELY
-from iclscope.llm.tokens import Query, Tokens, shared_length
+from iclscope.llm.tokens import TokenQuery, Tokens, shared_length
 
 UNLIMITED = 2**31
 
@@ -69,12 +69,12 @@ class Scorer:
         self.packs = self.shares and "position_ids" in self._arguments
         self._try_shortcuts(config.vocab_size)
 
-    def length(self, query: Query) -> int:
+    def length(self, query: TokenQuery) -> int:
         """The positions of the window that a query takes."""
         return query.length
 
     def score(
-        self, queries: Sequence[Query], advance: Callable[[int], None] = lambda _: None
+        self, queries: Sequence[TokenQuery], advance: Callable[[int], None] = lambda _: None
     ) -> Scores:
         """`advance` is told how many queries each forward pass has finished."""
         if (longest := max(map(self.length, queries))) > self.window:
@@ -97,7 +97,7 @@ class Scorer:
             advance(len(queries) - len(distinct))
         return self._finite(Scores.join([found[query] for query in queries]))
 
-    def readout(self, query: Query) -> Readout:
+    def readout(self, query: TokenQuery) -> Readout:
         """From `Scores.features` to the model's logits, as its plain pass on `query` bears out."""
         inputs = self._inputs(query.context[-_SAMPLE:], query.answers[0][:1])
         head = Head(self.model, self.head, lambda model, batch: model(**self._moved(batch)))
@@ -110,7 +110,7 @@ class Scorer:
         kept = {"logits_to_keep": len(answer)} if "logits_to_keep" in self._arguments else {}
         return {"input_ids": torch.tensor([context + answer[:-1]]), "use_cache": False, **kept}
 
-    def _plain(self, query: Query) -> Scores:
+    def _plain(self, query: TokenQuery) -> Scores:
         """A pass over each whole sequence, with no cache, mask or padding.
 
         A model that padding disturbs may be looking ahead, so it gets a pass for each token.
@@ -127,11 +127,11 @@ class Scorer:
         return _read(query, logits.float().log_softmax(-1), features.float().cpu())
 
     def _by_shortcuts(
-        self, queries: Sequence[Query], advance: Callable[[int], None]
-    ) -> dict[Query, Scores]:
+        self, queries: Sequence[TokenQuery], advance: Callable[[int], None]
+    ) -> dict[TokenQuery, Scores]:
         # The last token of a context predicts the answer, so it is never left in the cache.
         skip = shared_length([query.context[:-1] for query in queries]) if self.shares else 0
-        found: dict[Query, Scores] = {}
+        found: dict[TokenQuery, Scores] = {}
         for batch in self._batches(queries, skip):
             inputs, places = self._lay_out(batch, skip)
             rows, columns = places.T  # The output layer, half a small model's work, sees no more.
@@ -143,9 +143,9 @@ class Scorer:
             advance(len(batch))
         return found
 
-    def _batches(self, queries: Sequence[Query], skip: int) -> Iterator[list[Query]]:
+    def _batches(self, queries: Sequence[TokenQuery], skip: int) -> Iterator[list[TokenQuery]]:
         """Longest first, so that a lack of memory shows at once."""
-        batch: list[Query] = []
+        batch: list[TokenQuery] = []
         used = 0
         for query in sorted(queries, key=lambda query: -query.length):
             size, room = self._size(query, skip)
@@ -156,13 +156,13 @@ class Scorer:
             used += size
         yield batch
 
-    def _size(self, query: Query, skip: int) -> tuple[int, int]:
+    def _size(self, query: TokenQuery, skip: int) -> tuple[int, int]:
         """The tokens that a query adds to a batch, and those that such a batch holds."""
         if self.packs and (size := layouts.tree_size(query, skip)) <= self._reach - skip:
             return size, min(self._budget, self._reach - skip)
         return query.length * len(query.stems), 4 * self._budget
 
-    def _lay_out(self, batch: Sequence[Query], skip: int) -> tuple[dict[str, Any], Tensor]:
+    def _lay_out(self, batch: Sequence[TokenQuery], skip: int) -> tuple[dict[str, Any], Tensor]:
         """The model's inputs, and each stem's row and column, counted from the last."""
         if self.packs and skip + sum(layouts.tree_size(q, skip) for q in batch) <= self._reach:
             layout = layouts.packed(batch, skip, self.model.dtype)
@@ -203,7 +203,7 @@ class Scorer:
         # From the middle of the vocabulary. Untrained tokens, at its ends, magnify rounding.
         t = tuple((vocabulary // 4 + index) % vocabulary for index in range(14))
         answers = (t[9:10], t[10:12], t[12:14])
-        trial = [Query(t[:3] + rest, answers) for rest in (t[3:7], t[7:9], t[4:5])]
+        trial = [TokenQuery(t[:3] + rest, answers) for rest in (t[3:7], t[7:9], t[4:5])]
         with isolated_eval(self.model), uncompiled():
             try:
                 expected = Scores.join([self._plain(query) for query in trial])
@@ -223,13 +223,13 @@ class Scorer:
                         return
                 self._give_up_one()
 
-    def _still_agrees(self, found: Mapping[Query, Scores]) -> bool:
+    def _still_agrees(self, found: Mapping[TokenQuery, Scores]) -> bool:
         """A few tokens show nothing of what a model does with many, so the longest is checked."""
         query = max(found, key=self.length)
         if self.length(query) <= _RECHECK * self._checked:
             return True
         answer = max(query.answers, key=len)
-        expected = self._plain(Query(query.context, (answer,)))
+        expected = self._plain(TokenQuery(query.context, (answer,)))
         if not self._agree(found[query].log_probs[:, query.answers.index(answer)], expected):
             return False
         self._checked = self.length(query)
@@ -259,18 +259,18 @@ class Seq2SeqScorer(Scorer):
     answers share one pass of the encoder.
     """
 
-    def length(self, query: Query) -> int:
+    def length(self, query: TokenQuery) -> int:
         return len(query.context)
 
     def _inputs(self, context: Tokens, answer: Tokens) -> dict[str, Any]:
         return {"input_ids": torch.tensor([context]), "labels": torch.tensor([answer])}
 
-    def _size(self, query: Query, skip: int) -> tuple[int, int]:
+    def _size(self, query: TokenQuery, skip: int) -> tuple[int, int]:
         return query.length * (1 if self.shares else len(query.answers)), 4 * self._budget
 
-    def _lay_out(self, batch: Sequence[Query], skip: int) -> tuple[dict[str, Any], Tensor]:
+    def _lay_out(self, batch: Sequence[TokenQuery], skip: int) -> tuple[dict[str, Any], Tensor]:
         start = (self._start,)
-        written = layouts.padded([Query(start, query.answers) for query in batch], skip=0)
+        written = layouts.padded([TokenQuery(start, query.answers) for query in batch], skip=0)
         counts = torch.tensor([len(layouts.branches(query)[0]) for query in batch])
         owners = torch.arange(len(batch)).repeat_interleave(counts)
         tokens, mask = layouts.stacked([query.context for query in batch])
@@ -320,7 +320,9 @@ def _sizes(config: Any, names: Sequence[str]) -> list[int]:
 
 
 def _read(
-    query: Query, log_probs: Float[Tensor, "stems vocabulary"], features: Float[Tensor, "stems d"]
+    query: TokenQuery,
+    log_probs: Float[Tensor, "stems vocabulary"],
+    features: Float[Tensor, "stems d"],
 ) -> Scores:
     """Add up each answer's tokens, from the distribution that follows each stem."""
     row = {stem: index for index, stem in enumerate(query.stems)}

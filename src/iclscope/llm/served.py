@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict
 from itertools import combinations, islice
-from typing import Any
 
 import torch
 
@@ -17,10 +16,12 @@ from iclscope.llm.interface import (
     TOO_LONG,
     UNREADABLE,
     Advance,
+    ExportedRequest,
+    ModelRecord,
     Request,
     Score,
     Scores,
-    as_dicts,
+    as_turns,
     drift,
     is_unicode,
     spaced,
@@ -95,7 +96,7 @@ class ServedModel:
         )
 
     def score(
-        self, requests: Iterable[Request], advance: Advance = unheeded, draw: int | None = 0
+        self, requests: Iterable[Request], advance: Advance = unheeded, *, draw: int | None = 0
     ) -> Scores:
         """`draw` numbers the repeats of a request. With None nothing is kept or reused."""
         if draw is not None and not self._verified:
@@ -106,11 +107,14 @@ class ServedModel:
             parts.append(_as_scores(self._score_chunk(chunk, advance, draw), len(chunk[0].answers)))
         return Scores.join(parts)
 
-    def describe(self) -> dict[str, Any]:
-        route = "chat" if self.chat else "completions"
-        return {"name": self.name, "server": self.server.url, "route": route}
+    def describe(self) -> ModelRecord:
+        return {
+            "name": self.name,
+            "server": self.server.url,
+            "route": "chat" if self.chat else "completions",
+        }
 
-    def export(self, request: Request) -> dict[str, Any]:
+    def export(self, request: Request) -> ExportedRequest:
         rule = f"{_SUM} {letter_case.IN_WORDS}" if request.any_case else _SUM
         if isinstance(request.prompt, str):
             prompt, answers = spaced(request.prompt, request.answers)
@@ -122,8 +126,8 @@ class ServedModel:
                 "scoring": scoring,
             }
         return {
-            "messages": as_dicts(request.prompt),
-            **self.server.can.options,
+            "messages": as_turns(request.prompt),
+            **self.server.can.options,  # type: ignore[typeddict-item]
             "answers": list(request.answers),
             "after": request.after,
             "scoring": f"Send the messages to /chat/completions {_ASK} {rule}",

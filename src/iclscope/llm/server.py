@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
+from iclscope.cache import Cache
 from iclscope.identity import fingerprint
 from iclscope.llm import replies
 from iclscope.llm.capabilities import GREEDY, Capabilities, Discovery, Prompt, probe, tokenize
 from iclscope.llm.connection import Connection, Json, StatusError, dig
 from iclscope.llm.interface import REJECTED, TOO_LONG, Messages
 from iclscope.llm.replies import Listing, Token
-from iclscope.llm.store import Store
 from iclscope.llm.truncation import TruncationCheck
 
 # Replies cost money, so a change in our code does not discard them unless this is raised.
@@ -51,7 +51,7 @@ class Server:
     is sent, and its reply is not kept.
     """
 
-    def __init__(self, connection: Connection, model: str, chat: bool | None, store: Store) -> None:
+    def __init__(self, connection: Connection, model: str, chat: bool | None, store: Cache) -> None:
         self.connection, self.url = connection, connection.url
         self._model, self._store = model, store
         self.fingerprint = fingerprint(FORMAT_VERSION, self.url, model)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 from jinja2 import TemplateError
 
 from iclscope.errors import UserError
-from iclscope.llm.interface import Messages, Request, as_dicts, spaced
+from iclscope.llm.interface import Messages, Request, as_turns, spaced
 
 Tokens = tuple[int, ...]
 
@@ -36,7 +36,7 @@ _FEW_LOST, _SHARE_LOST = 3, 0.1  # What a tokenizer may lose of a row that is st
 
 
 @dataclass(frozen=True)
-class Query:
+class TokenQuery:
     """A context of at least one token, and the answers whose probability is asked after it."""
 
     context: Tokens
@@ -144,7 +144,7 @@ class Encoder:
         """`text` without the marks of `literal`."""
         return text.replace(_BREAK, "")
 
-    def query(self, request: Request) -> Query:
+    def query(self, request: Request) -> TokenQuery:
         """The answers all start at the same position, so their probabilities can be compared."""
         prompt, answers = request.prompt, request.answers
         if not isinstance(prompt, str):
@@ -153,12 +153,12 @@ class Encoder:
             context, *targets = self._encode([prompt.rstrip(), *answers])
             whole = [self._opening + tokens + self._closing for tokens in (context, *targets)]
             self._check_distinct(answers, targets)
-            return Query(whole[0], tuple(whole[1:]))
+            return TokenQuery(whole[0], tuple(whole[1:]))
         # A token that spans the boundary belongs to the answer.
         (tokens,) = self._encode([prompt])
         cut, tails = self._continue(prompt, tokens, answers)
         ended = self._ended(prompt, answers, request.after, cut, tails)
-        return Query(self._opened(tokens[:cut]), ended)
+        return TokenQuery(self._opened(tokens[:cut]), ended)
 
     def size_past(self, texts: Sequence[str], window: int) -> int | None:
         """Estimate the tokens of texts that are plainly past `window`, from their start alone.
@@ -202,7 +202,7 @@ class Encoder:
         try:
             with patch("transformers.utils.chat_template_utils.datetime", clock):
                 return self.tokenizer.apply_chat_template(
-                    as_dicts(messages), tokenize=False, add_generation_prompt=reply, **CHAT_OPTIONS
+                    as_turns(messages), tokenize=False, add_generation_prompt=reply, **CHAT_OPTIONS
                 )
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(
@@ -219,7 +219,7 @@ class Encoder:
         before, _, after = finished.partition(_ANSWER)
         return before, after
 
-    def _reply(self, messages: Messages, answers: Sequence[str], ending: str) -> Query:
+    def _reply(self, messages: Messages, answers: Sequence[str], ending: str) -> TokenQuery:
         """The context is what a server would feed the model, up to where the answer goes.
 
         A template that writes a space before a finished reply has taught the model to write one.
@@ -234,7 +234,7 @@ class Encoder:
         cut, tails = self._continue(prompt, tokens, answers)
         if cut < len(tokens):  # The template's last token is fed as it is, so none can span it.
             prompt, cut, tails = "", 0, self._encode(answers)
-        return Query(tokens, self._ended(prompt, answers, after, cut, tails))
+        return TokenQuery(tokens, self._ended(prompt, answers, after, cut, tails))
 
     def _ended(
         self, prompt: str, answers: Sequence[str], after: str, cut: int, tails: list[Tokens]
@@ -304,3 +304,6 @@ class Encoder:
             verbose=False,
         )
         return [tuple(ids) for ids in encoded["input_ids"]]
+
+
+Query = TokenQuery  # Its former name, until the last callers have switched.
