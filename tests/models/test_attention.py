@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from iclscope.hardware import threaded
-from iclscope.models import attention, narrow
+from iclscope.models.quick import attention
+from iclscope.models.quick import kernels as narrow
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="No C compiler.")
 ALL = slice(0, None, 1)

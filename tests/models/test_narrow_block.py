@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from iclscope.hardware import threaded
-from iclscope.models import narrow
 from iclscope.models.config import ModelConfig
+from iclscope.models.quick import kernels as narrow
 from iclscope.models.transformer import Block
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="No C compiler.")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from iclscope.models import products
+from iclscope.models.quick import products
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="This PyTorch has no oneDNN."

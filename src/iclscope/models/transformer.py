@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from jaxtyping import Complex, Float, Int
 from torch import Tensor, nn
 
-from iclscope.models.attention import Attend, Keys, Queries, attend
 from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Embedding, Stream, make_embedding
-from iclscope.models.narrow import Kernels
-from iclscope.models.products import Multiply
-from iclscope.models.untouched import is_bare_linear, is_bare_norm, is_untouched
+from iclscope.models.quick.attention import Attend, Keys, Queries, attend
+from iclscope.models.quick.kernels import Kernels
+from iclscope.models.quick.products import Multiply
+from iclscope.models.quick.untouched import is_bare_linear, is_bare_norm, is_untouched
 from iclscope.prompts import Layout, Tokens
 
 Turns = Complex[Tensor, "length 1 pairs"]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from iclscope.hardware import Hardware
 from iclscope.models.base import SequenceModel
-from iclscope.models.narrow import Kernels, is_narrow, kernels_for
-from iclscope.models.products import multiply
+from iclscope.models.quick.kernels import Kernels, is_narrow, kernels_for
+from iclscope.models.quick.products import multiply
 from iclscope.models.transformer import Transformer
 from iclscope.prompts import Predictor, Tokens
 from iclscope.seeds import seeded_globals, stream

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from iclscope.hardware import Hardware, typical_seconds
 from iclscope.models import build_model
-from iclscope.models.products import multiply
+from iclscope.models.quick.products import multiply
 from iclscope.seeds import seeded_globals, stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig

@@ -13,7 +13,7 @@ from iclscope.errors import UserError
 from iclscope.hardware import Hardware
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
-from iclscope.models.narrow import threads_for_kernels_alone
+from iclscope.models.quick.kernels import threads_for_kernels_alone
 from iclscope.prompts import Predictor, Prompts
 from iclscope.seeds import derive, seeded_globals, stream
 from iclscope.tasks.base import Task

@@ -8,7 +8,7 @@
  * float32. `weights` are a block's eight parameters, in their order.
  */
 
-#include "narrow_attention.c"
+#include "attention.c"
 
 #define UP (GATED ? 2 * HIDDEN : HIDDEN)
 #define TOKENS 128 /* About so many go through together. */

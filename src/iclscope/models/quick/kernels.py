@@ -21,14 +21,14 @@ import torch
 from torch import Tensor
 
 from iclscope.hardware import threaded
-from iclscope.models.attention import Keys, Queries, attend
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Stream
+from iclscope.models.quick.attention import Keys, Queries, attend
 from iclscope.threads import threads_with_a_core
 
 _LONGEST = 2048  # The attention keeps 128 bytes a key on the stack.
 _WIDEST = 128  # A wider block's weights outgrow a core's cache.
-_TOKENS = 128  # As in narrow_block.c.
+_TOKENS = 128  # As in block.c.
 _FLAGS = (
     *("-O3", "-march=native", "-shared", "-fPIC", "-fno-semantic-interposition"),
     *("-fno-tree-vectorize", "-fno-math-errno", "--param=avoid-fma-max-bits=0"),
@@ -73,7 +73,7 @@ def build(head_width: int, block: tuple[int, int, bool] | None = None) -> "Kerne
     """`block` is its width, its MLP's width, and whether that is gated."""
     sizes = zip(("D", "WIDTH", "HIDDEN", "GATED"), (head_width, *(block or ())), strict=False)
     options = [f"-D{name}={size:d}" for name, size in sizes]
-    source = Path(__file__).with_name("narrow_block.c" if block else "narrow_attention.c")
+    source = Path(__file__).with_name("block.c" if block else "attention.c")
     for threading in (["-fopenmp"], []):
         try:
             return Kernels(_compiled(source, [*options, *threading]), head_width, block)

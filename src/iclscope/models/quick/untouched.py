@@ -3,7 +3,7 @@
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-_NORM_EPS = 1e-5  # As in narrow_block.c.
+_NORM_EPS = 1e-5  # As in block.c.
 
 
 def is_untouched(layer: nn.Module, kind: type[nn.Module]) -> bool:

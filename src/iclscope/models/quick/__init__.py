@@ -1,0 +1,1 @@
+"""Quicker ways to compute what `transformer.py` defines. Each is tested against that file."""
