@@ -5,8 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from iclscope.hardware import threaded
-from iclscope.models.quick import attention
-from iclscope.models.quick import kernels as narrow
+from iclscope.models.quick import attention, kernels
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="No C compiler.")
 ALL = slice(0, None, 1)
@@ -38,7 +37,7 @@ def test_both_kernels_and_their_gradients_agree_with_dense_float64(width, keep):
     for length, scale in [(2, 1), (8, 1), (9, 1), (35, 1), (35, 30), (200, 3)]:
         tensors = inputs(length, width, keep, scale)
         expected = with_gradients(dense, tensors, keep, torch.float64)
-        for kernel in (attention.attend, narrow.build(width).attend):
+        for kernel in (attention.attend, kernels.build(width).attend):
             found = with_gradients(kernel, tensors, keep)
             assert_close(found, expected, atol=1e-5 * scale**2, rtol=1e-5)
 
@@ -57,7 +56,7 @@ def test_the_result_is_the_same_on_any_number_of_threads():
     results = []
     for count in (1, 3):
         with threaded(count):
-            results.append(with_gradients(narrow.build(8).attend, inputs(35, 8)))
+            results.append(with_gradients(kernels.build(8).attend, inputs(35, 8)))
     assert all(map(torch.equal, *results))
 
 
@@ -66,7 +65,7 @@ def test_the_result_is_the_same_on_any_number_of_threads():
 def test_divergence_is_not_hidden_and_never_reaches_earlier_positions(bad):
     q, k, v, _ = inputs(12, 8)
     k[:, 5] = bad
-    out = narrow.build(8).attend(q, k, v, ALL)
+    out = kernels.build(8).attend(q, k, v, ALL)
     assert out[:, :5].isfinite().all()
     assert out[:, 5:].isnan().all()
 
@@ -75,10 +74,18 @@ def test_divergence_is_not_hidden_and_never_reaches_earlier_positions(bad):
 @pytest.mark.parametrize(("width", "dtype"), [(4, torch.float32), (8, torch.float64)])
 def test_what_the_kernel_was_not_built_for_goes_to_pytorch(width, dtype):
     q, k, v, _ = (t.to(dtype) for t in inputs(12, width))
-    assert torch.equal(narrow.build(8).attend(q, k, v, ALL), attention.attend(q, k, v, ALL))
+    assert torch.equal(kernels.build(8).attend(q, k, v, ALL), attention.attend(q, k, v, ALL))
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "'unclosed"])
 def test_there_is_no_kernel_without_a_working_compiler(monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
-    assert narrow.build.__wrapped__(8) is None
+    with pytest.warns(UserWarning, match="did not build"):
+        assert kernels.build.__wrapped__(8) is None
+
+
+@needs_compiler
+def test_the_compilers_own_error_is_shown(monkeypatch):
+    monkeypatch.setenv("CC", "cc -include no-such-header.h")
+    with pytest.warns(UserWarning, match="no-such-header.h"):
+        assert kernels.build.__wrapped__(8) is None

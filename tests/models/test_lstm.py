@@ -3,14 +3,14 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from iclscope.models import build_model
 from iclscope.models.config import ModelConfig
-from iclscope.models.lstm import LSTM
 from iclscope.prompts import Layout
 
 
 def make(layout, **keys):
     config = ModelConfig(kind="lstm", layers=2, width=6, **keys)
-    return LSTM(config, layout, torch.Generator().manual_seed(0))
+    return build_model(config, layout, torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("tied", [False, True])

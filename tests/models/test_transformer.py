@@ -4,16 +4,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from iclscope.models import build_model
 from iclscope.models.config import ModelConfig
+from iclscope.models.quick.transformer import QuickTransformer
 from iclscope.models.transformer import Transformer
 from iclscope.prompts import Layout
 
 LAYOUTS = [Layout(5, 5, 8, first_answer=1, answer_stride=3), Layout(6, 5, 8, fields=3)]
 
 
-def make(layout, **keys):
+def make(layout, kind=build_model, **keys):
     config = ModelConfig(layers=2, width=8, heads=2, init_std=0.5, **keys)
-    return Transformer(config, layout, torch.Generator().manual_seed(0))
+    return kind(config, layout, torch.Generator().manual_seed(0))
 
 
 def by_the_book(model, tokens):
@@ -52,8 +54,9 @@ def by_the_book(model, tokens):
 @pytest.mark.parametrize(
     "keys", [{}, {"tied": True}, {"mlp": "gated", "first_attention": False}], ids=str
 )
-def test_logits_and_gradients_agree_with_a_plain_implementation(layout, positions, keys):
-    model = make(layout, positions=positions, **keys).double()
+@pytest.mark.parametrize("kind", [Transformer, QuickTransformer])
+def test_logits_and_gradients_agree_with_a_plain_implementation(kind, layout, positions, keys):
+    model = make(layout, kind, positions=positions, **keys).double()
     matrices = (weight for weight in model.blocks.parameters() if weight.ndim == 2)
     assert sum(weight.numel() for weight in matrices) == model.config.block_weights
     for weight in model.parameters():  # Norms and positions start out constant.

@@ -1,5 +1,8 @@
-"""Models. They know a task only by its `Layout`. A new one is a module and a line in `MODELS`, or
-a user's own backbone."""
+"""Models. They know a task only by its `Layout`.
+
+A new one of the package is a module and a line in `MODELS`. A user's is a subclass of
+`Transformer`, or a backbone.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,24 +10,38 @@ from typing import Any
 import torch
 
 from iclscope.errors import UserError, suggestion
-from iclscope.models.backbone import Backbone, backbone_config, backbone_weights
+from iclscope.models.backbone import Backbone, backbone_config, backbone_weights, check_backbone
 from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
 from iclscope.models.lstm import LSTM
+from iclscope.models.quick.transformer import QuickTransformer, agrees_with_plain
+from iclscope.models.subclass import build_subclass, check_subclass, plain_config, subclass_config
 from iclscope.models.transformer import Transformer
 from iclscope.prompts import Layout
+from iclscope.seeds import seeded_globals
 from iclscope.user_code import Code, find_source, is_custom, source_of
 
+
+def _transformer(config: ModelConfig, layout: Layout, generator: torch.Generator) -> Transformer:
+    kind = QuickTransformer if agrees_with_plain(config, layout) else Transformer
+    return kind(config, layout, generator)
+
+
 MODELS: dict[str, Callable[[ModelConfig, Layout, torch.Generator], SequenceModel]] = {
-    "transformer": Transformer,
+    "transformer": _transformer,
     "lstm": LSTM,
 }
 
 
 def model_config(kind: Code) -> type:
-    """This imports `module:Class`, so such a name must come from the user's own command."""
+    """The dataclass of a model's keys.
+
+    This imports `module:Class`, so such a name must come from the user's own command.
+    """
     if is_custom(kind):
-        return backbone_config(find_source(kind, "model"))
+        source = find_source(kind, "model")
+        is_transformer = issubclass(source.kind, Transformer)
+        return subclass_config(source) if is_transformer else backbone_config(source)
     if str(kind).lower() not in MODELS:
         raise UserError(
             f"model.kind={kind} is not an option. {suggestion(str(kind), MODELS)} "
@@ -34,14 +51,37 @@ def model_config(kind: Code) -> type:
 
 
 def build_model(config: Any, layout: Layout, generator: torch.Generator) -> SequenceModel:
-    return (Backbone if source_of(config) else MODELS[config.kind])(config, layout, generator)
+    """A model with its initial weights. It leaves the global generators as they were."""
+    with seeded_globals(generator.initial_seed()):
+        if _is_backbone(config):
+            return Backbone(config, layout, generator)
+        if source_of(config):
+            return build_subclass(config, layout, generator)
+        return MODELS[config.kind](config, layout, generator)
+
+
+def check_model(config: Any, layout: Layout, device: str) -> None:
+    """Try a user's class on all that a run will ask of it, so that a mistake costs no training."""
+    if _is_backbone(config):
+        check_backbone(config, layout.length, device)
+    elif source_of(config):
+        check_subclass(config, layout, device)
 
 
 def block_weights(config: Any) -> int:
-    """The weights between the embedding and the read-out."""
-    return max(1, backbone_weights(config)) if source_of(config) else config.block_weights
+    """The number of weights between the embedding and the read-out."""
+    if _is_backbone(config):
+        return max(1, backbone_weights(config))
+    return (plain_config(config) if source_of(config) else config).block_weights
 
 
-def activations(config: Any) -> int:
+def activations_per_token(config: Any) -> int:
     """A lower bound on the numbers that a training step keeps for each token."""
-    return config.width * (2 if source_of(config) else config.layers * (6 + config.mlp_ratio))
+    if _is_backbone(config):
+        return 2 * config.width
+    return config.layers * (6 + config.mlp_ratio) * config.width
+
+
+def _is_backbone(config: Any) -> bool:
+    source = source_of(config)
+    return source is not None and not issubclass(source.kind, Transformer)

@@ -5,7 +5,7 @@ shape, and is causal. `docs/extending.md` gives the contract.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache
@@ -54,15 +54,13 @@ class Backbone(SequenceModel):
     """`blocks` is the user's module, with the initial weights that its constructor gave it."""
 
     def __init__(self, config: Any, layout: Layout, generator: torch.Generator) -> None:
-        source = _source(config)
+        source = source_behind(config)
         own = _own_keys(config, source)
         free = {name: getattr(config, name) for name in _Surround._fields if name not in own}
         frame = ModelConfig(width=config.width, heads=1, **_Surround(**free)._asdict())
         super().__init__(frame, layout)
-        with torch.device("meta"):
-            self.embedding = make_embedding(frame.width, layout, frame.positions == "learned")
-            self.norm = nn.LayerNorm(frame.width, bias=False)
-        self._initialise(generator)
+        self.embedding = make_embedding(frame, layout, generator)
+        self.add_read_out(generator)
         self.blocks = _construct(config, generator.initial_seed())
 
     def features(
@@ -70,7 +68,7 @@ class Backbone(SequenceModel):
     ) -> Float[Tensor, "batch answers width"]:
         # A token is a sum over its fields of rows of unit length. This gives it unit variance.
         x = self.blocks(self.embedding(tokens) * (self.config.width / self.layout.fields) ** 0.5)
-        return self.norm(x[:, -1:] if query_only else x[:, self.layout.answers])
+        return self.norm(x[:, self.answer_positions(query_only)])
 
 
 @cache
@@ -80,24 +78,23 @@ def backbone_weights(config: Any) -> int:
 
 def check_backbone(config: Any, length: int, device: str) -> None:
     """Try all that a run will ask of the class, so that a mistake in it costs no training."""
-    source = _source(config)
-    name, generator = source.kind.__name__, stream(0, "trial")
-    module, twin = (_construct(config, 0) for _ in range(2))
-    if any(weight.dtype != torch.float32 for weight in module.parameters()):
-        raise UserError(
-            f"{name} has weights that are not float32. Keep them so, with a complex weight as a "
-            "pair of real ones. For mixed precision, set train.precision=bfloat16."
-        )
-    if not all(map(torch.equal, module.parameters(), twin.parameters())):
-        raise UserError(
-            f"{name} starts from different weights for the same seed, so its runs could not be "
-            "repeated. Draw them from the global generators of torch, numpy or random."
-        )
+    shape = (length, config.width)
+    check_causal(source_behind(config), lambda: _construct(config, 0), shape, device)
+
+
+def check_causal(
+    source: Source, build: Callable[[], nn.Module], shape: tuple[int, int], device: str
+) -> None:
+    """Raise unless `build` gives a causal map that can be trained, on prompts of length × width."""
+    name = source.kind.__name__
+    generator = stream(0, "trial")
+    module = build()
+    _check_weights(name, module, twin=build())
     with torch.no_grad():
         for weight in module.parameters():  # A branch that starts at zero would hide what it reads.
             weight.add_(0.05 * torch.randn(weight.shape, generator=generator) * (weight == 0))
     module.to(device)
-    x, other = torch.randn(2, 3, length, config.width, generator=generator).to(device)
+    x, other = torch.randn(2, 3, *shape, generator=generator).to(device)
 
     def outputs(x: Stream) -> Stream:
         with seeded_globals(0, device), source.blamed():
@@ -131,7 +128,20 @@ def check_backbone(config: Any, length: int, device: str) -> None:
         raise UserError(f"{name} passes no gradient to its input. Leave out detach and no_grad.")
 
 
-def _leaks(outputs: Any, x: Stream, other: Stream) -> Iterator[str]:
+def _check_weights(name: str, module: nn.Module, twin: nn.Module) -> None:
+    if any(weight.dtype != torch.float32 for weight in module.parameters()):
+        raise UserError(
+            f"{name} has weights that are not float32. Keep them so, with a complex weight as a "
+            "pair of real ones. For mixed precision, set train.precision=bfloat16."
+        )
+    if not all(map(torch.equal, module.parameters(), twin.parameters())):
+        raise UserError(
+            f"{name} starts from different weights for the same seed, so its runs could not be "
+            "repeated. Draw them from the global generators of torch, numpy or random."
+        )
+
+
+def _leaks(outputs: Callable[[Stream], Stream], x: Stream, other: Stream) -> Iterator[str]:
     """Change part of the input, and see whether outputs that must not depend on it move."""
     before, length = outputs(x), x.shape[1]
 
@@ -157,14 +167,15 @@ def _leaks(outputs: Any, x: Stream, other: Stream) -> Iterator[str]:
             )
 
 
-def _source(config: Any) -> Source:
+def source_behind(config: Any) -> Source:
+    """The user's class whose keys these are."""
     source = source_of(config)
     assert source is not None
     return source
 
 
 def _construct(config: Any, seed: int) -> nn.Module:
-    source = _source(config)
+    source = source_behind(config)
     keys = {_width_argument(source): config.width, **_own_keys(config, source)}
     with seeded_globals(seed), source.blamed():
         module: nn.Module = source.kind(**keys)

@@ -4,32 +4,35 @@ from dataclasses import dataclass
 from typing import Literal
 
 from iclscope.errors import UserError
-from iclscope.prompts import Layout
 from iclscope.settings import bounded
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The architecture and its size."""
+
     kind: str = "transformer"
-    """`transformer`, `lstm`, or on the command line a class of yours. Short: `model=`."""
+    """The architecture: `transformer`, `lstm`, or on the command line a class of yours. `model=` is
+    short for this key."""
     layers: int = bounded(2, at_least=1, at_most=256)
-    """The transformer's are pre-LayerNorm blocks, with no biases or dropout."""
+    """The number of layers. A transformer's are pre-LayerNorm blocks, with no biases or dropout."""
     width: int = bounded(64, at_least=2, at_most=16384)
-    """Of the residual stream."""
+    """The number of features in the residual stream."""
     heads: int = bounded(8, at_least=1)
-    """Of attention."""
+    """The number of attention heads in a block."""
     mlp_ratio: int = bounded(4, at_least=1, at_most=64)
-    """The MLP's width, over `model.width`."""
+    """The width of the MLP's hidden layer, as a multiple of `model.width`."""
     mlp: Literal["relu", "gated"] = "relu"
-    """`gated` is SiLU of one projection, times another."""
+    """The MLP's activation. `gated` is SiLU of one projection, times another."""
     first_attention: bool = True
-    """With false, the first block is only an MLP."""
+    """Whether the first block has attention. Without, it is only an MLP."""
     positions: Literal["rotary", "learned", "none"] = "learned"
-    """Learned ones start from zero."""
+    """How the transformer is told a token's position. Learned embeddings start from zero."""
     tied: bool = False
-    """The read-out shares the answers' embeddings. Not for regression."""
+    """Whether the read-out shares its weights with the answers' embeddings. Not for regression."""
     init_std: float | None = bounded(None, above=0, at_most=100)
-    """For every matrix. With null, it scales with the number of columns."""
+    """The standard deviation of every matrix's initial weights. With null, it scales with the
+    matrix's number of columns."""
 
     def __post_init__(self) -> None:
         multiple = self.heads * (2 if self.positions == "rotary" else 1)
@@ -46,19 +49,13 @@ class ModelConfig:
 
     @property
     def block_weights(self) -> int:
+        """The number of weights in the blocks' matrices."""
         if self.kind == "lstm":
             return 8 * self.layers * self.width**2
-        mlp = (3 if self.mlp == "gated" else 2) * self.mlp_ratio
-        return (self.layers * (4 + mlp) - 4 * (not self.first_attention)) * self.width**2
+        attending_layers = self.layers if self.first_attention else self.layers - 1
+        squares_in_mlp = (3 if self.mlp == "gated" else 2) * self.mlp_ratio
+        return (4 * attending_layers + squares_in_mlp * self.layers) * self.width**2
 
     @property
     def head_width(self) -> int:
         return self.width // self.heads
-
-
-def check_layout(config: ModelConfig, layout: Layout) -> None:
-    if config.tied and layout.real:
-        raise UserError(
-            "model.tied=true shares a table of answers, and real numbers have none. "
-            "Leave model.tied out."
-        )

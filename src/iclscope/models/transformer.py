@@ -1,222 +1,145 @@
-"""A decoder-only transformer: pre-LayerNorm, no biases and no dropout.
+"""A decoder-only transformer: pre-LayerNorm, with no biases and no dropout.
 
-A quick path that skips calling a layer is taken only while `untouched.py` finds the layer plain.
-So a hook, a subclass or a replaced layer takes effect. So does an edit to this file, since a run
-checks the C kernels against it before it uses them.
+This file defines the model, and is yours to edit or to subclass. `quick/` computes the same thing
+in less time, and steps aside for any edit, subclass, replaced layer or hook.
 """
 
-from typing import NamedTuple
+from contextlib import ExitStack
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Complex, Float, Int
+from jaxtyping import Complex, Float
 from torch import Tensor, nn
 
-from iclscope.models.base import SequenceModel
+from iclscope.models.base import SequenceModel, Site, draw_weights
 from iclscope.models.config import ModelConfig
-from iclscope.models.embedding import Embedding, Stream, make_embedding
-from iclscope.models.quick.attention import Attend, Keys, Queries, attend
-from iclscope.models.quick.kernels import Kernels
-from iclscope.models.quick.products import Multiply
-from iclscope.models.quick.untouched import is_bare_linear, is_bare_norm, is_untouched
+from iclscope.models.embedding import Stream, make_embedding
 from iclscope.prompts import Layout, Tokens
 
-Turns = Complex[Tensor, "length 1 pairs"]
+Heads = Float[Tensor, "batch length heads head_width"]
+Rotations = Complex[Tensor, "length 1 pairs"]
 
-_ALL, _LAST = slice(0, None, 1), slice(-1, None, 1)
 
+class Block(nn.Module):
+    """Causal self-attention and then an MLP, each added to the residual stream."""
 
-class Lookup(NamedTuple):
-    """A stream that is rows of a small table, so that a block can project just the table."""
+    def __init__(self, config: ModelConfig, attends: bool, generator: torch.Generator) -> None:
+        super().__init__()
+        self.config = config
+        self.attends = attends
+        width = config.width
+        hidden = config.mlp_ratio * width
 
-    stream: Stream
-    rows: Int[Tensor, "batch length"]
-    table: Float[Tensor, "vocabulary width"]
+        def linear(inputs: int, outputs: int) -> nn.Linear:
+            layer = nn.Linear(inputs, outputs, bias=False)
+            draw_weights(layer.weight, 1 / (3 * inputs), config, generator)
+            return layer
+
+        if attends:
+            self.attention_norm = nn.LayerNorm(width, bias=False)
+            self.query = linear(width, width)
+            self.key = linear(width, width)
+            self.value = linear(width, width)
+            self.mix = linear(width, width)
+            self.pattern = Site()  # The attention weights: batch × heads × length × length.
+            self.heads = Site()  # The heads' outputs side by side, before they are mixed.
+            self.attention = Site()  # What the attention adds to the stream.
+        self.mlp_norm = nn.LayerNorm(width, bias=False)
+        self.up = linear(width, 2 * hidden if config.mlp == "gated" else hidden)
+        self.down = linear(hidden, width)
+        self.mlp = Site()  # What the MLP adds to the stream.
+
+    def forward(self, x: Stream) -> Stream:
+        if self.attends:
+            x = x + self.attention(self.attend(self.attention_norm(x)))
+        return x + self.mlp(self.feed_forward(self.mlp_norm(x)))
+
+    def attend(self, x: Stream) -> Stream:
+        """Each position's mixture of the values at itself and at the positions before it."""
+        length = x.shape[1]
+        by_head = (self.config.heads, self.config.head_width)
+        q = self.query(x).unflatten(-1, by_head)
+        k = self.key(x).unflatten(-1, by_head)
+        v = self.value(x).unflatten(-1, by_head)
+        if self.config.positions == "rotary":
+            rotations = rope(length, self.config.head_width, x.device)
+            q = rotate(q, rotations)
+            k = rotate(k, rotations)
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / self.config.head_width**0.5
+        is_later = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
+        pattern = self.pattern(scores.masked_fill(is_later, -torch.inf).softmax(-1))
+        heads = self.heads(torch.einsum("bhqk,bkhd->bqhd", pattern, v).flatten(2))
+        return self.mix(heads)
+
+    def feed_forward(self, x: Stream) -> Stream:
+        hidden = self.up(x)
+        if self.config.mlp == "gated":
+            gate, value = hidden.chunk(2, -1)
+            return self.down(F.silu(gate) * value)
+        return self.down(F.relu(hidden))
 
 
 class Transformer(SequenceModel):
-    """Nothing reads the last block's output away from the answers, so that block skips the rest."""
+    """An embedding, a stack of blocks, a norm and a read-out.
 
+    To train another block, set `block_class` in a subclass, and name that in `model=FILE.py:Class`.
+    """
+
+    block_class: type[Block] = Block
     blocks: nn.ModuleList
 
     def __init__(self, config: ModelConfig, layout: Layout, generator: torch.Generator) -> None:
         super().__init__(config, layout)
-        with torch.device("meta"):  # Skips the default initialisation, and its global randomness.
-            self.embedding = make_embedding(config.width, layout, config.positions == "learned")
-            self.blocks = nn.ModuleList(
-                Block(config, attends=index > 0 or config.first_attention)
-                for index in range(config.layers)
-            )
-            self.norm = nn.LayerNorm(config.width, bias=False)
-        self._initialise(generator)
-        self._embeds_by_rows = _embeds_by_rows(self.embedding, layout)
-
-    def compute_with(self, kernels: Kernels | None, multiply: Multiply) -> None:
-        """Use quicker kernels in each block, for as long as its layers are untouched."""
-        for block in self.blocks:
-            block.kernels, block.multiply = kernels, multiply  # type: ignore[assignment]
+        self.embedding = make_embedding(config, layout, generator)
+        self.blocks = nn.ModuleList()
+        for layer in range(config.layers):
+            attends = layer > 0 or config.first_attention
+            self.blocks.append(self.block_class(config, attends, generator))
+        self.add_read_out(generator)
 
     def features(
         self, tokens: Tokens, query_only: bool = False
     ) -> Float[Tensor, "batch answers width"]:
         x = self.embedding(tokens)
-        lookup = self._lookup(tokens, x)
-        turns = self._turns(x)
-        *early, last = self.blocks
-        for block in early:
-            x = block(x, turns, _ALL, lookup)
-        return self.norm(last(x, turns, _LAST if query_only else self.layout.answers))
+        for block in self.blocks:
+            x = block(x)
+        return self.norm(x[:, self.answer_positions(query_only)])
 
     @torch.no_grad()
     def attention(self, tokens: Tokens) -> Float[Tensor, "layers batch heads length length"]:
         """How much each position attends to each, in every layer that has attention."""
-        patterns = []
+        patterns: list[Tensor] = []
 
-        def recording(q: Queries, k: Keys, v: Keys, keep: slice) -> Queries:
-            scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
-            patterns.append((scores + torch.full_like(scores, -torch.inf).triu(1)).softmax(-1))
-            return torch.einsum("bhqk,bkhd->bqhd", patterns[-1], v)
+        def keep(_site: nn.Module, _inputs: object, pattern: Tensor) -> None:
+            patterns.append(pattern)
 
-        x = self.embedding(tokens)
-        turns = self._turns(x)
-        for block in self.blocks:
-            x = block(x, turns, _ALL, kernel=recording)
+        with ExitStack() as hooks:
+            for name, site in self.blocks.named_modules():
+                if name.endswith(".pattern"):
+                    hooks.enter_context(site.register_forward_hook(keep))
+            self.features(tokens)
         return torch.stack(patterns)
 
-    def decode_step(
-        self, tokens: Tokens, state: list[Tensor] | None
-    ) -> tuple[Float[Tensor, "batch classes"], list[Tensor]]:
-        """Read on from `state`, which is each layer's keys and values. The last token's outputs."""
-        start, earlier = state[0].shape[1] if state else 0, iter(state or ())
-        kept: list[Tensor] = []
-
-        def caching(q: Queries, k: Keys, v: Keys, keep: slice) -> Queries:
-            kept.extend(torch.cat([next(earlier), new], 1) if state else new for new in (k, v))
-            return attend(q, kept[-2], kept[-1], slice(start, None))
-
-        x = self.embedding(tokens, start)
-        turns = self._turns(x, start)
-        for block in self.blocks:
-            x = block(x, turns, _ALL, kernel=caching)
-        return self.outputs(self.norm(x[:, -1])), kept
-
-    def _turns(self, x: Stream, start: int = 0) -> Turns | None:
-        if self.config.positions != "rotary":
-            return None
-        return rotations(start + x.shape[1], self.config.head_width, x.device)[start:]
-
-    def _lookup(self, tokens: Tokens, x: Stream) -> Lookup | None:
-        if self._embeds_by_rows and is_untouched(self.embedding, Embedding):
-            return Lookup(x, tokens[..., 0], self.embedding.table())  # type: ignore[operator]
-        return None
+    def site_names(self) -> list[str]:
+        """The embedding, each block's sites of the stream's shape, and each block's output."""
+        names = ["embedding"]
+        for name, block in self.blocks.named_children():
+            inside = block.named_modules(prefix=f"blocks.{name}")
+            sites = [own for own, module in inside if isinstance(module, Site)]
+            names += [site for site in sites if not site.endswith(".pattern")]
+            names.append(f"blocks.{name}")
+        return names
 
 
-@torch.no_grad()
-def _embeds_by_rows(embedding: nn.Module, layout: Layout) -> bool:
-    """Whether a token's vector is just its row of a table that is shorter than a prompt."""
-    if not isinstance(embedding, Embedding) or embedding.positions is not None:
-        return False
-    if layout.fields > 1 or layout.vocabulary > layout.length:
-        return False
-    rows = torch.arange(layout.length) % layout.vocabulary
-    return torch.equal(embedding(rows[None, :, None])[0], embedding.table()[rows])
-
-
-class Block(nn.Module):
-    def __init__(self, config: ModelConfig, attends: bool) -> None:
-        super().__init__()
-        width, hidden = config.width, config.mlp_ratio * config.width
-        self.heads, self.gated = config.heads, config.mlp == "gated"
-        self.attends = attends
-        self.kernels: Kernels | None = None
-        self.multiply: Multiply | None = None
-        if attends:
-            self.attention_norm = nn.LayerNorm(width, bias=False)
-            self.query, self.key, self.value, self.mix = (
-                nn.Linear(width, width, bias=False) for _ in range(4)
-            )
-        self.mlp_norm = nn.LayerNorm(width, bias=False)
-        self.up = nn.Linear(width, 2 * hidden if self.gated else hidden, bias=False)
-        self.down = nn.Linear(hidden, width, bias=False)
-
-    def forward(
-        self,
-        x: Stream,
-        turns: Turns | None,
-        keep: slice,
-        lookup: Lookup | None = None,
-        kernel: Attend | None = None,
-    ) -> Float[Tensor, "batch kept width"]:
-        """The block's output at the positions `keep`, which attend to all that precede them."""
-        if self.kernels and keep == _ALL and turns is kernel is None and self._is_plain():
-            whole = self.kernels.block(x, [layer.weight for layer in self.children()])  # type: ignore[misc]
-            if whole is not None:
-                return whole
-        kept = x if keep == _ALL else x[:, keep]
-        if self.attends:
-            kernel = kernel or (self.kernels.attend if self.kernels else attend)
-            kept = kept + self._attention(x, turns, keep, lookup, kernel)
-        return kept + self._mlp(self.mlp_norm(kept))
-
-    def _mlp(self, h: Float[Tensor, "batch kept width"]) -> Float[Tensor, "batch kept width"]:
-        h = _cast_once(h)
-        if not is_bare_linear(self.up):
-            h = self.up(h)
-            h = _gate(*h.chunk(2, -1)) if self.gated else F.relu(h)
-        elif self.gated:  # Two products, since the halves of one are not contiguous.
-            h = _gate(*((self.multiply or F.linear)(h, w) for w in self.up.weight.chunk(2)))
-        else:  # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
-            h = self._through(self.up, h.flatten(0, 1)).relu_().unflatten(0, h.shape[:2])
-        return self._through(self.down, h)
-
-    def _attention(
-        self, x: Stream, turns: Turns | None, keep: slice, lookup: Lookup | None, kernel: Attend
-    ) -> Float[Tensor, "batch kept width"]:
-        if lookup and lookup.stream is x and self._is_plain():
-            rows, h = lookup.rows, self.attention_norm(lookup.table)
-            parts = [F.embedding(rows, part(h)) for part in (self.query, self.key, self.value)]
-        else:
-            h = _cast_once(self.attention_norm(x))
-            asking = h if keep == _ALL else h[:, keep]
-            inputs = (self.query, asking), (self.key, h), (self.value, h)
-            parts = [self._through(layer, own) for layer, own in inputs]
-        q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in parts)
-        if turns is not None:
-            q, k = rotate(q, turns[keep]), rotate(k, turns)
-        return self._through(self.mix, kernel(q, k, v, keep).flatten(2))
-
-    def _through(self, layer: nn.Module, x: Float[Tensor, "*rows _"]) -> Float[Tensor, "*rows _"]:
-        if self.multiply and is_bare_linear(layer):
-            return self.multiply(x, layer.weight)  # type: ignore[arg-type]
-        return layer(x)
-
-    def _is_plain(self) -> bool:
-        """Whether this block and all its layers are as they were built."""
-        layers_plain = all(is_bare_linear(one) or is_bare_norm(one) for one in self.children())
-        return layers_plain and is_untouched(self, Block)
-
-
-def _gate(gate: Float[Tensor, "*shape"], value: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    return F.silu(gate) * value
-
-
-def _cast_once(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    """Autocast would cast `x` again for each product that it enters."""
-    kind = x.device.type
-    due = x.dtype == torch.float32 and torch.is_autocast_enabled(kind)
-    return x.to(torch.get_autocast_dtype(kind)) if due else x
-
-
-def rotations(length: int, head_width: int, device: torch.device) -> Turns:
+def rope(length: int, head_width: int, device: torch.device) -> Rotations:
     """Rotary positions as unit complex numbers: position t turns pair i by t·10000^(−2i/d)."""
     rates = 10_000 ** -(torch.arange(0, head_width, 2, device=device) / head_width)
     angles = torch.arange(length, device=device)[:, None, None] * rates
     return torch.polar(torch.ones_like(angles), angles)
 
 
-def rotate(
-    x: Float[Tensor, "batch length heads d"], turns: Turns
-) -> Float[Tensor, "batch length heads d"]:
+def rotate(x: Heads, rotations: Rotations) -> Heads:
+    """Turn each pair of a head's features by its position's angle."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))  # There is no complex bfloat16.
     pairs = torch.view_as_complex(wide.unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+    return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)

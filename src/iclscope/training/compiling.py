@@ -1,6 +1,5 @@
 """What `train.compile` asks for, and plain PyTorch wherever that cannot be built."""
 
-import copy
 import warnings
 from dataclasses import replace
 
@@ -10,67 +9,42 @@ from torch import Tensor
 
 from iclscope.hardware import Hardware
 from iclscope.models.base import SequenceModel
-from iclscope.models.quick.kernels import Kernels, is_narrow, kernels_for
+from iclscope.models.quick.kernels import is_narrow, kernels_for
 from iclscope.models.quick.products import multiply
-from iclscope.models.transformer import Transformer
+from iclscope.models.quick.transformer import QuickTransformer, agrees_with_plain
 from iclscope.prompts import Predictor, Tokens
-from iclscope.seeds import seeded_globals, stream
+from iclscope.seeds import seeded_globals
 from iclscope.training.config import TrainConfig
-
-_TRIAL_LENGTH = 6
-_AGREEMENT = 1e-4  # Rounding alone gives a hundredth of this.
 
 
 def install_kernels(model: SequenceModel, config: TrainConfig, hardware: Hardware) -> Hardware:
-    """Give a transformer on a CPU the quicker kernels, and say whether it has those in C."""
-    kernels = None
-    if (
-        config.compile == "attention"
-        and hardware.device == "cpu"
-        and isinstance(model, Transformer)
-    ):
-        if hardware.own_attention and is_narrow(model.config.head_width, model.layout.length):
-            kernels = kernels_for(model.config)
-        if kernels and not _agrees_with_block(kernels, model):
-            kernels = None
-            warnings.warn(
-                "The C kernels do not compute what the transformer's block does, as after an edit "
-                "to it, so PyTorch's are used. Set train.compile=none to skip them.",
-                stacklevel=2,
-            )
-        model.compute_with(kernels, multiply)
-    return replace(hardware, own_attention=kernels is not None)
+    """Give an unchanged transformer on a CPU the quicker kernels.
+
+    Returns:
+        `hardware`, with `own_attention` set to whether the model has the kernels in C.
+    """
+    wanted = config.compile == "attention" and hardware.device == "cpu"
+    if not (wanted and isinstance(model, QuickTransformer)):
+        return replace(hardware, own_attention=False)
+    model.multiply = multiply
+    if hardware.own_attention and is_narrow(model.config.head_width, model.layout.length):
+        model.kernels = kernels_for(model.config)
+    if model.kernels and not agrees_with_plain(model.config, model.layout, model.kernels):
+        model.kernels = None
+        warnings.warn(
+            "As built here, the C kernels do not compute what the transformer does, so PyTorch's "
+            "are used. Set train.compile=none to skip them.",
+            stacklevel=2,
+        )
+    return replace(hardware, own_attention=model.kernels is not None)
 
 
 def trains_in_kernels(model: SequenceModel, hardware: Hardware) -> bool:
     """Whether the C kernels take every block of a training step whole."""
-    if not (isinstance(model, Transformer) and hardware.own_attention):
+    if not (isinstance(model, QuickTransformer) and model.kernels and model.kernels.has_block):
         return False
-    kernels = kernels_for(model.config)
     answers_everywhere = (model.layout.first_answer, model.layout.answer_stride) == (0, 1)
-    whole = kernels is not None and kernels.has_block and model.config.first_attention
-    return whole and answers_everywhere and hardware.precision == "float32"
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _agrees_with_block(kernels: Kernels, model: Transformer) -> bool:
-    """Whether a copy of a block has the same output and gradients with the kernels as without."""
-    block, generator = copy.deepcopy(model.blocks[-1]), stream(0, "kernels")
-    weights = list(block.requires_grad_().parameters())
-    for weight in weights:
-        torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5, generator=generator)
-    x, pull = torch.randn(2, 2, _TRIAL_LENGTH, model.config.width, generator=generator)
-    x[0] *= 0.01  # So small that a norm's epsilon shows.
-
-    def results(used: Kernels | None) -> Tensor:
-        block.kernels = used  # type: ignore[assignment]
-        out = block(x.requires_grad_(), None, slice(0, None, 1))
-        grads = torch.autograd.grad(out, [x, *weights], pull, materialize_grads=True)
-        return torch.cat([part.flatten() for part in (out, *grads)])
-
-    found, expected = results(kernels), results(None)
-    return bool((found - expected).norm() <= _AGREEMENT * expected.norm())
+    return model.config.first_attention and answers_everywhere and hardware.precision == "float32"
 
 
 class CompiledModel:

@@ -13,7 +13,9 @@ from iclscope.errors import UserError
 from iclscope.hardware import Hardware
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model
+from iclscope.models.lstm import LSTM
 from iclscope.models.quick.kernels import threads_for_kernels_alone
+from iclscope.models.quick.transformer import QuickTransformer
 from iclscope.prompts import Predictor, Prompts
 from iclscope.seeds import derive, seeded_globals, stream
 from iclscope.tasks.base import Task
@@ -22,7 +24,6 @@ from iclscope.training.config import RunConfig
 from iclscope.training.curriculum import CurriculumSchedule
 from iclscope.training.distributed import SINGLE, ProcessGroup
 from iclscope.training.optimizers import build_optimizers, schedule
-from iclscope.user_code import source_of
 
 
 class Member:
@@ -34,6 +35,8 @@ class Member:
         self.model.to(hardware.device).variance_share = config.train.variance_gradient
         self.hardware = install_kernels(self.model, config.train, hardware)
         self._in_kernels = trains_in_kernels(self.model, self.hardware)
+        # A user's model, or an edited one, may draw random numbers, as for dropout.
+        self._may_draw = not isinstance(self.model, QuickTransformer | LSTM)
         self._forward: Predictor = self.model
         if config.train.compile == "model":
             self._forward = CompiledModel(self.model, config.train, hardware)
@@ -45,11 +48,10 @@ class Member:
     def step(self, step: int, group: ProcessGroup = SINGLE) -> Float[Tensor, ""]:
         """Take step number `step`, counted from 1, and return its loss without waiting for it."""
         size, device = self._config.train.batch_size, self.hardware.device
-        # Only a backbone of the user's can draw random numbers.
         noise = seeded_globals(derive(self._seed, "dropout", step, group.rank), device)
         with self.threads_for_training():
             batch = self.pace.batch(step, size, stream(self._seed, "batch", step, device=device))
-            with noise if source_of(self._config.model) else nullcontext():
+            with noise if self._may_draw else nullcontext():
                 loss = self.backward(batch, group)
             self.update(step)
         return loss

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.hardware import Hardware
-from iclscope.models import activations, block_weights
+from iclscope.models import activations_per_token, block_weights
 from iclscope.seeds import stream
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig
@@ -48,7 +48,7 @@ def _training_bytes(config: RunConfig, task: Task) -> dict[str, int]:
     """By the keys that lower each."""
     model, train, layout = config.model, config.train, task.layout
     tables = layout.fields * layout.vocabulary * model.width
-    per_token = activations(model) * 2  # In bfloat16.
+    per_token = activations_per_token(model) * 2  # In bfloat16.
     logits = 2 * 4 * layout.classes * len(range(layout.length)[layout.answers])
     prompt = 4 * layout.length * layout.fields
     return {

@@ -26,9 +26,12 @@ from iclscope.models.embedding import Stream
 from iclscope.models.quick.attention import Keys, Queries, attend
 from iclscope.threads import threads_with_a_core
 
+NORM_EPS = 1e-5  # As in block.c.
+
 _LONGEST = 2048  # The attention keeps 128 bytes a key on the stack.
 _WIDEST = 128  # A wider block's weights outgrow a core's cache.
 _TOKENS = 128  # As in block.c.
+_QUOTED = 600  # Characters of a compiler's error.
 _FLAGS = (
     *("-O3", "-march=native", "-shared", "-fPIC", "-fno-semantic-interposition"),
     *("-fno-tree-vectorize", "-fno-math-errno", "--param=avoid-fma-max-bits=0"),
@@ -77,11 +80,14 @@ def build(head_width: int, block: tuple[int, int, bool] | None = None) -> "Kerne
     for threading in (["-fopenmp"], []):
         try:
             return Kernels(_compiled(source, [*options, *threading]), head_width, block)
-        except (OSError, ValueError, subprocess.SubprocessError) as error:
-            reason = "it failed" if isinstance(error, subprocess.SubprocessError) else error
+        except subprocess.CalledProcessError as error:
+            said = error.stderr.decode(errors="replace").strip()[:_QUOTED]
+            reason = said or f"it exited with {error.returncode}"
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            reason = str(error)
     warnings.warn(
-        f"The C compiler did not build the quicker kernels ({reason}), so PyTorch's are used. "
-        "Install a compiler or name it in CC, or set train.compile=none.",
+        "The C compiler did not build the quicker kernels, so PyTorch's are used. Install a "
+        f"compiler or name it in CC, or set train.compile=none. The error was: {reason}",
         stacklevel=2,
     )
     return None

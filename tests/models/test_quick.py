@@ -1,15 +1,21 @@
 """No quick path hides a hook, a replaced layer, a subclass or an edit."""
 
+import inspect
 import shutil
+import textwrap
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+import iclscope
+from iclscope.errors import UserError
 from iclscope.hardware import Hardware
+from iclscope.models import build_model, transformer
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Embedding
+from iclscope.models.quick.transformer import QuickTransformer
 from iclscope.models.transformer import Block, Transformer
 from iclscope.prompts import Layout
 from iclscope.training.compiling import install_kernels
@@ -25,7 +31,7 @@ TOKENS = torch.randint(5, (3, 8, 1), generator=torch.Generator().manual_seed(0))
 def make(mlp="gated", quick=True):
     """With no positions, its first block can also project the table in place of the tokens."""
     config = ModelConfig(width=16, heads=2, mlp=mlp, positions="none", init_std=0.3)
-    model = Transformer(config, LAYOUT, torch.Generator().manual_seed(0))
+    model = build_model(config, LAYOUT, torch.Generator().manual_seed(0))
     if quick:
         install_kernels(model, TrainConfig(), Hardware("cpu", "float32", 1, "", True))
     return model
@@ -42,7 +48,9 @@ def layer_by_layer(model):
         x = x + block.mix(mixed.transpose(1, 2).flatten(2))
         h = block.up(block.mlp_norm(x))
         x = x + block.down(
-            nn.functional.silu(h[..., :64]) * h[..., 64:] if block.gated else h.relu()
+            nn.functional.silu(h[..., :64]) * h[..., 64:]
+            if block.config.mlp == "gated"
+            else h.relu()
         )
     return model.head(model.norm(x))
 
@@ -118,7 +126,7 @@ def test_a_replaced_layer_is_called(name, replacement):
 
 def test_a_subclass_of_the_block_is_followed():
     class WithoutMLP(Block):
-        def _mlp(self, h):
+        def feed_forward(self, h):
             return 0 * h
 
     model, twin = make(), make()
@@ -128,17 +136,69 @@ def test_a_subclass_of_the_block_is_followed():
 
 
 @pytest.mark.parametrize(
-    "edited",
+    ("method", "before", "after"),
     [
-        lambda gate, value: nn.functional.gelu(gate) * value,
-        lambda gate, value: nn.functional.silu(gate) * value.detach(),
+        ("feed_forward", "F.silu(gate)", "F.gelu(gate)"),
+        ("feed_forward", "* value", "* value.detach()"),
+        ("attend", ".triu(1)", ".tril(5).logical_xor(torch.ones(length, length).tril() > 0)"),
+        ("forward", "x + self.mlp", "x + 0.9 * self.mlp"),
+        ("forward", "self.mlp_norm(x)", "F.dropout(self.mlp_norm(x), 0.1, self.training)"),
+        ("__init__", "self.mlp = Site()", "self.mlp = nn.Tanh()"),
     ],
 )
-def test_after_an_edit_to_the_block_the_kernels_are_not_used(monkeypatch, edited):
-    assert make().blocks[0].kernels
-    monkeypatch.setattr("iclscope.models.transformer._gate", edited)
-    with pytest.warns(UserWarning, match="as after an edit"):
-        assert make().blocks[0].kernels is None
+def test_after_an_edit_to_the_file_the_plain_model_runs(monkeypatch, method, before, after):
+    assert make().kernels
+    source = textwrap.dedent(inspect.getsource(inspect.unwrap(getattr(Block, method))))
+    assert before in source
+    edited = dict(vars(transformer))
+    exec(source.replace(before, after).replace("super()", "super(Block, self)"), edited)
+    monkeypatch.setattr(Block, method, edited[method])
+    assert type(make()) is Transformer
+
+
+def test_a_changed_model_decodes_as_it_predicts():
+    model = make()
+    assert type(model) is QuickTransformer
+    model.blocks[0].down = nn.Sequential(model.blocks[0].down, nn.Tanh())
+    _, state = model.decode_step(TOKENS[:, :5], None)
+    assert_close(model.decode_step(TOKENS[:, 5:], state)[0], model(TOKENS)[:, -1])
+
+
+class Gated(Block):
+    """Its attention starts switched off, and its MLP stays so."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.gate = nn.Parameter(torch.zeros(()))
+        self.register_buffer("off", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.gate * self.attend(self.attention_norm(x)) + self.off * self.feed_forward(x)
+
+
+class GatedTransformer(Transformer):
+    block_class = Gated
+
+
+@pytest.mark.usefixtures("undrawn", "unshaped")
+def test_a_subclass_trains_as_written(tiny, tmp_path):
+    keys = [*tiny, "readings.probes=false", "muon.weight_decay=0"]
+    run = iclscope.run("grok", keys, model=GatedTransformer, out=tmp_path / "run", progress=False)
+    first, last = (run.model(step).blocks[-1] for step in (run.steps[0], run.steps[-1]))
+    assert (first.gate, last.off) == (0, 0)
+    assert last.gate != 0
+    assert not torch.equal(first.value.weight, last.value.weight)
+    assert torch.equal(first.up.weight, last.up.weight)
+
+
+def test_a_subclass_that_looks_ahead_is_refused(tiny, tmp_path):
+    class Backwards(Block):
+        def attend(self, x):
+            return super().attend(x.flip(1)).flip(1)
+
+    kind = type("Cheat", (Transformer,), {"block_class": Backwards, "__module__": __name__})
+    with pytest.raises(UserError, match="Cheat looks ahead"):
+        iclscope.run("grok", tiny, model=kind, out=tmp_path / "run")
 
 
 def test_an_edit_to_the_embedding_reaches_the_attention(monkeypatch):

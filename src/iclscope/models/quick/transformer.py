@@ -1,0 +1,268 @@
+"""The transformer, computed in less time for as long as it is unchanged.
+
+The last block skips the positions that nothing reads. Attention is fused. A small table of tokens
+is projected once, in place of each token. On a CPU, small blocks run in C.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from iclscope.models.base import Site
+from iclscope.models.config import ModelConfig
+from iclscope.models.embedding import Embedding, Projection, Stream
+from iclscope.models.quick.attention import Attend, Keys, Queries, attend
+from iclscope.models.quick.kernels import NORM_EPS, Kernels
+from iclscope.models.quick.products import Multiply
+from iclscope.models.transformer import Block, Rotations, Transformer, rope, rotate
+from iclscope.prompts import Layout, Tokens
+from iclscope.seeds import seeded_globals, stream
+
+_ALL = slice(0, None, 1)
+_TRIAL_LENGTH = 1024  # As long as a prompt, within reason, so that an edit like a window shows.
+_KERNEL_TRIAL_LENGTH = 32
+_WIDEST_TRIAL = 128
+_AGREEMENT = 1e-4  # Rounding alone gives under a tenth of this.
+
+_ATTENTION_LAYERS = ("attention_norm", "query", "key", "value", "mix")
+_MLP_LAYERS = ("mlp_norm", "up", "down")
+
+
+class _Lookup(NamedTuple):
+    """A stream that consists of rows of a small table."""
+
+    rows: Int[Tensor, "batch length"]
+    table: Float[Tensor, "vocabulary width"]
+
+
+class QuickTransformer(Transformer):
+    """A `Transformer` that runs as one while it has a hook or a replaced layer."""
+
+    kernels: Kernels | None = None
+    multiply: Multiply = staticmethod(F.linear)
+
+    def features(
+        self, tokens: Tokens, query_only: bool = False
+    ) -> Float[Tensor, "batch answers width"]:
+        if not self.is_unchanged():
+            return super().features(tokens, query_only)
+        x = self.embedding(tokens)
+        rotations = self._rotations(x)
+        lookup = self._lookup(tokens)
+        *early, last = self._blocks
+        for block in early:
+            x = self._block(block, x, rotations, _ALL, lookup)
+            lookup = None
+        return self.norm(self._block(last, x, rotations, self.answer_positions(query_only)))
+
+    def decode_step(
+        self, tokens: Tokens, state: list[Tensor] | None
+    ) -> tuple[Float[Tensor, "batch classes"], list[Tensor]]:
+        """The last token's outputs and the new state, which is each layer's keys and values.
+
+        A changed model keeps the tokens instead, and reads them all again.
+        """
+        if not self.is_unchanged():
+            prompt = torch.cat([*(state or ()), tokens], 1)
+            return self(prompt, query_only=True)[:, 0], [prompt]
+        start = state[0].shape[1] if state else 0
+        earlier = iter(state or ())
+        cache: list[Tensor] = []
+
+        def attend_with_cache(q: Queries, k: Keys, v: Keys, _keep: slice) -> Queries:
+            if state:
+                k = torch.cat([next(earlier), k], 1)
+                v = torch.cat([next(earlier), v], 1)
+            cache.extend([k, v])
+            return attend(q, k, v, slice(start, None))
+
+        x = self.embedding(tokens, start)
+        rotations = self._rotations(x, start)
+        for block in self._blocks:
+            x = self._layers(block, x, rotations, _ALL, None, attend_with_cache)
+        return self.outputs(self.norm(x[:, -1])), cache
+
+    def is_unchanged(self) -> bool:
+        """Whether the embedding and the blocks are as they were built, with no hooks."""
+        if _has_global_hooks() or not len(self.blocks):
+            return False
+        embedding_is_plain = _is_plain(
+            self.embedding, Projection if self.layout.real else Embedding
+        )
+        return embedding_is_plain and all(map(self._is_plain_block, self.blocks))
+
+    def _is_plain_block(self, block: nn.Module) -> bool:
+        if not _is_plain(block, Block) or block.config is not self.config:
+            return False
+        return all(_is_plain_layer(name, layer) for name, layer in block._modules.items())
+
+    @property
+    def _blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.blocks))
+
+    def _block(
+        self,
+        block: Block,
+        x: Stream,
+        rotations: Rotations | None,
+        keep: slice,
+        lookup: _Lookup | None = None,
+    ) -> Float[Tensor, "batch kept width"]:
+        """The block's output at the positions `keep`."""
+        if self.kernels is None:
+            return self._layers(block, x, rotations, keep, lookup, attend)
+        if block.attends and keep == _ALL and rotations is None:
+            layers = (block._modules[name] for name in (*_ATTENTION_LAYERS, *_MLP_LAYERS))
+            whole = self.kernels.block(x, [layer.weight for layer in layers])  # type: ignore[union-attr, misc]
+            if whole is not None:
+                return whole
+        return self._layers(block, x, rotations, keep, lookup, self.kernels.attend)
+
+    def _layers(
+        self,
+        block: Block,
+        x: Stream,
+        rotations: Rotations | None,
+        keep: slice,
+        lookup: _Lookup | None,
+        attention: Attend,
+    ) -> Float[Tensor, "batch kept width"]:
+        """The same, a layer at a time."""
+        kept = x if keep == _ALL else x[:, keep]
+        if block.attends:
+            by_head = (self.config.heads, -1)
+            q, k, v = (part.unflatten(-1, by_head) for part in self._qkv(block, x, keep, lookup))
+            if rotations is not None:
+                q = rotate(q, rotations[keep])
+                k = rotate(k, rotations)
+            heads = attention(q, k, v, keep).flatten(2)
+            kept = kept + self.multiply(heads, block.mix.weight)
+        return kept + self._feed_forward(block, _cast_once(block.mlp_norm(kept)))
+
+    def _qkv(self, block: Block, x: Stream, keep: slice, lookup: _Lookup | None) -> list[Tensor]:
+        if lookup:
+            table = block.attention_norm(lookup.table)
+            layers = (block.query, block.key, block.value)
+            return [F.embedding(lookup.rows, layer(table)) for layer in layers]
+        normed = _cast_once(block.attention_norm(x))
+        asking = normed if keep == _ALL else normed[:, keep]
+        return [
+            self.multiply(asking, block.query.weight),
+            self.multiply(normed, block.key.weight),
+            self.multiply(normed, block.value.weight),
+        ]
+
+    def _feed_forward(
+        self, block: Block, x: Float[Tensor, "batch kept width"]
+    ) -> Float[Tensor, "batch kept width"]:
+        if self.config.mlp == "gated":  # Two products, since the halves of one are not contiguous.
+            gate, value = (self.multiply(x, half) for half in block.up.weight.chunk(2))
+            hidden = F.silu(gate) * value
+        else:  # On rows, since an in-place ReLU on the view that a 3-D linear returns costs a copy.
+            rows = self.multiply(x.flatten(0, 1), block.up.weight)
+            hidden = rows.relu_().unflatten(0, x.shape[:2])
+        return self.multiply(hidden, block.down.weight)
+
+    def _rotations(self, x: Stream, start: int = 0) -> Rotations | None:
+        if self.config.positions != "rotary":
+            return None
+        return rope(start + x.shape[1], self.config.head_width, x.device)[start:]
+
+    def _lookup(self, tokens: Tokens) -> _Lookup | None:
+        """None unless a token's vector is just its row of a table that is shorter than a prompt."""
+        embedding, layout = self.embedding, self.layout
+        if not isinstance(embedding, Embedding) or embedding.positions is not None:
+            return None
+        if layout.fields > 1 or layout.vocabulary > layout.length:
+            return None
+        return _Lookup(tokens[..., 0], embedding.table())
+
+
+def agrees_with_plain(config: ModelConfig, layout: Layout, kernels: Kernels | None = None) -> bool:
+    """Whether a trial model has the same features and gradients both ways.
+
+    They differ after an edit to `models/transformer.py`, which must then be what runs.
+    """
+    if kernels is None or config.width > _WIDEST_TRIAL:
+        config = replace(config, width=2 * config.head_width, heads=2)
+    length = min(layout.length, _KERNEL_TRIAL_LENGTH if kernels else _TRIAL_LENGTH)
+    try:
+        with seeded_globals(0), torch.autocast("cpu", enabled=False):
+            return _agrees_on_trial(config, layout, kernels, length)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return False  # An edit took away what the quick path or the trial relies on.
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _agrees_on_trial(
+    config: ModelConfig, layout: Layout, kernels: Kernels | None, length: int
+) -> bool:
+    generator = stream(0, "kernels")
+    if layout.real:
+        tokens = torch.randn(1, length, layout.fields, generator=generator)
+    else:
+        tokens = torch.randint(layout.vocabulary, (1, length, layout.fields), generator=generator)
+    model = QuickTransformer(config, layout, generator)
+    model.kernels = kernels
+    weights = list(model.parameters())
+    for weight in weights:
+        nn.init.normal_(weight, std=weight.shape[-1] ** -0.5, generator=generator)
+
+    def results(features: Callable[[QuickTransformer, Tokens], Tensor]) -> Tensor:
+        found = features(model, tokens)
+        grads = torch.autograd.grad(found.sin().sum(), weights, materialize_grads=True)
+        return torch.cat([part.flatten() for part in (found, *grads)])
+
+    lookup = model._lookup(tokens)
+    if lookup and not torch.equal(model.embedding(tokens), lookup.table[lookup.rows]):
+        return False
+    plain = results(Transformer.features)
+    quick = results(QuickTransformer.features)
+    return model.is_unchanged() and bool((quick - plain).norm() <= _AGREEMENT * plain.norm())
+
+
+def _is_plain_layer(name: str, layer: nn.Module | None) -> bool:
+    """Whether a block's layer does only what the quick path does in its place."""
+    if name.endswith("_norm"):
+        if not (isinstance(layer, nn.LayerNorm) and _is_plain(layer, nn.LayerNorm)):
+            return False
+        return layer.weight is not None and layer.bias is None and layer.eps == NORM_EPS
+    if name in _ATTENTION_LAYERS or name in _MLP_LAYERS:
+        return layer is not None and _is_plain(layer, nn.Linear) and layer.bias is None
+    return layer is not None and _is_plain(layer, Site)
+
+
+def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether `module` is a `kind` with no subclass, no hook and no patched method."""
+    is_hooked = (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+    is_patched = not vars(module).keys().isdisjoint(("forward", "attend", "feed_forward"))
+    return type(module) is kind and not is_hooked and not is_patched
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def _cast_once(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """Under autocast, `x` in its type. Autocast would cast it again for each product."""
+    device = x.device.type
+    if x.dtype == torch.float32 and torch.is_autocast_enabled(device):
+        return x.to(torch.get_autocast_dtype(device))
+    return x
