@@ -1,5 +1,7 @@
-"""95% intervals, and the verdict that they give on a claim."""
+"""A value with its 95% interval, and the verdict that it gives on a claim."""
 
+import math
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
@@ -28,7 +30,7 @@ class StoredEstimate(TypedDict):
 
 
 class Estimate(NamedTuple):
-    """A value with the two ends of its 95% interval."""
+    """A value with the two ends of its 95% interval. An end that nothing bounds is infinite."""
 
     value: float
     low: float
@@ -42,47 +44,89 @@ class Estimate(NamedTuple):
         """The same value, with an interval that also holds the other's."""
         return Estimate(self.value, min(self.low, other.low), max(self.high, other.high))
 
+    def verdict(self, *, above: float = -math.inf, below: float = math.inf) -> Verdict:
+        """The verdict on the claim that the quantity lies strictly between these bounds.
+
+        It holds if the whole interval does, and does not hold if no part of the interval does.
+        """
+        clears_lower = above == -math.inf or self.low > above
+        clears_upper = below == math.inf or self.high < below
+        if clears_lower and clears_upper:
+            return "holds"
+        if self.high <= above or self.low >= below:
+            return "does not hold"
+        return "inconclusive"
+
     def record(self) -> StoredEstimate:
+        """The estimate as JSON holds it."""
         value, low, high = (float(number) if np.isfinite(number) else None for number in self)
         return {"value": value, "low": low, "high": high}
 
 
+def all_of(verdicts: Iterable[Verdict]) -> Verdict:
+    """The verdict that every one of some claims holds. With no claims, nothing was tested."""
+    distinct = set(verdicts)
+    if "does not hold" in distinct:
+        return "does not hold"
+    return "holds" if distinct == {"holds"} else "inconclusive"
+
+
+def estimate_mean(values: ArrayLike, error: float = 0.05, *, count: int | None = None) -> Estimate:
+    """The mean of independent values, with Student's interval. One value bounds nothing.
+
+    Args:
+        values: The sample.
+        error: The chance that the interval misses the true mean.
+        count: For planning: give the interval that this many values would have, if their mean and
+            standard deviation were the sample's.
+    """
+    from scipy.stats import t
+
+    sample = np.asarray(values, float)
+    if len(sample) < 2:
+        return _unbounded(sample)
+    count = count or len(sample)
+    mean = sample.mean()
+    half_width = t.ppf(1 - error / 2, count - 1) * sample.std(ddof=1) / np.sqrt(count)
+    return Estimate(float(mean), float(mean - half_width), float(mean + half_width))
+
+
+def estimate_proportion(share: float, count: int) -> Estimate:
+    """The share of `count` independent trials that succeeded, with its Wilson interval."""
+    low, high = wilson_interval(share, count)
+    return Estimate(float(share), float(low), float(high))
+
+
+def median_with_spread(values: ArrayLike) -> Estimate:
+    """The median, with the middle 95% of the values themselves.
+
+    That interval is their spread. It does not narrow as values are added.
+    """
+    sample = np.asarray(values, float)
+    if len(sample) < 2:
+        return _unbounded(sample)
+    low, median, high = quantile_band(sample)
+    return Estimate(float(median), float(low), float(high))
+
+
 def wilson_interval(share: ArrayLike, count: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """The Wilson interval of a proportion."""
-    p, n = np.asarray(share, float), np.asarray(count, float)
+    """The lower and upper ends of the Wilson interval of each of many proportions."""
+    p = np.asarray(share, float)
+    n = np.asarray(count, float)
     centre = (p + Z**2 / (2 * n)) / (1 + Z**2 / n)
-    half = Z * np.sqrt(p * (1 - p) / n + (Z / (2 * n)) ** 2) / (1 + Z**2 / n)
-    return centre - half, centre + half
+    half_width = Z * np.sqrt(p * (1 - p) / n + (Z / (2 * n)) ** 2) / (1 + Z**2 / n)
+    return centre - half_width, centre + half_width
+
+
+def quantile_band(values: ArrayLike) -> np.ndarray:
+    """The 2.5% quantile, the median and the 97.5% quantile, along the first axis."""
+    return np.quantile(np.asarray(values, float), [0.025, 0.5, 0.975], axis=0)
 
 
 def t_interval(values: ArrayLike, error: float = 0.05) -> tuple[float, float]:
-    """Student's interval for the mean of independent values. One value bounds nothing."""
-    x = np.asarray(values, float)
-    if len(x) < 2:
-        return -np.inf, np.inf
-    return projected_t_interval(x, len(x), error)
-
-
-def projected_t_interval(values: np.ndarray, count: int, error: float) -> tuple[float, float]:
-    """The interval that `count` values would give, with the mean and the spread of these."""
-    from scipy.stats import t
-
-    half = t.ppf(1 - error / 2, count - 1) * values.std(ddof=1) / np.sqrt(count)
-    return float(values.mean() - half), float(values.mean() + half)
-
-
-def quantiles(values: ArrayLike) -> tuple[float, float]:
-    """The middle 95% of the values themselves: their spread, not the doubt about their centre."""
-    x = np.asarray(values, float)
-    if len(x) < 2:
-        return -np.inf, np.inf
-    low, _, high = spread(x)
-    return float(low), float(high)
-
-
-def spread(values: ArrayLike) -> np.ndarray:
-    """The 2.5% quantile, the median and the 97.5% quantile, along the first axis."""
-    return np.quantile(np.asarray(values, float), [0.025, 0.5, 0.975], axis=0)
+    """The two ends of Student's interval for the mean of independent values."""
+    mean = estimate_mean(values, error)
+    return mean.low, mean.high
 
 
 def judge(*intervals: tuple[float, float]) -> Verdict:
@@ -90,3 +134,8 @@ def judge(*intervals: tuple[float, float]) -> Verdict:
     if all(low > 0 for low, _ in intervals):
         return "holds"
     return "does not hold" if any(high <= 0 for _, high in intervals) else "inconclusive"
+
+
+def _unbounded(sample: np.ndarray) -> Estimate:
+    """The estimate from one value, or from none."""
+    return Estimate(float(sample[0]) if len(sample) else math.nan, -math.inf, math.inf)

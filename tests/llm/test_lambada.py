@@ -7,7 +7,7 @@ import torch
 from iclscope.errors import UserError
 from iclscope.llm.tokens import Encoder
 from iclscope.studies import lambada
-from iclscope.studies.base import Request
+from iclscope.studies.base import StudyFlags, StudySpec
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +26,10 @@ def passages(gpt, bytewise):
     return made
 
 
-def request(tmp_path, texts, **options):
+def spec(tmp_path, texts, **options):
     path = tmp_path / "lambada.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return Request("laptop", tmp_path / "out", tmp_path, {"data": path, **options})
+    return StudySpec("laptop", tmp_path / "out", tmp_path, StudyFlags(data=path, **options))
 
 
 def test_the_four_conditions_are_the_papers_and_share_nothing_with_the_tests(passages):
@@ -56,13 +56,13 @@ def test_past_the_window_the_first_examples_go_whole(bytewise):
 
 
 def test_the_study_scores_the_whole_file_and_resumes(passages, saved, tmp_path):
-    asked = request(tmp_path, [text for text, _ in passages], model=str(saved))
+    asked = spec(tmp_path, [text for text, _ in passages], model=str(saved))
     outcome = lambada.run(asked)
     rows = {row["condition"]: row for row in json.loads(json.dumps(outcome.rows, allow_nan=False))}
     expected = sum(known for _, known in passages) / len(passages)
     assert 0 < rows["no examples, whole file"]["accuracy"] == expected < 1
     assert rows["5 short"]["prompts_shortened"] == 0
-    assert [claim.verdict for claim in outcome.claims] == ["inconclusive"] * 4
+    assert [claim["verdict"] for claim in outcome.claims] == ["inconclusive"] * 4
     stored = {path: path.stat().st_mtime_ns for path in (asked.folder / "scores").iterdir()}
     assert lambada.run(asked).rows == outcome.rows
     assert {path: path.stat().st_mtime_ns for path in (asked.folder / "scores").iterdir()} == stored
@@ -72,11 +72,11 @@ def test_shortened_prompts_are_counted_among_the_departures(passages, build, byt
     for part in (build(window=300), bytewise):
         part.save_pretrained(tmp_path / "model")
     texts = [text for text, _ in passages]
-    outcome = lambada.run(request(tmp_path, texts, model=str(tmp_path / "model"), limit=4))
+    outcome = lambada.run(spec(tmp_path, texts, model=str(tmp_path / "model"), limit=4))
     assert "window of 300 tokens: 4 with 5 long" in outcome.departures[-1]
 
 
 @pytest.mark.parametrize(("texts", "message"), [(["a b"], "needs 20 and 5"), (["word"], "row 1")])
 def test_another_file_is_refused(tmp_path, texts, message):
     with pytest.raises(UserError, match=message):
-        lambada.run(request(tmp_path, texts))
+        lambada.run(spec(tmp_path, texts))

@@ -4,21 +4,21 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from iclscope.intervals import quantiles
-from iclscope.studies.base import Outcome, Request
+from iclscope.intervals import median_with_spread
+from iclscope.studies.base import Outcome, StudyFlags, StudySpec
 from iclscope.studies.effects import (
     Effect,
-    count_claim,
     effects_claim,
+    majority_claim,
     rank_correlations,
     unanimous_claim,
 )
-from iclscope.studies.reproduce import _settle
-from iclscope.studies.seeds import chosen_seeds, looking
+from iclscope.studies.reproduce import judge_until_settled
+from iclscope.studies.seeds import chosen_seeds, corrected_for
 
 
 def verdict(*effects, **options):
-    return effects_claim("", "", effects, **options).verdict
+    return effects_claim("", "", effects, **options)["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -39,16 +39,16 @@ def test_a_verdict_follows_the_interval_and_the_bounds(values, bounds, expected,
 
 
 def test_quantiles_are_the_spread_of_the_seeds_and_student_the_doubt_about_their_mean():
-    assert quantiles(np.arange(41)) == (1, 39)
+    assert median_with_spread(np.arange(41)) == (20, 1, 39)
     agreed = Effect("", [0.1, 0.2, 0.3, 2.0], above=0)
     assert (verdict(agreed, medians=True), verdict(agreed)) == ("holds", "inconclusive")
 
 
 def test_a_ratio_is_judged_and_shown_as_a_ratio():
-    claim = effects_claim("", "", [Effect.factor("It", np.log([1.9, 2, 2.1]), above=1, below=4)])
-    assert claim.verdict == "holds"
-    assert claim.evidence.startswith("It: 2.00× (1.76× to 2.26×")
-    assert "above 1× and below 4×" in claim.rule
+    claim = effects_claim("", "", [Effect.ratio("It", np.log([1.9, 2, 2.1]), above=1, below=4)])
+    assert claim["verdict"] == "holds"
+    assert claim["evidence"].startswith("It: 2.00× (1.76× to 2.26×")
+    assert "above 1× and below 4×" in claim["rule"]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_ratio_is_judged_and_shown_as_a_ratio():
     [([1, 1], "holds"), ([0, 0], "does not hold"), ([1, 0], "inconclusive"), ([1], "inconclusive")],
 )
 def test_an_event_must_come_on_every_seed(seen, expected):
-    assert unanimous_claim("", "", "", seen, "").verdict == expected
+    assert unanimous_claim("", "", "", seen, "")["verdict"] == expected
 
 
 @pytest.mark.parametrize("looks", [1, 2])
@@ -65,27 +65,29 @@ def test_an_event_is_judged_by_the_exact_interval_of_its_share(seeds, looks):
     for count in range(seeds + 1):
         low, high = stats.binomtest(count, seeds).proportion_ci(1 - 0.05 / looks)
         expected = "holds" if low > 0.5 else "does not hold" if high < 0.5 else "inconclusive"
-        with looking(looks):
-            assert count_claim("", "", "", np.arange(seeds) < count, "").verdict == expected
+        with corrected_for(looks):
+            assert majority_claim("", "", "", np.arange(seeds) < count, "")["verdict"] == expected
 
 
 def test_an_inconclusive_claim_names_the_seeds_that_would_settle_it():
     # A mean of 0.5 and a deviation of 1: t/√n is 0.514 at n = 17, and 0.497 at 18.
-    assert "18 seeds" in effects_claim("", "", [Effect("", [-0.5, 0.5, 1.5], above=0)]).evidence
-    assert "even 1,000" in effects_claim("", "", [Effect("", [-1, 1], above=0)]).evidence
-    assert "6 seeds" in count_claim("", "", "", [True] * 4, "").evidence
+    assert "18 seeds" in effects_claim("", "", [Effect("", [-0.5, 0.5, 1.5], above=0)])["evidence"]
+    assert "even 1,000" in effects_claim("", "", [Effect("", [-1, 1], above=0)])["evidence"]
+    assert "6 seeds" in majority_claim("", "", "", [True] * 4, "")["evidence"]
 
 
 def settled(mean, trial, looks):
     """A study of one normal value a seed: its verdict, and the seeds of each look."""
     values, taken = np.random.default_rng(trial).normal(mean, 1, 40), []
 
-    def study(request):
-        taken.append(chosen_seeds(request, (4, 5, 6, 7)))
+    def study(spec):
+        taken.append(chosen_seeds(spec, (4, 5, 6, 7)))
         claim = effects_claim("", "", [Effect("", values[taken[-1]], above=0)])
         return Outcome([claim], None, "", [], [])
 
-    outcome, _ = _settle(study, Request("laptop", Path(), Path(), {"looks": looks}))
+    outcome, _ = judge_until_settled(
+        study, StudySpec("laptop", Path(), Path(), StudyFlags(looks=looks))
+    )
     return outcome.claims[0], taken
 
 
@@ -93,11 +95,11 @@ def test_seeds_double_until_there_is_a_verdict_or_the_looks_run_out():
     assert settled(50, 0, 3)[1] == [[4, 5, 6, 7]]
     claim, taken = settled(0, 0, 3)
     assert taken == [list(range(4, end)) for end in (8, 12, 20)]
-    assert "98.3% interval" in claim.rule
+    assert "98.3% interval" in claim["rule"]
 
 
 def test_repeated_looks_find_an_effect_that_is_not_there_in_at_most_5_percent(monkeypatch):
-    monkeypatch.setattr("iclscope.studies.effects._what_it_takes", lambda *_: "")
+    monkeypatch.setattr("iclscope.studies.effects._what_would_settle", lambda *_: "")
     wrong = [settled(0, trial, 4)[0].verdict != "inconclusive" for trial in range(600)]
     assert 0.02 < np.mean(wrong) < 0.065  # With a 95% interval at each look, it would be 0.16.
 
@@ -128,5 +130,5 @@ def test_a_gain_and_the_lack_of_one_each_need_their_interval(gains, gain, flat):
 
 def test_a_gain_is_shown_in_points():
     claim = effects_claim("", "", [Effect.gain("It", [0.10, 0.11, 0.12], below=0.02)])
-    assert claim.evidence == "It: +11.0 points (+8.5 to +13.5, 3 seeds)."
-    assert "lies below 2 points." in claim.rule
+    assert claim["evidence"] == "It: +11.0 points (+8.5 to +13.5, 3 seeds)."
+    assert "lies below 2 points." in claim["rule"]

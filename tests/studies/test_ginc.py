@@ -10,7 +10,7 @@ from scipy import stats
 
 from iclscope.intervals import judge, t_interval
 from iclscope.studies import training
-from iclscope.studies.base import Request
+from iclscope.studies.base import StudySpec
 from iclscope.studies.catalogue import STUDIES
 from iclscope.studies.ginc import answers, depth, order
 from iclscope.tasks.hmm.prompting import FewShot
@@ -46,18 +46,18 @@ def test_a_study_trains_its_runs_and_reuses_them(cli, tiny_ginc, out, monkeypatc
 
 
 def test_equal_runs_of_two_studies_are_one_folder():
-    request = Request("laptop", Path("study"), Path("runs"))
+    spec = StudySpec("laptop", Path("study"), Path("runs"))
     variants = {"plain": (), "spelt out": ("task.vocabulary=50",), "other": ("task.vocabulary=60",)}
-    (a,), (b,), (c,) = training.plan(request, "ginc", variants, [1]).values()
+    (a,), (b,), (c,) = training.plan_runs(spec, "ginc", variants, [1]).values()
     assert a[1] == b[1] == Path("runs/ginc_seed=1") != c[1]
 
 
 def paper_configs():
-    request, found = Request("paper", Path("study"), Path("runs")), {}
+    spec, found = StudySpec("paper", Path("study"), Path("runs")), {}
     for name in GINC:
-        module = import_module(f"iclscope.studies.{STUDIES[name].module}")
+        module = import_module(f"iclscope.studies.{STUDIES[name].function.partition(':')[0]}")
         variants = getattr(module, "VARIANTS", {"paper": {"": ()}})["paper"]
-        for ((config, path),) in training.plan(request, "ginc-paper", variants, [0]).values():
+        for ((config, path),) in training.plan_runs(spec, "ginc-paper", variants, [0]).values():
             found[path.name] = config
     return [pytest.param(config, id=name) for name, config in found.items()]
 

@@ -3,7 +3,6 @@
 import math
 import random
 from dataclasses import asdict
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +10,7 @@ import pytest
 
 from iclscope.evaluation.history import History
 from iclscope.runs.folder import Results
-from iclscope.studies.base import Request
+from iclscope.studies.base import StudyFlags, StudySpec
 from iclscope.studies.bayes import through_training
 from iclscope.studies.catalogue import STUDIES
 
@@ -178,32 +177,32 @@ UNMOVED = {
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("name", WORLDS)
 def test_a_planted_effect_holds_and_its_opposite_does_not(name, sign, monkeypatch):
-    def train_all(request, planned, **_):
+    def train_all(spec, planned, **_):
         def folder(config):
             return SimpleNamespace(read=lambda: made_up(config, WORLDS[name], sign))
 
         return {cell: [folder(config) for config, _ in own] for cell, own in planned.items()}
 
     study = STUDIES[name]
-    design = f"iclscope.studies.{study.module.partition('.')[0]}.design"
+    design = f"iclscope.studies.{study.function.partition('.')[0]}.design"
     monkeypatch.setattr(f"{design}.train_all", train_all)
     monkeypatch.setattr(
         "iclscope.studies.ginc.vocabulary._accuracy",
         lambda _, folder, cell: folder.read().probes["grid"]["rows"][-1]["accuracy"],
     )
-    run = getattr(import_module(f"iclscope.studies.{study.module}"), study.function)
+    run = study.load()
     claims = run(
-        Request(
+        StudySpec(
             "laptop",
             Path("study"),
             Path("runs"),
-            {"seeds": ",".join(map(str, range(6 if name == "grok-trajectory" else 3)))},
+            StudyFlags(seeds=",".join(map(str, range(6 if name == "grok-trajectory" else 3)))),
         )
     ).claims
-    judged = [c for c in claims if sign > 0 or c.name not in UNMOVED.get(name, ())]
+    judged = [c for c in claims if sign > 0 or c["name"] not in UNMOVED.get(name, ())]
     expected = "holds" if sign > 0 else "does not hold"
     assert judged
-    assert {c.name: c.evidence for c in judged if c.verdict != expected} == {}
+    assert {c["name"]: c["evidence"] for c in judged if c["verdict"] != expected} == {}
 
 
 @pytest.mark.parametrize(("better", "verdict"), [("task", "holds"), ("weights", "does not hold")])
@@ -214,7 +213,7 @@ def test_the_uncertainty_that_marks_grokking_is_found(better, verdict):
         return {"step": 100 * time, "accuracy": time, **signals | sharp}
 
     runs = [[row(step / 10, seed) for step in range(11)] for seed in range(3)]
-    assert [claim.verdict for claim in through_training._marks(runs)] == [verdict] * 2
+    assert [claim["verdict"] for claim in through_training._marks(runs)] == [verdict] * 2
 
 
 def test_a_model_starts_to_be_near_a_bayesian_when_it_is_so_for_good():

@@ -9,7 +9,7 @@ import pytest
 from iclscope.runs.folder import RunFolder
 from iclscope.sweeps import driver, estimate
 from iclscope.sweeps.grid import expand
-from iclscope.sweeps.jobs import Job, Result
+from iclscope.sweeps.jobs import Job, JobResult
 from iclscope.sweeps.placement import Placement
 from iclscope.training.costs import Costs
 from iclscope.training.loop import train
@@ -124,7 +124,7 @@ def test_only_deaths_without_progress_count(tiny_config, tmp_path, monkeypatch, 
     def backend(jobs, *_):
         tries.append(1)
         (tmp_path / "config.yaml").touch()
-        yield job, Result("finished") if len(tries) == 6 else None
+        yield job, JobResult("finished") if len(tries) == 6 else None
 
     monkeypatch.setitem(driver._BACKENDS, "local", backend)
     monkeypatch.setattr(Job, "saved_step", lambda _: progress * len(tries))
@@ -137,7 +137,7 @@ def test_a_run_that_landed_on_another_machine_is_not_called_finished(
 ):
     job = Job(tiny_config(), tmp_path / "elsewhere")
     monkeypatch.setitem(
-        driver._BACKENDS, "ray", lambda *_: ((j, Result("finished")) for j in [job])
+        driver._BACKENDS, "ray", lambda *_: ((j, JobResult("finished")) for j in [job])
     )
     assert "shares" in driver.execute([job], Placement("ray"), tmp_path, print)[job.path].error
 

@@ -1,48 +1,79 @@
 """`reproduce`: a paper's study, with a computed verdict on each claim."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Never, TypedDict
 
 import typer
 
 from iclscope.cli.display import paragraph, print_table
 from iclscope.cli.output import AsJson, Overrides, emit, resumable
-from iclscope.cli.sweep import Address, DryRun, Gpus, On, Slurm, Threads, Workers, print_plan
+from iclscope.cli.sweep import Address, DryRunFlag, Gpus, On, Slurm, Threads, Workers, print_plan
 from iclscope.sweeps.placement import Placement
 from iclscope.terminal import printable, say
+
+if TYPE_CHECKING:
+    from iclscope.studies.reproduce import StudyResult
+
+
+class _ListedStudy(TypedDict):
+    name: str
+    question: str
+
+
+class _StudyList(TypedDict):
+    """What `reproduce` prints with no study. It has the key `claims` too, with nothing in it."""
+
+    studies: list[_ListedStudy]
+    claims: list[Never]
 
 
 def reproduce(
     study: Annotated[
-        str | None, typer.Argument(metavar="[STUDY]", help="With no name, the studies are listed.")
+        str | None,
+        typer.Argument(metavar="[STUDY]", help="The study to run. Without it, all are listed."),
     ] = None,
     overrides: Overrides = None,
-    scale: Annotated[str, typer.Option(metavar="laptop|paper", help="The size of it.")] = "laptop",
+    scale: Annotated[
+        str, typer.Option(metavar="laptop|paper", help="The size of the study's models and data.")
+    ] = "laptop",
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="Studies with the same folder share their runs.")
+        Path,
+        typer.Option(
+            metavar="DIR", help="Where the results go. Studies in one folder share their runs."
+        ),
     ] = Path("studies"),
     seeds: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="In place of the study's own seeds.")
+        str | None,
+        typer.Option(metavar="A,B,...", help="Seeds to use in place of the study's own."),
     ] = None,
     looks: Annotated[
         int | None,
         typer.Option(
-            metavar="K", help="Double the seeds while a verdict is open, in up to K looks."
+            metavar="K",
+            help="Double the seeds while a verdict is inconclusive, and judge at most K times.",
         ),
     ] = None,
     data: Annotated[
         Path | None,
-        typer.Option(metavar="PATH", help="lambada: its test file. monitors: its texts."),
+        typer.Option(
+            metavar="PATH", help="The test file for lambada, or the folder of texts for monitors."
+        ),
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="For a study of language models. Several are A,B."),
+        typer.Option(
+            metavar="NAME",
+            help="The language model to test. bayes-language-models takes several, as A,B.",
+        ),
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(metavar="N", help="That study's passages or prompts.")
+        int | None,
+        typer.Option(metavar="N", help="How many passages or prompts a language model is given."),
     ] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
-    dry_run: DryRun = False,
+    device: Annotated[
+        str | None, typer.Option(help="Where the models run: auto, cpu, cuda or cuda:N.")
+    ] = None,
+    dry_run: DryRunFlag = False,
     on: On = "local",
     workers: Workers = None,
     threads: Threads = 1,
@@ -55,40 +86,35 @@ def reproduce(
     from iclscope.studies.catalogue import STUDIES
 
     if study is None:
-        listed = [{"name": name, "question": entry.question} for name, entry in STUDIES.items()]
-        emit(as_json, {"studies": listed, "claims": []}, _print_list)
+        studies = [_ListedStudy(name=name, question=own.question) for name, own in STUDIES.items()]
+        emit(as_json, _StudyList(studies=studies, claims=[]), _print_list)
         return
     from iclscope.hardware import keep_freed_memory
-    from iclscope.studies.reproduce import reproduce as run_study
+    from iclscope.studies.base import StudyFlags
+    from iclscope.studies.reproduce import plan_study, prepare, run_study
 
-    flags = {
-        "seeds": seeds,
-        "data": data,
-        "model": model,
-        "limit": limit,
-        "device": device,
-        "looks": looks,
-    }
-    options = {name: value for name, value in flags.items() if value is not None}
     keep_freed_memory()
+    flags = StudyFlags(seeds=seeds, data=data, model=model, limit=limit, device=device, looks=looks)
     placement = Placement(on.lower(), workers, threads, gpus, address, slurm or ())
+    name = study.lower()
+    spec = prepare(name, scale.lower(), out.expanduser(), flags, overrides or (), placement, say)
     with resumable():
-        record = run_study(
-            study, scale, out.expanduser(), options, overrides or (), say, placement, dry_run
-        )
-    emit(as_json, record, print_plan if dry_run else _print_claims)
+        if dry_run:
+            emit(as_json, plan_study(name, spec), print_plan)
+        else:
+            emit(as_json, run_study(name, spec), _print_claims)
 
 
-def _print_list(record: dict[str, Any]) -> None:
-    rows = ((entry["name"], entry["question"]) for entry in record["studies"])
+def _print_list(listed: _StudyList) -> None:
+    rows = ((study["name"], study["question"]) for study in listed["studies"])
     print_table(("study", "question"), rows, justify="left")
 
 
-def _print_claims(record: dict[str, Any]) -> None:
-    for claim in record["claims"]:
+def _print_claims(result: "StudyResult") -> None:
+    for claim in result["claims"]:
         paragraph(f"{claim['verdict'].capitalize()}: {claim['paper']}", style="bold")
-        paragraph(f"{claim['evidence']}\nRule: {claim['rule']}".replace("\n", " "))
+        paragraph(f"{claim['evidence']} Rule: {claim['rule']}")
         print()
-    if record["departures"]:
-        paragraph(f"Departs from the paper: {'; '.join(record['departures'])}.")
-    print(printable(f"Report: {record['report']}"))
+    if result["departures"]:
+        paragraph(f"Departs from the paper: {'; '.join(result['departures'])}.")
+    print(printable(f"Report: {result['report']}"))

@@ -1,8 +1,8 @@
 """`sweep`, and the flags that it shares with `reproduce`."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,39 +15,61 @@ from iclscope.settings import spelled
 from iclscope.sweeps.placement import Placement
 from iclscope.terminal import printable, say
 
-Entry = dict[str, Any]
+if TYPE_CHECKING:
+    from iclscope.sweeps.records import GridEntry, SweepPlan, SweepResult
 
 
 def _flag(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, rich_help_panel="Where the runs go")
 
 
-On = Annotated[str, _flag("local|ray|slurm", "Processes here, a Ray cluster or a Slurm one.")]
+On = Annotated[
+    str,
+    _flag("local|ray|slurm", "Train in processes on this machine, or on a Ray or Slurm cluster."),
+]
 Workers = Annotated[
-    int | None, _flag("N", "Runs at once: by default one a GPU, or a core. 0 uses this process.")
+    int | None,
+    _flag(
+        "N",
+        "How many runs train at once: by default one for each GPU, or else for each core. "
+        "With 0 they train in turn, in this process.",
+    ),
 ]
-Threads = Annotated[int, _flag("N", "Threads for each run.")]
-Gpus = Annotated[int, _flag("N", "ray, slurm: GPUs to reserve for each run.")]
-Address = Annotated[str | None, _flag("HOST:PORT", "ray: the cluster, in place of a local one.")]
+Threads = Annotated[int, _flag("N", "How many threads each run uses.")]
+Gpus = Annotated[int, _flag("N", "How many GPUs Ray or Slurm reserves for each run.")]
+Address = Annotated[
+    str | None,
+    _flag("HOST:PORT", "The Ray cluster to use. Without it, one starts on this machine."),
+]
 Slurm = Annotated[
-    list[str] | None, _flag("NAME=VALUE", "slurm: an sbatch option, such as mem=16G. Repeatable.")
+    list[str] | None,
+    _flag("NAME=VALUE", "An option for Slurm's sbatch, such as mem=16G. It may be repeated."),
 ]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the runs and their cost, and stop.")]
+DryRunFlag = Annotated[
+    bool, typer.Option("--dry-run", help="Print the runs and their cost, and train nothing.")
+]
 
 
 def sweep(
     source: Annotated[
-        str, typer.Argument(metavar="RECIPE|FILE.yaml", help="What every run starts from.")
+        str,
+        typer.Argument(
+            metavar="RECIPE|FILE.yaml", help="The recipe or file that every run starts from."
+        ),
     ],
     grid: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=A,B]...", help="Such as task.tasks=16,96 seed=0..3."),
+        typer.Argument(
+            metavar="[KEY=A,B]...",
+            help="The values of each key, such as task.tasks=16,96 seed=0..3.",
+        ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="By default, sweeps/RECIPE.")
+        Path | None,
+        typer.Option(metavar="DIR", help="The sweep's folder. By default it is sweeps/RECIPE."),
     ] = None,
     reports: Annotated[bool, typer.Option(help="Draw each run's report.")] = True,
-    dry_run: DryRun = False,
+    dry_run: DryRunFlag = False,
     on: On = "local",
     workers: Workers = None,
     threads: Threads = 1,
@@ -64,58 +86,67 @@ def sweep(
 
     folder = (out or Path("sweeps", Path(source).stem)).expanduser()
     check_folder(folder, SWEEP_FOLDER)
-    cells = expand(source, grid or (), folder / "runs", reports, say)
+    points = expand(source, grid or (), folder / "runs", reports, say)
     if dry_run:
-        emit(as_json, plan_sweep(cells, placement), print_plan)
+        emit(as_json, plan_sweep(points, placement), print_plan)
         return
     with resumable():
-        record = run_sweep(cells, placement, folder, say)
-    emit(as_json, record, _print_results)
-    if failed := [run for run in record["runs"] if run["error"]]:
+        result = run_sweep(points, placement, folder, say)
+    emit(as_json, result, _print_results)
+    failed = [run for run in result["runs"] if run["error"]]
+    if failed:
         raise UserError(
-            f"{len(failed):,} of {len(cells):,} runs failed. The first: {failed[0]['error']}"
+            f"{len(failed):,} of {len(points):,} runs failed. The first: {failed[0]['error']}"
         )
 
 
-def print_plan(record: dict[str, Any]) -> None:
-    def cost(run: Entry) -> list[str]:
-        return [duration(run["seconds"]) if run["seconds"] else "–"]
-
-    _print_grid(record["runs"], ["time"], cost)
-    left, cost_of = sum(r["status"] == "planned" for r in record["runs"]), record["estimate"]
+def print_plan(plan: "SweepPlan") -> None:
+    """Print the runs of a dry run, and what they will cost."""
+    runs = plan["runs"]
+    times = [[duration(run["seconds"]) if run["seconds"] else "–"] for run in runs]
+    _print_grid(runs, ["time"], times)
+    left = [run for run in runs if run["status"] == "planned"]
     if not left:
         paragraph("No run is left to train.")
         return
+    cost = plan["estimate"]
     paragraph(
-        f"{left:,} of {len(record['runs']):,} runs to train: about {duration(cost_of['seconds'])} "
-        f"in all at this machine's speed, or {duration(cost_of['wall_seconds'])} with "
-        f"{cost_of['workers']:,} at once."
+        f"{len(left):,} of {len(runs):,} runs to train: about {duration(cost['seconds'])} "
+        f"in all at this machine's speed, or {duration(cost['wall_seconds'])} with "
+        f"{cost['workers']:,} at once."
     )
 
 
-def _print_results(record: dict[str, Any]) -> None:
-    def figures(run: Entry) -> list[str]:
-        return [metric(run["held_out"][name]) for name in ("accuracy", "loss", "epistemic")]
+def _print_results(result: "SweepResult") -> None:
+    finals = [run["held_out"] for run in result["runs"]]
+    figures = [[metric(m["accuracy"]), metric(m["loss"]), metric(m["epistemic"])] for m in finals]
+    _print_grid(result["runs"], ["accuracy", "loss", "EU"], figures)
+    print(printable(f"Table: {result['table']}"))
+    print(printable(f"Report: {result['report']}"))
 
-    _print_grid(record["runs"], ["accuracy", "loss", "EU"], figures)
-    print(printable(f"Table: {record['table']}"))
-    print(printable(f"Report: {record['report']}"))
 
-
-def _print_grid(runs: list[Entry], titles: list[str], cells: Callable[[Entry], list[str]]) -> None:
-    keys = _independent([run["settings"] for run in runs])
-    rows = (
-        [*(spelled(run["settings"][k]) for k in keys), run["status"], *cells(run)] for run in runs
-    )
+def _print_grid(
+    runs: Sequence["GridEntry"], titles: Sequence[str], figures: Sequence[Sequence[str]]
+) -> None:
+    """Print a line for each run: its settings, its status, and its `figures` under `titles`."""
+    keys = _independent_keys(runs)
+    rows = []
+    for run, own in zip(runs, figures, strict=True):
+        settings = [spelled(run["settings"][key]) for key in keys]
+        rows.append([*settings, run["status"], *own])
     print_table([*keys, "status", *titles], rows)
 
 
-def _independent(settings: list[Entry]) -> list[str]:
-    """Of keys that change in step, as IVON's do with `posterior`, a terminal has room for one."""
+def _independent_keys(runs: Sequence["GridEntry"]) -> list[str]:
+    """One key of each group that changes in step, as IVON's keys do with `posterior`.
+
+    A terminal has no room for them all.
+    """
     by_pattern: dict[tuple[int, ...], str] = {}
-    for key in settings[0]:
-        order: dict[Any, int] = {}
-        pattern = tuple(order.setdefault(own[key], len(order)) for own in settings)
+    for key in runs[0]["settings"]:
+        values = [run["settings"][key] for run in runs]
+        numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
+        pattern = tuple(numbers[value] for value in values)
         if pattern not in by_pattern or key == "posterior":
             by_pattern[pattern] = key
     return list(by_pattern.values())

@@ -1,16 +1,17 @@
-"""What a study is asked, and what it answers."""
+"""What a study is given, what it returns, and the record that is stored of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 from matplotlib.figure import Figure
 
-from iclscope.intervals import Verdict
+from iclscope.intervals import Claim
 from iclscope.outputs import FolderKind
+from iclscope.progress import Say
 from iclscope.sweeps.placement import Placement
-from iclscope.sweeps.sweep import RECORD
+from iclscope.sweeps.records import RECORD
 
 RESULT = "result.json"
 STUDY_FOLDER = FolderKind(
@@ -23,50 +24,89 @@ Scale = Literal["laptop", "paper"]
 
 
 @dataclass(frozen=True)
-class Request:
-    """`folder` is the study's own. `runs` is shared, so that studies reuse each other's runs.
+class StudyFlags:
+    """The flags of `iclscope reproduce` that only some studies take. None means not given."""
 
-    `options` holds those of the study's own flags that were given, and `overrides` the
-    `KEY=VALUE` arguments for its runs. `say` reports progress, and `placement` is where the runs
-    go. `look` counts the times that the claims have been judged, this one included.
+    seeds: str | None = None
+    data: Path | None = None
+    model: str | None = None
+    limit: int | None = None
+    device: str | None = None
+    looks: int | None = None
+
+    def given(self) -> list[str]:
+        """The names of the flags that the user gave."""
+        return [name for name, value in vars(self).items() if value is not None]
+
+
+@dataclass(frozen=True)
+class StudySpec:
+    """How the user asked for a study to be run.
+
+    Attributes:
+        scale: The size of its models and data.
+        folder: The study's own folder, for its results and caches.
+        runs_folder: Where its training runs go. Studies share it, and so reuse each other's runs.
+        flags: Those of the study's own flags that were given.
+        overrides: The user's `KEY=VALUE` settings, which apply to every run.
+        say: Reports progress.
+        placement: Where the runs are trained.
+        dry_run: Whether to stop at the plan of the runs.
+        look: How many times the claims have been judged, this time included.
     """
 
     scale: Scale
     folder: Path
-    runs: Path
-    options: Mapping[str, Any] = field(default_factory=dict)
+    runs_folder: Path
+    flags: StudyFlags = StudyFlags()
     overrides: Sequence[str] = ()
-    say: Callable[[str], None] = lambda _: None
+    say: Say = lambda _: None
     placement: Placement = field(default_factory=Placement)
     dry_run: bool = False
     look: int = 1
 
-
-class DryRun(Exception):
-    """Ends a dry run at the point where the study would start to train."""
-
-    def __init__(self, plan: dict[str, Any]) -> None:
-        self.plan = plan
+    @property
+    def device_override(self) -> list[str]:
+        """`--device` as a setting of a run, or nothing if it was not given."""
+        return [] if self.flags.device is None else [f"device={self.flags.device}"]
 
 
-@dataclass(frozen=True)
-class Claim:
-    """What a paper says, the rule that judges it here, and the numbers that the rule was given."""
+class StudyClaim(Claim):
+    """A claim of a study. `paper` is the statement in words: the paper's, or else our own."""
 
-    name: str
     paper: str
-    rule: str
-    verdict: Verdict
-    evidence: str
+
+
+class StudyRow(TypedDict):
+    """One row of the numbers that a study plots. Each study extends it with its own columns."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`rows` are the plotted numbers, as plain JSON values. `departures` are short phrases for how
-    the study differs from the paper's, and go in the figure's caption."""
+    """What a study found.
 
-    claims: Sequence[Claim]
+    Attributes:
+        claims: Each claim with its verdict.
+        figure: The study's one figure.
+        caption: What the figure shows.
+        rows: The plotted numbers, as plain JSON values with no NaN.
+        departures: Short phrases for how the study differs from its paper's.
+    """
+
+    claims: Sequence[StudyClaim]
     figure: Figure
     caption: str
-    rows: Sequence[Mapping[str, Any]]
-    departures: Sequence[str]
+    rows: Sequence[StudyRow] | Sequence[Any]
+    departures: Sequence[str] = ()
+
+
+class StudyRecord(TypedDict):
+    """A study's `result.json`, less its `format_version`."""
+
+    iclscope: str
+    study: str
+    scale: Scale
+    claims: list[StudyClaim]
+    looks: NotRequired[int]
+    departures: list[str]
+    rows: list[StudyRow]

@@ -1,77 +1,108 @@
-"""Every study by name. A new one is a module with a `run` function, and a line here."""
+"""Every study by name.
 
-from typing import NamedTuple
+A new study is a function from a `StudySpec` to an `Outcome`, and a line here.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from iclscope.studies.base import Outcome, StudySpec
 
 
 class Study(NamedTuple):
-    """`module` is imported on use. A study that `trains` takes KEY=VALUE settings for its runs."""
+    """A study in the catalogue.
 
-    module: str
+    Attributes:
+        function: Its code, as `module:function` within this package. It is imported on use, so
+            that listing the studies is quick.
+        question: What it asks, which is the title of its report.
+        flags: Those of `StudyFlags` that it takes.
+        trains: Whether it trains models, and so takes `KEY=VALUE` settings for its runs.
+        has_paper_scale: Whether it takes `--scale paper`.
+    """
+
+    function: str
     question: str
     flags: tuple[str, ...] = ("seeds", "looks", "device")
     trains: bool = True
-    function: str = "run"
+    has_paper_scale: bool = True
+
+    def load(self) -> Callable[["StudySpec"], "Outcome"]:
+        """Import the study's function."""
+        module, _, name = self.function.partition(":")
+        return getattr(import_module(f"iclscope.studies.{module}"), name)
 
 
 STUDIES = {
-    "grok-trajectory": Study("grokking.trajectory", "Does EU peak and collapse as a model groks?"),
+    "grok-trajectory": Study(
+        "grokking.trajectory:run", "Does EU peak and collapse as a model groks?"
+    ),
     "grok-diversity": Study(
-        "grokking.diversity", "How many tasks and inputs does it take to grok?"
+        "grokking.diversity:run", "How many tasks and inputs does it take to grok?"
     ),
-    "grok-context": Study(
-        "grokking.probes", "What do more examples do to uncertainty?", function="context"
+    "grok-context": Study("grokking.probes:context", "What do more examples do to uncertainty?"),
+    "grok-noise": Study("grokking.probes:noise", "What do wrong examples do to uncertainty?"),
+    "ginc-accuracy": Study("ginc.accuracy:run", "Do more and longer examples raise accuracy?"),
+    "ginc-random": Study(
+        "ginc.ablation:run", "Does pretraining on random transitions teach anything?"
     ),
-    "grok-noise": Study(
-        "grokking.probes", "What do wrong examples do to uncertainty?", function="noise"
-    ),
-    "ginc-accuracy": Study("ginc.accuracy", "Do more and longer examples raise accuracy?"),
-    "ginc-random": Study("ginc.ablation", "Does pretraining on random transitions teach anything?"),
-    "ginc-unseen": Study("ginc.unseen", "Are concepts that pretraining never saw learned?"),
-    "ginc-depth": Study("ginc.depth", "Is a deeper transformer better at the same loss?"),
-    "ginc-lstm": Study("ginc.architecture", "Does an LSTM beat a transformer?"),
-    "ginc-order": Study("ginc.order", "How much does the order of the examples matter?"),
-    "ginc-vocabulary": Study("ginc.vocabulary", "Is a larger vocabulary easier?"),
+    "ginc-unseen": Study("ginc.unseen:run", "Are concepts that pretraining never saw learned?"),
+    "ginc-depth": Study("ginc.depth:run", "Is a deeper transformer better at the same loss?"),
+    "ginc-lstm": Study("ginc.architecture:run", "Does an LSTM beat a transformer?"),
+    "ginc-order": Study("ginc.order:run", "How much does the order of the examples matter?"),
+    "ginc-vocabulary": Study("ginc.vocabulary:run", "Is a larger vocabulary easier?"),
     "theorem-1": Study(
-        "theorems.consistency", "Does the Bayesian predictor become optimal?", ("seeds",), False
+        "theorems.consistency:run",
+        "Does the Bayesian predictor become optimal?",
+        flags=("seeds",),
+        trains=False,
     ),
     "theorems-2-3": Study(
-        "theorems.length", "If concepts are alike, do longer examples help?", ("seeds",), False
+        "theorems.length:run",
+        "If concepts are alike, do longer examples help?",
+        flags=("seeds",),
+        trains=False,
     ),
-    "regression-diversity": Study("regression.diversity", "Is the model dMMSE, or ridge?"),
-    "regression-threshold": Study("regression.threshold", "Which way does more data pull it?"),
-    "regression-stopping": Study("regression.stopping", "When in training is it nearest ridge?"),
-    "regression-blur": Study("regression.blur", "Is it only a blurred memory of its tasks?"),
+    "regression-diversity": Study("regression.diversity:run", "Is the model dMMSE, or ridge?"),
+    "regression-threshold": Study("regression.threshold:run", "Which way does more data pull it?"),
+    "regression-stopping": Study(
+        "regression.stopping:run", "When in training is it nearest ridge?"
+    ),
+    "regression-blur": Study("regression.blur:run", "Is it only a blurred memory of its tasks?"),
     "regression-dimension": Study(
-        "regression.shifts", "Does the threshold rise with the dimension?", function="dimension"
+        "regression.shifts:dimension", "Does the threshold rise with the dimension?"
     ),
-    "regression-decay": Study(
-        "regression.shifts", "Does weight decay lower the threshold?", function="decay"
-    ),
+    "regression-decay": Study("regression.shifts:decay", "Does weight decay lower the threshold?"),
     "regression-capacity": Study(
-        "regression.shifts", "Does capacity raise the threshold?", function="capacity"
+        "regression.shifts:capacity", "Does capacity raise the threshold?"
     ),
-    "regression-prior": Study("regression.prior", "Does it learn a Laplace prior too?"),
-    "regression-uncertainty": Study("regression.uncertainty", "Does EU mark the threshold?"),
+    "regression-prior": Study("regression.prior:run", "Does it learn a Laplace prior too?"),
+    "regression-uncertainty": Study("regression.uncertainty:run", "Does EU mark the threshold?"),
     "bayes-through-training": Study(
-        "bayes.through_training",
+        "bayes.through_training:run",
         "When in training does a model become Bayesian?",
-        ("seeds", "device"),
+        flags=("seeds", "device"),
+        has_paper_scale=False,
     ),
     "bayes-language-models": Study(
-        "bayes.language_models",
+        "bayes.language_models:run",
         "Are pretrained language models Bayesian?",
-        ("model", "limit", "device"),
-        False,
+        flags=("model", "limit", "device"),
+        trains=False,
+        has_paper_scale=False,
     ),
     "monitors": Study(
-        "monitors.study",
+        "monitors.study:run",
         "Can a monitor stand in for a validation set?",
-        ("seeds", "device", "data"),
+        flags=("seeds", "device", "data"),
+        has_paper_scale=False,
     ),
     "lambada": Study(
-        "lambada",
+        "lambada:run",
         "Do longer examples help a pretrained language model?",
-        ("data", "model", "limit", "device"),
-        False,
+        flags=("data", "model", "limit", "device"),
+        trains=False,
     ),
 }

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from iclscope.intervals import spread
+from iclscope.intervals import quantile_band
 
 BANDS = "Lines are means over seeds, and bands run from the lowest seed to the highest."
 QUANTILES = "Lines are medians over seeds, and bands are 95% quantile intervals."
@@ -34,7 +34,7 @@ def median_curve(
     panel: Axes, x: Sequence[float], by_seed: ArrayLike, colour: str, **style: Any
 ) -> list[float]:
     """Draw the median of seeds × points with its 95% quantile interval, and return the median."""
-    low, median, high = spread(by_seed)
+    low, median, high = quantile_band(by_seed)
     panel.plot(x, median, color=colour, **style)
     panel.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     return median.tolist()

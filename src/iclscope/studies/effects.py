@@ -1,4 +1,4 @@
-"""Claims that some quantities, each with a value a seed, lie within bounds."""
+"""The rules that turn a value for each seed into a verdict, with its evidence in words."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,56 +10,93 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from iclscope.evaluation.metrics import rank_correlation
-from iclscope.intervals import Verdict, judge, projected_t_interval, quantiles, t_interval
-from iclscope.studies.base import Claim
+from iclscope.intervals import Estimate, Verdict, all_of, estimate_mean, median_with_spread
+from iclscope.studies.base import StudyClaim
 from iclscope.studies.seeds import error_rate
 
-_MOST_SEEDS = 1000
+_MAX_PROJECTED_SEEDS = 1000
+_UNDEFINED = Estimate(math.nan, -math.inf, math.inf)
 
 
 @dataclass(frozen=True)
 class Effect:
-    """A quantity that a claim puts between `above` and `below`. NaN is a seed that has none."""
+    """A quantity that a claim puts between two bounds.
+
+    Attributes:
+        name: What it is, as the start of a sentence of the evidence.
+        values: Its value on each seed. NaN marks a seed on which it is undefined.
+        above: The claim is that it lies above this.
+        below: The claim is that it lies below this.
+        kind: How it is shown. `Effect.ratio` and `Effect.gain` set this.
+    """
 
     name: str
     values: ArrayLike
     above: float = -math.inf
     below: float = math.inf
-    kind: Literal["plain", "factor", "points"] = "plain"
+    kind: Literal["plain", "ratio", "gain"] = "plain"
 
     @staticmethod
-    def factor(name: str, logs: ArrayLike, above: float = 0, below: float = math.inf) -> "Effect":
-        """A ratio, which is averaged and bounded by its logarithms."""
-        low = math.log(above) if above else -math.inf
-        return Effect(name, logs, low, math.log(below), "factor")
+    def ratio(name: str, logs: ArrayLike, above: float = 0, below: float = math.inf) -> "Effect":
+        """A ratio, given by its logarithm on each seed. The bounds are on the ratio itself."""
+        log_above = math.log(above) if above else -math.inf
+        return Effect(name, logs, log_above, math.log(below), "ratio")
 
     @staticmethod
     def gain(
         name: str, gains: ArrayLike, above: float = -math.inf, below: float = math.inf
     ) -> "Effect":
         """A difference in accuracy, which is shown in percentage points."""
-        return Effect(name, gains, above, below, "points")
+        return Effect(name, gains, above, below, "gain")
 
     @property
-    def unit(self) -> str:
-        return " points" * (self.kind == "points")
+    def sample(self) -> np.ndarray:
+        """The values as an array."""
+        return np.asarray(self.values, float)
 
-    def show(self, value: float, form: str | None = None) -> str:
-        if self.kind == "points":
-            return f"{100 * value:{form or '+.1f'}}"
-        form = form or "#.3g"
-        return f"{np.exp(value):{form}}×" if self.kind == "factor" else f"{value:{form}}"
+    @property
+    def is_defined(self) -> bool:
+        """Whether every seed has a value."""
+        return bool(np.isfinite(self.sample).all())
 
-    def margins(self, low: float, high: float) -> list[tuple[float, float]]:
-        """For each bound, the interval of the distance inside it."""
-        ends = (low - self.above, high - self.above), (self.below - high, self.below - low)
-        bounds = zip(ends, (self.above, self.below), strict=True)
-        return [margin for margin, bound in bounds if math.isfinite(bound)]
+    def estimate(self, medians: bool) -> Estimate:
+        """The mean with Student's interval, or else the median with the spread of the seeds."""
+        if not self.is_defined:
+            return _UNDEFINED
+        if medians:
+            return median_with_spread(self.sample)
+        return estimate_mean(self.sample, error_rate())
+
+    def verdict(self, estimate: Estimate) -> Verdict:
+        """Whether an estimate of the quantity lies within the bounds."""
+        return estimate.verdict(above=self.above, below=self.below)
+
+    def evidence(self, estimate: Estimate) -> str:
+        """A sentence that gives an estimate of the quantity."""
+        seeds = len(self.sample)
+        if not self.is_defined:
+            undefined = np.sum(~np.isfinite(self.sample))
+            return f"{self.name}: undefined on {undefined} of {seeds} seeds."
+        interval = "one seed, so no interval"
+        if seeds > 1:
+            interval = f"{self._show(estimate.low)} to {self._show(estimate.high)}, {seeds} seeds"
+        return f"{self.name}: {self._show(estimate.value)}{self._unit} ({interval})."
 
     def bounds_in_words(self) -> str:
-        ends = (("above", self.above), ("below", self.below))
-        words = (f"{side} {self.show(x, 'g')}" for side, x in ends if math.isfinite(x))
-        return " and ".join(words) + self.unit
+        """The bounds, as in "above 1× and below 4×"."""
+        bounds = {"above": self.above, "below": self.below}
+        words = [f"{side} {self._show(x, 'g')}" for side, x in bounds.items() if math.isfinite(x)]
+        return " and ".join(words) + self._unit
+
+    @property
+    def _unit(self) -> str:
+        return " points" if self.kind == "gain" else ""
+
+    def _show(self, value: float, form: str | None = None) -> str:
+        if self.kind == "gain":
+            return f"{100 * value:{form or '+.1f'}}"
+        form = form or "#.3g"
+        return f"{np.exp(value):{form}}×" if self.kind == "ratio" else f"{value:{form}}"
 
 
 def effects_claim(
@@ -69,91 +106,114 @@ def effects_claim(
     method: str = "",
     lead: str = "",
     medians: bool = False,
-) -> Claim:
-    """Judged by means and Student's intervals, or else by medians and quantile intervals."""
-    margins, sentences = [], [lead] if lead else []
+) -> StudyClaim:
+    """The claim that every one of some effects lies within its bounds.
+
+    Args:
+        name: A few words that identify the claim.
+        paper: The claim as a sentence.
+        effects: The quantities that it bounds.
+        method: Sentences on how they were measured, which begin the rule.
+        lead: Sentences that begin the evidence.
+        medians: Judge by the spread of the seeds, and not by Student's interval of their mean.
+    """
+    verdicts = []
+    sentences = [lead] if lead else []
     for effect in effects:
-        values = np.asarray(effect.values, float)
-        known = bool(np.isfinite(values).all())
-        usable = values if known else values[:0]
-        low, high = quantiles(usable) if medians else t_interval(usable, error_rate())
-        margins += effect.margins(low, high)
-        if known:
-            centre = effect.show(np.median(values) if medians else values.mean()) + effect.unit
-            spread = f"{effect.show(low)} to {effect.show(high)}, {len(values)} seeds"
-            found = f"{centre} ({spread if len(values) > 1 else 'one seed, so no interval'})"
-        else:
-            found = f"undefined on {np.sum(~np.isfinite(values))} of {len(values)} seeds"
-        sentences.append(f"{effect.name}: {found}.")
-    kind = "95% quantile interval" if medians else f"{confidence()} interval"
-    subject = f"the {kind} over seeds lies" if len(effects) == 1 else f"the {kind}s over seeds lie,"
-    bounds = "; ".join(effect.bounds_in_words() for effect in effects)
-    rule = (
-        f"{method} It holds if {subject} {'in turn, ' * (len(effects) > 1)}{bounds}. It does not "
-        "hold if an interval lies wholly outside that."
-    )
-    if (verdict := judge(*margins)) == "inconclusive":
-        sentences.append(_what_it_takes(effects, medians))
-    return Claim(name, paper, rule.strip(), verdict, " ".join(sentences))
+        estimate = effect.estimate(medians)
+        verdicts.append(effect.verdict(estimate))
+        sentences.append(effect.evidence(estimate))
+    verdict = all_of(verdicts)
+    if verdict == "inconclusive":
+        sentences.append(_what_would_settle(effects, medians))
+    rule = f"{method} {_effects_rule(effects, medians)}".strip()
+    evidence = " ".join(sentences)
+    return StudyClaim(name=name, paper=paper, rule=rule, verdict=verdict, evidence=evidence)
 
 
-def count_claim(name: str, paper: str, event: str, seen: Sequence[bool], detail: str) -> Claim:
-    """A claim that something happens in most runs, by the sign test."""
-    share = np.mean(seen)
+def majority_claim(
+    name: str, paper: str, event: str, happened: Sequence[bool], detail: str
+) -> StudyClaim:
+    """The claim that `event` happens on most seeds, judged by the sign test.
 
-    def verdict_at(seeds: int) -> Verdict:
-        fewer = math.ceil(round(seeds * min(share, 1 - share), 6))
-        if stats.binom.cdf(fewer, seeds, 0.5) >= error_rate() / 2:
+    `happened` has an entry for each seed, and `detail` ends the evidence.
+    """
+    share = np.mean(happened)
+
+    def verdict_with(seeds: int) -> Verdict:
+        minority = math.ceil(round(seeds * min(share, 1 - share), 6))
+        if stats.binom.cdf(minority, seeds, 0.5) >= error_rate() / 2:
             return "inconclusive"
         return "holds" if share > 0.5 else "does not hold"
 
     rule = (
-        f"It holds if {event} on more than half of all seeds, by an exact {confidence()} interval "
+        f"It holds if {event} on more than half of all seeds, by an exact {_confidence()} interval "
         "for that share. It does not hold if the interval lies below a half."
     )
-    evidence = f"On {sum(seen)} of {len(seen)} seeds. {detail}"
-    if (verdict := verdict_at(len(seen))) == "inconclusive":
-        evidence += f" {_seeds_needed(verdict_at)}"
-    return Claim(name, paper, rule, verdict, evidence)
+    verdict = verdict_with(len(happened))
+    evidence = f"On {sum(happened)} of {len(happened)} seeds. {detail}"
+    if verdict == "inconclusive":
+        evidence += f" {_seeds_needed(verdict_with)}"
+    return StudyClaim(name=name, paper=paper, rule=rule, verdict=verdict, evidence=evidence)
 
 
-def unanimous_claim(name: str, paper: str, event: str, seen: Sequence[bool], detail: str) -> Claim:
-    """A claim about the seeds that were run, and no others."""
+def unanimous_claim(
+    name: str, paper: str, event: str, happened: Sequence[bool], detail: str
+) -> StudyClaim:
+    """The claim that `event` happens on every seed that was run. It says nothing of others."""
     verdict: Verdict = "inconclusive"
-    if len(seen) > 1 and len(set(seen)) == 1:
-        verdict = "holds" if seen[0] else "does not hold"
-    rule = f"It holds if {event} on every seed, and does not hold if on none."
-    return Claim(name, paper, rule, verdict, f"On {sum(seen)} of {len(seen)} seeds. {detail}")
-
-
-def confidence() -> str:
-    return f"{100 * (1 - error_rate()):.3g}%"
+    if len(happened) > 1 and len(set(happened)) == 1:
+        verdict = "holds" if happened[0] else "does not hold"
+    return StudyClaim(
+        name=name,
+        paper=paper,
+        rule=f"It holds if {event} on every seed, and does not hold if on none.",
+        verdict=verdict,
+        evidence=f"On {sum(happened)} of {len(happened)} seeds. {detail}",
+    )
 
 
 def rank_correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each seed's row. NaN where a row has one value only."""
+    """The rank correlation of each seed's row of two tables. It is NaN if a row is constant."""
     return np.array([rank_correlation(a, b) for a, b in zip(first, second, strict=True)], float)
 
 
-def _what_it_takes(effects: Sequence[Effect], medians: bool) -> str:
-    samples = [np.asarray(effect.values, float) for effect in effects]
-    if min(map(len, samples)) < 2:
+def _confidence() -> str:
+    return f"{100 * (1 - error_rate()):.3g}%"
+
+
+def _effects_rule(effects: Sequence[Effect], medians: bool) -> str:
+    interval = "95% quantile interval" if medians else f"{_confidence()} interval"
+    subject = f"the {interval} over seeds lies"
+    if len(effects) > 1:
+        subject = f"the {interval}s over seeds lie, in turn,"
+    bounds = "; ".join(effect.bounds_in_words() for effect in effects)
+    return (
+        f"It holds if {subject} {bounds}. It does not hold if an interval lies wholly outside that."
+    )
+
+
+def _what_would_settle(effects: Sequence[Effect], medians: bool) -> str:
+    """A sentence on what it takes to decide a claim that is inconclusive."""
+    if min(len(effect.sample) for effect in effects) < 2:
         return "It takes at least two seeds."
-    if not all(np.isfinite(values).all() for values in samples):
+    if not all(effect.is_defined for effect in effects):
         return "It takes runs in which that is defined: train for longer, or over a wider range."
     if medians:
         return "The seeds disagree, which more of them would not change. It takes a larger model."
 
-    def verdict_at(seeds: int) -> Verdict:
-        ends = (projected_t_interval(values, seeds, error_rate()) for values in samples)
-        return judge(*(m for e, own in zip(effects, ends, strict=True) for m in e.margins(*own)))
+    def verdict_with(seeds: int) -> Verdict:
+        return all_of(
+            effect.verdict(estimate_mean(effect.sample, error_rate(), count=seeds))
+            for effect in effects
+        )
 
-    return _seeds_needed(verdict_at)
+    return _seeds_needed(verdict_with)
 
 
-def _seeds_needed(verdict_at: Callable[[int], Verdict]) -> str:
-    """If the seeds to come are like those so far."""
-    for seeds in range(2, _MOST_SEEDS):
-        if verdict_at(seeds) != "inconclusive":
+def _seeds_needed(verdict_with: Callable[[int], Verdict]) -> str:
+    """A sentence on how many seeds would give a verdict, if they are like those so far."""
+    for seeds in range(2, _MAX_PROJECTED_SEEDS):
+        if verdict_with(seeds) != "inconclusive":
             return f"With results like these, {seeds} seeds would settle it."
-    return f"With results like these, even {_MOST_SEEDS:,} seeds would not settle it."
+    return f"With results like these, even {_MAX_PROJECTED_SEEDS:,} seeds would not settle it."

@@ -20,7 +20,7 @@ from iclscope.llm.spec import ModelSpec
 from iclscope.llm.tokens import Encoder, Query
 from iclscope.progress import ProgressDisplay, Tally
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 
 SHORT, LONG = range(200, 301), range(500, 601)  # Characters in a passage.
 ZERO, FIVE, LONGER, TWICE, TEN = (
@@ -65,25 +65,24 @@ class Results:
         return clustered_difference(self.right[first], self.right[second], self.block_of)
 
 
-def run(request: Request) -> Outcome:
+def run(spec: StudySpec) -> Outcome:
     """With `limit`, only that many passages are tested, and the whole file is not scored."""
-    options = request.options
-    limit, name = options.get("limit"), options.get("model", "gpt2")
-    if "data" not in options:
+    limit, name = spec.flags.limit, spec.flags.model or "gpt2"
+    if spec.flags.data is None:
         raise UserError(f"This study needs LAMBADA. Pass --data with your copy of {_FILE}.")
     if limit is not None and limit < 2:
         raise UserError(f"--limit {limit} leaves nothing to compare. Use at least 2.")
-    passages = read_passages(Path(options["data"]).expanduser())
-    blocks = draw_blocks(passages, limit or (_LAPTOP_TESTS if request.scale == "laptop" else None))
+    passages = read_passages(spec.flags.data.expanduser())
+    blocks = draw_blocks(passages, limit or (_LAPTOP_TESTS if spec.scale == "laptop" else None))
     tests = [index for block in blocks for index in block.tests]
     alone = tests if limit else list(range(len(passages)))
 
-    access = ModelSpec(name, device=options.get("device", "auto"))
-    model = access.local(False, request.folder / "scores", None)
+    access = ModelSpec(name, device=spec.flags.device or "auto")
+    model = access.local(False, spec.folder / "scores", None)
     scorer, encoder = model.scorer, model.encoder
     if encoder.seq2seq:
         raise UserError(f"{name} is an encoder-decoder, and continues no passage. Try gpt2.")
-    tally = Tally(len(alone) + len(_GPT3) * len(tests), ProgressDisplay(request.say).scored)
+    tally = Tally(len(alone) + len(_GPT3) * len(tests), ProgressDisplay(spec.say).scored)
 
     def ask(examples: Sequence[int], indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         shown = [passages[index] for index in examples]
@@ -96,7 +95,7 @@ def run(request: Request) -> Outcome:
             right[group] = scores.greedy[:, 0].numpy()
         return right, lost
 
-    request.say(f"Scoring {name} on {len(tests):,} passages, with examples and without.")
+    spec.say(f"Scoring {name} on {len(tests):,} passages, with examples and without.")
     zero_shot, _ = ask([], alone)
     answers = [[ask(block.examples[kind], block.tests) for kind in _GPT3] for block in blocks]
     right, dropped = np.concatenate(answers, axis=-1).swapaxes(0, 1)
@@ -206,7 +205,7 @@ def _accuracy(condition: str, right: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _claim(name: str, words: str, better: str, worse: str, results: Results) -> Claim:
+def _claim(name: str, words: str, better: str, worse: str, results: Results) -> StudyClaim:
     gap = results.gap(better, worse)
     evidence = (
         f"{results.right[better].mean():.1%} against {results.right[worse].mean():.1%}: "
@@ -221,12 +220,12 @@ def _claim(name: str, words: str, better: str, worse: str, results: Results) -> 
         evidence += " The gap runs the other way."
     if all(results.gap(condition, ZERO).high < 0 for condition in (better, worse)):
         evidence += f" Both are worse than no examples, at {results.right[ZERO].mean():.1%}."
-    return Claim(
-        name,
-        f"{words} (GPT-3: {_GPT3[better]:.1%} against {_GPT3[worse]:.1%}).",
-        "The paired 95% interval of the gap, clustered by draw of examples, is above zero.",
-        judge((gap.low, gap.high)),
-        evidence,
+    return StudyClaim(
+        name=name,
+        paper=f"{words} (GPT-3: {_GPT3[better]:.1%} against {_GPT3[worse]:.1%}).",
+        rule="The paired 95% interval of the gap, clustered by draw of examples, is above zero.",
+        verdict=judge((gap.low, gap.high)),
+        evidence=evidence,
     )
 
 

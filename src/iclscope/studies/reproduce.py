@@ -1,96 +1,160 @@
 """Running a study by name, and writing what it found."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
-from importlib import import_module
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Never
 
 from iclscope.errors import UserError, suggestion
 from iclscope.files.atomic import write_atomically
 from iclscope.outputs import check_folder
+from iclscope.progress import Say
 from iclscope.report.style import render, save_figure, styled
-from iclscope.runs.formats import read_record
-from iclscope.studies.base import RESULT, STUDY_FOLDER, DryRun, Outcome, Request, Scale
+from iclscope.runs.formats import checked, read_record
+from iclscope.studies.base import (
+    RESULT,
+    STUDY_FOLDER,
+    Outcome,
+    Scale,
+    StudyFlags,
+    StudyRecord,
+    StudySpec,
+)
 from iclscope.studies.catalogue import STUDIES
-from iclscope.studies.seeds import looking
+from iclscope.studies.seeds import corrected_for
+from iclscope.studies.training import DryRun
 from iclscope.sweeps.placement import Placement
-from iclscope.sweeps.sweep import PAGE
+from iclscope.sweeps.records import SweepPlan
+from iclscope.sweeps.summary import PAGE
 from iclscope.version import __version__
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
+_SCALES: dict[str, Scale] = {"laptop": "laptop", "paper": "paper"}
 
 
-def reproduce(
+class StudyResult(StudyRecord):
+    """What a study prints: its record, and the paths of its folder and its report."""
+
+    format_version: int
+    dir: str
+    report: str
+
+
+class StudyPlan(SweepPlan):
+    """What the dry run of a study prints. It has judged no claims."""
+
+    study: str
+    scale: Scale
+    claims: list[Never]
+
+
+def prepare(
     name: str,
     scale: str,
     out: Path,
-    options: Mapping[str, Any],
+    flags: StudyFlags,
     overrides: Sequence[str],
-    say: Callable[[str], None],
     placement: Placement,
-    dry_run: bool,
-) -> dict[str, Any]:
-    """Results go to `out/NAME`, or `out/NAME-paper`, and training runs to `out/runs`."""
-    name, scale = name.lower(), scale.lower()
-    _check(name, scale, options, overrides)
-    if not STUDIES[name].trains and (dry_run or placement != Placement()):
-        raise UserError(f"{name} trains no model, so it has no runs to plan or place. Just run it.")
+    say: Say,
+) -> StudySpec:
+    """Check what the user asks of the study `name`. Nothing is written.
+
+    Its results will go to `out/NAME`, or `out/NAME-paper`, and its training runs to `out/runs`.
+    """
+    _check_arguments(name, scale, flags, overrides)
+    if placement != Placement():
+        _check_trains(name)
     folder = out / (name if scale == "laptop" else f"{name}-{scale}")
     check_folder(out if out.is_file() else folder, STUDY_FOLDER)
     if (folder / RESULT).exists():
-        read_record(folder / RESULT, ("study",), "Move it away, and repeat the command.")
-    size: Scale = "paper" if scale == "paper" else "laptop"
-    request = Request(size, folder, out / "runs", options, overrides, say, placement, dry_run)
+        read_study(folder)  # A later release's result, or a file of the user's, is not replaced.
+    return StudySpec(_SCALES[scale], folder, out / "runs", flags, overrides, say, placement)
+
+
+def plan_study(name: str, spec: StudySpec) -> StudyPlan:
+    """The runs that the study would train, and their cost. Nothing is written."""
+    _check_trains(name)
+    try:
+        judge_until_settled(STUDIES[name].load(), replace(spec, dry_run=True))
+    except DryRun as stop:
+        return {"study": name, "scale": spec.scale, "claims": [], **stop.plan}
+    raise AssertionError(f"{name} is listed as a study that trains, and never called train_all.")
+
+
+def run_study(name: str, spec: StudySpec) -> StudyResult:
+    """Run the study, and write its record, its figure and its report."""
     with styled():
-        module = import_module(f"iclscope.studies.{STUDIES[name].module}")
-        try:
-            outcome, looks = _settle(getattr(module, STUDIES[name].function), request)
-        except DryRun as stop:
-            return {"study": name, "scale": scale, "claims": [], **stop.plan}
-        image = save_figure(outcome.figure, folder, "figure")
-    record = {
-        "format_version": FORMAT_VERSION,
+        outcome, looks = judge_until_settled(STUDIES[name].load(), spec)
+        image = save_figure(outcome.figure, spec.folder, "figure")
+    record: StudyRecord = {
         "iclscope": __version__,
         "study": name,
-        "scale": scale,
-        "claims": [asdict(claim) for claim in outcome.claims],
+        "scale": spec.scale,
+        "claims": list(outcome.claims),
         "looks": looks,
         "departures": list(outcome.departures),
-        "rows": [dict(row) for row in outcome.rows],
+        "rows": list(outcome.rows),
     }
-    write_atomically(folder / RESULT, json.dumps(record, indent=1, allow_nan=False) + "\n")
-    words = {"question": STUDIES[name].question, "caption": outcome.caption}
-    runs = PAGE if (folder / PAGE).exists() else None
-    write_atomically(
-        folder / "report.html",
-        render("studies/page.html.jinja", image=image, runs=runs, **record, **words),
+    stored = json.dumps({"format_version": _FORMAT_VERSION, **record}, indent=1, allow_nan=False)
+    write_atomically(spec.folder / RESULT, stored + "\n")
+    page = render(
+        "studies/page.html.jinja",
+        question=STUDIES[name].question,
+        image=image,
+        caption=outcome.caption,
+        runs=PAGE if (spec.folder / PAGE).exists() else None,
+        **record,
     )
-    return record | {"dir": str(folder), "report": str(folder / "report.html")}
+    report = spec.folder / "report.html"
+    write_atomically(report, page)
+    return {
+        "format_version": _FORMAT_VERSION,
+        **record,
+        "dir": str(spec.folder),
+        "report": str(report),
+    }
 
 
-def _settle(study: Callable[[Request], Outcome], request: Request) -> tuple[Outcome, int]:
-    """The first look at which every claim has a verdict, or else the last, and its number."""
-    with looking(most := request.options.get("looks", 1)):
-        for look in range(1, most + 1):
-            outcome = study(replace(request, look=look))
-            left = [claim.name for claim in outcome.claims if claim.verdict == "inconclusive"]
-            if not left or look == most:
+def read_study(folder: Path) -> StudyRecord:
+    """The record of the study in `folder`. A damaged or newer one is refused."""
+    path = folder / RESULT
+    remedy = "Move it away, and repeat the command."
+    return checked(read_record(path, (), remedy), StudyRecord, path, remedy)
+
+
+def judge_until_settled(
+    study: Callable[[StudySpec], Outcome], spec: StudySpec
+) -> tuple[Outcome, int]:
+    """The outcome of the first look that settles every claim, or else the last, and its number."""
+    max_looks = 1 if spec.flags.looks is None else spec.flags.looks
+    with corrected_for(max_looks):
+        for look in range(1, max_looks + 1):
+            outcome = study(replace(spec, look=look))
+            unsettled = [c["name"] for c in outcome.claims if c["verdict"] == "inconclusive"]
+            if not unsettled or look == max_looks:
                 break
-            request.say(f"Doubling the seeds, to settle: {'; '.join(left)}.")
+            spec.say(f"Doubling the seeds, to settle: {'; '.join(unsettled)}.")
     return outcome, look
 
 
-def _check(name: str, scale: str, options: Mapping[str, Any], overrides: Sequence[str]) -> None:
+def _check_arguments(name: str, scale: str, flags: StudyFlags, overrides: Sequence[str]) -> None:
     if name not in STUDIES:
         raise UserError(f"{name} is not a study. {suggestion(name, STUDIES)}")
-    if scale not in ("laptop", "paper"):
+    study = STUDIES[name]
+    if scale not in _SCALES:
         raise UserError(f"--scale {scale} is not an option. Choose laptop or paper.")
-    for flag in options:
-        if flag not in STUDIES[name].flags:
+    if scale == "paper" and not study.has_paper_scale:
+        raise UserError("No paper is behind this study, so it has one size. Leave --scale out.")
+    for flag in flags.given():
+        if flag not in study.flags:
             raise UserError(f"{name} has no use for --{flag}. Leave it out.")
-    if overrides and not STUDIES[name].trains:
+    if overrides and not study.trains:
         raise UserError(
             f"{name} trains no model, so it has no use for {overrides[0]}. Leave it out."
         )
+
+
+def _check_trains(name: str) -> None:
+    if not STUDIES[name].trains:
+        raise UserError(f"{name} trains no model, so it has no runs to plan or place. Just run it.")

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from iclscope.errors import UserError
 from iclscope.models import model_config
 from iclscope.report.findings import departures_of
 from iclscope.runs.folder import Results, RunFolder
-from iclscope.runs.migrations import FORMERLY
-from iclscope.studies.base import DryRun, Request
-from iclscope.sweeps.grid import cells_of
+from iclscope.studies.base import StudySpec
+from iclscope.sweeps.grid import StoredRuns, points_of
 from iclscope.sweeps.jobs import Job
+from iclscope.sweeps.records import SweepPlan
 from iclscope.sweeps.sweep import plan_sweep, run_sweep
 from iclscope.training.config import RunConfig
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
@@ -22,99 +22,158 @@ from iclscope.user_code import class_name, is_custom
 
 Name = TypeVar("Name")
 
-_ADJUSTABLE = {"readings.prompts"}  # The user's value outranks a study's.
-_STEMS = {now: then for then, now in FORMERLY.items()}  # So that earlier runs are found again.
+_ALWAYS_SET_BY_STUDY = {"seed", "task", "task.family"}
+_USER_MAY_OVERRIDE = {"readings.prompts"}  # Even where a study's variants set it.
 
 
-def plan(
-    request: Request,
+class PlannedRun(NamedTuple):
+    """A run that a study needs, and the folder for it."""
+
+    config: RunConfig
+    path: Path
+
+
+class DryRun(Exception):
+    """Ends a dry run at the point where the study would start to train."""
+
+    def __init__(self, plan: SweepPlan) -> None:
+        self.plan = plan
+
+
+def plan_runs(
+    spec: StudySpec,
     recipe: str,
     variants: Mapping[Name, Sequence[str]],
     seeds: Sequence[int],
     base: Sequence[str] = (),
-) -> dict[Name, list[tuple[RunConfig, Path]]]:
-    """Each variant's config and folder at each seed. The user's settings outrank `base`.
+) -> dict[Name, list[PlannedRun]]:
+    """Each variant's run at each seed. Nothing is trained or written.
 
     A folder is named for what differs from the recipe, so equal runs of two studies are one run.
-    A backbone of the user's takes the transformer's place, without the study's keys that it lacks.
+
+    Args:
+        spec: It has the user's `KEY=VALUE` settings, which may name a backbone of their own to
+            take the transformer's place.
+        recipe: What every run starts from.
+        variants: The settings of each variant. The user may not override these.
+        seeds: From `chosen_seeds`.
+        base: Settings for every run, which the user may override.
     """
-    overrides = dict.fromkeys(variants, request.overrides)
-    if is_custom(own := parse_overrides(request.overrides).get("model.kind")):
-        base, variants, overrides = _for_backbone(str(own), base, variants, request.overrides)
-    varied = {
-        "seed",
-        "task",
-        "task.family",
-        *(key for settings in variants.values() for key in parse_overrides(settings)),
-    }
-    if (
-        clash := (varied - _ADJUSTABLE - ({"model.kind"} if is_custom(own) else set()))
-        & parse_overrides(request.overrides).keys()
-    ):
-        fix = "Use --seeds." if "seed" in clash else "Leave it out."
-        raise UserError(f"The study itself sets {min(clash)}. {fix}")
-    device = [f"device={request.options['device']}"] if "device" in request.options else []
-    usual = load_config(recipe).flat()
+    backbone = _custom_backbone(spec)
+    if backbone:
+        settings = _settings_for_backbone(backbone, base, variants, spec.overrides)
+    else:
+        _refuse_clashes(variants, spec.overrides)
+        settings = {name: [*base, *own, *spec.overrides] for name, own in variants.items()}
+    defaults = load_config(recipe).flat()
 
-    def entry(name: Name, seed: int) -> tuple[RunConfig, Path]:
-        keys = [*base, *variants[name], *overrides[name], *device, f"seed={seed}"]
-        config = load_config(recipe, keys)
-        changed = [f"{k}={v}" for k, v in config.flat().items() if usual.get(k) != v]
-        return config, request.runs / default_folder(_STEMS.get(recipe, recipe), changed).name
+    def planned(keys: Sequence[str], seed: int) -> PlannedRun:
+        config = load_config(recipe, [*keys, *spec.device_override, f"seed={seed}"])
+        changed = [f"{k}={value}" for k, value in config.flat().items() if defaults.get(k) != value]
+        return PlannedRun(config, spec.runs_folder / default_folder(recipe, changed).name)
 
-    return {name: [entry(name, seed) for seed in seeds] for name in variants}
+    return {name: [planned(keys, seed) for seed in seeds] for name, keys in settings.items()}
 
 
 def train_all(
-    request: Request, planned: Mapping[Name, Sequence[tuple[RunConfig, Path]]], reports: bool = True
+    spec: StudySpec, planned: Mapping[Name, Sequence[PlannedRun]], reports: bool = True
 ) -> dict[Name, list[RunFolder]]:
     """Finish every run, as one sweep. A study calls this once, so that a dry run sees it all.
 
-    A report takes seconds to draw, which a study of many short runs does without.
+    A run's report takes seconds to draw, so a study of many short runs turns `reports` off.
+
+    Returns:
+        Each variant's folders, one for each seed.
     """
-    jobs = {path: Job(config, path, reports) for own in planned.values() for config, path in own}
-    cells = cells_of(list(jobs.values()))
-    if request.dry_run:
-        raise DryRun(plan_sweep(cells, request.placement))
-    record = run_sweep(cells, request.placement, request.folder, request.say)
-    if failed := [run for run in record["runs"] if run["error"]]:
+    configs = {run.path: run.config for runs in planned.values() for run in runs}
+    stored = StoredRuns(spec.runs_folder, named=configs)
+    jobs = {
+        path: Job(config, stored.folder_for(config, path), reports)
+        for path, config in configs.items()
+    }
+    points = points_of(list(jobs.values()))
+    if spec.dry_run:
+        raise DryRun(plan_sweep(points, spec.placement))
+    sweep = run_sweep(points, spec.placement, spec.folder, spec.say)
+    failed = [run for run in sweep["runs"] if run["error"]]
+    if failed:
         raise UserError(
             f"The study needs all its runs, and {len(failed):,} failed. The others are kept. "
             f"{failed[0]['dir']}: {failed[0]['error']}"
         )
-    return {name: [RunFolder(path) for _, path in own] for name, own in planned.items()}
+    return {
+        name: [RunFolder(jobs[run.path].path) for run in runs] for name, runs in planned.items()
+    }
+
+
+def read_all(folders: Mapping[Name, Sequence[RunFolder]]) -> dict[Name, list[Results]]:
+    """What was measured in each of the folders that `train_all` returned."""
+    return {name: [folder.read() for folder in own] for name, own in folders.items()}
+
+
+def reopen_run(spec: StudySpec, folder: RunFolder, step: int | None = None) -> Trainer:
+    """One of the study's runs, with its weights at a kept step: by default the last."""
+    trainer, _ = reopen(folder, step, model=_custom_backbone(spec))
+    return trainer
 
 
 def departures(runs: Sequence[Results], varied: Sequence[str] = ()) -> list[str]:
     """How the first run departs from its paper, less the keys that the study varies."""
     kinds = {run.config["model"]["kind"] for run in runs}
-    own = [f"{class_name(k)} stands in for the transformer" for k in kinds if is_custom(k)]
-    return [*own, *departures_of(runs[0], but=[*varied, *["model.kind"] * len(own)])]
+    stand_ins = [
+        f"{class_name(kind)} stands in for the transformer" for kind in kinds if is_custom(kind)
+    ]
+    left_out = [*varied, "model.kind"] if stand_ins else varied
+    return [*stand_ins, *departures_of(runs[0], but=left_out)]
 
 
-def _for_backbone(
-    kind: str, base: Sequence[str], variants: Mapping[Name, Sequence[str]], typed: Sequence[str]
-) -> tuple[list[str], dict[Name, list[str]], dict[Name, Sequence[str]]]:
-    """The base, each variant, and the user's keys for it. A key that the variants differ in stays,
-    so that a class without it is refused. A variant of another architecture is left as it is."""
-    keys = {f"model.{field.name}" for field in fields(model_config(kind))}
+def _custom_backbone(spec: StudySpec) -> str | None:
+    """The user's own backbone, as `FILE.py:Class`, if their settings name one."""
+    kind = parse_overrides(spec.overrides).get("model.kind")
+    return str(kind) if is_custom(kind) else None
+
+
+def _refuse_clashes(
+    variants: Mapping[Name, Sequence[str]], overrides: Sequence[str], allowed: Sequence[str] = ()
+) -> None:
+    """Refuse a setting of the user's that would undo what the study compares."""
+    reserved = set(_ALWAYS_SET_BY_STUDY)
+    for settings in variants.values():
+        reserved.update(parse_overrides(settings))
+    clashes = reserved.difference(_USER_MAY_OVERRIDE, allowed) & parse_overrides(overrides).keys()
+    if clashes:
+        remedy = "Use --seeds." if "seed" in clashes else "Leave it out."
+        raise UserError(f"The study itself sets {min(clashes)}. {remedy}")
+
+
+def _settings_for_backbone(
+    backbone: str,
+    base: Sequence[str],
+    variants: Mapping[Name, Sequence[str]],
+    overrides: Sequence[str],
+) -> dict[Name, list[str]]:
+    """All the settings of each variant, with a user's backbone in the transformer's place.
+
+    The study's model keys that the backbone lacks are dropped. But a key in which the variants
+    differ stays, so that a class without it is refused. A variant of another architecture, such as
+    the LSTM, gets none of the user's model keys.
+    """
+    accepted = {f"model.{field.name}" for field in fields(model_config(backbone))}
     shared = set.intersection(*map(set, variants.values()))
 
-    def fits(setting: str) -> bool:
-        return not setting.startswith("model.") or setting.partition("=")[0] in keys
+    def is_accepted(setting: str) -> bool:
+        return not setting.startswith("model.") or setting.partition("=")[0] in accepted
 
-    kept: dict[Name, list[str]] = {}
-    overrides: dict[Name, Sequence[str]] = {}
-    for name, settings in variants.items():
-        if parse_overrides(settings).get("model.kind", "transformer") == "transformer":
-            kept[name] = [s for s in settings if fits(s) or s not in shared]
-            overrides[name] = typed
+    kept_base = [setting for setting in base if is_accepted(setting)]
+    kept_variants: dict[Name, Sequence[str]] = {}
+    settings = {}
+    for name, own in variants.items():
+        if parse_overrides(own).get("model.kind", "transformer") == "transformer":
+            kept_variants[name] = [s for s in own if is_accepted(s) or s not in shared]
+            typed = overrides
         else:
-            kept[name] = list(settings)
-            overrides[name] = [s for s in typed if not s.lower().startswith("model")]
-    return list(filter(fits, base)), kept, overrides
-
-
-def reopened(request: Request, folder: RunFolder, step: int | None = None) -> Trainer:
-    """One of the study's runs, by default at its last weights."""
-    return reopen(folder, step, model=parse_overrides(request.overrides).get("model.kind"))[0]
+            kept_variants[name] = own
+            typed = [setting for setting in overrides if not setting.lower().startswith("model")]
+        settings[name] = [*kept_base, *kept_variants[name], *typed]
+    _refuse_clashes(kept_variants, overrides, allowed=["model.kind"])
+    return settings

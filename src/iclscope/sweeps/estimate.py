@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from iclscope.sweeps.jobs import Job, step_size
 from iclscope.tasks.base import Task
@@ -11,44 +12,55 @@ from iclscope.training.costs import Costs, measure_costs
 from iclscope.training.memory import check_memory
 from iclscope.training.trainer import hardware_for
 
-_MEASURED = 12  # Shapes that are timed. Each of the others is scaled from the nearest in size.
+_MAX_TIMED_SHAPES = 12  # Each of the others is scaled from the timed one that is nearest in size.
 
 
-def estimate(jobs: Sequence[Job], threads: int) -> list[float]:
-    """The seconds that each job has left, less its report. With no GPU here, all is timed on
-    the CPU."""
-    shapes: dict[Hashable, tuple[RunConfig, Task]] = {}
-    own = []
+def seconds_left(jobs: Sequence[Job], threads: int) -> dict[Path, float]:
+    """The seconds that each job has left, less its report, by the job's path.
+
+    With no GPU here, all is timed on the CPU.
+    """
+    shape_of = {}
+    examples: dict[Hashable, tuple[RunConfig, Task]] = {}
     for job in jobs:
         task = build_task(job.config)
-        own.append(shape := _shape(job.config, task))
-        shapes.setdefault(shape, (job.config, task))
-    sizes = {shape: step_size(*entry) for shape, entry in shapes.items()}
-    ranked = sorted(shapes, key=sizes.__getitem__)
-    timed = {s: _measure(*shapes[s], threads) for s in ranked[:: -(-len(ranked) // _MEASURED) or 1]}
+        shape_of[job.path] = _shape(job.config, task)
+        examples.setdefault(shape_of[job.path], (job.config, task))
+    sizes = {shape: step_size(config, task) for shape, (config, task) in examples.items()}
+    by_size = sorted(sizes, key=lambda shape: sizes[shape])
+    stride = max(1, math.ceil(len(by_size) / _MAX_TIMED_SHAPES))
+    timed = {shape: _time(*examples[shape], threads) for shape in by_size[::stride]}
 
-    def seconds(job: Job, shape: Hashable) -> float:
-        like = min(timed, key=lambda s: (s != shape, abs(math.log(sizes[s] / sizes[shape]))))
-        return timed[like].remaining(job.config, job.saved_step()) * sizes[shape] / sizes[like]
+    def nearest_timed(shape: Hashable) -> Hashable:
+        if shape in timed:
+            return shape
+        return min(timed, key=lambda other: abs(math.log(sizes[other] / sizes[shape])))
 
-    return list(map(seconds, jobs, own))
+    seconds = {}
+    for job in jobs:
+        shape = shape_of[job.path]
+        nearest = nearest_timed(shape)
+        at_timed_size = timed[nearest].remaining(job.config, job.saved_step())
+        seconds[job.path] = at_timed_size * sizes[shape] / sizes[nearest]
+    return seconds
 
 
 def _shape(config: RunConfig, task: Task) -> Hashable:
-    """All that the time of a step or a reading depends on."""
-    train, method = config.train, config.method
+    """All that the time of a step or of an evaluation depends on."""
+    train = config.train
+    method = config.method
     step = (train.batch_size, train.pass_size, train.optimizer, train.precision, config.device)
-    reading = (
+    evaluation = (
         config.readings.prompts,
         config.posterior,
         method.passes,
         method.prompts,
         method.samples,
     )
-    return task.layout, replace(config.model, init_std=None), step, reading
+    return task.layout, replace(config.model, init_std=None), step, evaluation
 
 
-def _measure(config: RunConfig, task: Task, threads: int) -> Costs:
+def _time(config: RunConfig, task: Task, threads: int) -> Costs:
     here = replace(config, device="cpu" if config.device == "cpu" else "auto")
     hardware = replace(hardware_for(here), threads=threads)
     check_memory(config, task, hardware)

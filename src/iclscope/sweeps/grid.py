@@ -2,17 +2,19 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from iclscope.errors import UserError
+from iclscope.progress import Say
 from iclscope.runs.folder import RunFolder
 from iclscope.settings import spelled
-from iclscope.sweeps.jobs import Job, Say
+from iclscope.sweeps.jobs import Job
+from iclscope.sweeps.records import SettingValue
 from iclscope.training.config import RunConfig, build_task
 from iclscope.training.recipes import Request, default_folder, parse_overrides
 from iclscope.training.resuming import OWN_SETTINGS, config_for, other_code, stored_keys
@@ -21,69 +23,123 @@ MAX_RUNS = 10_000
 
 
 @dataclass(frozen=True)
-class Cell:
-    """A point of a grid. If its values do not go together it has no job, and `error` says why."""
+class GridPoint:
+    """One combination of a sweep's settings.
+
+    Attributes:
+        path: The folder of its run.
+        settings: Its value of each key that the sweep varies.
+        job: Its run, or None if its values do not go together.
+        error: Why it has no job.
+    """
 
     path: Path
-    settings: Mapping[str, Any]  # The keys that vary.
+    settings: Mapping[str, SettingValue]
     job: Job | None
     error: str | None = None
 
     @property
     def name(self) -> str:
+        """What messages call it, such as `task.tasks=16 seed=0`."""
         pairs = (f"{key}={spelled(value)}" for key, value in self.settings.items())
         return " ".join(pairs) or self.path.name
 
 
+class StoredRuns:
+    """Finds a run by its settings, in a folder of runs that may hold it under another name.
+
+    A run's name changes when its grid gains a key, for example.
+
+    Args:
+        folder: The folder of runs.
+        named: The folders that the grid names. None of them is given to another of its runs.
+    """
+
+    def __init__(self, folder: Path, named: Collection[Path]) -> None:
+        self._others = sorted(set(folder.glob("*")).difference(named))
+        self._by_kind: dict[tuple[type, type], dict[RunConfig, Path]] = {}
+
+    def folder_for(self, config: RunConfig, named: Path) -> Path:
+        """`named`, unless no run has begun there and another folder holds this run."""
+        if RunFolder(named).config_file.exists():
+            return named
+        kind = (type(config.task), type(config.model))
+        if kind not in self._by_kind:
+            self._by_kind[kind] = self._runs_like(config)
+        return self._by_kind[kind].get(replace(config, device="auto"), named)
+
+    def _runs_like(self, config: RunConfig) -> dict[RunConfig, Path]:
+        """The stored runs that have the task family and the architecture of `config`."""
+        found = {}
+        for path in self._others:
+            with suppress(UserError, OSError):
+                keys = stored_keys(RunFolder(path))
+                if not other_code(config, keys):
+                    found[replace(config.with_keys(keys), device="auto")] = path
+        return found
+
+
+class _BegunRun(NamedTuple):
+    """A run of the grid that has a folder. `kept` has its settings that its recipe has changed."""
+
+    request: Request
+    kept: Mapping[str, SettingValue]
+
+
 def expand(
-    source: str, arguments: Sequence[str], runs: Path, reports: bool, say: Say = lambda _: None
-) -> list[Cell]:
+    source: str,
+    arguments: Sequence[str],
+    runs_folder: Path,
+    reports: bool,
+    say: Say = lambda _: None,
+) -> list[GridPoint]:
     """Every combination, the last key varying fastest. A value that works in none is refused.
 
-    A run that is already under `runs` keeps its folder and its settings, and new ones take the
+    A run that is already in `runs_folder` keeps its folder and its settings. New ones take the
     settings of the nearest that has begun, so that they all compare.
     """
-    axes = _axes(arguments)
+    axes = _parse_axes(arguments)
     varied = [key for key, values in axes.items() if len(values) > 1]
-    points = list(product(*([f"{k}={v}" for v in vs] for k, vs in axes.items())))
-    paths = [runs / default_folder(source, point).name for point in points]
-    requests = [Request(source, parse_overrides(point)) for point in points]
-    begun = {
-        path: (request, _kept(request, path))
+    combinations = _combinations(axes)
+    paths = [runs_folder / default_folder(source, own).name for own in combinations]
+    requests = [Request(source, parse_overrides(own)) for own in combinations]
+    begun = [
+        _BegunRun(request, _kept_settings(request, path))
         for path, request in zip(paths, requests, strict=True)
         if RunFolder(path).config_file.exists()
-    }
-    if outdated := any(kept for _, kept in begun.values()):
-        say(OWN_SETTINGS.format(path=runs.parent))
-    strays, cells = _Strays(set(runs.glob("*")) - set(paths)), []
+    ]
+    recipe_has_changed = any(run.kept for run in begun)
+    if recipe_has_changed:
+        say(OWN_SETTINGS.format(path=runs_folder.parent))
+    stored = StoredRuns(runs_folder, named=paths)
+    points = []
     for path, request in zip(paths, requests, strict=True):
         try:
-            config = request.config
-            if outdated:
-                typed = request.typed.items()
-                _, kept = max(begun.values(), key=lambda own: len(own[0].typed.items() & typed))
-                config = config.with_keys(config.flat() | kept)
+            config = _like_nearest(request, begun) if recipe_has_changed else request.config
             build_task(config)
         except UserError as error:
-            cells.append(Cell(path, _pick(request.typed, varied), None, str(error)))
+            points.append(GridPoint(path, _pick(request.typed, varied), None, str(error)))
         else:
-            path = path if path in begun else strays.holding(config) or path
-            job = Job(config, path, reports, origin=request.origin)
-            cells.append(Cell(path, _pick(config.flat(), varied), job))
-    _check_values(points, cells)
-    _check_distinct(cells)
-    return cells
+            job = Job(config, stored.folder_for(config, path), reports, origin=request.origin)
+            points.append(GridPoint(job.path, _pick(config.flat(), varied), job))
+    _check_each_value_works(combinations, points)
+    _check_distinct(points)
+    return points
 
 
-def cells_of(jobs: Sequence[Job]) -> list[Cell]:
+def points_of(jobs: Sequence[Job]) -> list[GridPoint]:
     """Any jobs as a grid, over the keys in which they differ."""
     configs = [job.config.flat() for job in jobs]
     varied = [key for key in configs[0] if len({config.get(key) for config in configs}) > 1]
-    return [Cell(j.path, _pick(c, varied), j) for j, c in zip(jobs, configs, strict=True)]
+    return [
+        GridPoint(job.path, _pick(config, varied), job)
+        for job, config in zip(jobs, configs, strict=True)
+    ]
 
 
-def _axes(arguments: Sequence[str]) -> dict[str, Sequence[object]]:
-    axes: dict[str, Sequence[object]] = {}
+def _parse_axes(arguments: Sequence[str]) -> dict[str, Sequence[str | int]]:
+    """The values of each key, from `KEY=A,B` or `KEY=A..B`."""
+    axes: dict[str, Sequence[str | int]] = {}
     for argument in arguments:
         ((key, text),) = parse_overrides([argument]).items()
         if key in axes:
@@ -93,7 +149,8 @@ def _axes(arguments: Sequence[str]) -> dict[str, Sequence[object]]:
         axes[key] = range(int(span[1]), int(span[2]) + 1) if span else values
         if not axes[key] or (len(values) > 1 and "" in values):
             raise UserError(f"{argument[:60]} has a gap. Write it like {key}=1,2,4 or {key}=1..4.")
-    if (size := math.prod(map(len, axes.values()))) > MAX_RUNS:
+    size = math.prod(len(values) for values in axes.values())
+    if size > MAX_RUNS:
         raise UserError(
             f"This grid has {size:,} runs, and the limit is {MAX_RUNS:,}. Split it into several "
             "sweeps."
@@ -101,50 +158,59 @@ def _axes(arguments: Sequence[str]) -> dict[str, Sequence[object]]:
     return axes
 
 
-def _kept(request: Request, path: Path) -> dict[str, Any]:
+def _combinations(axes: Mapping[str, Sequence[str | int]]) -> list[list[str]]:
+    """The `KEY=VALUE` settings of each point of the grid."""
+    return [
+        [f"{key}={value}" for key, value in zip(axes, values, strict=True)]
+        for values in product(*axes.values())
+    ]
+
+
+def _kept_settings(request: Request, path: Path) -> dict[str, SettingValue]:
     """The settings in which the run at `path` differs from what its request gives today."""
     try:
-        stored, fresh = config_for(request, RunFolder(path)).flat(), request.config.flat()
+        stored = config_for(request, RunFolder(path)).flat()
+        fresh = request.config.flat()
     except UserError:
         return {}
     return {key: value for key, value in stored.items() if fresh[key] != value}
 
 
-class _Strays:
-    """Runs under other names than the grid gives them, as after it has gained a key."""
-
-    def __init__(self, paths: set[Path]) -> None:
-        self._paths = sorted(paths)
-        self._by_kind: dict[tuple[type, type], dict[RunConfig, Path]] = {}
-
-    def holding(self, config: RunConfig) -> Path | None:
-        if (kind := (type(config.task), type(config.model))) not in self._by_kind:
-            found = self._by_kind[kind] = {}
-            for path in self._paths:
-                with suppress(UserError, OSError):
-                    if not other_code(config, keys := stored_keys(RunFolder(path))):
-                        found[replace(config.with_keys(keys), device="auto")] = path
-        return self._by_kind[kind].get(replace(config, device="auto"))
+def _like_nearest(request: Request, begun: Sequence[_BegunRun]) -> RunConfig:
+    """The request's config, with the kept settings of the run that shares most of its values."""
+    config = request.config
+    nearest = max(begun, key=lambda run: len(run.request.typed.items() & request.typed.items()))
+    return config.with_keys({**config.flat(), **nearest.kept})
 
 
-def _pick(values: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+def _pick(values: Mapping[str, SettingValue], keys: Sequence[str]) -> dict[str, SettingValue]:
     return {key: values.get(key) for key in keys}
 
 
-def _check_values(points: Sequence[Sequence[str]], cells: Sequence[Cell]) -> None:
-    pairs = list(zip(points, cells, strict=True))
-    working = {setting for point, cell in pairs if cell.job for setting in point}
-    for point, cell in pairs:
-        if cell.error and not (point and working.issuperset(point)):
-            raise UserError(cell.error)
+def _check_each_value_works(
+    combinations: Sequence[Sequence[str]], points: Sequence[GridPoint]
+) -> None:
+    """Refuse a grid with a value that fails in every combination, which is surely a mistake."""
+    working: set[str] = set()
+    for settings, point in zip(combinations, points, strict=True):
+        if point.job:
+            working.update(settings)
+    for settings, point in zip(combinations, points, strict=True):
+        only_the_combination_fails = settings and working.issuperset(settings)
+        if point.error and not only_the_combination_fails:
+            raise UserError(point.error)
 
 
-def _check_distinct(cells: Sequence[Cell]) -> None:
-    seen: dict[object, Cell] = {}
-    for cell in cells:
-        for mark in (cell.path.name.lower(), cell.job.config) if cell.job else ():
-            if (twin := seen.setdefault(mark, cell)) is not cell:
+def _check_distinct(points: Sequence[GridPoint]) -> None:
+    """Refuse two points with one config, or with one folder where letter case is ignored."""
+    first_with: dict[str | RunConfig, GridPoint] = {}
+    for point in points:
+        if point.job is None:
+            continue
+        for identity in (point.path.name.lower(), point.job.config):
+            twin = first_with.setdefault(identity, point)
+            if twin is not point:
                 raise UserError(
-                    f"{twin.path.name} and {cell.path.name} would be the same run or folder. "
+                    f"{twin.path.name} and {point.path.name} would be the same run or folder. "
                     "Give each value once."
                 )

@@ -1,25 +1,27 @@
-"""One run of a sweep: what a worker is sent, what it does, and what it answers.
+"""One run of a sweep: the ticket that a worker is sent, what it does, and what it answers.
 
-Both messages are JSON, so every backend carries them as plain text.
+The ticket and the answer are both JSON, so every backend carries them as plain text.
 """
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple, TypedDict
 
+import msgspec
 import torch
 
 from iclscope.errors import UserError
 from iclscope.hardware import keep_freed_memory
 from iclscope.models import block_weights
 from iclscope.outputs import BusyError
-from iclscope.progress import duration
+from iclscope.progress import ProgressDisplay, Say, duration
 from iclscope.runs.checkpoints import saved_steps
 from iclscope.runs.folder import Results, RunFolder
 from iclscope.runs.formats import Row
+from iclscope.sweeps.records import SettingValue, Status
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig, build_task, parse
 from iclscope.training.costs import Costs
@@ -27,31 +29,69 @@ from iclscope.training.loop import check_runnable, train
 from iclscope.training.resuming import check_same_files, check_same_run
 from iclscope.training.trainer import Trainer
 
-Say = Callable[[str], None]
+_LOCK_POLL_SECONDS = 1
+# Weights × tokens of about a minute's training on one core. Timing a shorter run would slow it.
+_LONG_RUN = 1e11
 
-_QUIET_SECONDS = 60
-_PATIENCE_SECONDS = 1
-_LONG = 1e11  # Weights × tokens: about a minute on a core. Timing a shorter run would slow it.
+
+class Ticket(TypedDict):
+    """A `Job` as a worker receives it, with the number of threads to use."""
+
+    config: dict[str, SettingValue]
+    path: str
+    report: bool
+    name: str
+    origin: dict[str, Any] | None
+    threads: int
 
 
 @dataclass(frozen=True)
 class Job:
+    """A run for a worker to finish.
+
+    Attributes:
+        config: The run's settings.
+        path: Its folder.
+        report: Whether to draw its report.
+        name: What messages call it.
+        origin: How it was asked for, which is stored with it.
+    """
+
     config: RunConfig
     path: Path
     report: bool = True
-    name: str = "The run"  # For messages.
-    origin: dict[str, Any] | None = None  # How it was asked for.
+    name: str = "The run"
+    origin: dict[str, Any] | None = None
+
+    @staticmethod
+    def from_ticket(text: str) -> "Job":
+        """The job that a ticket describes."""
+        ticket = _parse_ticket(text)
+        config = parse(ticket["config"])
+        return Job(config, Path(ticket["path"]), ticket["report"], ticket["name"], ticket["origin"])
 
     def ticket(self, threads: int) -> str:
-        plain = {"config": self.config.flat(), "path": str(self.path.absolute())}
-        return json.dumps(vars(self) | plain | {"threads": threads})
+        """The job as one line of JSON."""
+        ticket: Ticket = {
+            "config": self.config.flat(),
+            "path": str(self.path.absolute()),
+            "report": self.report,
+            "name": self.name,
+            "origin": self.origin,
+            "threads": threads,
+        }
+        return json.dumps(ticket)
 
     def saved_step(self) -> int:
+        """The step of the run's last checkpoint, or 0 if it has none."""
         return max(saved_steps(RunFolder(self.path).checkpoints), default=0)
 
     def stored_run(self) -> Results | None:
-        """What has been measured so far. None if the folder is another run's, or cannot be read:
-        what is wrong with it is for a worker to name."""
+        """What has been measured so far.
+
+        It is None if the folder is another run's, or cannot be read. What is wrong with it is for
+        a worker to name.
+        """
         folder = RunFolder(self.path)
         try:
             check_same_run(self.config, folder)
@@ -60,105 +100,116 @@ class Job:
             return None
 
     def finished_run(self) -> Results | None:
-        """The stored run, if nothing is left to do."""
+        """The stored run if nothing is left to do, and otherwise None."""
         folder = RunFolder(self.path)
-        run = None if self.report and not folder.report.exists() else self.stored_run()
+        if self.report and not folder.report.exists():
+            return None
+        run = self.stored_run()
         if run is None or run.summary["steps"] != self.config.train.steps:
             return None
         try:
-            check_same_files(task := build_task(self.config), folder)
+            task = build_task(self.config)
+            check_same_files(task, folder)
         except UserError:
             return None
-        probed = run.probes.keys() >= task.probes.keys()
-        return run if probed or not self.config.readings.probes else None
+        has_every_probe = run.probes.keys() >= task.probes.keys()
+        return run if has_every_probe or not self.config.readings.probes else None
 
 
 @dataclass(frozen=True)
-class Result:
-    status: Literal["finished", "failed", "planned"]
+class JobResult:
+    """What became of a job. `error` is the message of one that failed."""
+
+    status: Status
     error: str | None = None
 
     @staticmethod
-    def parse(answer: str) -> "Result":
-        return Result(**json.loads(answer))
+    def from_answer(answer: str) -> "JobResult":
+        """The result that a worker's answer describes."""
+        return msgspec.convert(json.loads(answer), JobResult)
 
 
-Report = tuple[Job, Result | None]  # There is no result if the worker died.
+FINISHED = JobResult("finished")
+PLANNED = JobResult("planned")
+
+
+class EndedJob(NamedTuple):
+    """A job that a backend has seen to its end. It has no result if its worker died."""
+
+    job: Job
+    result: JobResult | None
 
 
 def step_size(config: RunConfig, task: Task) -> int:
-    """Weights × tokens, to which the time of a step is roughly proportional."""
-    return (
-        block_weights(config.model)
-        * config.method.members
-        * task.layout.length
-        * config.train.batch_size
-    )
+    """Weights × tokens, to which the time of a training step is roughly proportional."""
+    weights = block_weights(config.model) * config.method.members
+    return weights * task.layout.length * config.train.batch_size
 
 
 def serve(ticket: str, say: Say = lambda _: None) -> str:
-    """`work`, for a process that exists only to do it."""
+    """Set up a process that exists only to train, and then `work` on the ticket."""
     keep_freed_memory()
-    torch.set_num_threads(json.loads(ticket)["threads"])
+    torch.set_num_threads(_parse_ticket(ticket)["threads"])
     return work(ticket, say)
 
 
 def work(ticket: str, say: Say) -> str:
-    """Finish a run. Its failure is an answer, so that the sweep goes on."""
-    asked = json.loads(ticket)
+    """Finish a run, and return the answer. A failure is an answer too, so the sweep goes on."""
     try:
-        job = Job(
-            parse(asked["config"]),
-            Path(asked["path"]),
-            asked["report"],
-            asked["name"],
-            asked.get("origin"),
-        )
-        _finish(job, say)
-        result = Result("finished")
+        _finish(Job.from_ticket(ticket), say)
+        result = FINISHED
+    except (UserError, OSError) as error:
+        result = JobResult("failed", str(error))
     except Exception as error:
-        plain = isinstance(error, UserError | OSError)
-        result = Result("failed", str(error) if plain else f"{type(error).__name__}: {error}")
+        result = JobResult("failed", f"{type(error).__name__}: {error}")
     return json.dumps(asdict(result))
 
 
+def _parse_ticket(text: str) -> Ticket:
+    return msgspec.convert(json.loads(text), Ticket)
+
+
 def _finish(job: Job, say: Say) -> None:
-    """A worker of an earlier, killed sweep may still hold the folder, so this waits its turn."""
-    folder, waited = RunFolder(job.path), False
+    """Train the run once its folder is free, which a worker of a killed sweep may still hold."""
+    folder = RunFolder(job.path)
     task = check_runnable(job.config, folder)
-    long = job.config.train.steps * step_size(job.config, task) > _LONG
+    has_waited = False
     while True:
         try:
             with folder.lock():
                 if not job.finished_run():
-                    folder.report.unlink(missing_ok=True)  # `show` may have drawn it mid-run.
-                    progress = _Progress(job, say) if long else None
-                    train(job.config, folder, progress, origin=job.origin, reported=job.report)
-                    _draw(job, folder)
+                    _train(job, task, folder, say)
             return
         except BusyError:
-            if not waited:
+            if not has_waited:
                 say(f"Waiting for another process to let go of {job.path}.")
-            waited = True
-            time.sleep(_PATIENCE_SECONDS)
+            has_waited = True
+            time.sleep(_LOCK_POLL_SECONDS)
 
 
-def _draw(job: Job, folder: RunFolder) -> None:
+def _train(job: Job, task: Task, folder: RunFolder, say: Say) -> None:
+    folder.report.unlink(missing_ok=True)  # `show` may have drawn it mid-run.
+    is_long = job.config.train.steps * step_size(job.config, task) > _LONG_RUN
+    with ProgressDisplay(say) as display:
+        callback = _ShowSteps(job, display) if is_long else None
+        train(job.config, folder, callback, origin=job.origin, reported=job.report)
     if job.report:
         from iclscope.report.page import write_report
 
         write_report(folder.read(), folder)
 
 
-class _Progress:
-    def __init__(self, job: Job, say: Say) -> None:
-        self._job, self._say, self._said_at = job, say, time.monotonic()
+@dataclass(frozen=True)
+class _ShowSteps:
+    """A callback of `train` that passes a job's steps on to a display."""
+
+    job: Job
+    display: ProgressDisplay
 
     def started(self, trainer: Trainer, step: int, costs: Costs) -> None:
-        if (seconds := costs.remaining(self._job.config, step)) > _QUIET_SECONDS:
-            self._say(f"{self._job.name}: about {duration(seconds)}.")
+        text = f"{self.job.name}: about {duration(costs.remaining(self.job.config, step))}."
+        self.display.update(step, self.job.config.train.steps, text, is_milestone=True)
 
     def advanced(self, step: int, rows: Sequence[Row]) -> None:
-        if time.monotonic() - self._said_at > _QUIET_SECONDS:
-            self._said_at = time.monotonic()
-            self._say(f"{self._job.name}: step {step:,} of {self._job.config.train.steps:,}.")
+        steps = self.job.config.train.steps
+        self.display.update(step, steps, f"{self.job.name}: step {step:,} of {steps:,}.")

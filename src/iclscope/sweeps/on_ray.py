@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
@@ -11,10 +11,11 @@ from unittest.mock import patch
 
 from iclscope.errors import UserError
 from iclscope.files.extras import require
-from iclscope.sweeps.jobs import Job, Report, Result, Say, serve
+from iclscope.progress import Say
+from iclscope.sweeps.jobs import EndedJob, Job, JobResult, serve
 from iclscope.sweeps.placement import Placement
 
-_SUBMITTED = 256  # At once, by default. Waiting costs time in proportion to their number.
+_DEFAULT_AT_ONCE = 256  # Waiting for tasks costs time in proportion to their number.
 
 # The environment of an instance that we start. Ray has no passwords, so it stays on the loopback.
 # Even with its usage reports off it asks cloud metadata services where it is, and a proxy with no
@@ -29,7 +30,8 @@ PRIVATE = {
 
 def run(
     jobs: Sequence[Job], placement: Placement, folder: Path, say: Say
-) -> Generator[Report, None, None]:
+) -> Generator[EndedJob, None, None]:
+    """The Ray backend."""
     with redirect_stdout(sys.stderr):  # Ray prints of dead workers, whatever `log_to_driver` is.
         ray = _connect(placement)
         try:
@@ -38,24 +40,33 @@ def run(
             ray.shutdown()
 
 
-def _run(ray: Any, jobs: Sequence[Job], placement: Placement, say: Say) -> Iterator[Report]:
-    wanted = {"CPU": placement.threads, "GPU": placement.gpus}
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    if not any(all(node.get(k, 0) >= n for k, n in wanted.items()) for node in nodes):
+def _run(ray: Any, jobs: Sequence[Job], placement: Placement, say: Say) -> Iterator[EndedJob]:
+    if not any(_can_host(node, placement) for node in ray.nodes()):
         say("No node has the --threads and --gpus of one run. Waiting for one to join.")
     # Retries are the driver's, which counts them in the same way for every backend.
-    task = ray.remote(num_cpus=placement.threads, num_gpus=placement.gpus, max_retries=0)(_serve)
-    waiting, running = iter(jobs), dict[Any, Job]()
+    remote = ray.remote(num_cpus=placement.threads, num_gpus=placement.gpus, max_retries=0)(_serve)
+    at_once = placement.workers or _DEFAULT_AT_ONCE
+    waiting = iter(jobs)
+    running: dict[object, Job] = {}
     while True:
-        for job in islice(waiting, (placement.workers or _SUBMITTED) - len(running)):
-            running[task.remote(job.ticket(placement.threads), placement.gpus)] = job
+        for job in islice(waiting, at_once - len(running)):
+            task = remote.remote(job.ticket(placement.threads), placement.gpus)
+            running[task] = job
         if not running:
             return
-        (done,), _ = ray.wait(list(running))
-        yield running.pop(done), _result(ray, done)
+        (task,), _ = ray.wait(list(running))
+        yield EndedJob(running.pop(task), _result(ray, task))
+
+
+def _can_host(node: Mapping[str, Any], placement: Placement) -> bool:
+    """Whether one of `ray.nodes()` has all that a run needs."""
+    has_cores = node["Resources"].get("CPU", 0) >= placement.threads
+    has_gpus = node["Resources"].get("GPU", 0) >= placement.gpus
+    return node["Alive"] and has_cores and has_gpus
 
 
 def _serve(ticket: str, gpus: int) -> str:
+    """What a Ray task runs."""
     if not gpus:  # Ray shows such a task every GPU of its node, even those that others reserved.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:
@@ -65,13 +76,14 @@ def _serve(ticket: str, gpus: int) -> str:
 
 
 def _connect(placement: Placement) -> Any:
+    """The `ray` module, connected to the user's cluster or else to a private local one."""
     address = placement.address or os.environ.get("RAY_ADDRESS")
-    own = {"num_cpus": placement.fitting * placement.threads, "include_dashboard": False}
+    cores = placement.local_workers * placement.threads
+    options = {} if address else {"num_cpus": cores, "include_dashboard": False}
     with patch.dict(os.environ, {} if address else PRIVATE):
         ray = require("ray", "ray")
         try:
-            quiet = {"log_to_driver": False, "logging_level": "error"}
-            ray.init(address or "local", **quiet, **{} if address else own)
+            ray.init(address or "local", log_to_driver=False, logging_level="error", **options)
         except (OSError, ValueError, RuntimeError, ImportError) as error:
             raise UserError(
                 f"Ray could not be reached at {address or 'this machine'} ({error}). Check "
@@ -80,10 +92,11 @@ def _connect(placement: Placement) -> Any:
     return ray
 
 
-def _result(ray: Any, task: Any) -> Result | None:
+def _result(ray: Any, task: Any) -> JobResult | None:
+    """The result of a task that has ended, or None if its worker died."""
     try:
-        return Result.parse(ray.get(task))
+        return JobResult.from_answer(ray.get(task))
     except ray.exceptions.RayTaskError as error:  # `serve` itself could not be run.
-        return Result("failed", f"{error.cause!r}. Install this iclscope on every node.")
+        return JobResult("failed", f"{error.cause!r}. Install this iclscope on every node.")
     except ray.exceptions.RayError:
         return None

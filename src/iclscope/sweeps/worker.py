@@ -10,12 +10,13 @@ from contextlib import suppress
 
 
 def main() -> None:
+    """Serve tickets from standard input until it ends."""
     # Nothing else may touch the pipe of tickets. On Windows, loading SciPy inspects standard
     # input, and would wait for as long as a thread is reading it.
-    orders = os.fdopen(os.dup(0), encoding="utf-8")
+    incoming = os.fdopen(os.dup(0), encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Whatever else prints, down to C libraries, goes to standard error.
-    channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    outgoing = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
 
     from iclscope.sweeps.jobs import serve
@@ -23,15 +24,15 @@ def main() -> None:
     tickets: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
     def listen() -> None:
-        """The input ends when the driver stops or dies. The run then saves its step."""
-        for line in orders:
+        """Queue the tickets. When the driver stops or dies they end, and the run is stopped."""
+        for line in incoming:
             tickets.put(line)
         _thread.interrupt_main()
         tickets.put(None)
 
     def send(kind: str, text: str) -> None:
         try:
-            print(json.dumps([kind, text]), file=channel, flush=True)
+            print(json.dumps([kind, text]), file=outgoing, flush=True)
         except OSError as error:  # On Windows, a closed pipe is "invalid argument".
             raise BrokenPipeError from error
 

@@ -13,11 +13,10 @@ from iclscope.bayes_test.language import TEMPLATES, Wording
 from iclscope.bayes_test.orders import ORDERS
 from iclscope.bayes_test.records import Summary
 from iclscope.bayes_test.subject import Subject
-from iclscope.errors import UserError
 from iclscope.llm.spec import ModelSpec
 from iclscope.llm.store import Store
 from iclscope.report.style import DASHED, PALETTE, WIDTH, key
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 from iclscope.tasks import make_task
 
 MODELS = "distilgpt2,EleutherAI/pythia-70m,HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,19 +29,15 @@ _CAPTION = (
 )
 
 
-def run(request: Request) -> Outcome:
-    if request.scale != "laptop":
-        raise UserError("No paper is behind this study, so it has one size. Leave --scale out.")
-    sizes = {"prompts": request.options.get("limit", _PROMPTS), "rollouts": 0}
+def run(spec: StudySpec) -> Outcome:
+    sizes = {"prompts": _PROMPTS if spec.flags.limit is None else spec.flags.limit, "rollouts": 0}
     found: dict[tuple[str, str], Summary] = {}
-    request.folder.mkdir(parents=True, exist_ok=True)
-    with closing(Store(request.folder / "progress.sqlite")) as store:
-        for name in map(str.strip, request.options.get("model", MODELS).split(",")):
-            model = ModelSpec(name, device=request.options.get("device", "auto")).local(
-                False, None, None
-            )
+    spec.folder.mkdir(parents=True, exist_ok=True)
+    with closing(Store(spec.folder / "progress.sqlite")) as store:
+        for name in map(str.strip, (spec.flags.model or MODELS).split(",")):
+            model = ModelSpec(name, device=(spec.flags.device or "auto")).local(False, None, None)
             for family, template in TEMPLATES.items():
-                request.say(f"Testing {name} on {family}.")
+                spec.say(f"Testing {name} on {family}.")
                 task = make_task(family, length=_LENGTH, tasks=None)
                 wording = Wording.of(template, None, " ", task.layout.classes)
                 subject = Subject.of_language_model(model, wording, task)
@@ -52,14 +47,14 @@ def run(request: Request) -> Outcome:
     return Outcome(claims, _figure(found), _CAPTION, rows, [])
 
 
-def _claim(model: str, family: str, summary: Summary) -> Claim:
+def _claim(model: str, family: str, summary: Summary) -> StudyClaim:
     each = " ".join(f"{c['name']}: {c['verdict']}, at {c['size']:.0%}." for c in summary["claims"])
-    return Claim(
-        f"{model}, {family}",
-        f"{model} is Bayesian on the {family} family.",
-        "It holds if the verdict `bayesian` of `iclscope bayes` does.",
-        summary["bayesian"]["verdict"],
-        f"{support(summary['bayesian'])} {each}",
+    return StudyClaim(
+        name=f"{model}, {family}",
+        paper=f"{model} is Bayesian on the {family} family.",
+        rule="It holds if the verdict `bayesian` of `iclscope bayes` does.",
+        verdict=summary["bayesian"]["verdict"],
+        evidence=f"{support(summary['bayesian'])} {each}",
     )
 
 

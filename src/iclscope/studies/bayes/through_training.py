@@ -13,18 +13,17 @@ from iclscope.bayes_test.diagnosis import diagnose
 from iclscope.bayes_test.records import Summary
 from iclscope.bayes_test.subject import Subject
 from iclscope.bayes_test.tolerance import all_of, rounded
-from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import capacity, contexts, resample
 from iclscope.llm.store import Store
 from iclscope.report.style import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, WIDTH, key, logarithmic
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.formats import Row
 from iclscope.runs.weights import kept_steps
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim, unanimous_claim
 from iclscope.studies.seeds import chosen_seeds
-from iclscope.studies.training import plan, reopened, train_all
+from iclscope.studies.training import plan_runs, reopen_run, train_all
 
 SEEDS = (4, 5, 6, 7)
 POOLS = {"few tasks": ("task.tasks=4",), "many tasks": ("task.tasks=2048",)}
@@ -53,19 +52,17 @@ _CAPTION = (
 )
 
 
-def run(request: Request) -> Outcome:
-    if request.scale != "laptop":
-        raise UserError("No paper is behind this study, so it has one size. Leave --scale out.")
-    seeds = chosen_seeds(request, SEEDS)
+def run(spec: StudySpec) -> Outcome:
+    seeds = chosen_seeds(spec, SEEDS)
     planned: dict[tuple[str, str], Any] = {}
     for family, own in FAMILIES.items():
-        pools = plan(request, family, POOLS, seeds, (*_SIZE, "readings.prompts=128", *own))
+        pools = plan_runs(spec, family, POOLS, seeds, (*_SIZE, "readings.prompts=128", *own))
         planned |= {(family, pool): runs for pool, runs in pools.items()}
-    planned |= plan(request, "grok-short", {("modular", ""): ()}, seeds, _GROKKING)
-    folders = train_all(request, planned, reports=False)
-    with closing(Store(request.folder / "progress.sqlite")) as store:
-        grokking = [_uncertainties(request, folder) for folder in folders.pop(("modular", ""))]
-        tested = {cell: [_tested(request, f, store) for f in own] for cell, own in folders.items()}
+    planned |= plan_runs(spec, "grok-short", {("modular", ""): ()}, seeds, _GROKKING)
+    folders = train_all(spec, planned, reports=False)
+    with closing(Store(spec.folder / "progress.sqlite")) as store:
+        grokking = [_uncertainties(spec, folder) for folder in folders.pop(("modular", ""))]
+        tested = {cell: [_tested(spec, f, store) for f in own] for cell, own in folders.items()}
     claims = [_comes_near(family, pool, runs) for (family, pool), runs in tested.items()]
     claims.append(_becomes_bayesian([rows for runs in tested.values() for rows in runs]))
     claims += _marks(grokking)
@@ -84,11 +81,11 @@ def onset(rows: Sequence[Row], name: str) -> int | None:
     return staying[-1]["step"] if staying else None
 
 
-def _tested(request: Request, folder: RunFolder, store: Store) -> list[Row]:
+def _tested(spec: StudySpec, folder: RunFolder, store: Store) -> list[Row]:
     steps, rows = kept_steps(folder), []
-    request.say(f"Testing {folder.path.name}.")
+    spec.say(f"Testing {folder.path.name}.")
     for step in sorted({steps[part * (len(steps) - 1) // 16] for part in _TESTED}):
-        subject = Subject.of_run(reopened(request, folder, step), "")
+        subject = Subject.of_run(reopen_run(spec, folder, step), "")
         rows.append({"step": step, **_measures(diagnose(subject, _SIZES, 0, store))})
     return rows
 
@@ -111,13 +108,13 @@ def _measures(summary: Summary) -> Row:
     }
 
 
-def _uncertainties(request: Request, folder: RunFolder) -> list[Row]:
+def _uncertainties(spec: StudySpec, folder: RunFolder) -> list[Row]:
     """Both on the same prompts."""
     results, rows = folder.read(), []
-    request.say(f"Rolling out {folder.path.name}.")
+    spec.say(f"Rolling out {folder.path.name}.")
     accuracy = {row["step"]: row["accuracy"] for row in results.rows_of("ood_val")}
     for step in kept_steps(folder):
-        trainer = reopened(request, folder, step)
+        trainer = reopen_run(spec, folder, step)
         task, half = trainer.task, (capacity(trainer.task) + 1) // 2
         tokens = contexts(task, "ood_val", 32, half, task.seed)
         rolled = resample(trainer.model, task, tokens, task.room(tokens, task.layout.length), 16)
@@ -130,7 +127,7 @@ def _uncertainties(request: Request, folder: RunFolder) -> list[Row]:
     return rows
 
 
-def _comes_near(family: str, pool: str, runs: Sequence[Sequence[Row]]) -> Claim:
+def _comes_near(family: str, pool: str, runs: Sequence[Sequence[Row]]) -> StudyClaim:
     name, last = _EXPECTED[pool], [rows[-1] for rows in runs]
     steps = [step for rows in runs if (step := onset(rows, name)) is not None]
     since = (
@@ -148,19 +145,20 @@ def _comes_near(family: str, pool: str, runs: Sequence[Sequence[Row]]) -> Claim:
     )
 
 
-def _becomes_bayesian(runs: Sequence[Sequence[Row]]) -> Claim:
+def _becomes_bayesian(runs: Sequence[Sequence[Row]]) -> StudyClaim:
     last = [rows[-1] for rows in runs]
     refuted = sum(row["bayesian"] == "does not hold" for row in last)
-    return Claim(
-        "Bayes' rule",
-        "The trained models follow Bayes' rule exactly.",
-        "It holds if the verdict `bayesian` does for every run, and not if one run is refuted.",
-        all_of([row["bayesian"] for row in last]),
-        f"At the last step, {refuted} of {len(last)} runs are refuted.",
+    return StudyClaim(
+        name="Bayes' rule",
+        paper="The trained models follow Bayes' rule exactly.",
+        rule="It holds if the verdict `bayesian` does for every run, and not if one run "
+        "is refuted.",
+        verdict=all_of([row["bayesian"] for row in last]),
+        evidence=f"At the last step, {refuted} of {len(last)} runs are refuted.",
     )
 
 
-def _marks(runs: Sequence[Sequence[Row]]) -> list[Claim]:
+def _marks(runs: Sequence[Sequence[Row]]) -> list[StudyClaim]:
     steps, accuracy, task, weights = (_table(runs, name) for name in ("step", *_SIGNALS))
     halfway = (accuracy >= (accuracy[:, :1] + accuracy.max(1, keepdims=True)) / 2).argmax(1)
     near, far = (
@@ -179,7 +177,7 @@ def _marks(runs: Sequence[Sequence[Row]]) -> list[Claim]:
             "deeper collapse",
             "Uncertainty about the task collapses further than the weights' EU does.",
             [
-                Effect.factor(
+                Effect.ratio(
                     "Its last value over its highest, against EU's", ends[0] - ends[1], 0, 1
                 )
             ],

@@ -1,7 +1,7 @@
 """Pretraining on uniformly random tokens, in which every transition occurs but no concept does."""
 
 from iclscope.report.grid import rise_with_examples
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import FEWER_SEEDS, FLAT, Variants, grid_of, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels
@@ -11,8 +11,8 @@ _BOTH = {"pretrained on concepts": (), "pretrained on random tokens": ("task.pre
 VARIANTS: dict[str, Variants] = {"laptop": _BOTH, "paper": _BOTH}
 
 
-def run(request: Request) -> Outcome:
-    variants = results(request, VARIANTS[request.scale], FEWER_SEEDS)
+def run(spec: StudySpec) -> Outcome:
+    variants = results(spec, VARIANTS[spec.scale], FEWER_SEEDS)
     usual, random = variants.values()
     claim = effects_claim(
         "random transitions",

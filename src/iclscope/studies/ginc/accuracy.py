@@ -1,15 +1,15 @@
 """Accuracy against the number of examples and their length."""
 
 from iclscope.report.grid import rise_with_examples, rise_with_length, shared_examples
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import grid_of, results
 from iclscope.studies.ginc.panels import CAPTION, grid_panels
 from iclscope.studies.training import departures
 
 
-def run(request: Request) -> Outcome:
-    variants = results(request)
+def run(spec: StudySpec) -> Outcome:
+    variants = results(spec)
     (runs,) = variants.values()
     grids = [grid_of(run) for run in runs]
     shortest, longest = grids[0][0]["length"], grids[0][-1]["length"]

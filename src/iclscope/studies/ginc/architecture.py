@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import TRANSFORMER, Variants, grid_of, results
 from iclscope.studies.ginc.panels import CAPTION, cell_in_words, grid_panels
@@ -14,8 +14,8 @@ VARIANTS: dict[str, Variants] = {
 }
 
 
-def run(request: Request) -> Outcome:
-    variants = results(request, VARIANTS[request.scale])
+def run(spec: StudySpec) -> Outcome:
+    variants = results(spec, VARIANTS[spec.scale])
     cell = cell_in_words(grid_of(variants["transformer"][0])[-1])
     transformer, lstm = ([grid_of(r)[-1]["accuracy"] for r in own] for own in variants.values())
     claim = effects_claim(

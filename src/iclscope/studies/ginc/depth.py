@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from iclscope.report.style import PALETTE, WIDTH, key
 from iclscope.runs.folder import Results
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.design import FEWER_SEEDS, TRANSFORMER, Variants, results
 from iclscope.studies.training import departures
@@ -33,8 +33,8 @@ def accuracy_at(losses: Sequence[float], accuracies: Sequence[float], level: flo
     return float(np.interp(level, np.take(losses, pair), np.take(accuracies, pair)))
 
 
-def run(request: Request) -> Outcome:
-    variants = results(request, VARIANTS[request.scale], FEWER_SEEDS)
+def run(spec: StudySpec) -> Outcome:
+    variants = results(spec, VARIANTS[spec.scale], FEWER_SEEDS)
     seeds = list(zip(*variants.values(), strict=True))
     figure, rows = Figure(figsize=(WIDTH, 3.0)), []
     panels = figure.subplots(1, len(seeds), sharey=True, squeeze=False)[0]
@@ -68,7 +68,7 @@ def run(request: Request) -> Outcome:
         ],
     )
     notes = [*departures(seeds[0], ["model.layers"]), "losses are matched in mid-training"]
-    if request.scale == "laptop":
+    if spec.scale == "laptop":
         notes.insert(0, f"{' and '.join(names)}, not 4 to 16")
     return Outcome([claim], figure, _CAPTION, rows, notes)
 

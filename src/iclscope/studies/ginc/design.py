@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from iclscope.errors import UserError
 from iclscope.runs.folder import Results, RunFolder
 from iclscope.runs.formats import Row
-from iclscope.studies.base import Request
+from iclscope.studies.base import StudySpec
 from iclscope.studies.seeds import chosen_seeds
-from iclscope.studies.training import plan, train_all
+from iclscope.studies.training import plan_runs, train_all
 
 Variants = Mapping[str, Sequence[str]]
 
@@ -22,23 +22,23 @@ _SIZE = {"laptop": ("readings.prompts=320",), "paper": ()}  # The seeds make up 
 
 
 def finished(
-    request: Request, variants: Variants = BASE, default: Mapping[str, Sequence[int]] = SEEDS
+    spec: StudySpec, variants: Variants = BASE, default: Mapping[str, Sequence[int]] = SEEDS
 ) -> dict[str, list[RunFolder]]:
-    seeds = chosen_seeds(request, default[request.scale])
-    sized = {name: (*_SIZE[request.scale], *settings) for name, settings in variants.items()}
-    planned = plan(request, RECIPES[request.scale], sized, seeds)
+    seeds = chosen_seeds(spec, default[spec.scale])
+    sized = {name: (*_SIZE[spec.scale], *settings) for name, settings in variants.items()}
+    planned = plan_runs(spec, RECIPES[spec.scale], sized, seeds)
     if any(config.task.mixture for entries in planned.values() for config, _ in entries):
         raise UserError(
             "These studies draw new GINC concepts for each seed. Leave task.mixture out, or pass "
             "it to `iclscope run ginc`."
         )
-    return train_all(request, planned)
+    return train_all(spec, planned)
 
 
 def results(
-    request: Request, variants: Variants = BASE, default: Mapping[str, Sequence[int]] = SEEDS
+    spec: StudySpec, variants: Variants = BASE, default: Mapping[str, Sequence[int]] = SEEDS
 ) -> dict[str, list[Results]]:
-    folders = finished(request, variants, default)
+    folders = finished(spec, variants, default)
     return {name: [folder.read() for folder in own] for name, own in folders.items()}
 
 

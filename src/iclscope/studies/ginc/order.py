@@ -11,11 +11,11 @@ from torch import Tensor
 from iclscope.errors import UserError
 from iclscope.report.style import BLUE, RED, WIDTH, key
 from iclscope.seeds import stream
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.answers import Answerer, accuracy, answerer
 from iclscope.studies.ginc.design import finished
-from iclscope.studies.training import departures, reopened
+from iclscope.studies.training import departures, reopen_run
 from iclscope.tasks.hmm.config import prompt_length
 from iclscope.tasks.hmm.prompting import FewShot, draw_prompts
 from iclscope.tasks.hmm.task import HMMTask
@@ -35,14 +35,14 @@ def accuracy_by_order(answer: Answerer, prompts: FewShot, delimiter: int) -> lis
     return accuracies
 
 
-def run(request: Request) -> Outcome:
-    (folders,) = finished(request).values()
+def run(spec: StudySpec) -> Outcome:
+    (folders,) = finished(spec).values()
     runs = [folder.read() for folder in folders]
     figure, rows = Figure(figsize=(WIDTH, 3.0)), []
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
     for panel, folder, run in zip(panels, folders, runs, strict=True):
-        request.say(f"Reordering the examples for {run.name}.")
-        model, exact = _measure(reopened(request, folder))
+        spec.say(f"Reordering the examples for {run.name}.")
+        model, exact = _measure(reopen_run(spec, folder))
         for values, shift, colour in ((model[:_DRAWN], -0.17, BLUE), (exact, 0.17, RED)):
             sets = np.arange(1, len(values) + 1) + shift
             panel.vlines(sets, values.min(1), values.max(1), color=colour, linewidth=0.8)

@@ -7,12 +7,12 @@ from iclscope.report.style import BLUE, DASHED, GREEN, RED, WIDTH
 from iclscope.runs.folder import Results
 from iclscope.runs.formats import Row
 from iclscope.seeds import stream
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ginc.answers import answerer, gain_from_examples
 from iclscope.studies.ginc.design import FLAT, finished
-from iclscope.studies.training import departures, reopened
+from iclscope.studies.training import departures, reopen_run
 from iclscope.tasks.hmm.task import HMMTask
 from iclscope.training.trainer import Trainer
 
@@ -30,13 +30,13 @@ _METHOD = f"Each seed's gain is measured on {_MORE} times as many prompts as are
 _EXACT = {"memorising": ("seen concepts", RED), "generalising": ("256 other concepts", GREEN)}
 
 
-def run(request: Request) -> Outcome:
-    (folders,) = finished(request).values()
+def run(spec: StudySpec) -> Outcome:
+    (folders,) = finished(spec).values()
     runs = [folder.read() for folder in folders]
-    request.say("Probing the other splits.")
+    spec.say("Probing the other splits.")
     probed, gains = [], []
     for folder, run in zip(folders, runs, strict=True):
-        trainer = reopened(request, folder)
+        trainer = reopen_run(spec, folder)
         probed.append(_by_split(trainer, run))
         gains.append(_gains(trainer, run.probes["context"]["rows"][-1]["value"]))
     length = runs[0].config["task"]["example_length"]

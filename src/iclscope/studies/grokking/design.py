@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from iclscope.report.style import BLUE, RED
 from iclscope.runs.folder import Results
-from iclscope.studies.base import Request
+from iclscope.studies.base import StudySpec
 from iclscope.studies.seeds import chosen_seeds
-from iclscope.studies.training import departures, plan, train_all
+from iclscope.studies.training import departures, plan_runs, train_all
 
 Cell = TypeVar("Cell")
 
@@ -36,7 +36,7 @@ _SIZE = {
 
 
 def grid(
-    request: Request, cells: Mapping[Cell, Sequence[str]], size: Sequence[str], seeds: Sequence[int]
+    spec: StudySpec, cells: Mapping[Cell, Sequence[str]], size: Sequence[str], seeds: Sequence[int]
 ) -> dict[tuple[str, Cell], list[Results]]:
     """The runs of each posterior at each cell, a run a seed. The user may override `size`."""
     variants = {
@@ -44,14 +44,14 @@ def grid(
         for name, own in POSTERIORS.items()
         for cell, settings in cells.items()
     }
-    planned = plan(request, RECIPES[request.scale], variants, chosen_seeds(request, seeds), size)
-    folders = train_all(request, planned, reports=request.scale == "paper")
+    planned = plan_runs(spec, RECIPES[spec.scale], variants, chosen_seeds(spec, seeds), size)
+    folders = train_all(spec, planned, reports=spec.scale == "paper")
     return {key: [folder.read() for folder in own] for key, own in folders.items()}
 
 
-def main_runs(request: Request) -> dict[str, list[Results]]:
+def main_runs(spec: StudySpec) -> dict[str, list[Results]]:
     """The runs that the trajectory, context and noise studies share."""
-    runs = grid(request, {None: ()}, _SIZE[request.scale], SEEDS[request.scale])
+    runs = grid(spec, {None: ()}, _SIZE[spec.scale], SEEDS[spec.scale])
     return {name: own for (name, _), own in runs.items()}
 
 

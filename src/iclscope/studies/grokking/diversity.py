@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from iclscope.intervals import spread
+from iclscope.intervals import quantile_band
 from iclscope.report.style import BLUE, ORANGE, WIDTH
 from iclscope.runs.folder import Results
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 from iclscope.studies.effects import Effect, effects_claim, rank_correlations
 from iclscope.studies.grokking.design import POSTERIORS, grid, notes
 
@@ -51,13 +51,13 @@ class _Grid:
         return np.array(values, float).T.reshape(-1, len(self.tasks), len(self.fractions))
 
 
-def run(request: Request) -> Outcome:
-    tasks, fractions = TASKS[request.scale], FRACTIONS[request.scale]
+def run(spec: StudySpec) -> Outcome:
+    tasks, fractions = TASKS[spec.scale], FRACTIONS[spec.scale]
     cells = {
         (t, a): (f"task.tasks={t}", f"task.input_fraction={a}")
         for t, a in product(tasks, fractions)
     }
-    runs = grid(request, cells, _SIZE[request.scale], _SEEDS[request.scale])
+    runs = grid(spec, cells, _SIZE[spec.scale], _SEEDS[spec.scale])
     grids = {n: _Grid(tasks, fractions, {c: runs[n, c] for c in cells}) for n in POSTERIORS}
     claims = [claim for name, own in grids.items() for claim in _claims(name, own)]
     counts = {name: (own.final("accuracy") >= _HIGH).sum((1, 2)) for name, own in grids.items()}
@@ -74,12 +74,12 @@ def run(request: Request) -> Outcome:
         )
     )
     varied = notes(runs["Laplace", next(iter(cells))], "task.tasks", "task.input_fraction")
-    if request.scale == "laptop":
+    if spec.scale == "laptop":
         varied.insert(0, f"a {len(tasks)} × {len(fractions)} grid")
     return Outcome(claims, _draw(grids), _CAPTION, _rows(grids), varied)
 
 
-def _claims(name: str, own: _Grid) -> list[Claim]:
+def _claims(name: str, own: _Grid) -> list[StudyClaim]:
     ood_train = own.final("accuracy", "ood_train").mean(2)
     accuracy, eu, au = (
         own.final(metric).reshape(len(ood_train), -1)
@@ -113,7 +113,7 @@ def _claims(name: str, own: _Grid) -> list[Claim]:
         effects_claim(
             f"AU stays ({name})",
             f"{name}: AU can stay large there.",
-            [Effect.factor("AU's share over EU's", np.log(kept), above=1)],
+            [Effect.ratio("AU's share over EU's", np.log(kept), above=1)],
             method="Each is taken in the most accurate cell, as a share of its highest in any.",
             medians=True,
         ),
@@ -140,7 +140,7 @@ def _draw(grids: Mapping[str, _Grid]) -> Figure:
 
 
 def _heatmap(panel: Axes, own: _Grid, split: str) -> None:
-    low, median, high = spread(own.final("accuracy", split))
+    low, median, high = quantile_band(own.final("accuracy", split))
     panel.imshow(median.T, origin="lower", vmin=0, vmax=1, cmap="viridis", aspect="auto")
     for (x, y), value in np.ndenumerate(median):
         style: dict[str, Any] = {"ha": "center", "color": "black" if value > 0.6 else "white"}
@@ -162,7 +162,7 @@ def _bars(panel: Axes, own: _Grid, parts: Mapping[str, str]) -> None:
         height = np.median(own.final(metric), 0).ravel()
         panel.bar(x, height, 0.9 * width, bottom, color=colour)
         bottom = bottom + height
-    low, _, high = spread(np.sum([own.final(metric) for metric in parts], 0))
+    low, _, high = quantile_band(np.sum([own.final(metric) for metric in parts], 0))
     panel.vlines(x, low.ravel(), high.ravel(), color="black", linewidth=0.6)
     panel.set_xticks(range(len(own.tasks)), map(str, own.tasks))
     panel.set_axisbelow(True)

@@ -10,7 +10,7 @@ from iclscope.intervals import Z
 from iclscope.report.findings import copying_ceiling
 from iclscope.report.style import DASHED, GREEN, ORANGE, WIDTH, logarithmic
 from iclscope.runs.folder import Results
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.curves import QUANTILES, median_curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.grokking.design import COLOURS, METRICS, main_runs, notes
@@ -44,8 +44,8 @@ class _Probed:
         return self[metric][:, -1] - self[metric][:, 0]
 
 
-def context(request: Request) -> Outcome:
-    posteriors = main_runs(request)
+def context(spec: StudySpec) -> Outcome:
+    posteriors = main_runs(spec)
     probed = {name: _Probed(runs, "context", start=1) for name, runs in posteriors.items()}
     claims = []
     for name, own in probed.items():
@@ -74,8 +74,8 @@ def context(request: Request) -> Outcome:
     return Outcome(claims, figure, _CAPTION, rows, notes(posteriors["Laplace"]))
 
 
-def noise(request: Request) -> Outcome:
-    posteriors = main_runs(request)
+def noise(spec: StudySpec) -> Outcome:
+    posteriors = main_runs(spec)
     probed = {name: _Probed(runs, "noise", start=0) for name, runs in posteriors.items()}
     claims = [
         effects_claim(

@@ -7,17 +7,17 @@ from matplotlib.figure import Figure
 from iclscope.report.figures import step_axis
 from iclscope.report.style import BLUE, GREY, WIDTH
 from iclscope.runs.folder import Results
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 from iclscope.studies.curves import QUANTILES, median_curve
-from iclscope.studies.effects import count_claim
+from iclscope.studies.effects import majority_claim
 from iclscope.studies.grokking.design import METRICS, main_runs, notes
 
 _CAPTION = f"{QUANTILES} The ticks along the top of an EU panel are the seeds' own peaks."
 _SPLITS = {"train": GREY, "ood_val": BLUE}
 
 
-def run(request: Request) -> Outcome:
-    posteriors = main_runs(request)
+def run(spec: StudySpec) -> Outcome:
+    posteriors = main_runs(spec)
     figure, rows = Figure(figsize=(WIDTH, 5.6)), []
     columns = figure.subplots(len(METRICS), len(posteriors), sharex=True).T
     for panels, (name, runs) in zip(columns, posteriors.items(), strict=True):
@@ -52,7 +52,7 @@ def _events(runs: Sequence[Results], event: str) -> list[int | None]:
     return [run.summary["events"][event] for run in runs]
 
 
-def _claims(name: str, runs: Sequence[Results]) -> list[Claim]:
+def _claims(name: str, runs: Sequence[Results]) -> list[StudyClaim]:
     peaks, collapses, accurate = (
         _events(runs, event) for event in ("eu_peak", "eu_collapse", "accuracy_90")
     )
@@ -61,14 +61,14 @@ def _claims(name: str, runs: Sequence[Results]) -> list[Claim]:
         return "; ".join("never" if step is None else f"{step:,}" for step in steps)
 
     return [
-        count_claim(
+        majority_claim(
             f"peak and collapse ({name})",
             f"{name}: EU on unseen tasks and inputs peaks, then collapses.",
             "the run has the events eu_peak and eu_collapse",
             [step is not None for step in collapses],
             f"Peaks: {listed(peaks)}. Collapses: {listed(collapses)}.",
         ),
-        count_claim(
+        majority_claim(
             f"peak before accuracy ({name})",
             f"{name}: the peak comes before high accuracy.",
             "EU peaks, and accuracy there reaches 0.90 at a later reading,",

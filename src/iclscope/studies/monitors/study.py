@@ -12,7 +12,7 @@ from iclscope.evaluation.phases import BEGUN, PRECISION, SLOPES, Slopes
 from iclscope.intervals import Verdict, wilson_interval
 from iclscope.outputs import claim_folder
 from iclscope.runs.formats import Row
-from iclscope.studies.base import STUDY_FOLDER, Claim, Outcome, Request
+from iclscope.studies.base import STUDY_FOLDER, Outcome, StudyClaim, StudySpec
 from iclscope.studies.monitors import scoring
 from iclscope.studies.monitors.data import TEXTS
 from iclscope.studies.monitors.figure import draw
@@ -44,8 +44,8 @@ _PAIRED = (
 Calls = Mapping[str, Sequence[np.ndarray]]
 
 
-def run(request: Request) -> Outcome:
-    runs = _runs(request)
+def run(spec: StudySpec) -> Outcome:
+    runs = _runs(spec)
     search = scoring.slope_search(runs)
 
     def by(labels: Labels, slopes: Callable[[Run], Slopes] = lambda _: SLOPES) -> list[np.ndarray]:
@@ -78,38 +78,36 @@ def run(request: Request) -> Outcome:
     return Outcome(claims, draw(runs, named[MONITOR], choices), _CAPTION, scores + choices, [])
 
 
-def _runs(request: Request) -> list[Run]:
+def _runs(spec: StudySpec) -> list[Run]:
     """Of the kinds whose data are at hand."""
-    if request.scale != "laptop":
-        raise UserError("No paper is behind this study, so it has one size. Leave --scale out.")
-    if request.dry_run or request.placement != Placement():
+    if spec.dry_run or spec.placement != Placement():
         raise UserError(
             "This study watches each run from inside, so it trains them in turn, in this process. "
             "Leave out --dry-run and the flags that place runs."
         )
-    seeds = chosen_seeds(request, SCORING_SEEDS)
+    seeds = chosen_seeds(spec, SCORING_SEEDS)
     if shared := set(seeds) & set(TUNING_SEEDS):
         raise UserError(
             f"Seed {min(shared)} sets the thresholds, so it cannot also score them. "
             f"Give --seeds above {max(TUNING_SEEDS)}."
         )
-    texts, kinds = Path(request.options.get("data", "")).expanduser(), dict(KINDS)
-    if "data" not in request.options:
-        request.say("The runs on text are left out. For those, pass --data.")
+    texts, kinds = Path(spec.flags.data or "").expanduser(), dict(KINDS)
+    if spec.flags.data is None:
+        spec.say("The runs on text are left out. For those, pass --data.")
         kinds = {name: kind for name, kind in kinds.items() if kind.data not in TEXTS}
     elif missing := [path for path in TEXTS.values() if not (texts / path).is_file()]:
         raise UserError(f"{texts} has no {missing[0]}. Pass the folder that holds it as --data.")
     if not find_spec("sklearn"):
-        request.say("The runs on tables and images are left out. For those, install scikit-learn.")
+        spec.say("The runs on tables and images are left out. For those, install scikit-learn.")
         kinds = {name: kind for name, kind in kinds.items() if not kind.on_table}
-    device = [f"device={request.options['device']}"] if "device" in request.options else []
+    device = spec.device_override
     planned = [(name, seed) for seed in seeds for name in kinds]
     found = []
-    with claim_folder(request.folder, STUDY_FOLDER):
+    with claim_folder(spec.folder, STUDY_FOLDER):
         for number, (name, seed) in enumerate(planned, 1):
-            request.say(f"Run {number} of {len(planned)}: {name}.")
-            setting = Setting(seed, texts, [*request.overrides, *device])
-            found.append(measured(name, setting, request.folder / "readings"))
+            spec.say(f"Run {number} of {len(planned)}: {name}.")
+            setting = Setting(seed, texts, [*spec.overrides, *device])
+            found.append(measured(name, setting, spec.folder / "readings"))
     return found
 
 
@@ -137,41 +135,43 @@ def _verdict(holds: bool, wide: bool) -> Verdict:
     return "inconclusive" if not wide else "holds" if holds else "does not hold"
 
 
-def _final_phase(row: Row, wide: bool) -> Claim:
+def _final_phase(row: Row, wide: bool) -> StudyClaim:
     share = row["final_right"] / row["runs"]
     low, high = wilson_interval(share, row["runs"])
-    return Claim(
-        "final phase",
-        "The monitor names a run's final phase.",
-        f"It holds if it is right in {_RIGHT:.0%} of the runs of at least {_KINDS} kinds.",
-        _verdict(share >= _RIGHT, wide),
-        f"Right in {row['final_right']} of {row['runs']} ({low:.0%} to {high:.0%}), and at "
+    return StudyClaim(
+        name="final phase",
+        paper="The monitor names a run's final phase.",
+        rule=f"It holds if it is right in {_RIGHT:.0%} of the runs of at least {_KINDS} kinds.",
+        verdict=_verdict(share >= _RIGHT, wide),
+        evidence=f"Right in {row['final_right']} of {row['runs']} ({low:.0%} to "
+        f"{high:.0%}), and at "
         f"{row['readings_right']:.0%} of a run's readings.",
     )
 
 
-def _false_alarms(row: Row, wide: bool) -> Claim:
-    return Claim(
-        "false alarms",
-        "The monitor never says generalising while held-out skill is near chance.",
-        f"It holds if it does so at no reading with a held-out skill under {BEGUN}.",
-        _verdict(not row["false_alarms"], wide or bool(row["false_alarms"])),
-        f"It does at {row['false_alarms']} of {row['risky_readings']:,} such readings, in "
+def _false_alarms(row: Row, wide: bool) -> StudyClaim:
+    return StudyClaim(
+        name="false alarms",
+        paper="The monitor never says generalising while held-out skill is near chance.",
+        rule=f"It holds if it does so at no reading with a held-out skill under {BEGUN}.",
+        verdict=_verdict(not row["false_alarms"], wide or bool(row["false_alarms"])),
+        evidence=f"It does at {row['false_alarms']} of {row['risky_readings']:,} such readings, in "
         f"{row['false_alarm_runs']} of {row['runs']} runs.",
     )
 
 
-def _estimates(runs: Sequence[Run], wide: bool) -> Claim:
+def _estimates(runs: Sequence[Run], wide: bool) -> StudyClaim:
     """Under label noise the estimate is of the skill on noisy labels, which is not measured."""
     clean = [own for own in runs if not KINDS[own.kind].noisy]
     errors = np.abs([error for own in clean for error in scoring.skill_errors(own)])
     readings, within = sum(len(own.seen) for own in clean), int((errors <= PRECISION).sum())
-    return Claim(
-        "estimated skill",
-        "Where the monitor gives a held-out skill, it is near the skill by the labels.",
-        f"It holds if {_WITHIN:.0%} of them are within {PRECISION}, in runs with clean labels.",
-        _verdict(within >= _WITHIN * len(errors), wide and len(errors) > 0),
-        f"It gives one at {len(errors):,} of {readings:,} readings. {within:,} are within "
+    return StudyClaim(
+        name="estimated skill",
+        paper="Where the monitor gives a held-out skill, it is near the skill by the labels.",
+        rule=f"It holds if {_WITHIN:.0%} of them are within {PRECISION}, in runs with "
+        "clean labels.",
+        verdict=_verdict(within >= _WITHIN * len(errors), wide and len(errors) > 0),
+        evidence=f"It gives one at {len(errors):,} of {readings:,} readings. {within:,} are within "
         f"{PRECISION}, and the worst is off by {max(errors, default=0):.2f}.",
     )
 
@@ -180,7 +180,7 @@ def _gain(choices: Sequence[Row], way: str) -> float:
     return float(np.mean([row[way] - row["last"] for row in choices]))
 
 
-def _won_back(choices: Sequence[Row], wide: bool) -> Claim:
+def _won_back(choices: Sequence[Row], wide: bool) -> StudyClaim:
     shares, words = [], []
     for score in ("accuracy", "R²"):
         if own := [row for row in choices if (row["group"], row["score"]) == (_OVERFIT, score)]:
@@ -193,52 +193,54 @@ def _won_back(choices: Sequence[Row], wide: bool) -> Claim:
                 f"It names no step in {sum(row['declined'] for row in own)} of them. Over all it "
                 f"wins back {ours:.0%}, and {VALIDATION_ROWS} labelled rows {theirs:.0%}."
             )
-    return Claim(
-        "best step",
-        "On runs that overfit, best_step wins back most of what the last step has lost.",
-        f"Over the runs that beat chance and end {_OVERFITS} or more below their best, it must win "
+    return StudyClaim(
+        name="best step",
+        paper="On runs that overfit, best_step wins back most of what the last step has lost.",
+        rule=f"Over the runs that beat chance and end {_OVERFITS} or more below their "
+        "best, it must win "
         f"back {_WON_BACK:.0%} of the summed loss, for classifiers and for regressors.",
-        _verdict(min(shares, default=0) >= _WON_BACK, wide and bool(shares)),
-        " ".join(words) or "No run overfits.",
+        verdict=_verdict(min(shares, default=0) >= _WON_BACK, wide and bool(shares)),
+        evidence=" ".join(words) or "No run overfits.",
     )
 
 
-def _cost(choices: Sequence[Row], wide: bool) -> Claim:
+def _cost(choices: Sequence[Row], wide: bool) -> StudyClaim:
     answered = [row for row in choices if not row["declined"]]
     ours = max((row["last"] - row["best_step"] for row in answered), default=0)
     theirs = max(row["last"] - row["validation"] for row in choices)
-    return Claim(
-        "no harm",
-        "Where the monitor names a best step, going back to it costs next to nothing.",
-        f"It holds if in no run that step scores over {_COST} less than the last.",
-        _verdict(ours <= _COST, wide),
-        f"It names one in {len(answered)} of {len(choices)} runs, at a cost of {ours:.3f} at most. "
+    return StudyClaim(
+        name="no harm",
+        paper="Where the monitor names a best step, going back to it costs next to nothing.",
+        rule=f"It holds if in no run that step scores over {_COST} less than the last.",
+        verdict=_verdict(ours <= _COST, wide),
+        evidence=f"It names one in {len(answered)} of {len(choices)} runs, at a cost of "
+        f"{ours:.3f} at most. "
         f"{VALIDATION_ROWS} labelled rows cost {theirs:.3f} at most.",
     )
 
 
-def _beats(name: str, words: str, signal: str, named: Calls, runs: Sequence[Run]) -> Claim:
+def _beats(name: str, words: str, signal: str, named: Calls, runs: Sequence[Run]) -> StudyClaim:
     wins, losses, p = _compare(named[signal], named[ENTROPY], runs)
-    return Claim(
-        name,
-        words,
-        _PAIRED.format("holds", "in its favour, and does not hold if against"),
-        _verdict(wins > losses, p < 0.05),
-        f"{signal} does better than plain entropy in {wins} runs and worse in {losses} "
+    return StudyClaim(
+        name=name,
+        paper=words,
+        rule=_PAIRED.format("holds", "in its favour, and does not hold if against"),
+        verdict=_verdict(wins > losses, p < 0.05),
+        evidence=f"{signal} does better than plain entropy in {wins} runs and worse in {losses} "
         f"(p = {p:.2g}).",
     )
 
 
-def _unbeaten(ours: Sequence[np.ndarray], rivals: Calls, runs: Sequence[Run]) -> Claim:
+def _unbeaten(ours: Sequence[np.ndarray], rivals: Calls, runs: Sequence[Run]) -> StudyClaim:
     results = {name: _compare(own, ours, runs) for name, own in rivals.items()}
     best = max(results, key=lambda name: results[name][0] - results[name][1])
     beaten = any(wins > losses and p < 0.05 for wins, losses, p in results.values())
-    return Claim(
-        "no better rival",
-        "No rival is shown to beat the monitor's rule.",
-        _PAIRED.format("does not hold", "for any rival"),
-        "does not hold" if beaten else "holds",
-        "The best, {}, does better in {} runs and worse in {} (p = {:.2g}).".format(
+    return StudyClaim(
+        name="no better rival",
+        paper="No rival is shown to beat the monitor's rule.",
+        rule=_PAIRED.format("does not hold", "for any rival"),
+        verdict="does not hold" if beaten else "holds",
+        evidence="The best, {}, does better in {} runs and worse in {} (p = {:.2g}).".format(
             best, *results[best]
         ),
     )

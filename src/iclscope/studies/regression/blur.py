@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from iclscope.report.style import DASHED, PINK, WIDTH
 from iclscope.runs.folder import Results
 from iclscope.settings import flatten
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.regression.crossing import longer_runs
@@ -22,10 +22,10 @@ _CAPTION = (
 _MOST = {"laptop": 2**14, "paper": 2**20}  # Tuning the width takes a dozen passes over the tasks.
 
 
-def run(request: Request) -> Outcome:
-    long, threshold = longer_runs(request, _MOST[request.scale])
+def run(spec: StudySpec) -> Outcome:
+    long, threshold = longer_runs(spec, _MOST[spec.scale])
     tasks = long.tasks
-    request.say("Tuning and scoring smoothed dMMSE.")
+    spec.say("Tuning and scoring smoothed dMMSE.")
     scores = np.array([[_smoothed(run) for run in own] for own in long.runs])
     smoothed, widths = scores[..., 0], scores[..., 1]
     lines = {
@@ -38,7 +38,7 @@ def run(request: Request) -> Outcome:
     claim = effects_claim(
         "beats a blurred memory",
         "Past the threshold the model beats the best smoothed dMMSE.",
-        [Effect.factor("Its loss over smoothed dMMSE's, above M*", above, below=1)],
+        [Effect.ratio("Its loss over smoothed dMMSE's, above M*", above, below=1)],
         method="Both are scored on the same prompts from new tasks.",
         lead=f"By steps, {threshold}.",
     )

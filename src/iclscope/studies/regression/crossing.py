@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iclscope.intervals import t_interval
-from iclscope.studies.base import Request
+from iclscope.studies.base import StudySpec
 from iclscope.studies.effects import Effect
 from iclscope.studies.regression.design import DESIGNS, Design, Series, by_budget
 from iclscope.studies.seeds import error_rate
@@ -65,7 +65,7 @@ class Threshold:
     def over(self, other: "Threshold", name: str, **bounds: float) -> Effect:
         """This M* as a multiple of the other."""
         with np.errstate(invalid="ignore"):
-            return Effect.factor(name, math.log(2) * (self.by_seed() - other.by_seed()), **bounds)
+            return Effect.ratio(name, math.log(2) * (self.by_seed() - other.by_seed()), **bounds)
 
     def sides(self, tasks: Sequence[int], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each seed's mean of `values` below and above the threshold that the other seeds give.
@@ -99,10 +99,10 @@ class Threshold:
 
 
 def longer_runs(
-    request: Request, most: float = math.inf, designs: Mapping[str, Design] = DESIGNS
+    spec: StudySpec, most: float = math.inf, designs: Mapping[str, Design] = DESIGNS
 ) -> tuple[Series, Threshold]:
     """The runs with more steps, on up to `most` tasks, and the threshold that they give."""
-    design = designs[request.scale]
+    design = designs[spec.scale]
     tasks = [count for count in design.tasks if count <= max(most, *design.near)]
-    base, long = by_budget(request, designs, base=design.near, steps=tasks)
+    base, long = by_budget(spec, designs, base=design.near, steps=tasks)
     return long, Threshold.between(base, long)

@@ -7,9 +7,9 @@ from typing import TypeVar
 import numpy as np
 
 from iclscope.runs.folder import Results
-from iclscope.studies.base import Request
+from iclscope.studies.base import StudySpec
 from iclscope.studies.seeds import chosen_seeds
-from iclscope.studies.training import departures, plan, train_all
+from iclscope.studies.training import departures, plan_runs, train_all
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -110,16 +110,16 @@ class Series:
 
 
 def measure(
-    request: Request,
+    spec: StudySpec,
     variants: Mapping[Name, tuple[Sequence[str], Sequence[int]]],
     designs: Mapping[str, Design] = DESIGNS,
 ) -> dict[Name, Series]:
     """Each variant is its settings and its task counts. A seed keeps its tasks, initial weights and
     scored prompts across them all."""
-    design = designs[request.scale]
+    design = designs[spec.scale]
     cells = {(n, m): (*own, f"task.tasks={m}") for n, (own, ms) in variants.items() for m in ms}
-    planned = plan(request, design.recipe, cells, chosen_seeds(request, design.seeds), design.size)
-    folders = train_all(request, planned, reports=request.scale == "paper")
+    planned = plan_runs(spec, design.recipe, cells, chosen_seeds(spec, design.seeds), design.size)
+    folders = train_all(spec, planned, reports=spec.scale == "paper")
     runs = {cell: [folder.read() for folder in own] for cell, own in folders.items()}
     return {
         name: Series(tasks, list(zip(*(runs[name, m] for m in tasks), strict=True)))
@@ -128,9 +128,9 @@ def measure(
 
 
 def by_budget(
-    request: Request, designs: Mapping[str, Design] = DESIGNS, **tasks: Sequence[int]
+    spec: StudySpec, designs: Mapping[str, Design] = DESIGNS, **tasks: Sequence[int]
 ) -> list[Series]:
     """The runs that most of the studies share: each named budget, at its task counts."""
-    budgets = designs[request.scale].budgets
+    budgets = designs[spec.scale].budgets
     variants = {name: (budgets[name], own) for name, own in tasks.items()}
-    return list(measure(request, variants, designs).values())
+    return list(measure(spec, variants, designs).values())

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.report.style import DASHED, GREY, WIDTH, logarithmic
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.regression.design import DESIGNS, Series, by_budget
@@ -15,9 +15,9 @@ _MATCH = 0.1
 _GAP = ("generalising", "distance_memorising")
 
 
-def run(request: Request) -> Outcome:
-    budget = "steps" if request.scale == "laptop" else "base"
-    (series,) = by_budget(request, DESIGNS, **{budget: DESIGNS[request.scale].tasks})
+def run(spec: StudySpec) -> Outcome:
+    budget = "steps" if spec.scale == "laptop" else "base"
+    (series,) = by_budget(spec, DESIGNS, **{budget: DESIGNS[spec.scale].tasks})
     tasks, figure, rows = series.tasks, Figure(figsize=(WIDTH, 5)), []
     panels = figure.subplots(2, 2, sharex=True)
     for (loss, distance), split, words in zip(
@@ -45,7 +45,7 @@ def run(request: Request) -> Outcome:
     return Outcome(_claims(series), figure, _CAPTION, rows, notes)
 
 
-def _claims(series: Series) -> list[Claim]:
+def _claims(series: Series) -> list[StudyClaim]:
     tasks, third = series.tasks, max(1, len(series.tasks) // 3)
     few, many = f"M ≤ {tasks[third - 1]:,}", f"M ≥ {tasks[-third]:,}"
     seen = series.final("distance_memorising", "train")
@@ -59,7 +59,7 @@ def _claims(series: Series) -> list[Claim]:
             (
                 "matches dMMSE",
                 "With few tasks the model matches dMMSE.",
-                Effect.factor(
+                Effect.ratio(
                     f"Δ(model, dMMSE) over Δ(ridge, dMMSE) on seen tasks, at {few}",
                     matching.mean(1),
                     below=_MATCH,
@@ -68,7 +68,7 @@ def _claims(series: Series) -> list[Claim]:
             (
                 "leaves dMMSE",
                 "With many tasks it leaves dMMSE, even on the tasks that it saw.",
-                Effect.factor(
+                Effect.ratio(
                     f"Δ(model, dMMSE) over Δ(model, ridge) on seen tasks, at {many}",
                     leaving.mean(1),
                     above=1,
@@ -77,7 +77,7 @@ def _claims(series: Series) -> list[Claim]:
             (
                 "nears ridge",
                 "On new tasks it nears ridge faster than dMMSE does.",
-                Effect.factor(
+                Effect.ratio(
                     f"Δ(model, ridge) over Δ(dMMSE, ridge) on new tasks, at {many}",
                     nearing.mean(1),
                     below=1,

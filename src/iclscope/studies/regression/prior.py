@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.report.style import DASHED, GREY, PINK, WIDTH, logarithmic
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.regression.design import SMALLER, measure
@@ -17,10 +17,10 @@ _CAPTION = (
 _TASKS = {"laptop": (2, 8, 32, 256, 4096), "paper": [2**power for power in range(0, 21, 2)]}
 
 
-def run(request: Request) -> Outcome:
-    budget = SMALLER[request.scale].budgets["batch" if request.scale == "laptop" else "base"]
-    tasks = _TASKS[request.scale]
-    (series,) = measure(request, {"": ((*budget, "task.prior=laplace"), tasks)}, SMALLER).values()
+def run(spec: StudySpec) -> Outcome:
+    budget = SMALLER[spec.scale].budgets["batch" if spec.scale == "laptop" else "base"]
+    tasks = _TASKS[spec.scale]
+    (series,) = measure(spec, {"": ((*budget, "task.prior=laplace"), tasks)}, SMALLER).values()
     dmmse, laplace, ridge = (
         series.final(f"distance_{name}") for name in ("memorising", "generalising", "ridge")
     )
@@ -31,14 +31,14 @@ def run(request: Request) -> Outcome:
             "moves to the Laplace prior",
             "With Laplace tasks, the model moves from dMMSE to the Laplace-prior predictor.",
             [
-                Effect.factor(f"{over}dMMSE) {few}", lean[:, 0], above=1),
-                Effect.factor(f"The same {many}", lean[:, -1], below=1),
+                Effect.ratio(f"{over}dMMSE) {few}", lean[:, 0], above=1),
+                Effect.ratio(f"The same {many}", lean[:, -1], below=1),
             ],
         ),
         effects_claim(
             "not ridge",
             "What it moves to is that predictor, and not ridge.",
-            [Effect.factor(f"{over}ridge) {many}", np.log(laplace / ridge)[:, -1], below=1)],
+            [Effect.ratio(f"{over}ridge) {many}", np.log(laplace / ridge)[:, -1], below=1)],
         ),
     ]
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.report.style import GREY, PALETTE, WIDTH, logarithmic
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import effects_claim
 from iclscope.studies.regression.crossing import Threshold
@@ -46,25 +46,23 @@ CAPACITY: Variants = {
 _UP_TO_THRESHOLD = DESIGNS | {"laptop": replace(DESIGNS["laptop"], near=(8, 16, 32, 64))}
 
 
-def dimension(request: Request) -> Outcome:
-    found = _compare(request, DIMENSION, "dimension", "The threshold rises with the dimension.")
-    smaller = ["K = D ≤ 8"] if request.scale == "laptop" else []
+def dimension(spec: StudySpec) -> Outcome:
+    found = _compare(spec, DIMENSION, "dimension", "The threshold rises with the dimension.")
+    smaller = ["K = D ≤ 8"] if spec.scale == "laptop" else []
     return replace(found, departures=[*smaller, *found.departures])
 
 
-def decay(request: Request) -> Outcome:
+def decay(spec: StudySpec) -> Outcome:
     paper = "Weight decay lowers the threshold."
-    return _compare(request, DECAY, "weight decay", paper, _UP_TO_THRESHOLD, "steps")
+    return _compare(spec, DECAY, "weight decay", paper, _UP_TO_THRESHOLD, "steps")
 
 
-def capacity(request: Request) -> Outcome:
-    return _compare(
-        request, CAPACITY, "capacity", "For a small model, capacity raises the threshold."
-    )
+def capacity(spec: StudySpec) -> Outcome:
+    return _compare(spec, CAPACITY, "capacity", "For a small model, capacity raises the threshold.")
 
 
 def _compare(
-    request: Request,
+    spec: StudySpec,
     by_scale: Variants,
     name: str,
     paper: str,
@@ -72,13 +70,13 @@ def _compare(
     way: str = "batch",
 ) -> Outcome:
     """`way` names the budget that has more data than the base."""
-    design, variants = designs[request.scale], by_scale[request.scale]
+    design, variants = designs[spec.scale], by_scale[spec.scale]
     cells = {
         (label, budget): ((*design.budgets[budget], *settings), design.near)
         for label, settings in variants.items()
         for budget in ("base", way)
     }
-    series, tasks = measure(request, cells, designs), design.near
+    series, tasks = measure(spec, cells, designs), design.near
     figure, rows, found = Figure(figsize=(WIDTH, 3.2)), [], {}
     distance, factor = panels = figure.subplots(1, 2)
     for label, colour in zip(variants, PALETTE, strict=False):

@@ -6,7 +6,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from iclscope.report.style import BLUE, DASHED, GREY, WIDTH, logarithmic
-from iclscope.studies.base import Outcome, Request
+from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.curves import curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.regression.crossing import longer_runs
@@ -21,8 +21,8 @@ _REBOUND = 1.05  # The least of many noisy readings is a little below the last, 
 _EXPONENT, _MARGIN = 0.47, 0.15
 
 
-def run(request: Request) -> Outcome:
-    long, threshold = longer_runs(request, designs=MORE_SEEDS)
+def run(spec: StudySpec) -> Outcome:
+    long, threshold = longer_runs(spec, designs=MORE_SEEDS)
     tasks = long.tasks
     steps = np.array(long.runs[0][0].series("ood_val", "step")[1:])
     paths = np.array(
@@ -36,7 +36,7 @@ def run(request: Request) -> Outcome:
         effects_claim(
             "dip below the threshold",
             "Below M*, the distance from ridge is least part-way through training.",
-            [Effect.factor("The last Δ over the least, below M*", below, above=_REBOUND)],
+            [Effect.ratio("The last Δ over the least, below M*", below, above=_REBOUND)],
             lead=f"By steps, {threshold}.",
         ),
         effects_claim(
@@ -48,7 +48,7 @@ def run(request: Request) -> Outcome:
         effects_claim(
             "no dip above the threshold",
             "Above M*, the distance falls to the end of training.",
-            [Effect.factor("The last Δ over the least, above M*", above, below=_REBOUND)],
+            [Effect.ratio("The last Δ over the least, above M*", above, below=_REBOUND)],
         ),
     ]
 

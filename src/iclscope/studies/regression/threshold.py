@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.report.style import BLUE, GREY, ORANGE, WIDTH, logarithmic
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.regression.crossing import Threshold
@@ -21,9 +21,9 @@ _SIDES = (
 )
 
 
-def run(request: Request) -> Outcome:
-    near = MORE_SEEDS[request.scale].near
-    base, *larger = by_budget(request, MORE_SEEDS, base=near, batch=near, steps=near)
+def run(spec: StudySpec) -> Outcome:
+    near = MORE_SEEDS[spec.scale].near
+    base, *larger = by_budget(spec, MORE_SEEDS, base=near, batch=near, steps=near)
     tasks, figure = base.tasks, Figure(figsize=(WIDTH, 3.2))
     distance, factor, position = panels = figure.subplots(1, 3)
     curve(distance, tasks, base.final("distance_generalising"), GREY, label=base.budget)
@@ -61,12 +61,12 @@ def run(request: Request) -> Outcome:
     return Outcome(claims, figure, _CAPTION, rows, base.departures())
 
 
-def _opposite(way: str, threshold: Threshold) -> Claim:
+def _opposite(way: str, threshold: Threshold) -> StudyClaim:
     below, above = threshold.sides(threshold.tasks, threshold.pull)
     return effects_claim(
         f"threshold by {way}",
         f"More data, by {way}, pulls the model away from ridge below M*, and toward it above.",
-        [Effect.factor("Δ below M*", below, above=1), Effect.factor("Δ above M*", above, below=1)],
+        [Effect.ratio("Δ below M*", below, above=1), Effect.ratio("Δ above M*", above, below=1)],
         method=_SIDES,
         lead=f"By {way}, {threshold}.",
     )

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim, rank_correlations
 from iclscope.studies.regression.crossing import Threshold
@@ -19,8 +19,8 @@ _CAPTION = (
 _POSTERIORS = {"Laplace": (), "IVON": ("posterior=ivon",)}
 
 
-def run(request: Request) -> Outcome:
-    design, asked = DESIGNS[request.scale], parse_overrides(request.overrides)
+def run(spec: StudySpec) -> Outcome:
+    design, asked = DESIGNS[spec.scale], parse_overrides(spec.overrides)
     posteriors = _POSTERIORS
     if asked.keys() & {"posterior", "train.optimizer"}:
         posteriors = {str(asked.get("posterior", "Laplace")): ()}
@@ -29,7 +29,7 @@ def run(request: Request) -> Outcome:
         for name, own in posteriors.items()
         for budget in ("base", "steps")
     }
-    series, tasks = measure(request, variants), design.near
+    series, tasks = measure(spec, variants), design.near
     figure, claims, rows = Figure(figsize=(WIDTH, 3.2)), [], []
     ratio, place = panels = figure.subplots(1, 2)
     for name, colour in zip(posteriors, (RED, BLUE), strict=False):
@@ -52,7 +52,9 @@ def run(request: Request) -> Outcome:
     return Outcome(claims, figure, _CAPTION, rows, [*first.departures(), long.budget])
 
 
-def _claims(name: str, threshold: Threshold, gap: np.ndarray, position: np.ndarray) -> list[Claim]:
+def _claims(
+    name: str, threshold: Threshold, gap: np.ndarray, position: np.ndarray
+) -> list[StudyClaim]:
     halved = Threshold(threshold.tasks, gap - gap.max(1, keepdims=True) / 2)
     which = " (IVON)" * (name == "IVON")
     return [

@@ -10,7 +10,7 @@ from iclscope.intervals import judge, t_interval, wilson_interval
 from iclscope.report.grid import examples_axis
 from iclscope.report.style import BLUE, DASHED, PALETTE, WIDTH, key
 from iclscope.seeds import stream
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.theorems.chains import distinct_concepts
 from iclscope.tasks.hmm.filter import Filter
@@ -23,12 +23,12 @@ _TRUE = 0
 _RARE = 0.001
 
 
-def run(request: Request) -> Outcome:
-    seeds, mixture = chosen_seeds(request, (4, 5, 6, 7)), distinct_concepts()
+def run(spec: StudySpec) -> Outcome:
+    seeds, mixture = chosen_seeds(spec, (4, 5, 6, 7)), distinct_concepts()
     length = max(pair["least_length"] for pair in analyse(mixture, 2, 2**16, _TRUE)["pairs"])
     theory = analyse(mixture, length, 2**16, _TRUE)
     bounds = {pair["other"]: pair["epsilon"] - pair["kl_sum"] for pair in theory["pairs"]}
-    exact, size = Filter(mixture), _PROMPTS[request.scale]
+    exact, size = Filter(mixture), _PROMPTS[spec.scale]
     rows: list[dict[str, Any]] = []
     for n in _EXAMPLES:
         ratios, excess = [], []
@@ -53,25 +53,27 @@ def run(request: Request) -> Outcome:
     broken = [entry["name"] for entry in theory["assumptions"] if not entry["holds"]]
     setting = f"Assumptions broken: {', '.join(broken) or 'none'}. Examples have {length} tokens."
     claims = [
-        Claim(
-            "likelihood ratio",
-            "In the limit, r_n is at most −ΣKL_j + ε_start + ε_delim, which is negative.",
-            f"It holds if at n = {n} the 95% interval of the mean r_n lies below the bound for "
+        StudyClaim(
+            name="likelihood ratio",
+            paper="In the limit, r_n is at most −ΣKL_j + ε_start + ε_delim, which is negative.",
+            rule=f"It holds if at n = {n} the 95% interval of the mean r_n lies below the "
+            "bound for "
             "every other concept, and does not hold if one lies above.",
-            judge(*slack),
-            f"{setting} "
+            verdict=judge(*slack),
+            evidence=f"{setting} "
             + "; ".join(
                 f"r_n = {rows[-1]['r_n'][c]:.2f} against {b:.2f}" for c, b in bounds.items()
             )
             + ".",
         ),
-        Claim(
-            "optimal in the limit",
-            "The in-context predictor tends to the optimal one as n grows.",
-            f"It holds if at n = {n} the 95% interval of the share of prompts where the two "
+        StudyClaim(
+            name="optimal in the limit",
+            paper="The in-context predictor tends to the optimal one as n grows.",
+            rule=f"It holds if at n = {n} the 95% interval of the share of prompts where the two "
             f"differ lies below {_RARE:.1%}, and does not hold if it lies above.",
-            judge((_RARE - high, _RARE - low)),
-            f"They differ on {rows[0]['disagreement']:.1%} of {len(risk):,} prompts with no "
+            verdict=judge((_RARE - high, _RARE - low)),
+            evidence=f"They differ on {rows[0]['disagreement']:.1%} of {len(risk):,} "
+            "prompts with no "
             f"example, and on {rows[-1]['disagreement']:.2%} (at most {high:.2%}) with {n}.",
         ),
     ]

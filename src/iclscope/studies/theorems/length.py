@@ -11,7 +11,7 @@ from torch import Tensor
 from iclscope.intervals import judge
 from iclscope.report.style import BLUE, DASHED, GREY, WIDTH, logarithmic
 from iclscope.seeds import stream
-from iclscope.studies.base import Claim, Outcome, Request
+from iclscope.studies.base import Outcome, StudyClaim, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.theorems.chains import close_concepts
@@ -30,12 +30,12 @@ _CLAIMS = {
 }
 
 
-def run(request: Request) -> Outcome:
-    seeds, examples = chosen_seeds(request, range(4, 12)), _EXAMPLES[request.scale]
+def run(spec: StudySpec) -> Outcome:
+    seeds, examples = chosen_seeds(spec, range(4, 12)), _EXAMPLES[spec.scale]
     risks: dict[str, list[list[float]]] = {"fixed": [], "random": []}
     alike = []
     for seed in seeds:
-        request.say(f"Mixture {seed}.")
+        spec.say(f"Mixture {seed}.")
         generator = stream(seed, "theorems 2 and 3")
         mixture, true = close_concepts(generator)
         alike.append(_indistinguishable(mixture, true, generator))
@@ -57,14 +57,15 @@ def run(request: Request) -> Outcome:
         slope, low, high = _slope(np.array(risks[kind]))
         interval = f" ({low:.2f} to {high:.2f}, {len(seeds)} mixtures)" * (len(seeds) > 1)
         claims.append(
-            Claim(
-                name,
-                f"{setting}, the limiting excess risk falls at least as fast as 1/(k − 1).",
-                "The slope is that of log mean risk on log(k − 1). The claim holds if its 95% "
+            StudyClaim(
+                name=name,
+                paper=f"{setting}, the limiting excess risk falls at least as fast as 1/(k − 1).",
+                rule="The slope is that of log mean risk on log(k − 1). The claim holds if its 95% "
                 "bootstrap interval over mixtures lies below −1, and does not hold if it lies "
                 "above. The theorem gives no constant, so none is tested.",
-                judge((-1 - high, -1 - low)),
-                f"The slope is {slope:.2f}{interval}: the risk goes from {mean[0]:.2g} at k = "
+                verdict=judge((-1 - high, -1 - low)),
+                evidence=f"The slope is {slope:.2f}{interval}: the risk goes from "
+                f"{mean[0]:.2g} at k = "
                 f"{_LENGTHS[0]} to {mean[-1]:.2g} at {_LENGTHS[-1]}. Even there, at least "
                 f"{min(alike)} of {mixture.concepts - 1} other concepts are indistinguishable.",
             )
