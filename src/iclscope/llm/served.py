@@ -11,7 +11,6 @@ import torch
 from iclscope.errors import UserError
 from iclscope.identity import fingerprint
 from iclscope.llm import letter_case
-from iclscope.llm.connection import Json, StatusError
 from iclscope.llm.interface import (
     TOO_LONG,
     UNREADABLE,
@@ -28,9 +27,10 @@ from iclscope.llm.interface import (
     texts_of,
     unheeded,
 )
-from iclscope.llm.server import Server, UnscoredError
-from iclscope.llm.spelling import Speller
-from iclscope.llm.walk import Walk
+from iclscope.llm.server.connection import Json, StatusError
+from iclscope.llm.server.log_probs import Server, UnscoredError
+from iclscope.llm.server.spelling import Speller
+from iclscope.llm.server.walk import Walk
 
 DRIFT = 0.15  # Nats by which one model's replies may differ, as the server's batches change.
 

@@ -10,11 +10,11 @@ from typing import Any
 from iclscope.cache import Cache
 from iclscope.errors import UserError
 from iclscope.llm import models
-from iclscope.llm.connection import Connection, checked_url
 from iclscope.llm.interface import LanguageModel, ModelRecord
 from iclscope.llm.local import LocalModel
 from iclscope.llm.served import ServedModel
-from iclscope.llm.server import Server
+from iclscope.llm.server.connection import Connection, checked_url
+from iclscope.llm.server.log_probs import Server
 
 _RANGES = {
     "batch_size": (1, 10**9),

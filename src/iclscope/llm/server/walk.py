@@ -12,11 +12,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from iclscope.identity import fingerprint
-from iclscope.llm.capabilities import Prompt, continued
 from iclscope.llm.interface import Request, Score
-from iclscope.llm.replies import Listing, Token
-from iclscope.llm.server import Question, Server
-from iclscope.llm.spelling import Echo, Form, Spelling, Spellings
+from iclscope.llm.server.capabilities import Prompt, continued
+from iclscope.llm.server.listings import Listing, Token
+from iclscope.llm.server.log_probs import Question, Server
+from iclscope.llm.server.spelling import Echo, Form, Spelling, Spellings
 
 Path = tuple[Token, ...]
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from iclscope.errors import UserError
-from iclscope.llm import replies
-from iclscope.llm.connection import Connection, Json, StatusError, dig
 from iclscope.llm.interface import Messages, as_turns
-from iclscope.llm.replies import Listing, Token
+from iclscope.llm.server import listings as replies
+from iclscope.llm.server.connection import Connection, Json, StatusError, dig
+from iclscope.llm.server.listings import Listing, Token
 from iclscope.llm.tokens import CHAT_OPTIONS
 
 Prompt = str | Messages | list[str | int]  # The last is a text, and the numbers of further tokens.

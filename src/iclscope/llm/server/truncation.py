@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable
 
 from iclscope.errors import UserError
-from iclscope.llm.capabilities import PADDING, Capabilities
-from iclscope.llm.connection import StatusError
 from iclscope.llm.interface import Messages, texts_of
+from iclscope.llm.server.capabilities import PADDING, Capabilities
+from iclscope.llm.server.connection import StatusError
 
 _PER_TURN, _PER_PROMPT = 8, 128  # Tokens that a chat template may add.
 _CLOSE = 1.25  # The ratio within which the window is known well enough.

@@ -6,12 +6,19 @@ from typing import Any, TypeVar
 
 from iclscope.cache import Cache
 from iclscope.identity import fingerprint
-from iclscope.llm import replies
-from iclscope.llm.capabilities import GREEDY, Capabilities, Discovery, Prompt, probe, tokenize
-from iclscope.llm.connection import Connection, Json, StatusError, dig
 from iclscope.llm.interface import REJECTED, TOO_LONG, Messages
-from iclscope.llm.replies import Listing, Token
-from iclscope.llm.truncation import TruncationCheck
+from iclscope.llm.server import listings as replies
+from iclscope.llm.server.capabilities import (
+    GREEDY,
+    Capabilities,
+    Discovery,
+    Prompt,
+    probe,
+    tokenize,
+)
+from iclscope.llm.server.connection import Connection, Json, StatusError, dig
+from iclscope.llm.server.listings import Listing, Token
+from iclscope.llm.server.truncation import TruncationCheck
 
 # Replies cost money, so a change in our code does not discard them unless this is raised.
 FORMAT_VERSION = 2

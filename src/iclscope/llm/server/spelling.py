@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from iclscope.errors import UserError
-from iclscope.llm.connection import StatusError
 from iclscope.llm.interface import Messages, Request, spaced
-from iclscope.llm.replies import Token
-from iclscope.llm.server import Server
+from iclscope.llm.server.connection import StatusError
+from iclscope.llm.server.listings import Token
+from iclscope.llm.server.log_probs import Server
 from iclscope.llm.tokens import shared_length
 
 _CUE = "Label"

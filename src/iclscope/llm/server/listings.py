@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from iclscope.llm.connection import Json, dig
 from iclscope.llm.interface import Score
+from iclscope.llm.server.connection import Json, dig
 
 Token = bytes | int  # By its number where the server's tokenizer can be asked.
 

@@ -1,0 +1,1 @@
+"""Talking to an OpenAI-compatible server: for its log-probabilities, or for sampled replies."""
