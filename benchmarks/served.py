@@ -10,7 +10,6 @@ or differs silently. The exit status is 1 if any differs, or if a bound is under
 import random
 import sys
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -18,8 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from iclscope.errors import UserError
 from iclscope.llm.local import LocalModel
 from iclscope.llm.models import load
-from iclscope.llm.spec import ModelSpec
-from iclscope.llm.store import Store
+from iclscope.llm.spec import ModelSpec, open_model
 from iclscope.llm.templates import DEFAULT, Prompter, Template
 from tests.llm.engines import Network
 from tests.llm.servers import serving
@@ -113,17 +111,17 @@ def compare(local, served):
     )
 
 
-def measure(engine, batches, routes=ROUTES, folder=None):
+def measure(engine, batches, routes=ROUTES):
     """The outcomes on each route. `batches[chat]` holds the requests for each set of labels."""
     expected = {}
     for chat, requests in batches.items():
-        local = LocalModel("local", engine.model, engine.tokenizer, chat, folder=folder)
+        local = LocalModel("local", engine.model, engine.tokenizer, chat)
         expected[chat] = [local.score(batch) for batch in requests]
     window = min(1024, local.scorer.window)
     for kind, chat in routes:
         counts = Counter()
-        with serving(kind, engine, window=window) as server, closing(Store(None)) as store:
-            with ModelSpec("m", server=server.url, concurrency=1).served(chat, store) as model:
+        with serving(kind, engine, window=window) as server:
+            with open_model(ModelSpec("m", server=server.url, concurrency=1), chat=chat) as model:
                 for batch, local_scores in zip(batches[chat], expected[chat], strict=True):
                     try:
                         counts.update(compare(local_scores, model.score(batch)))

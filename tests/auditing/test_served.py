@@ -168,8 +168,6 @@ def test_a_label_that_is_not_listed_gets_a_bound_and_never_a_zero(audit, serve):
 @pytest.mark.parametrize(
     ("kind", "options", "words"),
     [
-        ("reasoning", {}, "gives no log-probabilities"),
-        ("ollama", {"chat": False}, "leaves them out"),
         ("openai", {"label_names": {"negative": "no", "positive": "yes"}}, "do not settle"),
         ("vllm", {"dtype": "float16"}, "not for a model on a server"),
     ],

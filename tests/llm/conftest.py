@@ -9,6 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from iclscope.llm.spec import ModelSpec, open_model
 from tests.llm.servers import serving
 
 KEY = "sk-made-up-0123456789"
@@ -149,3 +150,15 @@ def serve(monkeypatch):
         yield lambda kind="vllm", *given, **changes: stack.enter_context(
             serving(kind, *given, **changes)
         )
+
+
+@pytest.fixture
+def connect():
+    """Opens the model of a server. Keywords that `open_model` does not take go to its spec."""
+    with ExitStack() as stack:
+
+        def model(server, chat=None, cache=None, like=None, **options):
+            spec = ModelSpec("m", server=server.url, **options)
+            return stack.enter_context(open_model(spec, cache, chat=chat, like=like))
+
+        yield model

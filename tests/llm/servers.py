@@ -13,6 +13,7 @@ from tests.llm.engines import MadeUp
 
 STANDARD = {"model", "messages", "prompt", "logprobs", "top_logprobs", "temperature", "top_p"}
 STANDARD |= {"max_tokens", "max_completion_tokens", "logit_bias", "presence_penalty"}
+STANDARD |= {"n", "seed", "stop"}
 ANY = 10**9
 ECHOED = 12  # Tokens at the end of an echo that get their true log-probabilities.
 
@@ -37,6 +38,13 @@ class Shape:
     thinks: bool = False
     filters: bool = False
     window: int = 1024
+    refuses: tuple[str, ...] = ()  # Options that it rejects, with the status `refusal`.
+    refusal: int = 400
+    ignores: tuple[str, ...] = ()
+    most_choices: int = ANY
+    copies_choices: bool = False  # The choices of one request share a seed.
+    reasoning: str | None = None  # Where a sampled reply's thinking is: a key of `with_thought`.
+    thought: int = 300  # The tokens that it thinks for.
 
 
 OPENAI = Shape(None, 20, strict=True, part="escaped", lists_end=False)
@@ -49,7 +57,16 @@ SHAPES = {
     "llama.cpp": Shape(ANY, ANY, prefill="always", part="dropped"),
     "ollama": Shape(0, 20, prefill="always", lists_end=False, cuts=True, thinks=True),
     "tgi": Shape(0, 5, prefill="always", gives_bytes=False, scales=True),
-    "reasoning": Shape(None, 0),
+    "openai-reasoning": replace(
+        OPENAI,
+        refuses=("logprobs", "max_tokens", "top_p", "stop"),
+        most_choices=8,
+        reasoning="unseen",
+        window=100_000,
+    ),
+    "anthropic": Shape(None, 0, ignores=("seed",), most_choices=1, window=100_000),
+    "deepseek": Shape(None, 0, ignores=("n", "seed"), reasoning="field", window=100_000),
+    "no-logprobs": Shape(0, None),
 }
 
 
@@ -58,12 +75,31 @@ class RefusedError(Exception):
         self.reply = status, {"error": {"message": message, "code": code}}
 
 
+def with_thought(style, thought, answer):
+    """A chat's message. `answer` is None if the reply was cut off while it thought."""
+    closed = "" if answer is None else f"</think>\n\n{answer}"
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": thought}]}]
+    final = (
+        "" if answer is None else f"<|end|><|start|>assistant<|channel|>final<|message|>{answer}"
+    )
+    return {
+        None: {"content": answer},
+        "unseen": {"content": answer or ""},
+        "field": {"content": answer, "reasoning_content": thought},
+        "tags": {"content": f"<think>{thought}{closed}"},
+        "closing tag": {"content": thought + closed},
+        "parts": {"content": parts + ([{"type": "text", "text": answer}] if answer else [])},
+        "channels": {"content": f"<|channel|>analysis<|message|>{thought}{final}"},
+    }[style]
+
+
 class Mock:
     """Answers one request as a server of its kind would."""
 
     def __init__(self, kind, shape, engine):
         self.kind, self.shape, self.engine = kind, shape, engine
         self.random = random.Random(0)
+        self.speak = self.sampled_text
 
     def answer(self, path, body):
         try:
@@ -80,10 +116,12 @@ class Mock:
         limit = shape.chat if chat else shape.completions if path == "/v1/completions" else None
         if limit is None:
             raise RefusedError("This is a chat model.", 404)
-        top = body["top_logprobs" if chat else "logprobs"]
+        top = body.get("top_logprobs" if chat else "logprobs", 0)
         self.validate(body, top, limit)
         prompt = self.read(body)
-        steps = self.write(prompt, body, top) if limit else []
+        if not (top and limit):
+            return self.sample(prompt, {k: v for k, v in body.items() if k not in shape.ignores})
+        steps = self.write(prompt, body, top)
         if not steps:
             logprobs = None
         elif chat or self.kind == "llama.cpp":
@@ -97,6 +135,10 @@ class Mock:
     def validate(self, body, top, limit):
         if self.shape.strict and (unknown := body.keys() - STANDARD):
             raise RefusedError(f"Unrecognized request argument supplied: {min(unknown)}")
+        for name in set(self.shape.refuses) & body.keys():
+            raise RefusedError(f"Unsupported parameter: '{name}'", self.shape.refusal)
+        if body.get("n", 1) > self.shape.most_choices and "n" not in self.shape.ignores:
+            raise RefusedError(f"n must be at most {self.shape.most_choices}")
         if limit and top > limit:
             raise RefusedError(f"logprobs must be at most {limit}")
         if self.kind == "tgi" and not 0 < body.get("top_p", 0.5) < 1:
@@ -128,6 +170,47 @@ class Mock:
         if self.kind == "tgi":
             raise RefusedError(f"`inputs` must have less than {shape.window} tokens.", 422)
         raise RefusedError(f"This model's maximum context length is {shape.window} tokens.")
+
+    def sample(self, prompt, body):
+        """Replies in words. `speak(text, generator)` gives each one's text, or its whole choice."""
+        seed = body.get("seed", self.random.random())
+        limit = body.get("max_tokens") or body.get("max_completion_tokens")
+        if len(prompt) + (limit or 0) > self.shape.window and not self.shape.cuts:
+            raise RefusedError(
+                f"This model's maximum context length is {self.shape.window} tokens."
+            )
+        text = b"".join(prompt).decode(errors="replace")
+        choices = []
+        for index in range(body.get("n", 1)):
+            generator = random.Random(f"{seed} {0 if self.shape.copies_choices else index}")
+            spoken = self.speak(text, generator)
+            is_choice = isinstance(spoken, dict)
+            choices.append(spoken if is_choice else self.choice(spoken, body, limit or ANY))
+        thought = min(self.shape.thought, limit or ANY) if self.shape.reasoning else 0
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(choices) * (thought + 1)}
+        if self.shape.reasoning == "unseen":
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return {"choices": choices, "usage": usage}
+
+    def sampled_text(self, text, generator):
+        tokens, log_probs = zip(*self.engine.ranked(self.engine.tokenize(text), 100), strict=True)
+        return generator.choices(tokens, list(map(math.exp, log_probs)))[0].decode()
+
+    def choice(self, spoken, body, limit):
+        if "messages" not in body:
+            whole = spoken + "\n\nText: a positive or negative film" * 9
+            for stop in body.get("stop", ()):
+                whole = whole.partition(stop)[0]
+            tokens = self.engine.tokenize(whole)
+            ending = "length" if len(tokens) > limit else "stop"
+            return {"text": b"".join(tokens[:limit]).decode(), "finish_reason": ending}
+        room = limit - (self.shape.thought if self.shape.reasoning else 0)
+        tokens = self.engine.tokenize(spoken.strip())
+        answer = b"".join(tokens[:room]).decode() if room > 0 else None
+        return {
+            "message": with_thought(self.shape.reasoning, "It may be positive.", answer),
+            "finish_reason": "length" if len(tokens) > room else "stop",
+        }
 
     def write(self, prompt, body, top):
         """For each token of the reply: it and its log-probability, and the list there."""

@@ -3,7 +3,6 @@
 import copy
 import runpy
 import shutil
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from iclscope.llm.interface import Request
 from iclscope.llm.local import LocalModel
-from iclscope.llm.spec import ModelSpec
-from iclscope.llm.store import Store
+from iclscope.llm.spec import ModelSpec, open_model
 from iclscope.llm.tokens import Encoder
 from tests.llm.engines import Network
 
@@ -84,10 +82,10 @@ def test_answers_through_a_real_llama_server_equal_the_local_ones(trained, tmp_p
     llama_cpp = pytest.importorskip("tests.llm.llama_cpp")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     llama_cpp.write_gguf(*trained, tmp_path / "tiny.gguf")
-    with llama_cpp.llama_server(tmp_path / "tiny.gguf", 256) as url, closing(Store(None)) as store:
+    with llama_cpp.llama_server(tmp_path / "tiny.gguf", 256) as url:
         for chat, batches in BATCHES.items():
             local = LocalModel("local", *trained, chat)
-            with ModelSpec("tiny", server=url).served(chat, store) as served:
+            with open_model(ModelSpec("tiny", server=url), chat=chat) as served:
                 counts = [BENCHMARK["compare"](local.score(b), served.score(b)) for b in batches]
                 assert_agree(sum(counts[1:], counts[0]))
                 long = (("user", "a film " * 300),) if chat else "a film " * 300

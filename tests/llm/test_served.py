@@ -2,32 +2,18 @@
 
 import math
 import random
-from contextlib import ExitStack, closing
 
 import pytest
 import torch
 
+from iclscope.cache import Cache
 from iclscope.errors import UserError
 from iclscope.llm.interface import Request, TooLongError
-from iclscope.llm.spec import ModelSpec
-from iclscope.llm.store import Store
 from iclscope.llm.templates import DEFAULT, Prompter, Template
 from tests.llm.engines import MadeUp, distribution
 
 CHATS = ["openai-chat", "vllm", "sglang", "ollama", "tgi"]
 SENTIMENT = ("positive", "negative")
-
-
-@pytest.fixture
-def connect():
-    with ExitStack() as stack:
-
-        def model(server, chat=None, store=None, **options):
-            store = store or stack.enter_context(closing(Store(None)))
-            access = ModelSpec("m", server=server.url, **options)
-            return stack.enter_context(access.served(chat, store))
-
-        yield model
 
 
 def ask(model, labels, text="a film", shots=(), template=DEFAULT):
@@ -179,11 +165,6 @@ def test_no_penalty_of_the_servers_changes_a_score(serve, connect, kind):
     assert found == pytest.approx([0.73, 0.269])
 
 
-def test_a_model_that_thinks_whatever_it_is_told_is_refused(serve, connect):
-    with pytest.raises(UserError, match="thinks before it answers"):
-        connect(serve("vllm", scripted({"<think>": 0.99})), chat=True)
-
-
 @pytest.mark.parametrize(
     ("kind", "chat"), [("ollama", True), ("tgi", True), ("vllm", False), ("sglang", False)]
 )
@@ -269,44 +250,44 @@ def test_the_timeout_is_a_deadline_for_a_reply_that_trickles(serve, connect):
 
 
 def test_stored_replies_belong_to_their_address(serve, connect):
-    with closing(Store(None)) as store:
-        first = connect(serve("vllm", scripted({" good": 0.9, " bad": 0.05})), store=store)
-        second = connect(serve("vllm", scripted({" good": 0.05, " bad": 0.9})), store=store)
+    with Cache() as cache:
+        first = connect(serve("vllm", scripted({" good": 0.9, " bad": 0.05})), cache=cache)
+        second = connect(serve("vllm", scripted({" good": 0.05, " bad": 0.9})), cache=cache)
         assert scored(first, ("good", "bad"))[0] == pytest.approx([0.9, 0.05])
         assert scored(second, ("good", "bad"))[0] == pytest.approx([0.05, 0.9])
         assert first.fingerprint != second.fingerprint
 
 
 def test_a_new_model_at_the_address_is_noticed_though_it_agrees_on_a_prompt(serve, connect):
-    with closing(Store(None)) as store:
-        model = connect(server := serve(), store=store)
+    with Cache() as cache:
+        model = connect(server := serve(), cache=cache)
         requests = [ask(model, SENTIMENT, f"film {n}") for n in range(12)]
         expected = model.score(requests).log_probs
-        assert torch.equal(connect(server, store=store).score(requests).log_probs, expected)
+        assert torch.equal(connect(server, cache=cache).score(requests).log_probs, expected)
         server.model = lambda text: distribution(
             text if "film 0" in text else f"{text} great great"
         )
         with pytest.raises(UserError, match="another model now"):
-            connect(server, store=store).score(requests[:1])
+            connect(server, cache=cache).score(requests[:1])
 
 
 def test_a_noisy_server_is_still_the_same_model(serve, connect):
     server, noise = serve(), random.Random(0)
     server.model = lambda _: distribution(f"Text: warm {noise.random()}")
-    with closing(Store(None)) as store:
-        model = connect(server, store=store, concurrency=1)
+    with Cache() as cache:
+        model = connect(server, cache=cache, concurrency=1)
         requests = [Request(f"Text: {n}\nLabel: ", SENTIMENT) for n in range(8)]
         expected = model.score(requests).log_probs
-        again = connect(server, store=store, concurrency=1)
+        again = connect(server, cache=cache, concurrency=1)
         assert torch.equal(again.score(requests).log_probs, expected)
 
 
 def test_replies_that_name_no_address_are_kept_and_not_used(serve, connect, tmp_path):
     """Format 1 filed a reply under the model's name alone."""
     abilities = {"chat": True, "top": 20, "options": {"max_tokens": 1}}
-    with closing(Store(tmp_path / "replies")) as store:
-        store.put([(["m", ["abilities", None], 0], abilities)])
-    with closing(Store(tmp_path / "replies")) as store:
-        model = connect(serve(), store=store)
+    with Cache(tmp_path / "replies") as cache:
+        cache.put([(["m", ["abilities", None], 0], abilities)])
+    with Cache(tmp_path / "replies") as cache:
+        model = connect(serve(), cache=cache)
         assert (model.chat, scored(model, SENTIMENT)[1]) == (False, [True, True])
-        assert store.get(["m", ["abilities", None], 0]) == abilities
+        assert cache.get(["m", ["abilities", None], 0]) == abilities

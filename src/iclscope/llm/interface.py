@@ -1,5 +1,6 @@
 """What every language model answers to, whether its weights are here or behind a server."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -88,6 +89,23 @@ class Scores:
     def __post_init__(self) -> None:
         if not self.unscored:
             object.__setattr__(self, "unscored", (None,) * len(self.log_probs))
+
+    @staticmethod
+    def from_outcomes(outcomes: Sequence[Sequence[Score] | str], answers: int) -> "Scores":
+        """Return the scores of requests, each given by its answers' scores or why it has none."""
+        trivial = [Score(0.0, False)] * answers
+        rows = [trivial if isinstance(outcome, str) else outcome for outcome in outcomes]
+        log_probs = torch.tensor([[float(log_prob) for log_prob, _ in row] for row in rows])
+        exact = torch.tensor([[is_exact for _, is_exact in row] for row in rows])
+        # A bound may equal the least listed token, which still comes first.
+        best = log_probs.where(exact, -math.inf).amax(-1, keepdim=True)
+        return Scores(
+            log_probs=log_probs.where(exact | (log_probs != best), log_probs - 1e-5),
+            exact=exact,
+            greedy=torch.zeros_like(exact),
+            features=torch.empty(0, 0),
+            unscored=tuple(outcome if isinstance(outcome, str) else None for outcome in outcomes),
+        )
 
     @staticmethod
     def from_counts(

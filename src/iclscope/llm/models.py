@@ -72,10 +72,37 @@ def load_classifier(name: str, classes: int) -> tuple[Any, Any]:
     transformers = require("transformers", "llm")
     with _explained(name), _quiet(transformers), _no_conversion():
         source, local = _located(name)
+        config = transformers.AutoConfig.from_pretrained(
+            source, trust_remote_code=False, local_files_only=local
+        )
+        _check_safetensors(name, source, config, local)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
             source, num_labels=classes, use_safetensors=True, local_files_only=local
         )
         return model, _tokenizer(name, source, local, False)
+
+
+def load_encoder(
+    name: str, device: str = "auto", trust_remote_code: bool = False
+) -> tuple[Any, Any]:
+    """Return a pretrained text encoder with no head, ready to evaluate, and its tokenizer."""
+    transformers = require("transformers", "llm")
+    device = choose_hardware(device, "float32").device
+    with _explained(name), _quiet(transformers), _no_conversion():
+        source, local = _located(name)
+        access = {"trust_remote_code": trust_remote_code, "local_files_only": local}
+        config = transformers.AutoConfig.from_pretrained(source, **access)
+        _check_safetensors(name, source, config, local)
+        model = transformers.AutoModel.from_pretrained(
+            source,
+            config=config,
+            dtype="float32",
+            use_safetensors=True,
+            **{} if trust_remote_code else _OWN_KERNELS,
+            **access,
+        )
+        tokenizer = _tokenizer(name, source, local, trust_remote_code)
+    return model.to(device).eval(), tokenizer
 
 
 def random_model() -> tuple[Any, Any]:
@@ -94,8 +121,7 @@ def _model(name: str, source: str, local: bool, dtype: str, trust: bool) -> Any:
     access = {"trust_remote_code": trust, "local_files_only": local}
     config = transformers.AutoConfig.from_pretrained(source, **access)
     _check_generative(config, name)
-    if not all(file.endswith(".safetensors") for file in _named_weights(source, config, local)):
-        raise UserError(_no_safetensors(name))
+    _check_safetensors(name, source, config, local)
     if not trust and getattr(config, "activation_function", None) == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"  # The same, in one operation.
     kind = "AutoModelForSeq2SeqLM" if is_seq2seq(config) else "AutoModelForCausalLM"
@@ -253,8 +279,13 @@ def _hub_is_out_of_reach(name: str) -> bool:
     return False
 
 
-def _named_weights(source: str, config: Any, local: bool) -> list[str]:
+def _check_safetensors(name: str, source: str, config: Any, local: bool) -> None:
     """A config or an index can point at a pickle, which `use_safetensors` does not prevent."""
+    if not all(file.endswith(".safetensors") for file in _named_weights(source, config, local)):
+        raise UserError(_no_safetensors(name))
+
+
+def _named_weights(source: str, config: Any, local: bool) -> list[str]:
     named = getattr(config, "transformers_weights", None)
     if named and not named.endswith(".index.json"):
         return [named]

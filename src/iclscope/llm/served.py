@@ -1,10 +1,12 @@
-"""A language model behind a server, scored as a local one is or else marked as a bound."""
+"""A language model behind a server, scored by its log-probabilities or else by sampled replies."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict
-from itertools import combinations, islice
+from itertools import islice
+from typing import Generic, TypedDict, TypeVar, cast
 
 import torch
 
@@ -12,161 +14,274 @@ from iclscope.errors import UserError
 from iclscope.identity import fingerprint
 from iclscope.llm import letter_case
 from iclscope.llm.interface import (
+    CUT_OFF,
+    MISSES,
+    REFUSED,
     TOO_LONG,
     UNREADABLE,
     Advance,
     ExportedRequest,
     ModelRecord,
+    ReplySampling,
     Request,
     Score,
     Scores,
     as_turns,
-    drift,
     is_unicode,
     spaced,
     texts_of,
     unheeded,
 )
-from iclscope.llm.server.connection import Json, StatusError
-from iclscope.llm.server.log_probs import Server, UnscoredError
+from iclscope.llm.sameness import model_difference, stored_scores
+from iclscope.llm.server import sampling
+from iclscope.llm.server.capabilities import Capabilities, Discovery, NoLogProbsError
+from iclscope.llm.server.connection import StatusError
+from iclscope.llm.server.endpoint import Endpoint, UnscoredError, path_of
+from iclscope.llm.server.labels import read_label
+from iclscope.llm.server.log_probs import LogProbClient
+from iclscope.llm.server.replies import Reply
+from iclscope.llm.server.sampling import ReplyQuestion, Sampler, SamplingCapabilities
 from iclscope.llm.server.spelling import Speller
 from iclscope.llm.server.walk import Walk
 
-DRIFT = 0.15  # Nats by which one model's replies may differ, as the server's batches change.
+DRIFT = 0.15  # Until the predictor asks `model_difference`.
 
-Outcome = Sequence[Score] | str  # The score of each answer, or the reason why there is none.
+REPLIES = 8  # For each prompt, where a server gives no log-probabilities and the user no number.
 
 _AT_ONCE = 1000  # Requests that are held in memory.
 _CHARACTERS = 4  # In a token, roughly.
 _LONGEST_PROMPT = 4_000_000  # Characters, or about a million tokens. No longer one is sent.
 _WITNESSES = 8  # Earlier requests that are sent again, to see that the model is the same.
-_REPEATS = 4  # Further times that they are sent if they differ, to see the server's own noise.
-_FAINT = -5.0  # Log-probabilities under this are too noisy to know a model by.
-_SUM = (
-    "An answer's score is the sum of the log-probabilities of the tokens in which the model's "
-    "tokenizer writes it, each given those before it. If one answer's tokens begin another's, each "
-    "also takes the token that follows it: the first of after, or else the end of the turn."
-)
-_ASK = "at temperature 1 with no penalty, and ask for log-probabilities."
+_SPARE_TOKENS = 16  # That a continued text may take beyond its longest answer.
+_ALL_STORED = "Every reply is stored already."
+
+Outcome = TypeVar("Outcome")  # What a server's replies to one request come to.
 
 
-class ServedModel:
-    """A `LanguageModel` that keeps up to `concurrency` requests under way."""
+class _StoredRequest(TypedDict):
+    prompt: str | Sequence[Sequence[str]]
+    answers: Sequence[str]
+    after: str
+    any_case: bool
 
-    def __init__(self, name: str, server: Server, concurrency: int) -> None:
-        self.name, self.chat, self.server = name, server.can.chat, server
-        self._concurrency, self._speller = concurrency, Speller(server)
-        self._witnesses_key = ["witnesses", self.chat]
-        self._witnesses: dict[str, Json] = server.recall(self._witnesses_key) or {}
+
+class _Witness(TypedDict, Generic[Outcome]):
+    """A request of an earlier command, with what it came to then."""
+
+    request: _StoredRequest
+    scores: Outcome
+
+
+class ServedModel(ABC, Generic[Outcome]):
+    """A `LanguageModel` that keeps up to `concurrency` requests under way.
+
+    Args:
+        method: What, beside the address and the model's name, sets its stored replies apart.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, chat: bool, concurrency: int, method: Sequence[object] = ()
+    ) -> None:
+        self.name = endpoint.model
+        self.chat = chat
+        self._endpoint = endpoint
+        self._concurrency = concurrency
+        self._witnesses_key = ["witnesses", chat, *method]
+        self._witnesses: dict[str, _Witness[Outcome]] = endpoint.recall(self._witnesses_key) or {}
         self._verified = not self._witnesses
 
     @property
+    @abstractmethod
     def fingerprint(self) -> str:
-        """Of the address, the name and the route. Only `score` can see what model is there."""
-        return fingerprint(self.server.fingerprint, self.chat, self.server.can.options)
+        """Covers the address, the name and the settings. Only `score` sees what model is there."""
+
+    @abstractmethod
+    def cost(self, requests: Iterable[Request]) -> str: ...
+
+    @abstractmethod
+    def export(self, request: Request) -> ExportedRequest: ...
+
+    @abstractmethod
+    def _ask(self, request: Request, draw: int | None) -> Outcome:
+        """Send what one request needs, but for the replies that are kept."""
+
+    @abstractmethod
+    def _is_stored(self, request: Request) -> bool: ...
+
+    @abstractmethod
+    def _as_scores(self, outcomes: Sequence[Outcome | str], answers: int) -> Scores:
+        """Return the scores of some requests. A text is the reason why one has none."""
+
+    @abstractmethod
+    def _blame(self, error: StatusError) -> str:
+        """Say why one request is unscored, or raise if a harmless one fails too."""
 
     def literal(self, text: str) -> str:
         """The server does the tokenising, and decides whether a special token's name is one."""
         return text
 
     def text(self, request: Request) -> str:
-        prompt = request.prompt
-        return prompt if isinstance(prompt, str) else "\n\n".join(map(":\n".join, prompt))
+        if isinstance(request.prompt, str):
+            return request.prompt
+        return "\n\n".join(f"{role}:\n{text}" for role, text in request.prompt)
 
     def size(self, request: Request) -> int:
         return sum(map(len, texts_of(request.prompt)))
 
     def overflow(self, request: Request) -> str | None:
-        """Found by sending the request, whether the server then refuses it or cuts it."""
+        """Send the request, to see whether the server refuses it or cuts it."""
         return "the server's window" if self.score([request]).unscored == (TOO_LONG,) else None
-
-    def cost(self, requests: Iterable[Request]) -> str:
-        """What scoring these would send, to be said before it is."""
-        count = size = 0
-        for request in requests:
-            if not self._unsendable(request) and not self._is_stored(request):
-                count, size = count + 1, size + self.size(request)
-        if not count:
-            return "Every reply is stored already."
-        more = " A label that is not one listed token takes further requests."
-        more = more if self.server.can.continues else ""
-        return (
-            f"Sending about {count:,} requests with about {size // _CHARACTERS:,} tokens of prompt "
-            f"to {self.server.url}, {self._concurrency} at a time.{more}"
-        )
 
     def score(
         self, requests: Iterable[Request], advance: Advance = unheeded, *, draw: int | None = 0
     ) -> Scores:
-        """`draw` numbers the repeats of a request. With None nothing is kept or reused."""
         if draw is not None and not self._verified:
             self._verify()
             self._verified = True
-        stream, parts = iter(requests), []
+        stream = iter(requests)
+        parts = []
         while chunk := list(islice(stream, _AT_ONCE)):
-            parts.append(_as_scores(self._score_chunk(chunk, advance, draw), len(chunk[0].answers)))
+            outcomes = self._outcomes(chunk, advance, draw)
+            parts.append(self._as_scores(outcomes, len(chunk[0].answers)))
         return Scores.join(parts)
 
     def describe(self) -> ModelRecord:
         return {
             "name": self.name,
-            "server": self.server.url,
+            "server": self._endpoint.url,
             "route": "chat" if self.chat else "completions",
         }
 
-    def export(self, request: Request) -> ExportedRequest:
-        rule = f"{_SUM} {letter_case.IN_WORDS}" if request.any_case else _SUM
-        if isinstance(request.prompt, str):
-            prompt, answers = spaced(request.prompt, request.answers)
-            scoring = f"Send the prompt to /completions {_ASK} {rule}"
-            return {
-                "prompt": prompt,
-                "answers": answers,
-                "after": request.after,
-                "scoring": scoring,
-            }
-        return {
-            "messages": as_turns(request.prompt),
-            **self.server.can.options,  # type: ignore[typeddict-item]
-            "answers": list(request.answers),
-            "after": request.after,
-            "scoring": f"Send the messages to /chat/completions {_ASK} {rule}",
-        }
+    def _sending(self, requests: int, characters: int) -> str:
+        return (
+            f"Sending about {requests:,} requests with about {characters // _CHARACTERS:,} tokens "
+            f"of prompt to {self._endpoint.url}, {self._concurrency} at a time."
+        )
 
-    def _score_chunk(
+    def _exported(self, request: Request, options: object, scoring: str) -> ExportedRequest:
+        """`options` is the dictionary of settings that go with the request."""
+        exported = cast(ExportedRequest, options).copy()
+        if isinstance(request.prompt, str):
+            exported["prompt"], exported["answers"] = spaced(request.prompt, request.answers)
+        else:
+            exported["messages"] = as_turns(request.prompt)
+            exported["answers"] = list(request.answers)
+        sent = "messages" if self.chat else "prompt"
+        exported["after"] = request.after
+        exported["scoring"] = f"Send the {sent} to {path_of(self.chat)} {scoring}"
+        return exported
+
+    def _outcomes(
         self, chunk: Sequence[Request], advance: Advance, draw: int | None
-    ) -> list[Outcome]:
+    ) -> list[Outcome | str]:
         """After a failure nothing more is sent, and requests under way are awaited and kept."""
-        stored = {request for request in chunk if draw == 0 and self._is_stored(request)}
-        found: dict[Request, Outcome] = {}
+        distinct = list(dict.fromkeys(chunk))
+        sendable = [request for request in distinct if not self._unsendable(request)]
+        stored = set(filter(self._is_stored, sendable)) if draw == 0 else set()
+        found: dict[Request, Outcome | str] = {}
         with ThreadPoolExecutor(self._concurrency) as pool:
             try:
-                jobs = {pool.submit(self._outcome, r, draw): r for r in dict.fromkeys(chunk)}
+                jobs = {pool.submit(self._outcome, request, draw): request for request in distinct}
                 for job in as_completed(jobs):
                     request = jobs[job]
-                    found[request] = job.result()
-                    if draw == 0:
-                        self._consider_as_witness(request, found[request])
+                    outcome = found[request] = job.result()
+                    if draw == 0 and not isinstance(outcome, str):
+                        self._consider_as_witness(request, outcome)
                     advance(1, request in stored)
             except BaseException:
-                self.server.connection.stopped = True
+                self._endpoint.connection.stopped = True
                 pool.shutdown(cancel_futures=True)
-                self.server.connection.stopped = False
+                self._endpoint.connection.stopped = False
                 raise
-        advance(len(chunk) - len(found), True)
+        advance(len(chunk) - len(distinct), True)
         return [found[request] for request in chunk]
 
-    def _outcome(self, request: Request, draw: int | None) -> Outcome:
+    def _outcome(self, request: Request, draw: int | None) -> Outcome | str:
         if reason := self._unsendable(request):
             return reason
         try:
-            return self._answers(request, draw)
+            return self._ask(request, draw)
         except UnscoredError as error:
             return str(error)
         except StatusError as error:
-            return self.server.blame(error)
+            return self._blame(error)
 
-    def _answers(self, request: Request, draw: int | None) -> list[Score]:
+    def _unsendable(self, request: Request) -> str | None:
+        if self.size(request) > _LONGEST_PROMPT:
+            return TOO_LONG
+        return None if is_unicode(request.prompt) else UNREADABLE
+
+    def _consider_as_witness(self, request: Request, outcome: Outcome) -> None:
+        """Keep the requests with the lowest fingerprints, which are a fair sample of them all."""
+        name = fingerprint(request.prompt, request.answers)
+        is_full = len(self._witnesses) == _WITNESSES
+        if name in self._witnesses or (is_full and name > max(self._witnesses)):
+            return
+        if is_full:
+            del self._witnesses[max(self._witnesses)]
+        stored: _StoredRequest = {
+            "prompt": request.prompt,
+            "answers": request.answers,
+            "after": request.after,
+            "any_case": request.any_case,
+        }
+        self._witnesses[name] = {"request": stored, "scores": outcome}
+        self._endpoint.remember(self._witnesses_key, self._witnesses)
+
+    def _verify(self) -> None:
+        """Send some requests of earlier commands again, since a name on a server says little."""
+        by_answers: dict[int, list[_Witness[Outcome]]] = {}
+        for witness in self._witnesses.values():
+            by_answers.setdefault(len(witness["request"]["answers"]), []).append(witness)
+        for answers, witnesses in by_answers.items():
+            requests = [_restored(witness["request"]) for witness in witnesses]
+            scores = self._as_scores([witness["scores"] for witness in witnesses], answers)
+            difference = model_difference(self, self.describe(), requests, stored_scores(scores))
+            if difference:
+                raise UserError(
+                    f"{self._endpoint.url} no longer answers as it did when the stored replies "
+                    f"were made ({difference}), so {self.name} is another model now. Serve the "
+                    "old one, or pass another --out."
+                )
+
+
+class LogProbModel(ServedModel[Sequence[Score]]):
+    """Scores each answer as a local model would, or else marks its score as an upper bound."""
+
+    _SCORING = (
+        "at temperature 1 with no penalty, and ask for log-probabilities. An answer's score is the "
+        "sum of the log-probabilities of the tokens in which the model's tokenizer writes it, each "
+        "given those before it. If one answer's tokens begin another's, each also takes the token "
+        "that follows it: the first of after, or else the end of the turn."
+    )
+
+    def __init__(self, client: LogProbClient, concurrency: int) -> None:
+        super().__init__(client.endpoint, client.capabilities.chat, concurrency)
+        self._client = client
+        self._speller = Speller(client)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self._endpoint.fingerprint, self.chat, self._client.capabilities.options)
+
+    def cost(self, requests: Iterable[Request]) -> str:
+        count = characters = 0
+        for request in requests:
+            if not self._unsendable(request) and not self._is_stored(request):
+                count += 1
+                characters += self.size(request)
+        if not count:
+            return _ALL_STORED
+        further = " A label that is not one listed token takes further requests."
+        return self._sending(count, characters) + (
+            further if self._client.capabilities.continues else ""
+        )
+
+    def export(self, request: Request) -> ExportedRequest:
+        scoring = f"{self._SCORING} {letter_case.IN_WORDS}" if request.any_case else self._SCORING
+        return self._exported(request, self._client.capabilities.options, scoring)
+
+    def _ask(self, request: Request, draw: int | None) -> list[Score]:
         walk = self._walk(request, draw)
         scores = walk.scores()
         opening, log_prob = walk.first.likeliest
@@ -177,70 +292,184 @@ class ServedModel:
         return letter_case.add_cases([(request, scores), *scored])
 
     def _walk(self, request: Request, draw: int | None) -> Walk:
-        return Walk(self.server, request, self._speller.spell(request), draw)
-
-    def _unsendable(self, request: Request) -> str | None:
-        if self.size(request) > _LONGEST_PROMPT:
-            return TOO_LONG
-        return None if is_unicode(request.prompt) else UNREADABLE
+        return Walk(self._client, request, self._speller.spell(request), draw)
 
     def _is_stored(self, request: Request) -> bool:
-        return not self._unsendable(request) and self.server.has(self._walk(request, 0).question)
+        return self._client.has(self._walk(request, 0).question)
 
-    def _consider_as_witness(self, request: Request, outcome: Outcome) -> None:
-        """Keep the requests with the lowest fingerprints, which are a fair sample of them all."""
-        if isinstance(outcome, str):
-            return
-        name = fingerprint(request.prompt, request.answers)
-        full = len(self._witnesses) == _WITNESSES
-        if name in self._witnesses or (full and name > max(self._witnesses)):
-            return
-        if full:
-            del self._witnesses[max(self._witnesses)]
-        self._witnesses[name] = {"request": asdict(request) | {"row": ()}, "scores": outcome}
-        self.server.remember(self._witnesses_key, self._witnesses)
+    def _as_scores(self, outcomes: Sequence[Sequence[Score] | str], answers: int) -> Scores:
+        return Scores.from_outcomes(outcomes, answers)
 
-    def _verify(self) -> None:
-        """A name on a server says little, so some requests of earlier commands are sent again."""
-        witnesses = list(self._witnesses.values())
-        requests = [_restored(witness["request"]) for witness in witnesses]
-        stored = [[Score(*score) for score in witness["scores"]] for witness in witnesses]
-        fresh = [self._score_chunk(requests, unheeded, None)]
-        if _gap(stored, fresh[0]) <= DRIFT:
-            return
-        fresh += [self._score_chunk(requests, unheeded, None) for _ in range(_REPEATS)]
-        noise = max(_gap(first, second) for first, second in combinations(fresh, 2))
-        if (gap := min(_gap(stored, new) for new in fresh)) > DRIFT + 2 * noise:
-            raise UserError(
-                f"{self.server.url} no longer answers as it did when the stored replies were made "
-                f"(by {gap:.2f} nats), so {self.name} is another model now. Serve the old one, or "
-                "pass another --out."
+    def _blame(self, error: StatusError) -> str:
+        return self._client.blame(error)
+
+
+class SampledModel(ServedModel[Sequence[int]]):
+    """Scores each answer by the share of some sampled replies that give it.
+
+    Args:
+        cause: Why it is sampled, as a sentence, unless the user asked for that.
+    """
+
+    def __init__(self, sampler: Sampler, concurrency: int, cause: str | None) -> None:
+        method = ["sampled", sampler.sampling["options"]]
+        super().__init__(sampler.endpoint, sampler.capabilities.chat, concurrency, method)
+        self._sampler = sampler
+        self._cause = cause
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self._endpoint.fingerprint, self.chat, self._sampler.sampling)
+
+    def describe(self) -> ModelRecord:
+        record = super().describe()
+        record["sampling"] = self._sampler.sampling
+        return record
+
+    def cost(self, requests: Iterable[Request]) -> str:
+        capabilities = self._sampler.capabilities
+        count = characters = replies = most_tokens = 0
+        for request in requests:
+            if self._unsendable(request):
+                continue
+            question = self._question(request)
+            missing = self._sampler.missing(question)
+            batches = math.ceil(missing / capabilities.choices)
+            count += batches
+            characters += batches * self.size(request)
+            replies += missing
+            most_tokens = max(most_tokens, question.tokens)
+        if not count:
+            return _ALL_STORED
+        sentences = [
+            self._cause,
+            self._sending(count, characters),
+            f"They ask for {replies:,} sampled replies, {self._sampler.sampling['replies']} for "
+            f"each prompt, of up to {most_tokens:,} tokens each.",
+        ]
+        if capabilities.thinking_tokens > 1:
+            sentences.append(
+                f"The model thinks first, and took {capabilities.thinking_tokens:,} tokens over a "
+                f"trivial question, so expect at least {replies * capabilities.thinking_tokens:,} "
+                "tokens of reply."
             )
+        return " ".join(filter(None, sentences))
+
+    def export(self, request: Request) -> ExportedRequest:
+        part = "after any thinking" if self.chat else "on its first line"
+        scoring = (
+            f"for {self._sampler.sampling['replies']} replies, with the settings that stand here "
+            f"and up to {self._question(request).tokens:,} tokens. Count the whole replies that "
+            f"give one answer and name no other, {part} and whatever their letter case. The "
+            "answers have between them the share of the replies that count, and divide it by their "
+            "counts, with 1/2 added to each. An answer's score is the logarithm of its part. Give "
+            "no answer unless every reply agrees, or a one-sided sign test of the two highest "
+            "counts passes at 5%."
+        )
+        return self._exported(request, self._sampler.sampling["options"], scoring)
+
+    def _ask(self, request: Request, draw: int | None) -> list[int]:
+        question = self._question(request)
+        outcomes = [
+            self._read(reply, question, request.answers)
+            for reply in self._sampler.replies(question, draw)
+        ]
+        return [outcomes.count(outcome) for outcome in (*range(len(request.answers)), *MISSES)]
+
+    def _question(self, request: Request) -> ReplyQuestion:
+        if not isinstance(request.prompt, str):
+            thinks = self._sampler.sampling["thinks"]
+            tokens = sampling.THINKING_TOKENS if thinks else sampling.CHAT_TOKENS
+            return ReplyQuestion(request.prompt, tokens)
+        # The last character of `after` stands for the start of the next example.
+        stop = request.after[:-1]
+        if request.after and not stop.strip(" "):
+            raise UserError(
+                "A sampled reply would not show where its label ends, since only spaces follow a "
+                "label. Use a --separator with a line break, or --chat."
+            )
+        longest = max(len(answer.encode(errors="replace")) for answer in request.answers)
+        return ReplyQuestion(request.prompt.rstrip(" "), longest + _SPARE_TOKENS, stop)
+
+    def _read(self, reply: Reply, question: ReplyQuestion, answers: tuple[str, ...]) -> int | str:
+        """Return the index of the answer that a reply gives, or which of `MISSES` it is."""
+        if reply["ending"] == "refused":
+            return REFUSED
+        text = reply["text"].lstrip()
+        is_whole = reply["ending"] == "finished"
+        if not self.chat:  # A model that continues a text goes on to invent the next example.
+            for end in filter(None, (question.stop, "\n")):
+                text, found, _ = text.partition(end)
+                is_whole = is_whole or bool(found)
+        return read_label(text, answers) if is_whole else CUT_OFF
+
+    def _is_stored(self, request: Request) -> bool:
+        return not self._sampler.missing(self._question(request))
+
+    def _as_scores(self, outcomes: Sequence[Sequence[int] | str], answers: int) -> Scores:
+        no_reply = [0] * (answers + len(MISSES))
+        counts = [no_reply if isinstance(outcome, str) else outcome for outcome in outcomes]
+        reasons = [outcome if isinstance(outcome, str) else None for outcome in outcomes]
+        return Scores.from_counts(torch.tensor(counts), reasons)
+
+    def _blame(self, error: StatusError) -> str:
+        return error.as_reason(self._sampler.answers_probe)
 
 
-def _as_scores(outcomes: Sequence[Outcome], answers: int) -> Scores:
-    trivial = [Score(0.0, False)] * answers
-    rows = [trivial if isinstance(outcome, str) else outcome for outcome in outcomes]
-    log_probs = torch.tensor([[float(score.log_prob) for score in row] for row in rows])
-    exact = torch.tensor([[score.exact for score in row] for row in rows])
-    # A bound may equal the least listed token, which still comes first.
-    best = log_probs.where(exact, -math.inf).amax(-1, keepdim=True)
-    log_probs = log_probs.where(exact | (log_probs != best), log_probs - 1e-5)
-    reasons = tuple(outcome if isinstance(outcome, str) else None for outcome in outcomes)
-    return Scores(log_probs, exact, torch.zeros_like(exact), torch.empty(0, 0), reasons)
+def by_log_probs(endpoint: Endpoint, chat: bool | None, concurrency: int) -> LogProbModel:
+    """Return the model, or raise `NoLogProbsError` if the server gives none for it."""
+    discovery = Discovery(endpoint.connection, endpoint.model)
+    stored = endpoint.kept(["capabilities", chat], lambda: asdict(discovery.find(chat)))
+    return LogProbModel(LogProbClient(endpoint, Capabilities(**stored)), concurrency)
 
 
-def _gap(first: Sequence[Outcome], second: Sequence[Outcome]) -> float:
-    """How far two scorings of the same requests lie apart, over those that both have scored."""
-    gaps = []
-    for one, other in zip(first, second, strict=True):
-        if not isinstance(one, str) and not isinstance(other, str):
-            pair = torch.tensor([[score.log_prob for score in row] for row in (one, other)])
-            gaps.append(drift(*pair.clamp(min=_FAINT)[:, None]))
-    return sum(gaps) / max(1, len(gaps))
+def by_sampling(
+    endpoint: Endpoint,
+    chat: bool | None,
+    concurrency: int,
+    replies: int | ReplySampling,
+    cause: str | None = None,
+) -> SampledModel:
+    """Return the model, given the number of replies or the record of an earlier sampling."""
+    key = ["sampling capabilities", chat]
+    if stored := endpoint.recall(key):
+        capabilities = SamplingCapabilities(**stored)
+    else:
+        capabilities = sampling.find_sampling(endpoint, chat)
+        endpoint.remember(key, asdict(capabilities))
+    settings: ReplySampling
+    if isinstance(replies, int):
+        thinks = capabilities.thinking_tokens > 0
+        settings = {"replies": replies, "options": capabilities.options, "thinks": thinks}
+    else:
+        settings = sampling.sampling_like(replies, capabilities, endpoint.url)
+    return SampledModel(Sampler(endpoint, capabilities, settings), concurrency, cause)
 
 
-def _restored(record: Json) -> Request:
-    prompt = record["prompt"]
-    prompt = prompt if isinstance(prompt, str) else tuple(map(tuple, prompt))
-    return Request(prompt, tuple(record["answers"]), record["after"], any_case=record["any_case"])
+def by_either(
+    endpoint: Endpoint, chat: bool | None, concurrency: int
+) -> LogProbModel | SampledModel:
+    """Return the model by its log-probabilities if the server gives them, and else by sampling.
+
+    The choice is kept with the replies, so that a command goes on as it began.
+    """
+    key = ["no log-probabilities", chat]
+    cause = endpoint.recall(key)
+    if cause is None:
+        try:
+            return by_log_probs(endpoint, chat, concurrency)
+        except NoLogProbsError as error:
+            cause = f"{error} Its replies are sampled."
+    model = by_sampling(endpoint, chat, concurrency, REPLIES, cause)
+    endpoint.remember(key, cause)
+    return model
+
+
+def _restored(stored: _StoredRequest) -> Request:
+    prompt = stored["prompt"]
+    return Request(
+        prompt if isinstance(prompt, str) else tuple((role, text) for role, text in prompt),
+        tuple(stored["answers"]),
+        stored["after"],
+        any_case=stored["any_case"],
+    )

@@ -9,12 +9,12 @@ from typing import Any
 
 from iclscope.cache import Cache
 from iclscope.errors import UserError
-from iclscope.llm import models
+from iclscope.llm import models, served
 from iclscope.llm.interface import LanguageModel, ModelRecord
 from iclscope.llm.local import LocalModel
-from iclscope.llm.served import ServedModel
+from iclscope.llm.server.capabilities import NoLogProbsError
 from iclscope.llm.server.connection import Connection, checked_url
-from iclscope.llm.server.log_probs import Server
+from iclscope.llm.server.endpoint import Endpoint
 
 _RANGES = {
     "batch_size": (1, 10**9),
@@ -70,7 +70,7 @@ class ModelSpec:
         return LocalModel(*loaded, chat, self.batch_size, today=today, folder=folder)
 
     def served(self, chat: bool | None, store: Cache) -> AbstractContextManager[LanguageModel]:
-        return open_model(self, store, chat=chat)
+        return open_model(self, store, chat=chat, needs_log_probs="Use a server that does.")
 
 
 @contextmanager
@@ -81,6 +81,7 @@ def open_model(
     chat: bool | None = None,
     today: date | None = None,
     like: ModelRecord | None = None,
+    needs_log_probs: str | None = None,
 ) -> Iterator[LanguageModel]:
     """Load a model or connect to its server, for as long as the `with` block lasts.
 
@@ -88,18 +89,44 @@ def open_model(
         cache: Keeps a local model's scores or a server's replies, so that none is paid for twice.
             A local model does not touch it until it scores.
         chat: Whether to send chats or texts. With None, a local model gets chats if it has a chat
-            template, and a server gets texts if it takes them.
+            template, and a server is asked which it answers better.
         today: The date for a local model's chat template, if that prints one.
         like: What `describe` returned for a model that is to be scored in just the same way
             again: on that date, and by log-probabilities or by replies sampled as they were then.
+        needs_log_probs: Why sampled replies will not do, and what will. A server that gives no
+            log-probabilities is then refused with these sentences.
     """
     if spec.server is None:
         yield _load(spec, cache, chat, today, like)
         return
     with ExitStack() as held:
         connection = held.enter_context(closing(Connection(spec.server, spec.timeout)))
-        server = Server(connection, spec.model, chat, cache or held.enter_context(Cache()))
-        yield ServedModel(spec.model, server, spec.concurrency)
+        endpoint = Endpoint(connection, spec.model, cache or held.enter_context(Cache()))
+        yield _connect(spec, endpoint, chat, like, needs_log_probs)
+
+
+def _connect(
+    spec: ModelSpec,
+    endpoint: Endpoint,
+    chat: bool | None,
+    like: ModelRecord | None,
+    needs_log_probs: str | None,
+) -> LanguageModel:
+    if like and "sampling" in like:
+        return served.by_sampling(endpoint, chat, spec.concurrency, like["sampling"])
+    if like:
+        needs_log_probs = (
+            "The audit used log-probabilities, and what it measured holds for those alone. Use a "
+            "server that gives them, or audit this one."
+        )
+    if needs_log_probs:
+        try:
+            return served.by_log_probs(endpoint, chat, spec.concurrency)
+        except NoLogProbsError as error:
+            raise UserError(f"{error} {needs_log_probs}") from error
+    if spec.replies:
+        return served.by_sampling(endpoint, chat, spec.concurrency, spec.replies)
+    return served.by_either(endpoint, chat, spec.concurrency)
 
 
 def _load(

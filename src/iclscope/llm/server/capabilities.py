@@ -1,34 +1,33 @@
-"""What a server can do, found by a few small requests."""
+"""How to ask a server for log-probabilities, found by a few small requests."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from iclscope.errors import UserError
 from iclscope.llm.interface import Messages, as_turns
-from iclscope.llm.server import listings as replies
-from iclscope.llm.server.connection import Connection, Json, StatusError, dig
-from iclscope.llm.server.listings import Listing, Token
+from iclscope.llm.server.connection import Connection, StatusError, dig
+from iclscope.llm.server.endpoint import NEUTRAL_OPTIONS, PROBE, path_of, probe
+from iclscope.llm.server.listings import Listing, Token, echoed, read_listings
+from iclscope.llm.server.replies import THOUGHT_BEGINS, prompt_tokens, shows_reasoning
+from iclscope.llm.server.truncation import PADDING
 from iclscope.llm.tokens import CHAT_OPTIONS
 
 Prompt = str | Messages | list[str | int]  # The last is a text, and the numbers of further tokens.
 
-PADDING = " word" * 8
 GREEDY = {"temperature": 0}
 
-_PROBE = "One, two, three,"
 _TOPS = (2000, 20, 5)  # Own servers list any number, most others 20, TGI 5.
-_FIRST_TOP, _WHOLE_VOCABULARY = 100, 1_000_000
-# A server fills in what a request leaves out from the model's generation_config.json, and may list
-# probabilities after applying it. presence_penalty is never sent: TGI would add 2 to it, and use
-# the sum as its repetition penalty.
-_NEUTRAL: Json = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
-_NO_EFFORT: Json = {"reasoning_effort": "none"}
-_NO_THINKING: Json = {"chat_template_kwargs": CHAT_OPTIONS, **_NO_EFFORT}
-_PREFILL: Json = {"continue_final_message": True, "add_generation_prompt": False}
-_THINKS = re.compile(r"<[\w:|]*think|\[THINK\]|<\|channel\|>")
+_FIRST_TOP = 100
+_WHOLE_VOCABULARY = 1_000_000
+_NO_EFFORT = {"reasoning_effort": "none"}
+_NO_THINKING = {"chat_template_kwargs": CHAT_OPTIONS, **_NO_EFFORT}
+_PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
 _SAME_LIST = 0.5  # Nats within which a list is the same one, and not scaled by the temperature.
+
+
+class NoLogProbsError(UserError):
+    """No route gives the log-probabilities of a label. The text is one sentence that says why."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Capabilities:
     chat: bool
     top: int
     limit: str = "max_tokens"
-    options: Json = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
     greedy: bool = False
     lists_when_greedy: bool = False
     echo: bool = False
@@ -60,11 +59,11 @@ class Capabilities:
     letter: int | None = None
     padding_tokens: int = 0
     counts_exactly: bool = False
-    prefill: Json | None = None
+    prefill: Mapping[str, bool] | None = None
 
     @property
     def path(self) -> str:
-        return "/chat/completions" if self.chat else "/completions"
+        return path_of(self.chat)
 
     @property
     def numbers(self) -> bool:
@@ -82,9 +81,14 @@ class Capabilities:
         whole = [] if self.letter is None else [_WHOLE_VOCABULARY]
         return sorted({min(self.top, _FIRST_TOP), self.top, *whole})
 
-    def body(self, model: str, prompt: Prompt, top: int, length: int = 1) -> Json:
-        """The request for `length` tokens, with a list of `top` at each."""
-        body = {"model": model, "temperature": 1, self.limit: length, **self.options}
+    def body(self, model: str, prompt: Prompt, top: int, length: int = 1) -> dict[str, object]:
+        """Return the request for `length` tokens, with a list of `top` at each."""
+        body: dict[str, object] = {
+            "model": model,
+            "temperature": 1,
+            self.limit: length,
+            **self.options,
+        }
         if length > 1 and self.lists_when_greedy:
             body |= GREEDY
         if length == 1 and self.letter is not None:
@@ -98,24 +102,19 @@ class Capabilities:
         return body | {"messages": as_turns(prompt), "logprobs": True, "top_logprobs": top}
 
 
-def probe(chat: bool, more: str = "") -> str | Messages:
-    """A small prompt that any working server answers."""
-    return (("user", _PROBE + more),) if chat else _PROBE + more
-
-
 def continued(prompt: str | Messages, reply: str) -> str | Messages:
-    """The prompt with the beginning of its reply. A chat template writes any space before that."""
+    """Return the prompt with its reply begun. A chat template writes any space before that."""
     if isinstance(prompt, str):
         return prompt + reply
     return (*prompt, ("assistant", reply.removeprefix(" ")))
 
 
 def tokenize(connection: Connection, model: str, text: str) -> list[tuple[int, bytes]]:
-    """The number and the bytes of each token of a text, by llama.cpp's tokenizer."""
+    """Return the number and the bytes of each token of a text, by llama.cpp's tokenizer."""
     body = {"model": model, "content": text, "add_special": False, "with_pieces": True}
-    reply = connection.post(f"{connection.url.removesuffix('/v1')}/tokenize", body)
+    response = connection.post(f"{connection.url.removesuffix('/v1')}/tokenize", body)
     try:
-        return [(int(token["id"]), _piece(token["piece"])) for token in reply["tokens"]]
+        return [(int(token["id"]), _piece(token["piece"])) for token in dig(response, "tokens")]
     except (LookupError, TypeError, ValueError):
         raise connection.unusable("no tokens for a text") from None
 
@@ -128,7 +127,8 @@ class Discovery:
     """Tries the ways of asking, most telling first. A rejected request costs nothing."""
 
     def __init__(self, connection: Connection, model: str) -> None:
-        self._connection, self._model = connection, model
+        self._connection = connection
+        self._model = model
 
     def find(self, chat: bool | None) -> Capabilities:
         """With `chat=None`, completions if they give log-probabilities, and otherwise a chat."""
@@ -137,63 +137,59 @@ class Discovery:
             found = self._try_route(route)
             if isinstance(found, Capabilities):
                 return found
-            reasons.append(f"{Capabilities(route, 0).path} {found}")
-        other = "" if chat is None else f", or leave out --{'chat' if chat else 'no-chat'}"
-        raise UserError(
+            reasons.append(f"{path_of(route)} {found}")
+        raise NoLogProbsError(
             f"{self._connection.url} gives no log-probabilities for {self._model}: "
-            f"{', and '.join(reasons)}. Check --model, and that the URL ends in /v1. Reasoning "
-            f"models give none, so use a model and a server that do{other}."
+            f"{', and '.join(reasons)}."
         )
 
     def _try_route(self, chat: bool) -> Capabilities | str:
-        """What the route can do, or in words why it is of no use."""
+        """Return what the route can do, or in words why it is of no use."""
         for way in _ways(chat):
-            reply = self._ask(way, probe(chat))
-            if not isinstance(reply, StatusError):
-                return self._examined(way, reply) or "leaves them out"
-            if reply.no_route:
-                break
-        assert isinstance(reply, StatusError)
-        return f"says “{reply.reason}”"
+            try:
+                response = self._post(way, probe(chat))
+            except StatusError as error:
+                # OpenAI refuses log-probabilities with a 403, and some gateways with a 500.
+                if not (error.invalid or error.status == 403 or "logprobs" in error.reason):
+                    raise
+                reason = "forbids it (403)" if error.status == 403 else f"says “{error.reason}”"
+                if error.no_route or not error.invalid:
+                    break
+            else:
+                return self._examined(way, response)
+        return reason
 
-    def _examined(self, way: Capabilities, reply: Json) -> Capabilities | None:
-        if "timings" in reply:
+    def _examined(self, way: Capabilities, response: object) -> Capabilities | str:
+        if dig(response, "timings") is not None:  # Only llama.cpp reports them.
             with suppress(StatusError, IndexError):
                 way = replace(way, letter=tokenize(self._connection, self._model, "a")[-1][0])
-        way = self._with_options(way, _NEUTRAL | (_NO_THINKING if way.chat else {}))
+        way = self._with_options(way, {**NEUTRAL_OPTIONS, **(_NO_THINKING if way.chat else {})})
         for _ in range(3):  # A server lists nothing if the token that it draws ends the text.
-            reply = self._post(way, probe(way.chat))
-            if found := replies.listings(reply, way.top, way.numbers):
+            response = self._post(way, probe(way.chat))
+            found = read_listings(response, way.top, way.numbers)
+            if found:
                 break
         if not found or len(found[0].scores) < 2:
-            return None
-        self._check_answers_at_once(way, reply, found[0])
+            return "leaves them out"
+        if way.chat and _thinks(response, found[0]):
+            return "gives only those of its thinking"
         if len(found[0].scores) <= 21:  # Some give fewer than were asked for, and say nothing.
             way = replace(way, top=min(way.top, 20))
-        way = self._with_counts(way, replies.prompt_tokens(reply))
+        way = self._with_counts(way, prompt_tokens(response))
         if way.numbers:
             return way
         way = way if way.chat else self._with_echo(way)
         return way if way.echo else self._with_greedy(way, found[0])
 
-    def _with_options(self, way: Capabilities, options: Json) -> Capabilities:
+    def _with_options(self, way: Capabilities, options: Mapping[str, object]) -> Capabilities:
         """Add those of the options that the server accepts."""
-        fuller = replace(way, options=way.options | options)
+        fuller = replace(way, options={**way.options, **options})
         if not isinstance(self._ask(fuller, probe(way.chat)), StatusError):
             return fuller
-        for name, value in options.items() if len(options) > 1 else ():
-            way = self._with_options(way, {name: value})
+        if len(options) > 1:
+            for name, value in options.items():
+                way = self._with_options(way, {name: value})
         return way
-
-    def _check_answers_at_once(self, way: Capabilities, reply: Json, first: Listing) -> None:
-        message = dig(reply, "choices", 0, "message")
-        reasons = dig(message, "reasoning") or dig(message, "reasoning_content")
-        if way.chat and (reasons or _THINKS.match(first.likeliest[0].strip())):
-            raise UserError(
-                f"{self._model} thinks before it answers, even when it is asked not to, so its "
-                "first tokens are no label. Use a model that answers at once, or --no-chat if the "
-                "server gives completions."
-            )
 
     def _with_counts(self, way: Capabilities, count: int | None) -> Capabilities:
         """Find whether `usage` shows a prompt that was cut, and a reply that was continued."""
@@ -211,32 +207,32 @@ class Discovery:
         return way
 
     def _with_echo(self, way: Capabilities) -> Capabilities:
-        reply = self._ask(replace(way, top=1), _PROBE, echo=True)
-        tokens = [] if isinstance(reply, StatusError) else replies.echoed(reply)
+        response = self._ask(replace(way, top=1), PROBE, echo=True)
+        tokens = [] if isinstance(response, StatusError) else echoed(response)
         if not tokens or tokens[-1][1] is None:  # Some servers ignore `echo`.
             return way
         text = "".join(token for token, _ in tokens)
-        return replace(way, echo=text.endswith(","), spaces=text.endswith(_PROBE))
+        return replace(way, echo=text.endswith(","), spaces=text.endswith(PROBE))
 
     def _with_greedy(self, way: Capabilities, sampled: Listing) -> Capabilities:
         body = way.body(self._model, probe(way.chat), way.top) | GREEDY
         try:
-            reply = self._connection.post(way.path, body, retries=1)
+            response = self._connection.post(way.path, body, retries=1)
         except UserError:  # However it fails, scores need no greedy reply to be right.
             return way
-        found = replies.listings(reply, way.top, way.numbers)
+        found = read_listings(response, way.top, way.numbers)
         same = bool(found) and _agree(sampled, found[0])
         return replace(way, greedy=True, lists_when_greedy=same)
 
     def _count(self, way: Capabilities, prompt: Prompt) -> int | None:
-        reply = self._ask(replace(way, top=1), prompt)
-        return None if isinstance(reply, StatusError) else replies.prompt_tokens(reply)
+        response = self._ask(replace(way, top=1), prompt)
+        return None if isinstance(response, StatusError) else prompt_tokens(response)
 
-    def _post(self, way: Capabilities, prompt: Prompt, **more: object) -> Json:
+    def _post(self, way: Capabilities, prompt: Prompt, **more: object) -> object:
         return self._connection.post(way.path, way.body(self._model, prompt, way.top) | more)
 
-    def _ask(self, way: Capabilities, prompt: Prompt, **more: object) -> Json | StatusError:
-        """The reply, or the server's objection to the request."""
+    def _ask(self, way: Capabilities, prompt: Prompt, **more: object) -> object:
+        """Return the response, or the `StatusError` with which the server objects to it."""
         try:
             return self._post(way, prompt, **more)
         except StatusError as error:
@@ -251,6 +247,14 @@ def _ways(chat: bool) -> Iterator[Capabilities]:
         if chat:
             yield Capabilities(chat, top, "max_completion_tokens")
             yield Capabilities(chat, top, "max_completion_tokens", _NO_EFFORT)
+
+
+def _thinks(response: object, first: Listing) -> bool:
+    """Whether a chat's reply opens with thinking, and so not with a label."""
+    opening = first.likeliest[0].strip()
+    return shows_reasoning(dig(response, "choices", 0, "message")) or bool(
+        THOUGHT_BEGINS.match(opening)
+    )
 
 
 def _agree(first: Listing, second: Listing) -> bool:

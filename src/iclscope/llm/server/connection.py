@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -10,13 +11,13 @@ from urllib.parse import urlsplit
 
 from iclscope.errors import UserError
 from iclscope.files.extras import require
+from iclscope.llm.interface import REJECTED, TOO_LONG
 
 KEY = "OPENAI_API_KEY"
 AGAIN = "Replies so far are kept, so repeat the command to go on."
 
-Json = dict[str, Any]
-
-_RETRIES, _FIRST_RETRIES = 6, 2  # The second until the server has once been heard from.
+_RETRIES = 6
+_FIRST_RETRIES = 2  # Until the server has once been heard from.
 _DEADLINES = 3  # How often one request may run out of time.
 _LONGEST_REASON = 200
 _TOO_LONG = re.compile(
@@ -31,10 +32,12 @@ class StatusError(UserError):
 
     def __init__(self, message: str, status: int, reason: str) -> None:
         super().__init__(message)
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason
 
     @property
     def no_route(self) -> bool:
+        """Whether the server has no such path, or no such model on it."""
         return self.status in (404, 405, 501)
 
     @property
@@ -44,7 +47,26 @@ class StatusError(UserError):
 
     @property
     def too_long(self) -> bool:
+        """Whether the prompt, or the prompt with room for the reply, passes the window."""
         return self.status == 413 or (self.invalid and bool(_TOO_LONG.search(self.reason)))
+
+    @property
+    def blames_token_limit(self) -> bool:
+        """Whether the server found fault with the number of tokens that it was to write."""
+        return self.invalid and bool(re.search(r"max_\w*tokens", self.reason))
+
+    @property
+    def ran_out_of_tokens(self) -> bool:
+        """Whether this is OpenAI's error for a model that reached the limit while it thought."""
+        return self.blames_token_limit and "limit was reached" in self.reason
+
+    def as_reason(self, server_is_well: Callable[[], bool]) -> str:
+        """Say why the one request is unscored, or raise this error if the server is at fault."""
+        if self.too_long:
+            return TOO_LONG
+        if not server_is_well():
+            raise self
+        return REJECTED + self.reason
 
 
 class Connection:
@@ -52,7 +74,8 @@ class Connection:
 
     def __init__(self, url: str, timeout: float) -> None:
         self._openai = openai = require("openai", "server")
-        self.url, self.stopped = checked_url(url), False
+        self.url = checked_url(url)
+        self.stopped = False  # While it is set, nothing more is sent.
         self._key = os.environ.get(KEY, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{KEY} holds characters that no key has. Set it again.")
@@ -71,8 +94,8 @@ class Connection:
         with self._held:
             self._portal.call(self._client.close)
 
-    def post(self, path: str, body: Json, retries: int | None = None) -> Json:
-        """Return the reply. No error is chained, since the client's own hold the key."""
+    def post(self, path: str, body: Mapping[str, object], retries: int | None = None) -> object:
+        """Return the response's JSON. No error is chained, since the client's own hold the key."""
         if self.stopped:
             raise CancelledError
         openai = self._openai
@@ -96,16 +119,17 @@ class Connection:
             raise self._explained(error.status_code, error.body) from None
         self._client.max_retries = _RETRIES
         with suppress(ValueError, RecursionError):
-            if isinstance(reply := json.loads(content), dict):
-                return reply
+            response = json.loads(content)
+            if isinstance(response, dict):
+                return response
         raise self.unusable("a reply that is not JSON")
 
     def unusable(self, what: str) -> StatusError:
-        """The error for a reply that came with status 200, and is `what` in words."""
+        """Return the error for a reply that came with status 200, and is `what` in words."""
         message = f"{self.url} gave {what}. Check that it is an OpenAI-compatible server. {AGAIN}"
         return StatusError(message, 200, what)
 
-    def _explained(self, status: int, body: Any) -> UserError:
+    def _explained(self, status: int, body: object) -> UserError:
         if status in (401, 403):  # What the server says then often quotes a part of the key.
             fault = "did not accept the key" if self._key else "wants a key"
             message = f"{self.url} {fault} ({status}). Set {KEY} to one for this server."
@@ -120,7 +144,7 @@ class Connection:
             return UserError(f"{message} Lower --concurrency, or check your quota. {AGAIN}")
         return StatusError(f"{message} Check the server and --model. {AGAIN}", status, reason)
 
-    def _reason(self, body: Any) -> str:
+    def _reason(self, body: object) -> str:
         said = str(dig(body, "message") or dig(body, "detail") or body or "")
         code = dig(body, "code")
         if isinstance(code, str) and not code.isdigit():
@@ -131,7 +155,7 @@ class Connection:
 
 
 def checked_url(url: str) -> str:
-    """A bad address is not quoted, since it may hold a key."""
+    """Return the address, tidied. A bad one is refused and not quoted, since it may hold a key."""
     if any(mark in url for mark in "@?#"):
         raise UserError(
             f"--server has a user name or a query. Pass the bare address, and the key in {KEY}."
@@ -144,7 +168,7 @@ def checked_url(url: str) -> str:
 
 
 def dig(tree: Any, *path: str | int) -> Any:
-    """The value at `path` in parsed JSON, or None if there is none."""
+    """Return the value at `path` in parsed JSON, or None if there is none."""
     try:
         for step in path:
             tree = tree[step]

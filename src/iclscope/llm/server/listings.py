@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from iclscope.llm.interface import Score
-from iclscope.llm.server.connection import Json, dig
+from iclscope.llm.server.connection import dig
 
 Token = bytes | int  # By its number where the server's tokenizer can be asked.
 
@@ -26,6 +26,17 @@ class _Entry(NamedTuple):
     log_prob: float
     text: str
     garbled: bool  # It may be part of a character, shown as something else.
+
+
+class StoredListing(TypedDict):
+    """A `Listing` as the cache holds it, with bytes in hexadecimal."""
+
+    scores: list[tuple[str | int, float, bool]]
+    unlisted: float
+    garbled: float
+    spaces: bool
+    likeliest: tuple[str, float]
+    written: str | int | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,7 @@ class Listing:
     written: Token | None
 
     def get(self, token: Token) -> Score | None:
+        """Return the token's score, if it is listed."""
         if isinstance(token, bytes) and not self.spaces:
             token = token.removeprefix(b" ") or token
         return self.scores.get(token)
@@ -57,28 +69,44 @@ class Listing:
         return self.unlisted if plain else max(self.unlisted, self.garbled)
 
     def only(self, wanted: Callable[[Token], bool]) -> "Listing":
+        """Return the list without the tokens that are not wanted. Its bounds stay as they are."""
         return replace(self, scores={t: score for t, score in self.scores.items() if wanted(t)})
 
-    def record(self) -> Json:
-        scores = [[_stored(token), *score] for token, score in self.scores.items()]
-        return vars(self) | {"scores": scores, "written": _stored(self.written)}
+    def record(self) -> StoredListing:
+        return {
+            "scores": [(_stored(token), *score) for token, score in self.scores.items()],
+            "unlisted": self.unlisted,
+            "garbled": self.garbled,
+            "spaces": self.spaces,
+            "likeliest": self.likeliest,
+            "written": None if self.written is None else _stored(self.written),
+        }
 
     @classmethod
-    def of(cls, record: Json) -> "Listing":
-        scores = {_restored(token): Score(*score) for token, *score in record["scores"]}
-        return replace(cls(**record), scores=scores, written=_restored(record["written"]))
+    def of(cls, record: StoredListing) -> "Listing":
+        return cls(
+            {
+                _restored(token): Score(log_prob, exact)
+                for token, log_prob, exact in record["scores"]
+            },
+            record["unlisted"],
+            record["garbled"],
+            record["spaces"],
+            record["likeliest"],
+            None if record["written"] is None else _restored(record["written"]),
+        )
 
 
-def listings(reply: Json, top: int, numbers: bool) -> list[Listing]:
-    """One for each token of the reply, up to the first that has no sensible list.
+def read_listings(response: object, top: int, numbers: bool) -> list[Listing]:
+    """Return the list at each token of the reply, up to the first that has no sensible list.
 
     Args:
         top: How many tokens were asked for at each position.
         numbers: Whether to know tokens by their numbers.
     """
     found = []
-    for written, listed in _positions(dig(reply, "choices", 0, "logprobs")):
-        entries = [entry for item in listed if (entry := _entry(item, numbers))]
+    for written, listed in _positions(dig(response, "choices", 0, "logprobs")):
+        entries = list(filter(None, (_entry(item, numbers) for item in listed)))
         total = math.fsum(math.exp(min(entry.log_prob, 1)) for entry in entries)
         if len(entries) < len(listed) or not 0 < total < 1.01:
             break
@@ -87,24 +115,20 @@ def listings(reply: Json, top: int, numbers: bool) -> list[Listing]:
     return found
 
 
-def echoed(reply: Json) -> list[tuple[str, float | None]]:
-    """The prompt's own tokens and their log-probabilities, less the one token that was written."""
-    tokens = dig(reply, "choices", 0, "logprobs", "tokens")
-    log_probs = dig(reply, "choices", 0, "logprobs", "token_logprobs")
+def echoed(response: object) -> list[tuple[str, float | None]]:
+    """Return the prompt's own tokens and their log-probabilities, less the one that was written."""
+    tokens = dig(response, "choices", 0, "logprobs", "tokens")
+    log_probs = dig(response, "choices", 0, "logprobs", "token_logprobs")
     if not (isinstance(tokens, list) and isinstance(log_probs, list)):
         return []
     given = [p if isinstance(p, float | int) and p > _UNLIKELY else None for p in log_probs]
     return list(zip(map(str, tokens), given, strict=False))[:-1]
 
 
-def prompt_tokens(reply: Json) -> int | None:
-    count = dig(reply, "usage", "prompt_tokens")
-    return count if isinstance(count, int) else None
-
-
 def _positions(given: Any) -> list[tuple[Any, list[Any]]]:
     """The written token and the listed ones at each position, all in the shape that a chat has."""
-    if isinstance(content := dig(given, "content"), list):
+    content = dig(given, "content")
+    if isinstance(content, list):
         tops = [dig(written, "top_logprobs") for written in content]
         return [(w, t if isinstance(t, list) else []) for w, t in zip(content, tops, strict=True)]
     positions = []
@@ -127,7 +151,8 @@ def _entry(item: Any, numbers: bool) -> _Entry | None:
     if numbers:
         number = dig(item, "id")
         return _Entry(number, log_prob, text, False) if isinstance(number, int) else None
-    if isinstance(given := dig(item, "bytes"), list) and given:
+    given = dig(item, "bytes")
+    if isinstance(given, list) and given:
         with suppress(TypeError, ValueError):
             return _Entry(bytes(given), log_prob, text, _REPLACEMENT.encode() in bytes(given))
     # Part of a character comes as nothing, as U+FFFD, as escapes, or as its bytes in Latin-1.
@@ -166,9 +191,9 @@ def _listing(given: Sequence[_Entry], written: _Entry | None, left: float, short
     )
 
 
-def _stored(token: Token | None) -> str | int | None:
+def _stored(token: Token) -> str | int:
     return token.hex() if isinstance(token, bytes) else token
 
 
-def _restored(token: Any) -> Any:
+def _restored(token: str | int) -> Token:
     return bytes.fromhex(token) if isinstance(token, str) else token

@@ -14,7 +14,7 @@ from iclscope.errors import UserError
 from iclscope.llm.interface import Messages, Request, spaced
 from iclscope.llm.server.connection import StatusError
 from iclscope.llm.server.listings import Token
-from iclscope.llm.server.log_probs import Server
+from iclscope.llm.server.log_probs import LogProbClient
 from iclscope.llm.tokens import shared_length
 
 _CUE = "Label"
@@ -64,8 +64,10 @@ class Spellings:
 class Speller:
     """Learns each set of answers once. Threads may share it."""
 
-    def __init__(self, server: Server) -> None:
-        self._server, self._lock = server, threading.Lock()
+    def __init__(self, client: LogProbClient) -> None:
+        self._client = client
+        self._capabilities = client.capabilities
+        self._lock = threading.Lock()
         self._known: dict[tuple[object, ...], Spellings] = {}
 
     def spell(self, request: Request) -> Spellings:
@@ -77,29 +79,30 @@ class Speller:
             return self._known[key]
 
     def _learn(self, cue: str | None, answers: Sequence[str], after: str) -> Spellings:
-        can = self._server.can
         if cue is None:
             return self._by_copies(None, answers, after)
-        if can.numbers:
+        if self._capabilities.numbers:
             return self._by_tokenizer(cue, answers, after)
-        return (self._by_echo if can.echo else self._by_copies)(cue, answers, after)
+        if self._capabilities.echo:
+            return self._by_echo(cue, answers, after)
+        return self._by_copies(cue, answers, after)
 
     def _by_tokenizer(self, cue: str, answers: Sequence[str], after: str) -> Spellings:
         def numbers(text: str) -> tuple[int, ...]:
-            return tuple(number for number, _ in self._server.tokenize(text))
+            return tuple(number for number, _ in self._client.tokenize(text))
 
         joined = [numbers(cue + answer) for answer in answers]
         cut = shared_length([numbers(cue), *joined])
         if any(_begins(joined[a], joined[b]) for a, b in _nested_texts(answers)):
             ended = [numbers(cue + answer + after) for answer in answers]
             joined = [whole[: len(own) + 1] for whole, own in zip(ended, joined, strict=True)]
-        merged = b"".join(piece for _, piece in self._server.tokenize(cue)[cut:])
+        merged = b"".join(piece for _, piece in self._client.tokenize(cue)[cut:])
         spellings = tuple(Spelling((tokens[cut:],)) for tokens in joined)
         return Spellings(spellings, merged=len(merged.decode(errors="ignore")))
 
     def _by_echo(self, cue: str, answers: Sequence[str], after: str) -> Spellings:
         def tokens_of(text: str) -> tuple[str, ...]:
-            return tuple(token for token, _ in self._server.echo(text, _ECHOED))
+            return tuple(token for token, _ in self._client.echo(text, _ECHOED))
 
         joined = [tokens_of(cue + answer) for answer in answers]
         starts = {_start_of(answer, tokens) for answer, tokens in zip(answers, joined, strict=True)}
@@ -109,7 +112,8 @@ class Speller:
         bare, texts = spaced(cue, answers)
         space = cue[len(bare) :]
         if space and all(tokens[cut - 1] == space for tokens in joined):
-            space, texts = "", list(answers)  # It is a token of its own, and so the prompt's.
+            space = ""  # It is a token of its own, and so the prompt's.
+            texts = list(answers)
         closed = bool(after) and any(_begins(joined[a], joined[b]) for a, b in _nested_texts(texts))
         spellings = []
         for answer, text, tokens in zip(answers, texts, joined, strict=True):
@@ -119,7 +123,7 @@ class Speller:
                 spellings.append(Spelling((), Echo(answer + after, whole, len(own) + 1)))
             else:
                 # A list costs no further request, but it shows a token only by its text.
-                listed = own == (text,) and self._server.can.spaces
+                listed = own == (text,) and self._capabilities.spaces
                 forms = ((text.encode(),),) if listed else ()
                 spellings.append(Spelling(forms, Echo(answer, own, len(own))))
         return Spellings(tuple(spellings), merged=len(space))
@@ -129,7 +133,8 @@ class Speller:
         forms = [self._copied(bare, text) for text in texts]
         space = (cue or "")[len(bare or "") :].encode()
         if space and all(own[0][:1] == (space,) for own in forms):
-            space, forms = b"", [(own[0][1:],) for own in forms]
+            space = b""
+            forms = [(own[0][1:],) for own in forms]
         closed = False
         for a, b in _nested_texts(answers):
             first, second = forms[a][0], forms[b][0]
@@ -138,7 +143,7 @@ class Speller:
                 nested = not answers[b][len(answers[a])].isalnum()
             else:
                 nested = _begins(first, second)
-            if nested and not self._server.can.continues and not after:
+            if nested and not self._capabilities.continues and not after:
                 raise UserError(
                     f"The label {answers[a]!r} begins the label {answers[b]!r}, and this server "
                     "does not show how likely a reply is to end. Give them names of which none "
@@ -153,9 +158,9 @@ class Speller:
         # A chat template may write a space before a reply, and teach the model to.
         texts = (text, b" " + text) if cue is None else (text,)
         try:
-            listings = self._server.write(_copying(cue, answer), len(text) + 1)
+            listings = self._client.write(_copying(cue, answer), len(text) + 1)
         except StatusError as error:
-            self._server.blame(error)
+            self._client.blame(error)
             return texts
         written: list[bytes] = []
         for listing in listings:
@@ -207,7 +212,8 @@ def _start_of(answer: str, tokens: Sequence[str]) -> int | None:
         piece = next(filter(rest.endswith, readings), None)
         if piece is None:
             break
-        if not (rest := rest.removesuffix(piece)):
+        rest = rest.removesuffix(piece)
+        if not rest:
             # A token with no text may be a dropped space, or the first part of a character.
             return index if index and tokens[index - 1] else None
     return None

@@ -12,22 +12,29 @@ from collections.abc import Callable
 
 from iclscope.errors import UserError
 from iclscope.llm.interface import Messages, texts_of
-from iclscope.llm.server.capabilities import PADDING, Capabilities
 from iclscope.llm.server.connection import StatusError
 
-_PER_TURN, _PER_PROMPT = 8, 128  # Tokens that a chat template may add.
+PADDING = " word" * 8
+
+_PER_TURN = 8  # Tokens that a chat template may add to each turn.
+_PER_PROMPT = 128  # Tokens that it may add to the whole.
 _CLOSE = 1.25  # The ratio within which the window is known well enough.
 
 
 class TruncationCheck:
-    """Threads may share it.
+    """Learns a server's window as prompts come. Threads may share it.
 
     Args:
+        padding_tokens: How many tokens the server counts for `PADDING`, or 0 if it counts none.
         count: Sends a prompt, and returns how many tokens the server says that it read.
     """
 
-    def __init__(self, can: Capabilities, count: Callable[[str | Messages], int | None]) -> None:
-        self._can, self._count = can, count
+    def __init__(
+        self, chat: bool, padding_tokens: int, count: Callable[[str | Messages], int | None]
+    ) -> None:
+        self._chat = chat
+        self._padding_tokens = padding_tokens
+        self._count = count
         self._read = 0  # The most tokens that the server has read at once.
         self._too_many = sys.maxsize  # The fewest that it has failed to.
         self._refuses = False  # Whether it rejects a long prompt, and so never cuts one.
@@ -35,7 +42,7 @@ class TruncationCheck:
 
     def was_cut(self, prompt: str | Messages, count: int | None) -> bool:
         """Whether the server, which counted `count` tokens of this prompt, left others out."""
-        if not self._can.padding_tokens or not count:
+        if not self._padding_tokens or not count:
             return False
         if self._holds(_sufficient_window(prompt, count)):
             return False
@@ -46,7 +53,7 @@ class TruncationCheck:
             if not error.too_long:
                 raise
             return False
-        return longer is not None and longer - count < (turns - 0.5) * self._can.padding_tokens
+        return longer is not None and longer - count < (turns - 0.5) * self._padding_tokens
 
     def _holds(self, tokens: int) -> bool:
         """Whether a prompt of so many tokens is never cut, as a few prompts of filler show."""
@@ -61,19 +68,20 @@ class TruncationCheck:
     def _try_filler(self, words: int) -> None:
         """In a chat the filler is the oldest turn, since a server may spare the newest."""
         filler: str | Messages = " word" * words
-        if self._can.chat:
+        if self._chat:
             filler = (("user", " word" * words), ("assistant", "Yes."), ("user", "Go on."))
         try:
             read = self._count(filler) or 0
         except UserError as error:  # The filler may be more than the server can bear.
-            read, self._refuses = 0, isinstance(error, StatusError) and error.too_long
+            read = 0
+            self._refuses = isinstance(error, StatusError) and error.too_long
         self._read = max(self._read, read)
         if read < words:
             self._too_many = words
 
 
 def _sufficient_window(prompt: str | Messages, count: int) -> int:
-    """A window in which this prompt cannot have been cut to `count` tokens.
+    """Return a window in which this prompt cannot have been cut to `count` tokens.
 
     A token has at least a byte. And a server that cuts drops whole exchanges until the rest fits,
     or keeps at least half of its window.
@@ -84,7 +92,7 @@ def _sufficient_window(prompt: str | Messages, count: int) -> int:
 
 
 def _padded(prompt: str | Messages) -> tuple[str | Messages, int]:
-    """The prompt with `PADDING` in the turns that a server would drop first, and their number."""
+    """Return the prompt with `PADDING` in the turns that are dropped first, and their number."""
     if isinstance(prompt, str):
         return prompt + PADDING, 1
     oldest = tuple((role, text + PADDING) for role, text in prompt[:2])

@@ -15,7 +15,7 @@ from iclscope.identity import fingerprint
 from iclscope.llm.interface import Request, Score
 from iclscope.llm.server.capabilities import Prompt, continued
 from iclscope.llm.server.listings import Listing, Token
-from iclscope.llm.server.log_probs import Question, Server
+from iclscope.llm.server.log_probs import LogProbClient, TokenQuestion
 from iclscope.llm.server.spelling import Echo, Form, Spelling, Spellings
 
 Path = tuple[Token, ...]
@@ -40,17 +40,23 @@ class Walk:
     """The lists that one request's answers need, each asked for once."""
 
     def __init__(
-        self, server: Server, request: Request, spellings: Spellings, draw: int | None
+        self, client: LogProbClient, request: Request, spellings: Spellings, draw: int | None
     ) -> None:
-        self._server, self._spellings, self._draw = server, spellings, draw
+        self._client = client
+        self._capabilities = client.capabilities
+        self._spellings = spellings
+        self._draw = draw
         self._after = request.after.encode()
         self._whole_prompt = request.prompt
         self._prompt = request.prompt[: len(request.prompt) - spellings.merged]
         forms = [form for spelling in spellings.answers for form in spelling.forms]
-        self._numbers = {t for form in forms if server.can.numbers for t in form}
+        tokens = {token for form in forms for token in form}
+        self._numbers = tokens if self._capabilities.numbers else set()
         self._texts = "\n".join(request.answers).lower()
         wanted = fingerprint(self._numbers, self._texts, self._after)
-        self.question = Question(self._prompt, server.can.tops[0], self._length(forms), wanted)
+        self.question = TokenQuestion(
+            self._prompt, client.capabilities.tops[0], self._length(forms), wanted
+        )
         self._listings: dict[tuple[Path, int], Listing | None] = {}
         self._prompt_tokens: int | None = None
         self._best = -math.inf
@@ -102,13 +108,14 @@ class Walk:
         if not rest and not closed:
             return start
         best = start._replace(exact=False)
-        for top in self._server.can.tops:
-            if (listing := self._listing(start.path, top)) is None:
+        for top in self._capabilities.tops:
+            listing = self._listing(start.path, top)
+            if listing is None:
                 break
             best = self._follow_listed(start, rest, closed, listing)
             under_way = start.path and not isinstance(rest, bytes)
             negligible = best.log_prob - self._best < _NEGLIGIBLE and not under_way
-            if best.path != start.path or negligible or self._server.can.echo:
+            if best.path != start.path or negligible or self._capabilities.echo:
                 break
         return best
 
@@ -167,32 +174,33 @@ class Walk:
     def _ask(self, path: Path, top: int) -> list[Listing]:
         question = replace(self.question, top=top)
         if not path:
-            reply = self._server.first_tokens(question, self._is_wanted, self._draw)
+            reply = self._client.first_tokens(question, self._is_wanted, self._draw)
             self._prompt_tokens = reply.prompt_tokens
             return list(reply.listings)
-        if (prompt := self._continued(path)) is None:
+        prompt = self._continued(path)
+        if prompt is None:
             return []
         question = replace(question, prompt=prompt)
-        reply = self._server.next_tokens(question, self._is_wanted, self._draw)
+        reply = self._client.next_tokens(question, self._is_wanted, self._draw)
         # Sent as text, the path may have been read as other tokens, or not as the reply at all.
         expected = (self._prompt_tokens or 0) + len(path)
-        if self._server.can.counts_exactly and reply.prompt_tokens != expected:
+        if self._capabilities.counts_exactly and reply.prompt_tokens != expected:
             return []
         return list(reply.listings)
 
     def _continued(self, path: Path) -> Prompt | None:
-        if self._server.can.numbers:
+        if self._capabilities.numbers:
             return [str(self._prompt), *map(int, path)]
         try:
             text = b"".join(token for token in path if isinstance(token, bytes)).decode()
         except UnicodeDecodeError:  # No request can end within a character.
             return None
-        if self._server.can.chat and not (self._server.can.continues and text.strip()):
+        if self._capabilities.chat and not (self._capabilities.continues and text.strip()):
             return None
         return continued(self._prompt, text)
 
     def _echoed(self, echo: Echo) -> float | None:
-        found = self._server.echo(f"{self._whole_prompt}{echo.text}", len(echo.tokens), self._draw)
+        found = self._client.echo(f"{self._whole_prompt}{echo.text}", len(echo.tokens), self._draw)
         log_probs = [p for _, p in found[: echo.counted] if p is not None]
         if tuple(token for token, _ in found) != echo.tokens or len(log_probs) < echo.counted:
             return None
@@ -200,12 +208,12 @@ class Walk:
 
     def _length(self, forms: list[Form]) -> int:
         """The tokens to have written: one, unless only the reply itself can show what follows."""
-        can = self._server.can
-        if can.echo or can.letter is not None:
+        if self._capabilities.echo or self._capabilities.letter is not None:
             return 1
-        if can.continues and self._texts.isascii():
+        if self._capabilities.continues and self._texts.isascii():
             return 1
-        return min(_LONGEST_REPLY, max(map(len, forms)) + self._spellings.closed)
+        closing = 1 if self._spellings.closed else 0
+        return min(_LONGEST_REPLY, max(map(len, forms)) + closing)
 
 
 def _steps(rest: Form, listing: Listing) -> list[tuple[Token, Score, Form]]:
@@ -220,7 +228,8 @@ def _steps(rest: Form, listing: Listing) -> list[tuple[Token, Score, Form]]:
         ways = [(rest, b"")]
     else:
         ways = [(rest[:end], rest[end:]) for end in range(1, len(rest))]
-    return [(token, score, left) for token, left in ways if (score := listing.get(token))]
+    scored = ((token, listing.get(token), left) for token, left in ways)
+    return [(token, score, left) for token, score, left in scored if score]
 
 
 def _one_begins_another(reached: list[_Reached]) -> bool:
