@@ -28,9 +28,11 @@ class Layer(nn.Module):
         super().__init__()
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
         self.rnn = nn.GRU(width, width, batch_first=True)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(2 * width, width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(2 * width, width)
 
     def forward(self, x):
-        x = x + self.rnn(self.norms[0](x))[0]
+        memory, _ = self.rnn(self.norms[0](x))
+        x = x + memory
         gate, value = self.up(self.norms[1](x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * value)

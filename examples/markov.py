@@ -15,7 +15,8 @@ class Markov:
 
     def __init__(self, states: int = 3, tasks: int = 512, length: int = 32, alpha: float = 0.5):
         self.layout = Layout(vocabulary=states, classes=states, length=length)
-        self.states, self.alpha = states, alpha
+        self.states = states
+        self.alpha = alpha
         self.prior = torch.distributions.Dirichlet(torch.full((states, states), alpha))
         self.seen = self.prior.sample((tasks,))
 
@@ -28,7 +29,7 @@ class Markov:
         for _ in range(self.layout.length):
             walk.append(torch.multinomial(chains[torch.arange(size), walk[-1]], 1)[:, 0])
         states = torch.stack(walk, 1)
-        return states[:, :-1], states[:, 1:]
+        return states[:, :-1], states[:, 1:], chains
 
     def generalising(self, tokens):
         """The exact Dirichlet predictor: (n(i → j) + α) / (n(i → ·) + states·α)."""
@@ -40,6 +41,16 @@ class Markov:
         now, counts = self._counts(tokens)
         weights = torch.einsum("blij,tij->blt", counts, self.seen.log()).softmax(-1)
         return torch.einsum("bli,blij->blj", now, torch.einsum("blt,tij->blij", weights, self.seen))
+
+    def posterior(self, tokens):
+        """For `iclscope explain`: the posterior mean of every row, after each token."""
+        _, counts = self._counts(tokens)
+        return F.normalize(counts + self.alpha, p=1, dim=-1)
+
+    def evidence(self, tokens):
+        """For `iclscope explain`: the states that followed earlier visits to the present one."""
+        previous = F.pad(tokens, (1, -1), value=-1)
+        return (tokens[:, :, None] == previous[:, None, :]).tril()
 
     def _counts(self, tokens):
         """At each position: its state, one-hot, and how often each transition has been made."""

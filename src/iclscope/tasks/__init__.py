@@ -31,27 +31,55 @@ FAMILIES = {
     "urn": Family(UrnConfig, UrnTask),
     "markov": Family(MarkovConfig, MarkovTask),
 }
+_WITH_OPTIONAL_POOL = ("urn", "markov", "regression")
 
 
 def make_task(family: Code, /, *, seed: int = 0, **keys: Any) -> Task:
-    """A task of a family, or of a class of your own. `keys` are its `task.*` keys.
+    """Make a task, from which to draw prompts and get their exact predictions.
 
-    The seed fixes which tasks are seen in training, as it does for a run.
+    Args:
+        family: "modular", "hmm", "regression", "urn" or "markov", or a class of your own.
+        seed: Fixes which tasks are seen in training, as it does for a run.
+        keys: The family's `task.*` keys, without that prefix.
+
+    Returns:
+        A `Task`. Its `sample` draws prompts, `encode` writes your own, `exact` has the exact
+        predictors, and `posterior` gives what they believe about the task after each token.
+
+    Example:
+        >>> urn = iclscope.make_task("urn", classes=2, alpha=1.0)
+        >>> tokens = urn.encode(None, [1, 1, 0])
+        >>> urn.exact["generalising"](tokens)[0, -1].exp().round(decimals=2).tolist()
+        [0.4, 0.6]
+        >>> urn.sample("ood_val", 8).tokens.shape
+        torch.Size([8, 64, 1])
     """
     return task_from_keys(family, keys, seed)
 
 
 def task_from_keys(family: Code, keys: Mapping[str, Any], seed: int) -> Task:
-    """As `make_task`, for keys that a user typed, which may have any name."""
+    """Make a task from keys that a user typed, which may have any name, such as `seed`."""
     values = {f"task.{key}": value for key, value in keys.items()}
-    return build_task(settings.build(task_config(family), values, {}, "task."), seed)
+    config: object = settings.build(task_config(family), values, {}, "task.")
+    return build_task(config, seed)
+
+
+def task_for_learner(family: Code, keys: Mapping[str, Any], seed: int) -> Task:
+    """Make a task for a learner that we did not train, and that so has no pool of seen tasks."""
+    if str(family).lower() in _WITH_OPTIONAL_POOL:
+        keys = {"tasks": None, **keys}
+    return task_from_keys(family, keys, seed)
 
 
 def task_config(family: Code) -> type:
-    """This imports `module:Class`, so such a name must come from the user's own command."""
+    """Return the dataclass of a family's keys.
+
+    This imports `module:Class`, so such a name must come from the user's own command.
+    """
     if is_custom(family):
         return custom_config(find_source(family, "task"))
-    if (name := str(family).lower()) not in FAMILIES:
+    name = str(family).lower()
+    if name not in FAMILIES:
         raise UserError(
             f"task.family={family} is not an option. {suggestion(name, FAMILIES)} "
             "A class of your own is named like task=my_module:MyTask."
@@ -60,4 +88,7 @@ def task_config(family: Code) -> type:
 
 
 def build_task(config: Any, seed: int) -> Task:
-    return (CustomTask if source_of(config) else FAMILIES[config.family].build)(config, seed)
+    """Make the task that an instance of a `task_config` describes."""
+    if source_of(config):
+        return CustomTask(config, seed)
+    return FAMILIES[config.family].build(config, seed)

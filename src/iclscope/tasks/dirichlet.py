@@ -6,15 +6,15 @@ the draws of class c from the present row, the generalising predictor is (α + n
 memorising one weighs each seen task by the likelihood of the draws so far.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 from torch import Tensor
 
 from iclscope.errors import UserError
@@ -22,7 +22,11 @@ from iclscope.prompts import Condition, Layout, Prompts, Tokens
 from iclscope.seeds import stream
 from iclscope.settings import bounded
 from iclscope.tasks.base import (
+    LARGEST_POOL_WITH_POSTERIOR,
+    Beliefs,
     Description,
+    Episodes,
+    Mask,
     Probe,
     Task,
     check_symbols,
@@ -32,55 +36,79 @@ from iclscope.tasks.base import (
 from iclscope.uncertainty import entropy
 
 Chains = Float[Tensor, "tasks rows classes"]
-Probabilities = Float[Tensor, "batch length classes"]
+Draws = Int[Tensor, "batch draws"]
+# At each token: the row that the next draw comes from, one-hot, and each row's draws so far.
+Rows = Float[Tensor, "batch length rows"]
+Counts = Float[Tensor, "batch length rows classes"]
+# At each token: a weight for each class, in proportion to its probability.
+Weights = Float[Tensor, "batch length classes"]
 
 _BLOCK = 2**22  # Numbers held at once.
 _MAX_ENTRIES = 2**24
+_TINY = 1e-300  # Stands in for a probability of zero, so that its logarithm is finite.
+_CONTEXTS = (0, *(2**power for power in range(12)))
 
 
 @dataclass(frozen=True)
 class UrnConfig:
+    """The `task.*` keys of the urn family."""
+
     family: Literal["urn"] = "urn"
     classes: int = bounded(2, at_least=2, at_most=32)
-    """Colours, or states."""
+    """The number of colours in an urn."""
     length: int = bounded(64, at_least=8, at_most=4096)
-    """Draws in a prompt."""
+    """The number of draws in a prompt."""
     alpha: float = bounded(1.0, at_least=0.01, at_most=1000)
-    """The Dirichlet prior's α for each class."""
+    """The Dirichlet prior's α for each class. A smaller one gives more uneven tasks."""
     tasks: int | None = bounded(64, at_least=1)
-    """Seen tasks, or null for a new task in every prompt."""
+    """The number of tasks seen in training, or null for a new task in every prompt."""
 
     def __post_init__(self) -> None:
-        if (self.tasks or 0) * self.classes**2 > _MAX_ENTRIES:
+        most = _MAX_ENTRIES // self.classes**2
+        if self.tasks is not None and self.tasks > most:
             raise UserError(
-                f"task.tasks={self.tasks} is over the limit of {_MAX_ENTRIES // self.classes**2:,} "
-                f"for task.classes={self.classes}. Lower it, or set task.tasks=null for no limit."
+                f"task.tasks={self.tasks} is over the limit of {most:,} for "
+                f"task.classes={self.classes}. Lower it, or set task.tasks=null for no limit."
             )
 
 
 @dataclass(frozen=True)
 class MarkovConfig(UrnConfig):
+    """The `task.*` keys of the Markov family."""
+
     family: Literal["markov"] = "markov"  # type: ignore[assignment]
     classes: int = bounded(3, at_least=2, at_most=32)
+    """The number of states in a chain."""
 
 
 class UrnTask(Task):
+    """Independent draws from an urn, whose shares come from a Dirichlet prior."""
+
+    phrases = MappingProxyType(
+        {
+            "task": "the urn's true shares",
+            "posterior": "the posterior mean of the urn's shares",
+            "seen_posterior": "the posterior mean over the seen urns",
+            "evidence": "the draws so far",
+        }
+    )
+
     def __init__(self, config: UrnConfig, seed: int) -> None:
-        self.config, self.seed, self._classes = config, seed, config.classes
+        self.config = config
+        self.seed = seed
+        self._classes = config.classes
         self._rows = config.classes if self.walks else 1
         self.layout = Layout(config.classes + 1, config.classes, config.length)
         self.description = self._describe()
-        longest = config.length - 1
-        lengths = [n for n in (0, *(2**power for power in range(12))) if n < longest]
-        self.probes = {
-            "context": Probe("Draws before the query", [*lengths, longest], longest, whole=True)
-        }
+        context = Probe.of_context("Draws before the query", _CONTEXTS, config.length - 1)
+        self.probes = {"context": context}
 
     @cached_property
     def seen(self) -> Chains | None:
-        """None if they are unlimited. A seed's first M are the same for any larger M."""
-        count = self.config.tasks
-        return None if count is None else self._new(count, _numpy(stream(self.seed, "tasks")))
+        """The seen tasks, or None if they are unlimited. A larger pool begins with a smaller."""
+        if self.config.tasks is None:
+            return None
+        return self._new_chains(self.config.tasks, _numpy_generator(stream(self.seed, "tasks")))
 
     @property
     def priors(self) -> dict[str, str]:
@@ -97,28 +125,59 @@ class UrnTask(Task):
         return super().seen_and_new if self.config.tasks else {"new": self.description.held_out}
 
     def batch(self, size: int, generator: torch.Generator) -> Prompts:
-        draws = self._draw("train", size, generator).to(generator.device)
+        _, draws = self._draw("train", size, generator)
+        draws = draws.to(generator.device)
         return Prompts(self._tokens(draws[:, :-1]), draws)
 
     def condition(
         self, split: str, size: int, generator: torch.Generator, **probed: float
     ) -> Condition:
         count = int(probed.get("context", self.config.length - 1))
-        draws = self._draw(split, size, generator)[:, : count + 1]
-        exact = {name: partial(self._exact, name) for name in self.description.references}
-        return Condition(Prompts(self._tokens(draws[:, :-1]), draws), exact, compare_early=True)
+        _, draws = self._draw(split, size, generator)
+        prompts = Prompts(self._tokens(draws[:, :count]), draws[:, : count + 1])
+        exact = {name: partial(self._log_probs, name) for name in self.description.references}
+        return Condition(prompts, exact, compare_early=True)
+
+    def episodes(self, split: str, size: int, generator: torch.Generator) -> Episodes:
+        chains, draws = self._draw(split, size, generator)
+        return Episodes(self._tokens(draws[:, :-1]), draws, chains.flatten(1))
 
     def encode(self, inputs: Any, answers: Any, query: Any = None) -> Tokens:
         """The answers are the draws. There are no inputs, so pass None for those and the query."""
         draws = torch.atleast_2d(torch.as_tensor(answers))
-        return self._encode(draws, draws if draws.numel() else draws.long())
+        if draws.numel() == 0:  # An empty list reads as floats.
+            draws = draws.long()
+        return self._encode(draws, draws)
 
     def uncertainty(self, tokens: Tokens) -> Tensor:
         """H(E θ) − E H(θ) for θ ~ Dir(a), where E H(θ) = ψ(a₀ + 1) − Σ (a_c/a₀)·ψ(a_c + 1)."""
-        row, counts = self._counts(tokens)
-        a = (row[:, -1, :, None] * counts[:, -1]).sum(1) + self.config.alpha
+        rows, counts = self._count(tokens)
+        a = (rows[:, -1, :, None] * counts[:, -1]).sum(1) + self.config.alpha
         mean = a / a.sum(-1, keepdim=True)
         return entropy(mean.log()) - (a.sum(-1) + 1).digamma() + (mean * (a + 1).digamma()).sum(-1)
+
+    def posterior(self, tokens: Tokens) -> Beliefs:
+        """Each row's posterior mean under the Dirichlet prior, and over the seen tasks."""
+        _, counts = self._count(tokens)
+        beliefs = {"posterior": F.normalize(counts + self.config.alpha, 1, -1).flatten(2)}
+        if self.config.tasks and self.config.tasks <= LARGEST_POOL_WITH_POSTERIOR:
+            means = [self._mean_chain(self._log_likelihoods(one)) for one in counts.split(8)]
+            beliefs["seen_posterior"] = torch.cat(means).flatten(2)
+        return beliefs
+
+    def evidence(self, tokens: Tokens) -> Mask:
+        """The draws that came from the row which the next draw will come from."""
+        rows, _ = self._count(tokens)
+        return (rows @ _one_token_later(rows).mT).bool().tril()
+
+    def crossed_prediction(
+        self, donors: Tokens, recipients: Real[Tensor, "batch _ fields"]
+    ) -> Float[Tensor, "batch _"]:
+        """The donor's counts, in the row of the recipient's last state."""
+        rows, _ = self._count(recipients)
+        _, counts = self._count(donors)
+        weights = self._generalising(rows[:, -1:], counts[:, -1:])
+        return F.normalize(weights[:, 0], 1, -1).log()
 
     def examples(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         return without_inputs(tokens[:, 1:, 0])
@@ -130,63 +189,63 @@ class UrnTask(Task):
         check_symbols(self._classes, draws=answers)
         return self._tokens(answers.long())
 
-    def _tokens(self, draws: Int[Tensor, "batch n"]) -> Tokens:
+    def _tokens(self, draws: Draws) -> Tokens:
+        """The start token is the first number that is no class."""
         return F.pad(draws, (1, 0), value=self._classes)[..., None]
 
-    def _new(self, count: int, random: np.random.Generator) -> Chains:
+    def _new_chains(self, count: int, random: np.random.Generator) -> Chains:
         drawn = random.dirichlet([self.config.alpha] * self._classes, (count, self._rows))
-        return torch.from_numpy(drawn).clamp(min=1e-300)
+        return torch.from_numpy(drawn).clamp(min=_TINY)
 
-    def _draw(
-        self, split: str, size: int, generator: torch.Generator
-    ) -> Int[Tensor, "size length"]:
-        """A walk starts from a uniform state."""
-        random = _numpy(generator)
+    def _draw(self, split: str, size: int, generator: torch.Generator) -> tuple[Chains, Draws]:
+        """Draw a task for each prompt, and then its draws. A walk starts from a uniform state."""
+        random = _numpy_generator(generator)
         if split == "train" and self.seen is not None:
             chains = self.seen[random.integers(len(self.seen), size=size)]
         else:
-            chains = self._new(size, random)
-        edges, chance = (
-            chains.cumsum(-1)[..., :-1].numpy(),
-            random.random((size, self.config.length)),
-        )
+            chains = self._new_chains(size, random)
+        edges = chains.cumsum(-1)[..., :-1].numpy()
+        chances = random.random((size, self.config.length))
         if not self.walks:
-            return torch.from_numpy((chance[..., None] > edges).sum(-1))
-        walk = (chance * self._classes).astype(np.int64)
+            return chains, torch.from_numpy((chances[..., None] > edges).sum(-1))
+        walk = (chances * self._classes).astype(np.int64)
         for step in range(1, self.config.length):
-            walk[:, step] = (chance[:, step, None] > edges[np.arange(size), walk[:, step - 1]]).sum(
-                -1
-            )
-        return torch.from_numpy(walk)
+            row_edges = edges[np.arange(size), walk[:, step - 1]]
+            walk[:, step] = (chances[:, step, None] > row_edges).sum(-1)
+        return chains, torch.from_numpy(walk)
 
-    def _counts(
-        self, tokens: Tokens
-    ) -> tuple[Float[Tensor, "batch length rows"], Float[Tensor, "batch length rows classes"]]:
-        """At each token: the row of the next draw, one-hot, and each row's draws so far. A walk's
-        start token has no row."""
+    def _count(self, tokens: Tokens) -> tuple[Rows, Counts]:
+        """Count each row's draws. A walk's start token has no row."""
         drawn = F.one_hot(tokens[..., 0].long(), self._classes + 1)[..., :-1].double()
-        row = drawn if self.walks else torch.ones_like(drawn[..., :1])
-        return row, (F.pad(row, (0, 0, 1, -1))[..., None] * drawn[:, :, None]).cumsum(1)
+        rows = drawn if self.walks else torch.ones_like(drawn[..., :1])
+        transitions = _one_token_later(rows)[..., None] * drawn[:, :, None]
+        return rows, transitions.cumsum(1)
 
-    def _exact(self, name: str, tokens: Tokens) -> Probabilities:
-        """Log-probabilities. Where there is no row, they are uniform."""
-        predictor: Callable[..., Tensor] = getattr(self, f"_{name}")
-        width = self._rows * self._classes + (self.config.tasks or 0) * ("memorising" in name)
-        blocks = tokens.split(max(1, _BLOCK // (tokens.shape[1] * width)))
-        mass = torch.cat([predictor(*self._counts(block)) for block in blocks]) + 1e-300
-        return (mass / mass.sum(-1, keepdim=True)).log()
+    def _log_probs(self, name: str, tokens: Tokens) -> Float[Tensor, "batch length classes"]:
+        """Ask the exact predictor of that name. Where there is no row, its answer is uniform."""
+        predictor = getattr(self, f"_{name}")
+        numbers_a_token = self._rows * self._classes
+        if name.endswith("memorising"):
+            numbers_a_token += self.config.tasks or 0
+        blocks = tokens.split(max(1, _BLOCK // (tokens.shape[1] * numbers_a_token)))
+        weights = torch.cat([predictor(*self._count(block)) for block in blocks]) + _TINY
+        return (weights / weights.sum(-1, keepdim=True)).log()
 
-    def _generalising(self, row: Tensor, counts: Tensor) -> Probabilities:
-        return (row[..., None] * counts).sum(2) + self.config.alpha
+    def _generalising(self, rows: Rows, counts: Counts) -> Weights:
+        return _present_row(rows, counts) + self.config.alpha
 
-    def _memorising(self, row: Tensor, counts: Tensor) -> Probabilities:
+    def _memorising(self, rows: Rows, counts: Counts) -> Weights:
+        return _present_row(rows, self._mean_chain(self._log_likelihoods(counts)))
+
+    def _log_likelihoods(self, counts: Counts) -> Float[Tensor, "batch length tasks"]:
         assert self.seen is not None
-        return self._mixed(row, counts.flatten(2) @ self.seen.log().flatten(1).T)
+        return counts.flatten(2) @ self.seen.log().flatten(1).T
 
-    def _mixed(self, row: Tensor, evidence: Float[Tensor, "batch length tasks"]) -> Probabilities:
+    def _mean_chain(self, log_weights: Float[Tensor, "batch length tasks"]) -> Counts:
+        """Average the seen tasks, with these weights."""
         assert self.seen is not None
-        mean = (evidence.softmax(-1) @ self.seen.flatten(1)).unflatten(-1, self.seen.shape[1:])
-        return (row[..., None] * mean).sum(2)
+        mean = log_weights.softmax(-1) @ self.seen.flatten(1)
+        return mean.unflatten(-1, self.seen.shape[1:])
 
     def _describe(self) -> Description:
         config = self.config
@@ -219,28 +278,48 @@ class UrnTask(Task):
 
 
 class MarkovTask(UrnTask):
+    """A walk on a Markov chain, each of whose rows is an urn."""
+
     walks = True
     fewest = 1
     exchangeable = "transitions"
+    phrases = MappingProxyType(
+        {
+            "task": "the chain's true rows",
+            "posterior": "the posterior mean of the chain's rows",
+            "seen_posterior": "the posterior mean over the seen chains",
+            "evidence": "the states that followed the present one before",
+        }
+    )
 
-    def _unigram_generalising(self, row: Tensor, counts: Tensor) -> Probabilities:
-        return row.cumsum(1) + self.config.alpha
+    def _unigram_generalising(self, rows: Rows, counts: Counts) -> Weights:
+        return rows.cumsum(1) + self.config.alpha
 
-    def _unigram_memorising(self, row: Tensor, counts: Tensor) -> Probabilities:
+    def _unigram_memorising(self, rows: Rows, counts: Counts) -> Weights:
         """Each seen chain is weighed by its stationary distribution, and then gives its row."""
-        return self._mixed(row, row.cumsum(1) @ self._stationary.log().T)
+        log_weights = rows.cumsum(1) @ self._stationary.log().T
+        return _present_row(rows, self._mean_chain(log_weights))
 
     @cached_property
     def _stationary(self) -> Float[Tensor, "tasks classes"]:
-        """By squaring, which unlike a linear solve stays positive for a nearly reducible chain."""
+        """Found by squaring, which unlike a solve stays positive for a nearly reducible chain."""
         assert self.seen is not None
         power = (self.seen + torch.eye(self._classes)) / 2
         for _ in range(40):
             power = F.normalize(power @ power, 1, -1)
-        return power.mean(1).clamp(min=1e-300)
+        return power.mean(1).clamp(min=_TINY)
 
 
-def _numpy(generator: torch.Generator) -> np.random.Generator:
-    """PyTorch's Dirichlet takes no generator."""
+def _present_row(rows: Rows, table: Counts) -> Weights:
+    return (rows[..., None] * table).sum(2)
+
+
+def _one_token_later(rows: Rows) -> Rows:
+    """Return the row that each token was itself drawn from. The start token has none."""
+    return F.pad(rows, (0, 0, 1, -1))
+
+
+def _numpy_generator(generator: torch.Generator) -> np.random.Generator:
+    """Seed a NumPy generator from PyTorch's, whose own Dirichlet takes no generator."""
     seed = torch.randint(2**62, (), generator=generator, device=generator.device)
     return np.random.default_rng(int(seed))

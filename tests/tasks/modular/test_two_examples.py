@@ -37,9 +37,9 @@ def test_the_units_come_before_their_multiples_and_are_reviewed():
 def test_an_exam_leaves_out_the_queries_that_no_one_could_answer():
     prompts, pairs = lesson(2)
     lines = lines_of(pairs, 7)
-    marks = TASK.marks(prompts, torch.nn.functional.one_hot(prompts.targets[:, -1], 7))
-    assert marks.all()
-    assert len(marks) == (lines[:, :-1] == lines[:, -1:]).any(1).sum() < len(lines)
+    accuracy = TASK.accuracy(prompts, torch.nn.functional.one_hot(prompts.targets[:, -1], 7))
+    assert accuracy.all()
+    assert len(accuracy) == (lines[:, :-1] == lines[:, -1:]).any(1).sum() < len(lines)
 
 
 @pytest.mark.parametrize("layout", ["packed", "tokens"])

@@ -15,20 +15,22 @@ from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.prompts import Layout
-from iclscope.tasks.base import Symmetry
+from iclscope.tasks.base import Beliefs, Mask, Symmetry
 from iclscope.uncertainty import Variance
 
 _MAX_SPLITS = 4  # A report has colours for so many.
-_MAX_VALUES = 64
+_MAX_VALUES = 64  # In a probe.
+_RESERVED = {"grid", "split", "size", "generator"}  # No probe may have such a name.
 
 
 def layout(who: str, given: Any) -> Layout:
+    """Check that a model can be built for the class's `layout`."""
     if not isinstance(given, Layout):
         raise UserError(
             f"{who} has no layout. Set self.layout = iclscope.Layout(vocabulary, classes, length)."
         )
-    whole = all(isinstance(value, int) and value >= 0 for value in astuple(given))
-    if not whole or min(given.length, given.fields, given.answer_stride) < 1:
+    is_whole = all(isinstance(value, int) and value >= 0 for value in astuple(given))
+    if not is_whole or min(given.length, given.fields, given.answer_stride) < 1:
         fix = "Use whole numbers, with length, fields and answer_stride from 1"
     elif not (given.real or 2 <= given.classes <= given.vocabulary):
         fix = "Answers are tokens too, so choose classes from 2 to vocabulary"
@@ -40,7 +42,8 @@ def layout(who: str, given: Any) -> Layout:
 
 
 def splits(who: str, given: Any) -> dict[str, str]:
-    if not (_is_named(given) and 2 <= len(given) <= _MAX_SPLITS):
+    """Check the class's `splits`, and return each one's phrase."""
+    if not (_has_plain_names(given) and 2 <= len(given) <= _MAX_SPLITS):
         raise UserError(
             f"{who}.splits is not a dict of 2 to {_MAX_SPLITS} lower-case names. Write it like "
             '{"train": "seen tasks", "held_out": "new tasks"}, with the training split first.'
@@ -49,11 +52,10 @@ def splits(who: str, given: Any) -> dict[str, str]:
 
 
 def probes(who: str, given: Any) -> dict[str, list[float]]:
-    if _is_named(given) and not given.keys() & {"grid", "split", "size", "generator"}:
+    """Check the class's `probes`, and return each one's values."""
+    if _has_plain_names(given) and not given.keys() & _RESERVED:
         found = {kind: np.ravel(values).tolist() for kind, values in given.items()}
-        if all(0 < len(values) <= _MAX_VALUES for values in found.values()) and all(
-            isinstance(v, int | float) and 0 <= v < math.inf for vs in found.values() for v in vs
-        ):
+        if all(map(_can_be_swept, found.values())):
             return found
     raise UserError(
         f"{who}.probes does not map lower-case names (not grid, split, size or generator) to at "
@@ -62,6 +64,7 @@ def probes(who: str, given: Any) -> dict[str, list[float]]:
 
 
 def exchangeable(who: str, given: Any, is_sequence: bool, layout: Layout) -> Symmetry | None:
+    """Check that the class's `exchangeable` names a symmetry that its layout can have."""
     if is_sequence:
         choices = ["examples"] if layout.real else ["examples", "transitions"]
     else:
@@ -75,51 +78,83 @@ def exchangeable(who: str, given: Any, is_sequence: bool, layout: Layout) -> Sym
 
 
 def prompts(who: str, given: Any, size: int, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Tokens with one field may lack that axis, and a prompt may end early, at any answer."""
-    tokens, targets = _pair(who, given, "tokens, targets")
+    """Check the tokens and the targets that `draw` returned. It may add the tasks, for `tasks`.
+
+    Tokens with one field may lack that axis, and a prompt may end early, at any answer.
+    """
+    tokens, targets = _pair(who, given[:2] if _has_tasks(given) else given, "tokens, targets")
     fields = tokens.shape[2:] or (1,)
     answers = range(layout.length)[layout.answers]
     last = tokens.shape[1] - 1 if tokens.ndim > 1 else -1
     if tokens.shape[:1] != (size,) or fields != (layout.fields,) or last not in answers:
         raise _misshapen(who, "tokens", tokens, (size, layout.length, layout.fields))
-    if targets.shape != (expected := (size, answers.index(last) + 1)):
+    expected = (size, answers.index(last) + 1)
+    if targets.shape != expected:
         raise _misshapen(who, "targets", targets, expected)
     if layout.real:
-        tokens, targets = tokens.float(), targets.float()
-        if not (tokens.isfinite().all() and targets.isfinite().all()):
-            raise UserError(f"{who} gave a NaN or an infinity. Return finite numbers.")
-        return tokens, targets
-    for what, values, bound in (("tokens", tokens, "vocabulary"), ("targets", targets, "classes")):
-        low, high, count = values.min().item(), values.max().item(), getattr(layout, bound)
-        if values.is_floating_point() or low < 0 or high >= count:
-            raise UserError(
-                f"{who} gave {what} from {low} to {high}, and the layout has {bound}={count}. "
-                f"Return integers from 0 to {count - 1}, or change the layout."
-            )
+        return _finite(who, tokens.float()), _finite(who, targets.float())
+    _check_range(who, "tokens", tokens, "vocabulary", layout.vocabulary)
+    _check_range(who, "targets", targets, "classes", layout.classes)
     return tokens.long(), targets.long()
+
+
+def tasks(who: str, given: Any, size: int) -> Float[Tensor, "batch values"] | None:
+    """Check the tasks that `draw` returned after the tokens and the targets, if it did."""
+    if not _has_tasks(given):
+        return None
+    return _values(who, "tasks", given[2], (size,))
+
+
+def beliefs(who: str, given: Any, size: int, length: int) -> Beliefs:
+    """Check what `posterior` returned: one tensor, or a dict of several."""
+    named = given if isinstance(given, Mapping) else {"posterior": given}
+    if not _has_plain_names(named) or "task" in named:
+        raise UserError(
+            f"{who} gave a dict whose keys are not all lower-case names other than task. Write it "
+            'like {"posterior": mean, "variance": variance}.'
+        )
+    return {name: _values(who, name, values, (size, length)) for name, values in named.items()}
+
+
+def evidence(who: str, given: Any, size: int, length: int) -> Mask:
+    """Check the mask that `evidence` returned."""
+    mask = _array(who, given, "a mask of booleans")
+    if mask.shape != (size, length, length):
+        raise _misshapen(who, "a mask", mask, (size, length, length))
+    if ((mask != 0) & (mask != 1)).any():
+        raise UserError(f"{who} gave values other than 0 and 1. Return a mask of booleans.")
+    if mask.triu(1).any():
+        raise UserError(
+            f"{who} marks tokens that come after their question, which no model can see. Entry "
+            "(i, j) says that token j is evidence at token i, so return mask.tril()."
+        )
+    return mask.bool()
 
 
 def log_probs(
     who: str, given: Any, shape: tuple[int, ...]
 ) -> Float[Tensor, "batch answers classes"]:
-    """From probabilities. Where all are zero or NaN, as after 0/0, the predictor is undefined."""
-    if not isinstance(given, Tensor | np.ndarray):
-        raise UserError(f"{who} gave a {type(given).__name__}. Return a tensor of probabilities.")
-    probs = _tensor(given).double()
+    """Check a predictor's probabilities, and return their logarithms.
+
+    Where all are zero or NaN, as after 0/0, the predictor is undefined.
+    """
+    probs = _array(who, given, "a tensor of probabilities").double()
     if probs.shape != shape:
         raise _misshapen(who, "probabilities", probs, shape)
     probs = probs.masked_fill(probs.isnan().all(-1, keepdim=True), 0)
     total = probs.sum(-1, keepdim=True)
-    if not ((probs >= 0).all() and (((total - 1).abs() < 1e-3) | (total == 0)).all()):
+    is_undefined = total == 0
+    sums_to_one = (total - 1).abs() < 1e-3
+    if not ((probs >= 0).all() and (sums_to_one | is_undefined).all()):
         raise UserError(
             f"{who} gave values that are negative or do not sum to 1 over the classes. Return "
             "probabilities, not logits."
         )
-    return (probs / total.masked_fill(total == 0, 1)).log()
+    return (probs / total.masked_fill(is_undefined, 1)).log()
 
 
 def moments(who: str, given: Any, shape: tuple[int, ...]) -> Variance:
-    """The predictor's variance is not split, so all of it counts as aleatoric."""
+    """Check a predictor's mean and variance. That is not split, so it all counts as aleatoric."""
     mean, variance = (part.double() for part in _pair(who, given, "mean, variance"))
     for what, part in (("a mean", mean), ("a variance", variance)):
         if part.shape != shape:
@@ -129,11 +164,52 @@ def moments(who: str, given: Any, shape: tuple[int, ...]) -> Variance:
     return Variance(variance, variance, torch.zeros_like(variance), mean)
 
 
-def _is_named(given: Any) -> bool:
-    """Its keys become file names, and are typed in commands."""
+def _has_plain_names(given: Any) -> bool:
+    """Say whether it is a dict whose keys can be file names, and can be typed in commands."""
     return isinstance(given, Mapping) and all(
         isinstance(name, str) and name.isidentifier() and name == name.lower() for name in given
     )
+
+
+def _can_be_swept(values: list[Any]) -> bool:
+    are_numbers = all(isinstance(value, int | float) and 0 <= value < math.inf for value in values)
+    return are_numbers and 0 < len(values) <= _MAX_VALUES
+
+
+def _has_tasks(drawn: Any) -> bool:
+    return isinstance(drawn, tuple | list) and len(drawn) == 3
+
+
+def _check_range(who: str, what: str, values: Tensor, bound: str, count: int) -> None:
+    low, high = values.min().item(), values.max().item()
+    if values.is_floating_point() or low < 0 or high >= count:
+        raise UserError(
+            f"{who} gave {what} from {low} to {high}, and the layout has {bound}={count}. "
+            f"Return integers from 0 to {count - 1}, or change the layout."
+        )
+
+
+def _finite(who: str, values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise UserError(f"{who} gave a NaN or an infinity. Return finite numbers.")
+    return values
+
+
+def _values(who: str, what: str, given: Any, leading: tuple[int, ...]) -> Tensor:
+    """Check numbers to decode, and flatten all of their axes after the `leading` ones."""
+    values = _array(who, given, "a tensor")
+    if values.shape[: len(leading)] != leading or values.numel() == 0:
+        raise UserError(
+            f"{who} gave {what} of shape {tuple(values.shape)}. Return a shape that begins with "
+            f"{leading}."
+        )
+    return _finite(who, values.double()).reshape(*leading, -1)
+
+
+def _array(who: str, given: Any, wanted: str) -> Tensor:
+    if not isinstance(given, Tensor | np.ndarray):
+        raise UserError(f"{who} gave a {type(given).__name__}. Return {wanted}.")
+    return _tensor(given)
 
 
 def _pair(who: str, given: Any, names: str) -> tuple[Tensor, Tensor]:

@@ -13,43 +13,45 @@ _MAX_TOKENS = 2**27
 
 @dataclass(frozen=True)
 class HMMConfig:
+    """The `task.*` keys of the HMM family."""
+
     family: Literal["hmm"] = "hmm"
     mixture: str | None = file_path()
-    """A file of concepts, in place of generated ones."""
+    """A file of concepts to use in place of generated ones."""
     vocabulary: int = bounded(50, at_least=2, at_most=4096)
-    """Tokens, the delimiter included."""
+    """The number of distinct tokens, the delimiter included."""
     entities: int = bounded(10, at_least=1, at_most=256)
-    """A hidden state is an entity with a property."""
+    """The number of entities. A hidden state is an entity with a property."""
     properties: int = bounded(10, at_least=2, at_most=256)
-    """Property 0 emits the delimiter."""
+    """The number of properties. The first of them emits the delimiter."""
     concepts: int = bounded(5, at_least=1, at_most=4096)
-    """HMMs in the mixture."""
+    """The number of concepts, each of which is one HMM of the mixture."""
     permutations: int = bounded(10, at_least=1, at_most=1000)
-    """Mixed into each transition matrix. GINC's release has 10, and its paper says 100."""
+    """The number of permutations in a transition matrix: 10 in GINC's data, 100 in its paper."""
     temperature: float = bounded(0.1, at_least=1e-6)
-    """Of the softmax that weights those permutations."""
+    """The temperature of the softmax that weights a transition matrix's permutations."""
     start_temperature: float = bounded(10.0, at_least=1e-6)
-    """Of the softmax that gives the start distribution."""
+    """The temperature of the softmax that gives a concept's start distribution."""
     persistence: float = bounded(0.9, at_least=0, at_most=1)
-    """The identity's share of the entity matrix."""
+    """The identity's share of the entities' transition matrix, which makes an entity last."""
     pretraining: Literal["concepts", "random"] = "concepts"
-    """`random` trains on uniformly random tokens."""
+    """What the training documents come from: the concepts, or uniformly random tokens."""
     corpus: str | None = file_path()
     """A file of documents to train on. It needs `task.mixture`."""
     documents: int = bounded(1000, at_least=1)
-    """Training documents."""
+    """The number of training documents to generate."""
     document_length: int = bounded(10_240, at_least=3, at_most=2**20)
-    """Tokens in each."""
+    """The number of tokens in a generated document."""
     window: int = bounded(720, at_least=2, at_most=16_384)
-    """Tokens in a training window, and the longest prompt."""
+    """The number of tokens in a training window, which is also the longest prompt."""
     examples: int = bounded(16, at_least=0)
-    """n, in the readings' prompts."""
+    """n, the number of examples in the prompts of an evaluation."""
     example_length: int = bounded(5, at_least=2)
-    """k, the tokens in an example."""
+    """k, the number of tokens in an example."""
     smoothing: float = bounded(0.01, at_least=0, at_most=1)
-    """The exact predictors mix this share of uniform into each transition."""
+    """The share of a uniform distribution that the exact predictors mix into each transition."""
     restart: bool = False
-    """The exact predictors begin afresh after each delimiter."""
+    """Whether the exact predictors begin each example from the concept's start distribution."""
 
     def __post_init__(self) -> None:
         states = self.entities * self.properties
@@ -69,7 +71,8 @@ class HMMConfig:
                 f"task.document_length={self.document_length} leaves no token to predict after "
                 f"task.window={self.window}. Raise task.document_length or lower task.window."
             )
-        if (needed := prompt_length(self.examples, self.example_length)) > self.window:
+        needed = prompt_length(self.examples, self.example_length)
+        if needed > self.window:
             raise UserError(
                 f"task.examples={self.examples} of task.example_length={self.example_length} make "
                 f"a prompt of {needed:,} tokens, past task.window={self.window}. Lower either, or "
@@ -83,5 +86,5 @@ class HMMConfig:
 
 
 def prompt_length(examples: int, length: int) -> int:
-    """Each example has a delimiter after it, and the test input lacks its last token."""
+    """Count a prompt's tokens. A delimiter follows each example, and the query lacks its last."""
     return examples * (length + 1) + length - 1

@@ -36,11 +36,13 @@ _PAPER = {
     "readings.prompts": 2500,
 }
 
-# It only picks among its own sample of concepts, so it hardly learns a new one from a prompt.
+# The generalising predictor's title. It only picks among its own sample of concepts, so it hardly
+# learns a new one from a prompt.
 _OTHERS = "the mixture of other concepts"
 
 
 def describe(config: HMMConfig, mixture: Mixture, family: int) -> Description:
+    """Put an HMM task into words. `family` concepts make the generalising predictor's prior."""
     source = "uniformly random tokens" if config.pretraining == "random" else "the concepts"
     splits = {"train": f"new documents of {source}", "id_val": "prompts from seen concepts"}
     references = {"memorising": "Bayesian over what pretraining drew from"}
@@ -48,8 +50,11 @@ def describe(config: HMMConfig, mixture: Mixture, family: int) -> Description:
         splits["ood_val"] = "prompts from unseen concepts"
         splits["patternless"] = "prompts of random properties"
         references["generalising"] = f"Bayesian over up to {family} other concepts of the family"
-    remedies = [f"transitions smoothed by {config.smoothing:g}"] * (config.smoothing > 0)
-    remedies += ["a restart at each delimiter"] * config.restart
+    remedies = []
+    if config.smoothing > 0:
+        remedies.append(f"transitions smoothed by {config.smoothing:g}")
+    if config.restart:
+        remedies.append("a restart at each delimiter")
     files = [Path(name) for name in (config.mixture, config.corpus) if name]
     return Description(
         summary=(

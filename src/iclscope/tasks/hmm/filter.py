@@ -51,11 +51,12 @@ class Belief:
 
     @property
     def log_probability(self) -> Float[Tensor, " batch"]:
-        """Of the tokens under the whole mixture: -inf where no concept can produce them."""
+        """log p(tokens) under the whole mixture, which is -inf where no concept produces them."""
         return (self.log_evidence + self.mixture.prior.log()).logsumexp(-1)
 
     @property
     def defined(self) -> Bool[Tensor, " batch"]:
+        """Whether some concept can produce the tokens."""
         return self.log_probability.isfinite()
 
     @property
@@ -69,14 +70,16 @@ class Belief:
         return (self.states.transpose(0, 1) @ self.mixture.emission).transpose(0, 1)
 
     def predict(self) -> Uncertainty:
-        """The next token's distribution, with its entropy split exactly.
+        """Give the next token's distribution, with its entropy split exactly.
 
         `epistemic` is the mutual information between the token and the concept, and `aleatoric`
         what remains once the concept is known. Where undefined, every log-probability is -inf.
         """
-        weights, conditionals = self.posterior, self.conditionals
+        weights = self.posterior
+        conditionals = self.conditionals
         log_probs = (weights[..., None] * conditionals).sum(1).log()
-        total, aleatoric = entropy(log_probs), (weights * entropy(conditionals.log())).sum(1)
+        total = entropy(log_probs)
+        aleatoric = (weights * entropy(conditionals.log())).sum(1)
         return Uncertainty(total, aleatoric, (total - aleatoric).clamp(min=0), log_probs)
 
     def log_ratio(
@@ -100,7 +103,9 @@ class Filter:
             raise UserError(
                 "The mixture has no delimiter to restart at. Name one in its file, as `delimiter`."
             )
-        self.mixture, self.smoothing, self.restart = mixture, smoothing, restart
+        self.mixture = mixture
+        self.smoothing = smoothing
+        self.restart = restart
         self._emission = mixture.emission.permute(2, 0, 1).contiguous()
         self.sparse = (mixture.emission > 0).any(0).double().mean().item() <= _SPARSE
         # A state that is above the floor at one check cannot underflow before the next.
@@ -109,8 +114,10 @@ class Filter:
         self._floor = 10.0 ** min(1, self._stride * lost - _DIGITS)
 
     def begin(self, batch: int, start: Float[Tensor, "*rows states"] | None = None) -> Belief:
-        """The belief before any token. `start`, for all sequences or for each, replaces the
-        concepts' own start distributions."""
+        """Return the belief before any token.
+
+        `start`, for all sequences or for each, replaces the concepts' own start distributions.
+        """
         mixture = self.mixture
         states = mixture.start if start is None else start[..., None, :]
         evidence = states.new_zeros(batch, mixture.concepts)
@@ -120,8 +127,9 @@ class Filter:
         return self.read(tokens, belief)[0]
 
     def read(self, tokens: Text, belief: Belief | None = None) -> tuple[Belief, Likelihoods]:
-        """The belief after `tokens`, and log p(token | those before it, θ) for each of them."""
-        tokens, belief = tokens.cpu().long(), belief or self.begin(len(tokens))
+        """Return the belief after `tokens`, and each one's log p(token | those before it, θ)."""
+        tokens = tokens.cpu().long()
+        belief = belief or self.begin(len(tokens))
         if tokens.numel() == 0:
             return belief, belief.states.new_empty(*tokens.shape, self.mixture.concepts)
         if tokens.min() < 0 or tokens.max() >= len(self.mixture.vocabulary):
@@ -129,25 +137,28 @@ class Filter:
                 f"Tokens run from {tokens.min()} to {tokens.max()}. Give positions in the "
                 f"vocabulary, from 0 to {len(self.mixture.vocabulary) - 1}."
             )
-        states, logs, frail = self._rescaled(belief.states, tokens)
-        log_states, before = None, belief.log_states
-        if before is not None:
-            frail |= (before.isfinite() & (belief.states == 0)).flatten(1).any(1)
-        if frail.any():
-            log_states, before = states.log(), belief.states.log() if before is None else before
+        states, logs, may_underflow = self._rescaled(belief.states, tokens)
+        if belief.log_states is not None:
+            has_underflowed = belief.log_states.isfinite() & (belief.states == 0)
+            may_underflow |= has_underflowed.flatten(1).any(1)
+        log_states = None
+        if may_underflow.any():
+            log_states = states.log()
+            before = belief.states.log() if belief.log_states is None else belief.log_states
             size = states[0].numel() * max(factor.shape[1] for factor in self.mixture.factors)
-            for rows in frail.nonzero()[:, 0].split(max(1, _WORKING // size)):
+            for rows in may_underflow.nonzero()[:, 0].split(max(1, _WORKING // size)):
                 log_states[rows], logs[rows] = self._in_logs(before[rows], tokens[rows])
                 states[rows] = log_states[rows].exp()
         return Belief(self.mixture, belief.log_evidence + logs.sum(1), states, log_states), logs
 
     def pieces(self, tokens: Text) -> Iterator[Belief]:
-        """The beliefs after any number of long sequences, a few at a time, in bounded memory."""
+        """Yield the beliefs after any number of long sequences, a few at a time, to save memory."""
         mixture = self.mixture
         rows = max(1, _WORKING // (mixture.concepts * max(mixture.states, len(mixture.vocabulary))))
         for batch in tokens.split(rows):
             belief = self.begin(len(batch))
-            for span in batch.split(max(1, 4 * _WORKING // (len(batch) * mixture.concepts)), 1):
+            tokens_at_once = max(1, 4 * _WORKING // (len(batch) * mixture.concepts))
+            for span in batch.split(tokens_at_once, 1):
                 belief = self(span, belief)
             yield belief
 
@@ -156,7 +167,7 @@ class Filter:
         return Lattice(self.mixture, self.smoothing, self.restart)
 
     def _digits_lost(self) -> float:
-        """The most powers of ten by which one token can lower a state that stays possible."""
+        """Return the most powers of ten by which a token can lower a state that stays possible."""
         mixture = self.mixture
 
         def digits(table: Tensor) -> float:
@@ -165,12 +176,14 @@ class Filter:
         move = sum(map(digits, mixture.factors))
         if self.smoothing:
             move = math.log10(mixture.states) - math.log10(self.smoothing)
-        return max(move, digits(mixture.start) * self.restart) + digits(mixture.emission)
+        if self.restart:
+            move = max(move, digits(mixture.start))
+        return move + digits(mixture.emission)
 
     def _rescaled(
         self, states: States, tokens: Text
     ) -> tuple[States, Likelihoods, Bool[Tensor, " batch"]]:
-        """The next states, the log-likelihoods, and the sequences that may have lost a state."""
+        """Return the next states, the log-likelihoods, and the sequences that may lose a state."""
         likelihoods = states.new_empty(*tokens.shape, self.mixture.concepts)
         lowest = least_positive(states)
         states, likelihoods[:, 0] = self._observe(states, tokens[:, 0])
@@ -187,8 +200,9 @@ class Filter:
         return self._move(states, tokens[:, -1]), likelihoods.log_(), lowest < self._floor
 
     def _in_logs(self, states: States, tokens: Text) -> tuple[States, Likelihoods]:
-        """The same recursion, from and to the logarithms of the states."""
-        mixture, emission = self.mixture, self._emission.log()
+        """Run the same recursion, from and to the logarithms of the states."""
+        mixture = self.mixture
+        emission = self._emission.log()
         factors = [factor.log()[:, None] for factor in mixture.smoothed(self.smoothing).factors]
         logs = states.new_empty(*tokens.shape, mixture.concepts)
         for t, token in enumerate(tokens.T):
@@ -202,13 +216,14 @@ class Filter:
             states = moved
             if self.restart:
                 ended = token == mixture.delimiter
-                states[ended], logs[ended, t] = mixture.start.log(), 0
+                states[ended] = mixture.start.log()
+                logs[ended, t] = 0
         return states, logs
 
     def _observe(
         self, states: States, token: Int[Tensor, " batch"]
     ) -> tuple[States, Float[Tensor, "batch concepts"]]:
-        """Bayes' rule for the state that emitted `token`, and the token's likelihood."""
+        """Return the posterior over the state that emitted `token`, and the token's likelihood."""
         joint = states * self._emission[token]
         if self.restart:
             alike = self.mixture.delimiter_states.double()
@@ -217,7 +232,7 @@ class Filter:
         return joint / total.clamp(min=TINY)[..., None], total
 
     def _move(self, states: States, last: Int[Tensor, " batch"]) -> States:
-        """One transition, a factor at a time: each step turns the last index to the front."""
+        """Make one transition, a factor at a time. Each turns the last index to the front."""
         moved = states.transpose(0, 1)
         concepts, batch, size = moved.shape
         for factor in reversed(self.mixture.factors):

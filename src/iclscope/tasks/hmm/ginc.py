@@ -13,22 +13,25 @@ from iclscope.seeds import stream
 from iclscope.tasks.hmm.config import HMMConfig
 from iclscope.tasks.hmm.mixture import Mixture
 
+_DELIMITER = 0
+
 
 def generate(config: HMMConfig, seed: int) -> Mixture:
-    """Each part has a stream of its own, so that one setting changes one thing."""
-    shape = config.entities, config.properties
+    """Draw a mixture. Each part has a stream of its own, so that one setting changes one thing."""
+    shape = (config.entities, config.properties)
     memory = torch.randint(1, config.vocabulary, shape, generator=stream(seed, "memory"))
-    memory[:, 0] = 0
+    memory[:, 0] = _DELIMITER
     drift = _permutation_mixture(config.entities, config, stream(seed, "entities"))
     entity = torch.lerp(drift, torch.eye(config.entities).double(), config.persistence)
     start, properties = _draw_concepts(shape, config, config.concepts, seed, "seen")
-    return factorial(letters(config.vocabulary), memory, start, entity[None], properties, 0)
+    vocabulary = letters(config.vocabulary)
+    return factorial(vocabulary, memory, start, entity[None], properties, _DELIMITER)
 
 
 def relatives(mixture: Mixture, config: HMMConfig, count: int, seed: int, name: str) -> Mixture:
-    """New concepts of the same family: the mixture's memory and its first entity matrix."""
+    """Draw new concepts of the same family, with the mixture's memory and first entity matrix."""
     entity, properties = mixture.factors
-    shape = entity.shape[1], properties.shape[1]
+    shape = (entity.shape[1], properties.shape[1])
     start, properties = _draw_concepts(shape, config, count, seed, name)
     return replace(mixture, prior=_uniform(count), start=start, factors=(entity[:1], properties))
 
@@ -41,23 +44,27 @@ def factorial(
     properties: Float[Tensor, "concepts properties properties"],
     delimiter: int | None,
 ) -> Mixture:
-    """A prompt fixes a start property other than the first, and draws the entity uniformly."""
+    """Make a mixture whose state is an entity and a property, and emits their entry of `memory`.
+
+    A prompt fixes a start property other than the first, and draws the entity uniformly.
+    """
     entities, count = memory.shape
     starts = torch.eye(count, dtype=torch.float64)[min(1, count - 1) :].repeat(1, entities)
     emission = F.one_hot(memory.flatten(), len(vocabulary)).double()[None]
-    prior, factors = _uniform(len(start)), (entity, properties)
+    prior = _uniform(len(start))
+    factors = (entity, properties)
     return Mixture(vocabulary, prior, start, factors, emission, starts / entities, delimiter)
 
 
 def noise(vocabulary: tuple[str, ...], delimiter: int | None) -> Mixture:
-    """Uniformly random tokens: every transition occurs, and no concept is behind them."""
+    """Make the mixture of uniformly random tokens, in which every transition occurs."""
     one = torch.ones(1, 1, dtype=torch.float64)
     emission = _uniform(len(vocabulary))[None, None]
     return Mixture(vocabulary, one[0], one, (one[None],), emission, one, delimiter)
 
 
 def letters(size: int) -> tuple[str, ...]:
-    """The delimiter `/`, then a … z, ab, ac, …: words with no letter twice."""
+    """Name the tokens: the delimiter `/`, then a … z, ab, ac, …: words with no letter twice."""
     words = (
         "".join(word)
         for length in itertools.count(1)
@@ -69,10 +76,14 @@ def letters(size: int) -> tuple[str, ...]:
 def _draw_concepts(
     shape: tuple[int, int], config: HMMConfig, count: int, seed: int, name: str
 ) -> tuple[Float[Tensor, "count states"], Float[Tensor, "count properties properties"]]:
-    starts, matrices = [], []
-    for generator in (stream(seed, "concept", name, index) for index in range(count)):
-        matrices.append(_permutation_mixture(shape[1], config, generator))
-        starts.append(_weights(shape[0] * shape[1], config.start_temperature, generator))
+    """Draw each concept's start distribution, and its transitions between properties."""
+    entities, properties = shape
+    starts = []
+    matrices = []
+    for index in range(count):
+        generator = stream(seed, "concept", name, index)
+        matrices.append(_permutation_mixture(properties, config, generator))
+        starts.append(_weights(entities * properties, config.start_temperature, generator))
     return torch.stack(starts), torch.stack(matrices)
 
 

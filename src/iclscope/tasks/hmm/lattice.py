@@ -28,10 +28,15 @@ class _Layers(NamedTuple):
 
 
 class Lattice:
+    """A mixture's tables, arranged for the recursion over a lattice."""
+
     def __init__(self, mixture: Mixture, smoothing: float, restart: bool) -> None:
-        self._mixture, self._restart = mixture, restart
+        self._mixture = mixture
+        self._restart = restart
+        # For each token: how many states can emit it, and where they begin in `_emitters`.
         emits = (mixture.emission > 0).any(0).T
-        self._counts, self._emitters = emits.sum(1), emits.nonzero()[:, 1]
+        self._counts = emits.sum(1)
+        self._emitters = emits.nonzero()[:, 1]
         self._firsts = _starts(self._counts)
         # With concepts last, an edge reads one contiguous row of each table.
         self._transitions = mixture.smoothed(smoothing).transition.flatten(1).T.contiguous()
@@ -46,7 +51,7 @@ class Lattice:
         lowest: Float[Tensor, " batch"],
         stride: int,
     ) -> Float[Tensor, "batch concepts states"]:
-        """From the posterior at the first token to that at a later one, the last.
+        """Carry the posterior over states from the first token to the last.
 
         The likelihood of each token after the first is written into `likelihoods`. Every `stride`
         tokens, `lowest` is lowered to the least probability of a state that is still possible.
@@ -59,13 +64,14 @@ class Lattice:
             if begin == 1:
                 alpha = states[layers.rows[0], :, layers.states[0]]
             totals = states.new_zeros(len(layers.rows) - 1, batch, concepts)
-            steps = (totals, layers.rows[1:], layers.sources, layers.targets, layers.weights)
-            for t, (total, row, source, target, weight) in enumerate(
-                zip(*steps, strict=True), begin
-            ):
+            steps = zip(
+                totals, layers.rows[1:], layers.sources, layers.targets, layers.weights, strict=True
+            )
+            for t, (total, row, source, target, weight) in enumerate(steps, begin):
                 flow = alpha.index_select(0, source).mul_(weight)
                 alpha = flow.new_zeros(len(row), concepts).index_add_(0, target, flow)
-                alpha /= total.index_add_(0, row, alpha).index_select(0, row).clamp_(min=TINY)
+                total.index_add_(0, row, alpha)
+                alpha /= total.index_select(0, row).clamp_(min=TINY)
                 if t % stride == 0:
                     lowest.scatter_reduce_(0, row, least_positive(alpha), "amin")
             likelihoods[:, begin : begin + span] = totals.transpose(0, 1)
@@ -74,14 +80,18 @@ class Lattice:
         return states
 
     def _build(self, tokens: Int[Tensor, "batch length"]) -> _Layers:
-        """A cell is one token of one sequence. Cells, nodes and edges are in order of position."""
+        """Lay out the lattice of these tokens.
+
+        A cell is one token of one sequence. Cells, nodes and edges are in order of position.
+        """
         batch, length = tokens.shape
         cells = tokens.T.flatten()
         sizes = self._counts[cells]
         cell, slot = _enumerate(sizes)
         token = cells.take(cell)
         entry = self._firsts.take(token) + slot
-        state, position = self._emitters.take(entry), cell // batch
+        state = self._emitters.take(entry)
+        position = cell // batch
         nodes = sizes.view(length, batch).sum(1)
         place = torch.arange(len(cell)) - _starts(nodes).take(position)
 
@@ -100,15 +110,17 @@ class Lattice:
             weight[at] = 1 / self._counts[self._mixture.delimiter].double()
 
         edges = (sizes[:-batch] * sizes[batch:]).view(-1, batch).sum(1).tolist()
-        ends = (place.index_select(0, end) for end in (source, target))
         return _Layers(
-            *(part.split(nodes.tolist()) for part in (cell - position * batch, state)),
-            *(part.split(edges) for part in (*ends, weight)),
+            rows=(cell - position * batch).split(nodes.tolist()),
+            states=state.split(nodes.tolist()),
+            sources=place.index_select(0, source).split(edges),
+            targets=place.index_select(0, target).split(edges),
+            weights=weight.split(edges),
         )
 
 
 def least_positive(probabilities: Float[Tensor, "rows *rest"]) -> Float[Tensor, " rows"]:
-    """In each row, or 1 where all are zero."""
+    """Return the least positive entry of each row, or 1 where all are zero."""
     return probabilities.where(probabilities > 0, 1).flatten(1).amin(1)
 
 
@@ -119,6 +131,6 @@ def _starts(sizes: Int[Tensor, " groups"]) -> Int[Tensor, " groups"]:
 def _enumerate(
     sizes: Int[Tensor, " groups"],
 ) -> tuple[Int[Tensor, " items"], Int[Tensor, " items"]]:
-    """For groups of these sizes laid end to end, each item's group and its place in it."""
+    """Lay groups of these sizes end to end, and return each item's group and its place in it."""
     group = torch.repeat_interleave(sizes)
     return group, torch.arange(len(group)).sub_(_starts(sizes).index_select(0, group))

@@ -37,6 +37,8 @@ class Mixture:
 
     @cached_property
     def transition(self) -> Float[Tensor, "concepts states states"]:
+        """Each concept's whole transition matrix."""
+
         def kronecker(a: Tensor, b: Tensor) -> Tensor:
             return (a[:, :, None, :, None] * b[:, None, :, None, :]).flatten(3).flatten(1, 2)
 
@@ -44,7 +46,7 @@ class Mixture:
 
     @property
     def delimiter_states(self) -> Bool[Tensor, " states"]:
-        """Those that can emit the delimiter, under any concept."""
+        """Whether each state can emit the delimiter, under any concept."""
         if self.delimiter is None:
             return torch.zeros(self.states, dtype=torch.bool)
         return (self.emission[..., self.delimiter] > 0).any(0)
@@ -57,7 +59,7 @@ class Mixture:
         return self.emission[0].argmax(-1).view(self.factors[0].shape[1], -1)
 
     def only(self, concept: int) -> "Mixture":
-        """The mixture of that concept alone."""
+        """Return the mixture of that concept alone."""
 
         def own(parts: Tensor) -> Tensor:
             return parts[concept % len(parts), None]
@@ -71,13 +73,15 @@ class Mixture:
         )
 
     def smoothed(self, smoothing: float) -> "Mixture":
-        """With every transition matrix T replaced by (1 − s)·T + s/states."""
+        """Return the mixture with every transition matrix T replaced by (1 − s)·T + s/states."""
         check_smoothing(smoothing)
         if smoothing == 0:
             return self
-        return replace(self, factors=((1 - smoothing) * self.transition + smoothing / self.states,))
+        transition = (1 - smoothing) * self.transition + smoothing / self.states
+        return replace(self, factors=(transition,))
 
     def draw_concepts(self, count: int, generator: torch.Generator) -> Int[Tensor, " count"]:
+        """Draw concepts from the prior."""
         return torch.multinomial(self.prior, count, replacement=True, generator=generator)
 
     def sample(
@@ -87,16 +91,17 @@ class Mixture:
         generator: torch.Generator,
         start: Float[Tensor, "batch states"] | None = None,
     ) -> tuple[Int[Tensor, "batch length"], Int[Tensor, "batch length"]]:
-        """Tokens and their hidden states, from `start` or else each concept's own start."""
-        moves, emits = self._cumulative
-        speakers = concepts if len(emits) > 1 else torch.zeros_like(concepts)
+        """Draw tokens and their hidden states, from `start` or else each concept's own start."""
+        transitions, emissions = self._cumulative
+        emitters = concepts if len(emissions) > 1 else torch.zeros_like(concepts)
         tokens, states = torch.empty(2, length, len(concepts), dtype=torch.int32)
         row = _cumulate(self.start[concepts] if start is None else start)
         for t in range(length):
             u = torch.rand(2, len(concepts), 1, generator=generator, dtype=torch.float64)
-            states[t] = state = torch.searchsorted(row, u[0], right=True)[:, 0]
-            tokens[t] = torch.searchsorted(emits[speakers, state], u[1], right=True)[:, 0]
-            row = moves[concepts, state]
+            state = torch.searchsorted(row, u[0], right=True)[:, 0]
+            states[t] = state
+            tokens[t] = torch.searchsorted(emissions[emitters, state], u[1], right=True)[:, 0]
+            row = transitions[concepts, state]
         return tokens.T, states.T
 
     @cached_property
@@ -105,11 +110,12 @@ class Mixture:
 
 
 def check_smoothing(smoothing: float) -> None:
+    """Refuse a smoothing that is not a share."""
     if not 0 <= smoothing <= 1:
         raise UserError(f"A smoothing of {smoothing} is out of range. Choose one from 0 to 1.")
 
 
 def _cumulate(rows: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch n"]:
-    """Ends at exactly 1, so that rounding never picks an outcome of probability zero."""
+    """Sum each row up to exactly 1, so that rounding never picks an outcome of probability zero."""
     sums = rows.cumsum(-1)
     return sums / sums[..., -1:]

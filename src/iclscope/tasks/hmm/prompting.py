@@ -12,7 +12,10 @@ from iclscope.tasks.hmm.mixture import Mixture
 
 @dataclass(frozen=True)
 class FewShot:
-    """`optimal` is p_prompt(y | test input) under the prompt's own concept and start."""
+    """A batch of few-shot prompts, each with its concept, its examples and its test input.
+
+    `optimal` is p_prompt(y | test input) under the prompt's own concept and start.
+    """
 
     concepts: Int[Tensor, " batch"]
     examples: Int[Tensor, "batch n k"]
@@ -21,15 +24,18 @@ class FewShot:
 
     @property
     def labels(self) -> Int[Tensor, " batch"]:
+        """The likeliest token after each test input."""
         return self.optimal.argmax(-1)
 
     def text(self, delimiter: int) -> Int[Tensor, "batch length"]:
+        """Return the prompts as tokens."""
         return spell(self.examples, self.test, delimiter)
 
 
 def spell(
     examples: Int[Tensor, "batch n k"], test: Int[Tensor, "batch k_less_one"], delimiter: int
 ) -> Int[Tensor, "batch length"]:
+    """Write each example and a delimiter, and then the test input."""
     closed = torch.nn.functional.pad(examples, (0, 1), value=delimiter)
     return torch.cat([closed.flatten(1), test], 1)
 
@@ -43,10 +49,11 @@ def draw_prompts(
     concepts: Int[Tensor, " size"] | None = None,
     choices: Int[Tensor, " size"] | None = None,
 ) -> FewShot:
-    """`choices` are rows of the mixture's `prompt_starts`. Like `concepts`, they are drawn if
-    not given.
+    """Draw prompts of `examples` examples, each of `length` tokens.
 
-    The test input is drawn first, so one seed gives the same questions at any number of examples.
+    `choices` are rows of the mixture's `prompt_starts`. Like `concepts`, they are drawn if not
+    given. The test input is drawn first, so one seed gives the same questions at any number of
+    examples.
     """
     if concepts is None:
         concepts = mixture.draw_concepts(size, generator)
@@ -63,7 +70,7 @@ def draw_prompts(
 def draw_patternless(
     mixture: Mixture, size: int, examples: int, length: int, generator: torch.Generator
 ) -> FewShot:
-    """The release's prompts from outside the family: one entity an example, and uniformly random
+    """Draw GINC's prompts from outside the family: one entity an example, and uniformly random
     properties. Each is labelled as if it came from one of the mixture's concepts."""
     memory = mixture.memory
     assert memory is not None
@@ -73,7 +80,8 @@ def draw_patternless(
         properties = torch.randint(1, memory.shape[1], (n, size, k), generator=generator)
         return memory[entities, properties].transpose(0, 1)
 
-    concepts, test = mixture.draw_concepts(size, generator), draw(1, length - 1)[:, 0]
+    concepts = mixture.draw_concepts(size, generator)
+    test = draw(1, length - 1)[:, 0]
     start = mixture.start.new_full((size, mixture.states), 1 / mixture.states)
     # Most such inputs are impossible under the concept, so it gets a trace of smoothing.
     optimal = _optimal(mixture, concepts, start, test, smoothing=1e-9)
@@ -84,10 +92,11 @@ def mislabel(
     prompts: FewShot, share: float, mixture: Mixture, generator: torch.Generator
 ) -> FewShot:
     """Replace about this share of the examples' last tokens by any that the mixture can emit."""
-    examples, tokens = prompts.examples.clone(), mixture.emission.sum((0, 1)).nonzero()[:, 0]
-    hit = torch.rand(examples.shape[:2], generator=generator) < share
-    uniform = tokens[torch.randint(len(tokens), hit.shape, generator=generator)]
-    examples[..., -1] = torch.where(hit, uniform, examples[..., -1])
+    examples = prompts.examples.clone()
+    tokens = mixture.emission.sum((0, 1)).nonzero()[:, 0]
+    is_hit = torch.rand(examples.shape[:2], generator=generator) < share
+    uniform = tokens[torch.randint(len(tokens), is_hit.shape, generator=generator)]
+    examples[..., -1] = torch.where(is_hit, uniform, examples[..., -1])
     return replace(prompts, examples=examples)
 
 
@@ -98,8 +107,11 @@ def _optimal(
     test: Int[Tensor, "batch length"],
     smoothing: float = 0.0,
 ) -> Float[Tensor, "batch tokens"]:
+    """Give the distribution of the token after each test input, under its own concept."""
     optimal = start.new_empty(len(test), len(mixture.vocabulary))
     for concept in concepts.unique().tolist():
-        rows, own = concepts == concept, Filter(mixture.only(concept), smoothing)
-        optimal[rows] = own(test[rows], own.begin(int(rows.sum()), start[rows])).conditionals[:, 0]
+        rows = concepts == concept
+        exact = Filter(mixture.only(concept), smoothing)
+        before = exact.begin(int(rows.sum()), start[rows])
+        optimal[rows] = exact(test[rows], before).conditionals[:, 0]
     return optimal

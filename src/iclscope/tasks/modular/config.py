@@ -9,36 +9,39 @@ from iclscope.settings import bounded
 
 @dataclass(frozen=True)
 class ModularConfig:
+    """The `task.*` keys of the modular family."""
+
     family: Literal["modular"] = "modular"
     p: int = bounded(11, at_least=2, at_most=257)
-    """The modulus."""
+    """The modulus: the answer to (x, y) is (a·x + b·y) mod p."""
     tasks: int = bounded(96, at_least=1)
-    """Seen tasks, out of p²."""
+    """The number of tasks (a, b) seen in training, out of p²."""
     input_fraction: float = bounded(0.8, above=0, below=1)
-    """The share of the p² inputs that is seen."""
+    """The share of the p² inputs (x, y) that is seen in training."""
     examples: int = bounded(32, at_least=2, at_most=1024)
-    """Examples in a prompt, the query included."""
+    """The number of examples in a prompt, the query included."""
     layout: Literal["packed", "tokens"] = "packed"
-    """One token an example, or the paper's one token a number."""
+    """`packed` writes an example as one token. `tokens`, the paper's, has one for each number."""
     parallelograms: bool = False
-    """Draw seen tasks in fours: (a, b), (a, v), (u, b), (u, v)."""
+    """Whether to draw the seen tasks in fours: (a, b), (a, v), (u, b) and (u, v)."""
     balanced: bool = False
-    """A batch holds every task equally often, and all tasks get the same inputs."""
+    """Whether a batch holds every task equally often, with the same inputs for each."""
     context: Literal["seen", "held_out"] = "seen"
-    """The inputs that precede a held-out query."""
+    """Whether the examples before a held-out query have seen inputs, or held-out ones."""
     repeats: bool = False
-    """Let a scored query repeat an input of its context."""
+    """Whether a scored query may repeat an input of its context."""
     noise: float = bounded(0.0, at_least=0, at_most=1)
     """The chance that an answer is replaced at random. Scored queries stay clean."""
     curriculum: int = bounded(0, at_least=0, at_most=10**9)
-    """The first so many steps train on easier prompts. It needs a prime p."""
+    """The number of steps at the start that train on easier prompts. It needs a prime p."""
     lessons: Literal["ratio", "pairs"] = "ratio"
     """What the curriculum teaches: to scale one example's answer, or to combine two."""
     mastery: float | None = bounded(None, above=0, below=1)
-    """The curriculum waits while accuracy on its present prompts is below this."""
+    """The accuracy that the model must reach on a lesson to go on. With null, it never waits."""
 
     @property
     def seen_inputs(self) -> int:
+        """The number of inputs that are seen in training."""
         return round(self.input_fraction * self.p**2)
 
     def __post_init__(self) -> None:

@@ -36,6 +36,7 @@ _PAPER = {
 
 
 def describe(config: ModularConfig) -> Description:
+    """Put a modular task into words."""
     pairs = config.p**2
     context = "seen inputs" if config.context == "seen" else "inputs from the query's own pool"
     repeats = "may repeat an input" if config.repeats else "never repeats an input"

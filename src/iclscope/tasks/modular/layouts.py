@@ -10,7 +10,7 @@ from torch import Tensor
 from iclscope.prompts import Layout, Tokens
 
 Inputs = Int[Tensor, "batch examples 2"]
-Answers = Int[Tensor, "batch context"]  # Of every example but the last.
+Answers = Int[Tensor, "batch context"]  # The answer of every example but the last.
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,12 @@ class TokenPerNumber:
 
     def decode(self, tokens: Tokens) -> tuple[Inputs, Answers]:
         numbers = tokens[..., 0]
-        return torch.stack([numbers[:, 0::3], numbers[:, 1::3]], -1), numbers[:, 2::3]
+        inputs = torch.stack([numbers[:, 0::3], numbers[:, 1::3]], -1)
+        return inputs, numbers[:, 2::3]
 
 
 @dataclass(frozen=True)
-class Packed:
+class TokenPerExample:
     """One token an example: its own x and y, then x, y and z of the example before.
 
     The first token has no example before it, and holds the blank value p there.
@@ -51,5 +52,5 @@ class Packed:
         return tokens[..., :2], tokens[:, 1:, 4]
 
 
-Codec = TokenPerNumber | Packed
-CODECS: dict[str, type[Codec]] = {"tokens": TokenPerNumber, "packed": Packed}
+Codec = TokenPerNumber | TokenPerExample
+CODECS: dict[str, type[Codec]] = {"tokens": TokenPerNumber, "packed": TokenPerExample}

@@ -13,17 +13,20 @@ _ATTEMPTS = 20
 
 
 class Pools(NamedTuple):
+    """The numbers of the pairs that training sees, and of those that it does not."""
+
     seen: Int[Tensor, " seen"]
     held_out: Int[Tensor, " held_out"]
 
 
 def split_inputs(config: ModularConfig, seed: int) -> Pools:
-    """One shuffle of the p² inputs serves every task."""
+    """Choose the seen inputs. One shuffle of the p² inputs serves every task."""
     order = torch.randperm(config.p**2, generator=stream(seed, "inputs"))
     return Pools(order[: config.seen_inputs], order[config.seen_inputs :])
 
 
 def split_tasks(config: ModularConfig, seed: int) -> Pools:
+    """Choose the seen tasks, at random or as the corners of parallelograms."""
     generator = stream(seed, "tasks")
     order = torch.randperm(config.p**2, generator=generator)
     if config.parallelograms:
@@ -34,17 +37,18 @@ def split_tasks(config: ModularConfig, seed: int) -> Pools:
 
 
 def parallelograms(p: int, count: int, generator: torch.Generator) -> Int[Tensor, "count 4"]:
-    """`count` disjoint sets of corners (a, b), (a, v), (u, b), (u, v), for count ≤ ⌊p/2⌋².
+    """Draw `count` disjoint sets of corners (a, b), (a, v), (u, b), (u, v), for count ≤ ⌊p/2⌋².
 
     Random placement can run into a dead end when the grid is nearly full. After a few of those,
     the corners come from a random tiling, which always has room.
     """
     for _ in range(_ATTEMPTS):
-        if (corners := _scatter(p, count, generator)) is not None:
+        corners = _scatter(p, count, generator)
+        if corners is not None:
             return corners
-    rows, columns = (
-        torch.randperm(p, generator=generator)[: p - p % 2].view(-1, 2) for _ in range(2)
-    )
+    even = p - p % 2
+    rows = torch.randperm(p, generator=generator)[:even].view(-1, 2)
+    columns = torch.randperm(p, generator=generator)[:even].view(-1, 2)
     tiles = (rows[:, None, :, None] * p + columns[None, :, None, :]).reshape(-1, 4)
     return tiles[torch.randperm(len(tiles), generator=generator)[:count]]
 
@@ -58,13 +62,15 @@ def _scatter(p: int, count: int, generator: torch.Generator) -> Int[Tensor, "cou
         if not free[a, b]:
             continue
         opposite = free & free[:, b, None] & free[None, a, :]
-        opposite[a, :] = opposite[:, b] = False
+        opposite[a, :] = False
+        opposite[:, b] = False
         options = opposite.nonzero()
         if len(options) == 0:
             continue
         u, v = options[torch.randint(len(options), (), generator=generator)].tolist()
-        found.append([a * p + b, a * p + v, u * p + b, u * p + v])
-        free.view(-1)[found[-1]] = False
+        corners = [a * p + b, a * p + v, u * p + b, u * p + v]
+        free.view(-1)[corners] = False
+        found.append(corners)
         if len(found) == count:
             return torch.tensor(found)
     return None

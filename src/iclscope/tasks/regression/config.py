@@ -11,19 +11,21 @@ _MAX_ENTRIES = 2**26
 
 @dataclass(frozen=True)
 class RegressionConfig:
+    """The `task.*` keys of the regression family."""
+
     family: Literal["regression"] = "regression"
     dim: int = bounded(8, at_least=1, at_most=256)
-    """D, the dimension of x."""
+    """D, the dimension of an input x and of a task w."""
     examples: int = bounded(16, at_least=2, at_most=512)
-    """K, the examples in a prompt."""
+    """K, the number of examples in a prompt."""
     noise_variance: float = bounded(0.25, at_least=1e-8, at_most=1e6)
-    """σ²."""
+    """σ², the variance of the Gaussian noise that is added to each answer."""
     tasks: int | None = bounded(64, at_least=1)
-    """M, the seen tasks, or null for a new task in every prompt."""
+    """M, the number of tasks seen in training, or null for a new task in every prompt."""
     prior: Literal["gaussian", "laplace"] = "gaussian"
-    """Of a task's entries, which have unit variance."""
+    """The distribution of each entry of a task. Both have unit variance."""
     layout: Literal["packed", "tokens"] = "packed"
-    """One token an example, or the paper's one for x and one for y."""
+    """`packed` writes an example as one token. `tokens`, the paper's, has one each for x and y."""
 
     def __post_init__(self) -> None:
         if self.tasks and self.tasks * self.dim > _MAX_ENTRIES:

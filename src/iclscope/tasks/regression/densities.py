@@ -35,15 +35,17 @@ class GaussianMixture:
         return self._expected(self.variances + (self.means - self.mean[:, None]).square())
 
     def log_prob(self, y: Float[Tensor, " batch"]) -> Float[Tensor, " batch"]:
-        each = -(self._standardised(y).square() + (2 * math.pi * self.variances).log()) / 2
-        return (self.log_weights + each).logsumexp(-1)
+        log_normalisers = (2 * math.pi * self.variances).log()
+        log_densities = -(self._standardised(y).square() + log_normalisers) / 2
+        return (self.log_weights + log_densities).logsumexp(-1)
 
     def cdf(self, y: Float[Tensor, " batch"]) -> Float[Tensor, " batch"]:
         return self._expected(torch.special.ndtr(self._standardised(y)))
 
     def sample(self, shape: tuple[int]) -> Float[Tensor, "count batch"]:
         chosen = torch.multinomial(self.log_weights.exp(), shape[0], replacement=True)
-        return torch.normal(self.means.gather(1, chosen), self.variances.gather(1, chosen).sqrt()).T
+        deviations = self.variances.gather(1, chosen).sqrt()
+        return torch.normal(self.means.gather(1, chosen), deviations).T
 
     def _expected(self, values: Tensor) -> Tensor:
         return (self.log_weights.exp() * values).sum(-1)
@@ -55,7 +57,7 @@ class GaussianMixture:
 def dmmse_density(
     x: Inputs, y: Labels, query: Queries, tasks: Tasks, noise_variance: float
 ) -> GaussianMixture:
-    """Each task's own Gaussian, weighted by the task's posterior probability."""
+    """Mix the tasks' own Gaussians, each weighted by its task's posterior probability."""
     weights = tasks.double().T
     means = query.double() @ weights
     squared_errors = torch.zeros_like(means)
@@ -68,10 +70,11 @@ def dmmse_density(
 def laplace_prior_density(
     x: Inputs, y: Labels, query: Queries, noise_variance: float, seed: int
 ) -> GaussianMixture:
-    """An equal mixture of the Gaussians that the Gibbs sampler's draws of the scales give."""
+    """Mix, with equal weights, the Gaussians that the Gibbs sampler's draws of the scales give."""
     x, y = x.double(), y.double()
     gram = x.mT @ x / noise_variance
-    sides = torch.cat([x.mT @ y[..., None] / noise_variance, query.double()[..., None]], -1)
+    moment = x.mT @ y[..., None] / noise_variance
+    sides = torch.cat([moment, query.double()[..., None]], -1)
     draws = gibbs_draws(gram, sides, np.random.default_rng(seed))
     means, variances = (torch.cat(parts).T for parts in zip(*draws, strict=True))
     log_weights = torch.zeros_like(means).log_softmax(-1)

@@ -25,6 +25,7 @@ _PAPER = {
 
 
 def describe(config: RegressionConfig) -> Description:
+    """Put a regression task into words."""
     gaussian = config.prior == "gaussian"
     references = {"memorising": "dMMSE"} if config.tasks else {}
     references["generalising"] = "ridge" if gaussian else "the Laplace-prior estimator"

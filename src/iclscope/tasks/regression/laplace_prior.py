@@ -12,41 +12,40 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclscope.tasks.regression.estimators import with_noise
+from iclscope.tasks.regression.estimators import sum_before, with_noise
 from iclscope.tasks.regression.layouts import Inputs, Labels
 from iclscope.uncertainty import Variance
 
-_CHAINS, _BURN_IN, _DRAWS = 8, 8, 24
+_CHAINS = 8
+_BURN_IN = 8  # Draws of a chain that are thrown away.
+_DRAWS = 24  # Draws of a chain that are kept.
 _WORKING = 2**19  # Entries of precision matrices held at once.
 
 
 def laplace_prior(
     x: Inputs, y: Labels, noise_variance: float, seed: int, draws: int = _DRAWS
 ) -> tuple[Variance, Labels]:
-    """The prediction at every prefix, and the standard error of its mean.
+    """Give the prediction at every prefix, and the standard error of its mean.
 
     The error comes from the spread of 8 independent chains, each of `draws` kept draws.
     """
-    rng, (_, length, dim) = np.random.default_rng(seed), x.shape
+    rng = np.random.default_rng(seed)
+    _, length, dim = x.shape
     rows = max(1, _WORKING // (_CHAINS * length * dim**2))
     pieces = zip(x.cpu().double().split(rows), y.cpu().double().split(rows), strict=True)
-    moments = [_chains(*piece, noise_variance, rng, draws) for piece in pieces]
+    moments = [_chain_moments(*piece, noise_variance, rng, draws) for piece in pieces]
     first, second = torch.cat(moments, 2)
     mean = first.mean(0)
     error = first.std(0) / math.sqrt(_CHAINS)
     return with_noise(mean, second.mean(0) - mean**2, noise_variance), error
 
 
-def _chains(
+def _chain_moments(
     x: Inputs, y: Labels, noise_variance: float, rng: np.random.Generator, draws: int
 ) -> Float[Tensor, "2 chains batch k"]:
-    """Each chain's estimate of the first two moments of xᵀw."""
-
-    def before(terms: Tensor) -> Tensor:
-        return torch.cat([torch.zeros_like(terms[:, :1]), terms[:, :-1].cumsum(1)], 1)
-
-    gram = before(x[..., :, None] * x[..., None, :]) / noise_variance
-    sides = torch.stack([before(x * y[..., None]) / noise_variance, x], -1)
+    """Give each chain's estimate of the first two moments of xᵀw."""
+    gram = sum_before(x[..., :, None] * x[..., None, :]) / noise_variance
+    sides = torch.stack([sum_before(x * y[..., None]) / noise_variance, x], -1)
     sums = x.new_zeros(2, _CHAINS, *y.shape)
     for mean, variance in gibbs_draws(gram, sides, rng, draws):
         sums += torch.stack([mean, mean**2 + variance])

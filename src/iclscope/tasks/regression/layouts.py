@@ -14,7 +14,7 @@ Labels = Float[Tensor, "batch k"]
 
 
 @dataclass(frozen=True)
-class Packed:
+class JointTokens:
     """One token an example: its x, with the x and y of the example before."""
 
     dim: int
@@ -24,15 +24,16 @@ class Packed:
 
     def encode(self, x: Inputs, y: Labels) -> Float[Tensor, "batch k fields"]:
         solved = torch.cat([x, y[..., None]], -1)
-        return torch.cat([x, F.pad(solved, (0, 0, 1, -1))], -1)
+        before = F.pad(solved, (0, 0, 1, -1))
+        return torch.cat([x, before], -1)
 
     def decode(self, tokens: Float[Tensor, "batch k fields"]) -> tuple[Inputs, Labels]:
         return tokens[..., : self.dim], F.pad(tokens[:, 1:, -1], (0, 1))
 
 
 @dataclass(frozen=True)
-class Separate:
-    """The paper's: a token for each x and one for each y, with y predicted at its x."""
+class SeparateTokens:
+    """The paper's layout: a token for each x and one for each y, with y predicted at its x."""
 
     dim: int
 
@@ -40,11 +41,15 @@ class Separate:
         return Layout.of_numbers(2 * examples - 1, fields=self.dim + 1, answer_stride=2)
 
     def encode(self, x: Inputs, y: Labels) -> Float[Tensor, "batch length fields"]:
-        pairs = torch.stack([F.pad(x, (0, 1)), F.pad(y[..., None], (self.dim, 0))], 2)
-        return pairs.flatten(1, 2)[:, :-1]
+        x_tokens = F.pad(x, (0, 1))
+        y_tokens = F.pad(y[..., None], (self.dim, 0))
+        return torch.stack([x_tokens, y_tokens], 2).flatten(1, 2)[:, :-1]
 
     def decode(self, tokens: Float[Tensor, "batch length fields"]) -> tuple[Inputs, Labels]:
         return tokens[:, ::2, :-1], F.pad(tokens[:, 1::2, -1], (0, 1))
 
 
-CODECS: dict[str, type[Packed | Separate]] = {"packed": Packed, "tokens": Separate}
+CODECS: dict[str, type[JointTokens | SeparateTokens]] = {
+    "packed": JointTokens,
+    "tokens": SeparateTokens,
+}

@@ -3,15 +3,28 @@
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
+from types import MappingProxyType
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 from iclscope.errors import UserError
 from iclscope.prompts import Condition, Predictor, Prompts, Tokens
 from iclscope.seeds import derive, stream
-from iclscope.tasks.base import Exact, Probe, Task, over_seen_tasks
+from iclscope.tasks.base import (
+    LARGEST_POOL_WITH_POSTERIOR,
+    Beliefs,
+    Episodes,
+    Exact,
+    Mask,
+    Probe,
+    Task,
+    after_each_token,
+    mask_of_examples,
+    over_seen_tasks,
+)
 from iclscope.tasks.regression.config import RegressionConfig
 from iclscope.tasks.regression.densities import (
     GaussianMixture,
@@ -19,49 +32,70 @@ from iclscope.tasks.regression.densities import (
     laplace_prior_density,
 )
 from iclscope.tasks.regression.description import describe
-from iclscope.tasks.regression.estimators import Tasks, dmmse, ridge
+from iclscope.tasks.regression.estimators import (
+    Tasks,
+    dmmse,
+    dmmse_weights,
+    ridge,
+    ridge_influence,
+    ridge_weights,
+)
 from iclscope.tasks.regression.laplace_prior import laplace_prior
 from iclscope.tasks.regression.layouts import CODECS, Inputs, Labels
 from iclscope.uncertainty import Variance
 
+Estimator = Callable[[Tensor, Tensor], Variance]
+
+_CONTEXTS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
+_EVIDENCE_SHARE = 0.25  # The share of the earlier examples that counts as a question's evidence.
+
 
 class RegressionTask(Task):
+    """Linear regression, with a pool of seen tasks or a new task in every prompt."""
+
+    phrases = MappingProxyType(
+        {
+            "task": "the true weights",
+            "posterior": "ridge's weights",
+            "ridge": "ridge's weights",
+            "seen_posterior": "the posterior mean over the seen tasks",
+            "evidence": "the examples that weigh most in ridge's answer",
+        }
+    )
+
     def __init__(self, config: RegressionConfig, seed: int) -> None:
-        self.config, self.seed = config, seed
+        self.config = config
+        self.seed = seed
         self.codec = CODECS[config.layout](config.dim)
         self.layout = self.codec.layout(config.examples)
         self.description = describe(config)
-        longest = config.examples - 1
-        lengths = [n for n in (0, 1, 2, 4, 8, 16, 32, 64, 128, 256) if n < longest]
         self.probes = {
-            "context": Probe("Examples before the query", [*lengths, longest], longest, whole=True),
+            "context": Probe.of_context(
+                "Examples before the query", _CONTEXTS, config.examples - 1
+            ),
             "noise": Probe("Noise variance added to the context", [0, 0.25, 1, 4], 1e6),
         }
         self._seen_on: dict[torch.device, Tensor] = {}
 
     @cached_property
     def seen(self) -> Tasks | None:
-        """The pretraining tasks, or None if they are unlimited. A seed's first M are the same for
-        any larger M."""
-        count = self.config.tasks
-        return None if count is None else self._new_tasks(count, stream(self.seed, "tasks"))
+        """The seen tasks, or None if they are unlimited. A larger pool begins with a smaller."""
+        if self.config.tasks is None:
+            return None
+        return self._new_tasks(self.config.tasks, stream(self.seed, "tasks"))
 
     def batch(self, size: int, generator: torch.Generator) -> Prompts:
         x, y = self.draw("train", size, generator)
         return Prompts(self.codec.encode(x, y), y)
 
     def draw(self, split: str, size: int, generator: torch.Generator) -> tuple[Inputs, Labels]:
-        config, device = self.config, generator.device
-        shape = (size, config.examples, config.dim + 1)
-        x, noise = torch.randn(shape, generator=generator, device=device).split(config.dim, -1)
-        if split == "train" and self.seen is not None:
-            if device not in self._seen_on:
-                self._seen_on[device] = self.seen.to(device)
-            chosen = torch.randint(len(self.seen), (size,), generator=generator, device=device)
-            w = self._seen_on[device][chosen]
-        else:
-            w = self._new_tasks(size, generator)
-        return x, (x @ w[..., None] + math.sqrt(config.noise_variance) * noise)[..., 0]
+        """Draw the inputs and the noisy answers of `size` prompts."""
+        x, y, _ = self._draw(split, size, generator)
+        return x, y
+
+    def episodes(self, split: str, size: int, generator: torch.Generator) -> Episodes:
+        x, y, w = self._draw(split, size, generator)
+        return Episodes(self.codec.encode(x, y), y, w)
 
     def condition(
         self, split: str, size: int, generator: torch.Generator, **probed: float
@@ -76,7 +110,8 @@ class RegressionTask(Task):
         scored = 1 if "context" in probed else length
         prompts = Prompts(tokens, y[:, :length], scored=scored, unit=self.config.dim)
         estimators = self._estimators(self.config.noise_variance + added)
-        return Condition(prompts, {name: partial(self._apply, f) for name, f in estimators.items()})
+        references = {name: partial(self._apply, one) for name, one in estimators.items()}
+        return Condition(prompts, references)
 
     @cached_property
     def exact(self) -> dict[str, Predictor]:
@@ -112,32 +147,75 @@ class RegressionTask(Task):
         exact = self._estimators(self.config.noise_variance)["generalising"]
         return self._apply(exact, tokens).epistemic[:, -1]
 
+    def posterior(self, tokens: Tokens) -> Beliefs:
+        """The posterior mean of w under a Gaussian prior, and over the seen tasks.
+
+        Under a Laplace prior the first is not the task's own posterior, and is named `ridge`.
+        """
+        x, y = self.codec.decode(tokens)
+        noise = self.config.noise_variance
+        name = "posterior" if self.config.prior == "gaussian" else "ridge"
+        means = {name: ridge_weights(x, y, noise)}
+        if self.seen is not None and len(self.seen) <= LARGEST_POOL_WITH_POSTERIOR:
+            means["seen_posterior"] = dmmse_weights(x, y, self.seen, noise)
+        length = tokens.shape[1]
+        return {name: after_each_token(mean, self.layout, length) for name, mean in means.items()}
+
+    def evidence(self, tokens: Tokens) -> Mask:
+        """The quarter of the earlier examples whose answers weigh most in ridge's prediction."""
+        x, _ = self.codec.decode(tokens)
+        influence = ridge_influence(x, self.config.noise_variance).abs()
+        ranks = influence.argsort(-1, descending=True).argsort(-1)
+        quotas = (_EVIDENCE_SHARE * torch.arange(x.shape[1])).ceil()
+        return mask_of_examples(ranks < quotas[:, None], self.layout, tokens.shape[1])
+
     def examples(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         x, y = self.codec.decode(tokens)
         return x, y[:, :-1]
 
     def _encode(self, inputs: Tensor, answers: Tensor) -> Tokens:
-        if inputs.shape[2:] != (dim := self.config.dim,):
+        dim = self.config.dim
+        if inputs.shape[2:] != (dim,):
             raise UserError(f"An input of this task has task.dim={dim} numbers. Give so many.")
-        return self.codec.encode(inputs.float(), torch.nn.functional.pad(answers.float(), (0, 1)))
+        return self.codec.encode(inputs.float(), F.pad(answers.float(), (0, 1)))
 
-    def _estimators(self, noise: float) -> dict[str, Callable[[Tensor, Tensor], Variance]]:
-        found: dict[str, Callable[[Tensor, Tensor], Variance]] = {}
+    def _draw(
+        self, split: str, size: int, generator: torch.Generator
+    ) -> tuple[Inputs, Labels, Float[Tensor, "batch d"]]:
+        config = self.config
+        device = generator.device
+        shape = (size, config.examples, config.dim + 1)
+        x, noise = torch.randn(shape, generator=generator, device=device).split(config.dim, -1)
+        if split == "train" and self.seen is not None:
+            if device not in self._seen_on:
+                self._seen_on[device] = self.seen.to(device)
+            chosen = torch.randint(len(self.seen), (size,), generator=generator, device=device)
+            w = self._seen_on[device][chosen]
+        else:
+            w = self._new_tasks(size, generator)
+        y = x @ w[..., None] + math.sqrt(config.noise_variance) * noise
+        return x, y[..., 0], w
+
+    def _estimators(self, noise: float) -> dict[str, Estimator]:
+        """Return the exact predictors by name, for answers with noise of this variance."""
+        found: dict[str, Estimator] = {}
         if self.seen is not None:
             found["memorising"] = partial(dmmse, tasks=self.seen, noise_variance=noise)
         if self.config.prior == "gaussian":
-            return found | {"generalising": partial(ridge, noise_variance=noise)}
-        seed = derive(self.seed, "sampler")
-        found["generalising"] = lambda x, y: laplace_prior(x, y, noise, seed)[0]
-        return found | {"ridge": partial(ridge, noise_variance=noise)}
+            found["generalising"] = partial(ridge, noise_variance=noise)
+        else:
+            seed = derive(self.seed, "sampler")
+            found["generalising"] = lambda x, y: laplace_prior(x, y, noise, seed)[0]
+            found["ridge"] = partial(ridge, noise_variance=noise)
+        return found
 
-    def _apply(self, estimator: Callable[[Tensor, Tensor], Variance], tokens: Tokens) -> Variance:
+    def _apply(self, estimator: Estimator, tokens: Tokens) -> Variance:
         return estimator(*self.codec.decode(tokens))
 
     def _new_tasks(self, count: int, generator: torch.Generator) -> Float[Tensor, "count d"]:
-        """By the inverse distribution function. Either prior has entries of unit variance."""
-        shape, device = (count, self.config.dim), generator.device
-        u = torch.rand(shape, generator=generator, device=device) - 0.5 + 2**-25  # Never ±½.
+        """Draw from the prior by its inverse distribution function, with unit variance."""
+        uniform = torch.rand(count, self.config.dim, generator=generator, device=generator.device)
+        u = uniform - 0.5 + 2**-25  # It is never ±½, where the inverse is infinite.
         if self.config.prior == "gaussian":
             return math.sqrt(2) * (2 * u).erfinv()
         return -u.sign() * (-2 * u.abs()).log1p() / math.sqrt(2)
