@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import sys
@@ -54,6 +55,11 @@ TINY_REGRESSION = (
     "model.heads=2 train.steps=12 train.batch_size=16 train.warmup=3 train.precision=float32 "
     "readings.every=6 readings.prompts=64 laplace.prompts=16 ivon.samples=3"
 )
+
+
+def pytest_configure(config):
+    """The C kernels that tests build stay out of the user's own cache."""
+    os.environ.setdefault("ICLSCOPE_KERNELS", str(config.rootpath / ".pytest_cache/kernels"))
 
 
 @pytest.fixture(autouse=True)

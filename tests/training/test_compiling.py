@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from iclscope.likelihoods import Categorical
 from iclscope.runs.checkpoints import Checkpoint
 from iclscope.training import compiling
 from iclscope.training.recipes import load_config
@@ -33,6 +34,15 @@ def test_our_kernel_trains_as_pytorchs_does(tiny_config, layout):
     plain, expected = losses(tiny_config(*keys, "train.compile=none"))
     assert (ours.hardware.own_attention, plain.hardware.own_attention) == (True, False)
     assert_close(found, expected)
+
+
+@needs_compiler
+def test_after_an_edit_to_the_loss_the_kernels_are_not_used(tiny_config, monkeypatch):
+    plain = Categorical.training_loss
+    monkeypatch.setattr(Categorical, "training_loss", lambda *given: plain(*given) ** 2)
+    with pytest.warns(UserWarning, match="as after an edit"):
+        _, found = losses(tiny_config())
+    assert_close(found, losses(tiny_config("train.compile=none"))[1])
 
 
 def test_without_a_compiler_the_run_is_the_plain_one_and_says_so(tiny_config, monkeypatch):

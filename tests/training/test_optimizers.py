@@ -1,10 +1,14 @@
+import shutil
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from iclscope.models.quick import kernels
+from iclscope.training import muon
 from iclscope.training.config import TrainConfig
 from iclscope.training.muon import Muon, orthogonalise
-from iclscope.training.optimizers import rate_factor
+from iclscope.training.optimizers import AdamW, rate_factor
 from iclscope.training.trainer import Trainer
 
 
@@ -20,6 +24,40 @@ def test_muon_follows_pytorch_up_to_its_bfloat16_rounding():
             optimizer.step()
     for a, b, origin in zip(ours, theirs, start, strict=True):
         assert (a - b).norm() < 0.03 * (b - origin).norm()
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="No C compiler.")
+def test_muon_in_c_agrees_with_float64_until_its_file_is_edited(monkeypatch):
+    built = kernels.build(8, kernels.BlockSize(16, 64, False))
+    ours = [torch.randn(shape) for shape in ((16, 16), (64, 16), (16, 32), (16, 23), (5, 16))]
+    exact, start = ([w.double() for w in ours] for _ in range(2))
+    assert list(map(built.takes_muon_step, ours)) == [True] * 4 + [False]
+    optimizers = Muon(ours, 0.02, 0.1, kernels=built), Muon(exact, 0.02, 0.1, dtype=torch.float64)
+    for _ in range(4):
+        for a, b in zip(ours, exact, strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.double()
+        for optimizer in optimizers:
+            optimizer.step(0.5, 0.7)
+    for a, b, origin in zip(ours, exact, start, strict=True):
+        assert (a - b).norm() < 1e-3 * (b - origin).norm()
+    assert muon.agrees_with_pytorch(built)
+    monkeypatch.setattr(muon, "orthogonalise", torch.sign)
+    assert not muon.agrees_with_pytorch(built)
+
+
+def test_adamw_takes_pytorchs_steps():
+    start = [torch.randn(4, 3), torch.randn(3)]
+    ours, theirs = ([w.clone() for w in start] for _ in range(2))
+    groups = [{"params": theirs[:1]}, {"params": theirs[1:], "weight_decay": 0}]
+    peer = torch.optim.AdamW(groups, 0.05, (0.8, 0.9), weight_decay=0.06)
+    optimizer = AdamW(ours, 0.1, (0.8, 0.9), 0.3)
+    for _ in range(5):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = b.grad = torch.randn_like(a)
+        optimizer.step(0.5, 0.2)
+        peer.step()
+    assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("columns", [9, 20])
@@ -40,10 +78,10 @@ def test_muon_takes_the_embeddings_and_the_read_out_only_if_asked(tiny_config, e
     trainer = Trainer.restore(config)
     trainer.step(1)
     state = trainer.members[0].state_dict()
-    muon, adamw = (set(state[kind]["state"]) for kind in ("muon", "adamw"))
-    assert {"embedding.answers", "head.weight"} <= (muon if embeddings else adamw)
+    by_muon, adamw = (set(state[kind]["state"]) for kind in ("muon", "adamw"))
+    assert {"embedding.answers", "head.weight"} <= (by_muon if embeddings else adamw)
     assert "norm.weight" in adamw
-    assert not muon & adamw
+    assert not by_muon & adamw
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():

@@ -107,7 +107,7 @@ def test_weight_decay_rises_through_its_warm_up_and_spares_vectors(tiny_config):
     keys = "train.decay_warmup=8 train.warmup=0 train.final_rate=1 train.optimizer=muon"
     config = tiny_config(*keys.split(), "muon.weight_decay=2", "adamw.weight_decay=3")
     (member,) = Trainer.restore(config).members
-    model, member.pace.waited = member.model, 4
+    model, member.curriculum.waited = member.model, 4
     weights = model.blocks[0].up.weight, model.head.weight, model.norm.weight
     for step, share in [(6, 0.25), (12, 1), (20, 1)]:
         before = [weight.detach().clone() for weight in weights]

@@ -32,19 +32,17 @@ def install_kernels(model: SequenceModel, config: TrainConfig, hardware: Hardwar
     if model.kernels and not agrees_with_plain(model.config, model.layout, model.kernels):
         model.kernels = None
         warnings.warn(
-            "As built here, the C kernels do not compute what the transformer does, so PyTorch's "
-            "are used. Set train.compile=none to skip them.",
+            "The C kernels do not compute what the model and its loss do, as after an edit to "
+            "either, so PyTorch's are used. Set train.compile=none to skip them.",
             stacklevel=2,
         )
     return replace(hardware, own_attention=model.kernels is not None)
 
 
 def trains_in_kernels(model: SequenceModel, hardware: Hardware) -> bool:
-    """Whether the C kernels take every block of a training step whole."""
-    if not (isinstance(model, QuickTransformer) and model.kernels and model.kernels.has_block):
-        return False
-    answers_everywhere = (model.layout.first_answer, model.layout.answer_stride) == (0, 1)
-    return model.config.first_attention and answers_everywhere and hardware.precision == "float32"
+    """Whether the C kernels take a training step's forward and backward pass whole."""
+    kernels = model.kernels if isinstance(model, QuickTransformer) else None
+    return bool(kernels and kernels.block) and hardware.precision == "float32"
 
 
 class CompiledModel:

@@ -1,5 +1,6 @@
 """One model in training, with its optimisers: a step, and the state that a checkpoint keeps."""
 
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
@@ -16,45 +17,57 @@ from iclscope.models import build_model
 from iclscope.models.lstm import LSTM
 from iclscope.models.quick.kernels import threads_for_kernels_alone
 from iclscope.models.quick.transformer import QuickTransformer
-from iclscope.prompts import Predictor, Prompts
+from iclscope.posteriors.ivon import IVON
+from iclscope.prompts import Predictor, Prompts, Tokens
 from iclscope.seeds import derive, seeded_globals, stream
 from iclscope.tasks.base import Task
 from iclscope.training.compiling import CompiledModel, install_kernels, trains_in_kernels
 from iclscope.training.config import RunConfig
 from iclscope.training.curriculum import CurriculumSchedule
 from iclscope.training.distributed import SINGLE, ProcessGroup
-from iclscope.training.optimizers import build_optimizers, schedule
+from iclscope.training.optimizers import build_optimizers, load_state, stored_state, take_step
+
+_CLIP_EPS = 1e-6  # As in `clip_grad_norm_`.
 
 
 class Member:
     """One model in training. `seed` fixes its initial weights, its batches and its dropout."""
 
     def __init__(self, config: RunConfig, task: Task, hardware: Hardware, seed: int) -> None:
-        self._config, self._seed = config, seed
+        self._config = config
+        self._seed = seed
         self.model = build_model(config.model, task.layout, stream(seed, "weights"))
-        self.model.to(hardware.device).variance_share = config.train.variance_gradient
+        self.model.to(hardware.device)
+        self.model.variance_share = config.train.variance_gradient
         self.hardware = install_kernels(self.model, config.train, hardware)
         self._in_kernels = trains_in_kernels(self.model, self.hardware)
-        # A user's model, or an edited one, may draw random numbers, as for dropout.
-        self._may_draw = not isinstance(self.model, QuickTransformer | LSTM)
         self._forward: Predictor = self.model
         if config.train.compile == "model":
             self._forward = CompiledModel(self.model, config.train, hardware)
         self.optimizers = build_optimizers(config, self.model, hardware.dtype, seed)
-        self.pace = CurriculumSchedule(task, self.model)
+        self.curriculum = CurriculumSchedule(task, self.model)
         self._loss = likelihood_of(task.layout).training_loss
-        self._names = {weight: name for name, weight in self.model.named_parameters()}
+        self._names: dict[Tensor, str] = {w: name for name, w in self.model.named_parameters()}
+        self._weights = list(self._names)
+        self._flat_grad: Tensor | None = None  # All the gradients, where the kernels gave them.
 
     def step(self, step: int, group: ProcessGroup = SINGLE) -> Float[Tensor, ""]:
         """Take step number `step`, counted from 1, and return its loss without waiting for it."""
-        size, device = self._config.train.batch_size, self.hardware.device
-        noise = seeded_globals(derive(self._seed, "dropout", step, group.rank), device)
+        device = self.hardware.device
+        generator = stream(self._seed, "batch", step, device=device)
         with self.threads_for_training():
-            batch = self.pace.batch(step, size, stream(self._seed, "batch", step, device=device))
-            with noise if self._may_draw else nullcontext():
+            batch = self.curriculum.batch(step, self._config.train.batch_size, generator)
+            with self._dropout_stream(step, group):
                 loss = self.backward(batch, group)
             self.update(step)
         return loss
+
+    def _dropout_stream(self, step: int, group: ProcessGroup) -> AbstractContextManager[None]:
+        """A user's model, or an edited one, may draw from the global generators."""
+        if isinstance(self.model, QuickTransformer | LSTM):
+            return nullcontext()
+        seed = derive(self._seed, "dropout", step, group.rank)
+        return seeded_globals(seed, self.hardware.device)
 
     def threads_for_training(self) -> AbstractContextManager[None]:
         """Where the C kernels do most of a step, the rest is many small operations. Those gain
@@ -63,51 +76,65 @@ class Member:
         return threads_for_kernels_alone() if self._in_kernels else nullcontext()
 
     def backward(self, batch: Prompts, group: ProcessGroup = SINGLE) -> Float[Tensor, ""]:
-        """Accumulate the gradient of the mean loss on the answers, a micro-batch at a time."""
-        train, losses = self._config.train, []
-        # A curriculum's batch has more prompts, and shorter ones, in as many micro-batches.
-        size = max(train.pass_size, -(-train.pass_size * len(batch.tokens) // train.batch_size))
+        """Set the gradient of the mean loss on the batch's answers, and return that loss."""
+        tokens, targets = group.share(batch)
+        share = len(tokens) / len(batch.tokens)
+        ivon = self.optimizers.get("ivon")
         # A variational optimiser wants the gradient at a draw of the weights.
-        sampled = getattr(self.optimizers.get(train.optimizer), "sampled_params", None)
-        with sampled(train=True) if sampled else nullcontext():
-            for tokens, targets in zip(*(t.split(size) for t in group.share(batch)), strict=True):
-                with self.hardware.autocast():
-                    outputs = self._forward(tokens)
-                loss = self._loss(outputs.float(), targets) * (len(tokens) / len(batch.tokens))
-                loss.backward()
-                losses.append(loss.detach())
-        return group.total(torch.stack(losses).sum(), list(self._names))
+        with ivon.sampled_params(train=True) if isinstance(ivon, IVON) else nullcontext():
+            gradient = None
+            if self._in_kernels and isinstance(self.model, QuickTransformer):
+                gradient = self.model.backward_in_c(tokens, targets, share)
+            if gradient:
+                loss = torch.tensor(gradient.loss)
+            else:
+                loss = self._backward_in_micro_batches(tokens, targets, len(batch.tokens))
+        self._flat_grad = gradient.flat if gradient and ivon is None else None
+        return group.total(loss, self._weights)
+
+    def _backward_in_micro_batches(
+        self, tokens: Tokens, targets: Tensor, batch_size: int
+    ) -> Float[Tensor, ""]:
+        train = self._config.train
+        # A curriculum's batch has more prompts, and shorter ones, in as many micro-batches.
+        size = max(train.pass_size, math.ceil(train.pass_size * batch_size / train.batch_size))
+        losses = []
+        for own_tokens, own_targets in zip(tokens.split(size), targets.split(size), strict=True):
+            with self.hardware.autocast():
+                outputs = self._forward(own_tokens)
+            loss = self._loss(outputs.float(), own_targets) * (len(own_tokens) / batch_size)
+            loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
 
     def update(self, step: int) -> None:
-        if self._config.train.clip is not None:
-            nn.utils.clip_grad_norm_(list(self._names), self._config.train.clip)
+        """Clip the gradient, take each optimiser's step, and let the gradient go."""
+        clip = self._config.train.clip
+        if clip is not None and self._flat_grad is not None:
+            scale = clip / (torch.linalg.vector_norm(self._flat_grad) + _CLIP_EPS)
+            self._flat_grad *= scale.clamp(max=1)
+        elif clip is not None:
+            nn.utils.clip_grad_norm_(self._weights, clip)
         for optimizer in self.optimizers.values():
-            schedule(optimizer, self._config.train, step, self.pace.waited)
-            optimizer.step()
-        for weight in self._names:  # `zero_grad` takes a twentieth of a small model's step.
+            take_step(optimizer, self._config.train, step, self.curriculum.waited)
+        for weight in self._weights:
             weight.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Weights and optimiser state by parameter name. The settings are the config's."""
+        """The weights and each optimiser's state, by parameter name."""
         state: dict[str, Any] = {"model": weights_of(self.model)}
         for kind, optimizer in self.optimizers.items():
-            names, own = self._order(optimizer), optimizer.state_dict()
-            del own["param_groups"]
-            state[kind] = own | {"state": {names[i]: entry for i, entry in own["state"].items()}}
-        return state | ({"waited": self.pace.waited} if self.pace.waited else {})
+            state[kind] = stored_state(optimizer, self._names)
+        if self.curriculum.waited:
+            state["waited"] = self.curriculum.waited
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Kept weights come without the optimisers' state."""
+        """Go on from `state_dict`, or from kept weights, which have no optimiser's state."""
         load_into(self.model, state["model"])
-        self.pace.waited = state.get("waited", 0)
+        self.curriculum.waited = state.get("waited", 0)
         for kind in self.optimizers.keys() & state.keys():
-            optimizer = self.optimizers[kind]
-            names = self._order(optimizer)
-            entries = {names.index(name): entry for name, entry in state[kind]["state"].items()}
-            optimizer.load_state_dict(optimizer.state_dict() | state[kind] | {"state": entries})
-
-    def _order(self, optimizer: torch.optim.Optimizer) -> list[str]:
-        return [self._names[w] for group in optimizer.param_groups for w in group["params"]]
+            load_state(self.optimizers[kind], self._names, state[kind])
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:

@@ -6,54 +6,101 @@ type follows the run's precision, and matrices of one shape are iterated togethe
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from iclscope.models.quick.kernels import Kernels, MuonUpdate
+from iclscope.seeds import stream
+
 Square = Float[Tensor, "n rows rows"]
 
 _STEPS = 5
 _A, _B, _C = 3.4445, -4.7750, 2.0315  # A step takes x to Px, with P = A + B·xxᵀ + C·(xxᵀ)².
+_AGREEMENT = 1e-3  # Rounding alone gives under a tenth of this.
 
 
-class Muon(torch.optim.Optimizer):
+class Muon:
+    """`state` has each matrix's `momentum`. The C `kernels` take the matrices that they can."""
+
     def __init__(
         self,
-        params: Iterable[Tensor],
+        weights: Iterable[Tensor],
         lr: float,
         weight_decay: float,
         momentum: float = 0.95,
         dtype: torch.dtype = torch.float32,
+        kernels: Kernels | None = None,
     ) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self.weights = list(weights)
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.momentum = momentum
         self.dtype = dtype
+        self.kernels = kernels
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            lr, momentum = group["lr"], group["momentum"]
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if not weights:
+    def step(self, rate_factor: float = 1.0, decay_factor: float = 1.0) -> None:
+        """Update the matrices that have a gradient, at these shares of the rate and the decay."""
+        lr = rate_factor * self.lr
+        keep = 1 - lr * (decay_factor * self.weight_decay)
+        in_c: list[MuonUpdate] = []
+        in_torch: list[MuonUpdate] = []
+        for weight in self.weights:
+            if weight.grad is None:
                 continue
-            for weight in (weight for weight in weights if not self.state[weight]):
-                self.state[weight]["momentum"] = torch.zeros_like(weight)
-            grads, means = [w.grad for w in weights], [self.state[w]["momentum"] for w in weights]
-            torch._foreach_lerp_(means, grads, 1 - momentum)
-            if group["weight_decay"]:
-                torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
-            alike = defaultdict(list)
-            aheads = torch._foreach_lerp(grads, means, momentum)
-            for weight, ahead in zip(weights, aheads, strict=True):
-                rows, columns = weight.shape
-                wide = (weight.T, ahead.T) if rows > columns else (weight, ahead)
-                alike[wide[0].shape].append((*wide, max(1, rows / columns) ** 0.5))
-            for members in alike.values():
-                own, directions, scales = zip(*members, strict=True)
-                updates = orthogonalise(torch.stack(directions).to(self.dtype)).to(own[0].dtype)
-                for weight, update, scale in zip(own, updates.unbind(), scales, strict=True):
-                    weight.add_(update, alpha=-lr * scale)
+            if weight not in self.state:
+                self.state[weight] = {"momentum": torch.zeros_like(weight)}
+            rows, columns = weight.shape
+            rate = lr * max(1, rows / columns) ** 0.5
+            update = MuonUpdate(weight, weight.grad, self.state[weight]["momentum"], rate)
+            is_in_c = self.kernels and self.kernels.takes_muon_step(weight)
+            (in_c if is_in_c else in_torch).append(update)
+        if self.kernels and in_c:
+            self.kernels.muon(in_c, (_STEPS, _A, _B, _C), keep, self.momentum)
+        if in_torch:
+            self._update(in_torch, keep)
+
+    def _update(self, updates: Sequence[MuonUpdate], keep: float) -> None:
+        grads = [update.grad for update in updates]
+        means = [update.mean for update in updates]
+        torch._foreach_lerp_(means, grads, 1 - self.momentum)
+        if keep != 1:
+            torch._foreach_mul_([update.weight for update in updates], keep)
+        by_shape = defaultdict(list)
+        aheads = torch._foreach_lerp(grads, means, self.momentum)  # Nesterov's momentum.
+        for (weight, _, _, rate), ahead in zip(updates, aheads, strict=True):
+            if weight.shape[0] > weight.shape[1]:
+                weight, ahead = weight.T, ahead.T
+            by_shape[weight.shape].append((weight, ahead, rate))
+        for alike in by_shape.values():
+            weights, directions, rates = zip(*alike, strict=True)
+            steps = orthogonalise(torch.stack(directions).to(self.dtype)).to(weights[0].dtype)
+            for weight, step, rate in zip(weights, steps.unbind(), rates, strict=True):
+                weight.add_(step, alpha=-rate)
+
+
+def agrees_with_pytorch(kernels: Kernels) -> bool:
+    """Whether the kernels take the steps that this file defines, which an edit to it may change."""
+    if kernels.block is None:
+        return False
+    width = kernels.block.width
+
+    def after_two_steps(used: Kernels | None) -> Tensor:
+        generator = stream(0, "kernels")
+        weights = [torch.ones(shape) for shape in ((width, width), (width, 3 * width))]
+        optimizer = Muon(weights, lr=1.0, weight_decay=0.5, kernels=used)
+        for _ in range(2):
+            for weight in weights:
+                weight.grad = torch.randn(weight.shape, generator=generator)
+            optimizer.step()
+        return torch.cat(weights, 1)
+
+    plain = after_two_steps(None)
+    return bool((after_two_steps(kernels) - plain).norm() <= _AGREEMENT * plain.norm())
 
 
 def orthogonalise(x: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n rows columns"]:

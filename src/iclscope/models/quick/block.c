@@ -1,261 +1,144 @@
-/* A whole transformer block and its gradient, for a WIDTH that is a multiple of 16.
+/* A transformer block and its gradient, on a few prompts, on one thread.
  *
- * In PyTorch a block is some sixty calls, each of which passes over the whole batch. A small model
- * spends most of its time between them. Here each thread takes a few prompts at a time through the
- * whole block, so that they stay in its cache.
- *
- * The compiler is given WIDTH, HIDDEN, GATED and what the attention needs. Every array is contiguous
- * float32. `weights` are a block's eight parameters, in their order.
+ * A block reads every position, and gives its output only at those of the shape's queries.
  */
 
-#include "attention.c"
-
 #define UP (GATED ? 2 * HIDDEN : HIDDEN)
-#define TOKENS 128 /* About so many go through together. */
-#define VECTORS (WIDTH / LANES)
-#define ACROSS (LANES == 16 && VECTORS % 3 == 0 ? 3 : 2 - VECTORS % 2)
-#define DOWN (LANES == 16 ? 8 : 6) /* With ACROSS, a tile that fits the registers. */
-#define EACH_VECTOR(i, n) for (int64_t i = 0; i < (n); i += LANES)
 
-typedef float Loose __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-#define AT(pointer) (*(Loose *)(pointer))
+/* A block's layers, in PyTorch's order. A block with no attention has no weights before NORM_2. */
+enum { NORM_1, QUERY, KEY, VALUE, MIX, NORM_2, RISE, FALL, BLOCK_LAYERS };
 
-enum { NORM_1, QUERY, KEY, VALUE, MIX, NORM_2, RISE, FALL, WEIGHTS };
-static const int64_t OUTS[] = {1, WIDTH, WIDTH, WIDTH, WIDTH, 1, UP, WIDTH};
-static const int64_t INS[] = {WIDTH, WIDTH, WIDTH, WIDTH, WIDTH, WIDTH, WIDTH, HIDDEN};
+/* What the forward pass leaves for the backward one. */
+typedef struct {
+    Shape shape;
+    const float *x, *asking, *y;
+    float *moments_1, *h_1, *q, *k, *v, *softmax, *mixed, *moments_2, *h_2, *up, *active;
+} Saved;
 
-/* What the forward pass leaves for the backward one, in `kept_per_token` numbers a token. */
-typedef struct { float *h_1, *qkv[3], *mixed, *y, *h_2, *up, *active, *log_sums; } Kept;
-const int64_t kept_per_token = 7 * WIDTH + UP + GATED * HIDDEN + WIDTH / D;
-
-static Kept kept_at(float *at, int64_t tokens) {
-    int64_t n = tokens * WIDTH;
-    float *up = at + 7 * n, *active = up + GATED * tokens * UP;
-    return (Kept){at, {at + n, at + 2 * n, at + 3 * n}, at + 4 * n, at + 5 * n, at + 6 * n,
-                  up, active, active + tokens * HIDDEN};
+/* The next `count` floats of a thread's own memory. */
+INLINE float *take(float **memory, int64_t count) {
+    float *start = *memory;
+    *memory += 16 * ceiling(count, 16);
+    return start;
 }
 
-/* c = start + a b, where a's entry (i, k) is at i * down + k * along. `start` may be c, or null. */
-static void product(int64_t rows, int64_t inner, int64_t columns, const float *a, int64_t down,
-                    int64_t along, const float *b, const float *start, float *c) {
-    for (int64_t j = 0; j < columns; j += ACROSS * LANES)
-        for (int64_t i = 0; i < rows; i += DOWN) {
-            Floats sums[DOWN][ACROSS];
-            const float *row[DOWN]; /* Past the last row, that one is repeated. */
-            EACH(r, DOWN) row[r] = a + (i + r < rows ? i + r : rows - 1) * down;
-            EACH(r, DOWN) EACH(v, ACROSS) sums[r][v] = (Floats){0};
-            EACH(k, inner) EACH(r, DOWN) EACH(v, ACROSS)
-                sums[r][v] += row[r][k * along] * AT(b + k * columns + j + v * LANES);
-            EACH(r, DOWN) if (i + r < rows) EACH(v, ACROSS) {
-                int64_t at = (i + r) * columns + j + v * LANES;
-                if (start) sums[r][v] += AT(start + at);
-                AT(c + at) = sums[r][v];
-            }
-        }
+/* The most floats that a block takes, forward or back. */
+static int64_t block_memory(int64_t prompts, int64_t length) {
+    int64_t softmax = prompts * (WIDTH / D) * softmax_size(length);
+    return prompts * length * (10 * WIDTH + UP + HIDDEN + 4) + softmax + 16 * 16;
 }
 
-static inline float row_mean(Floats sums) {
-    for (int half = LANES / 2; half; half /= 2) EACH(i, half) sums[i] += sums[i + half];
-    return sums[0] / WIDTH;
+INLINE int64_t row_of_query(const Shape *s, int64_t query) {
+    return query / s->queries * s->keys + s->first + query % s->queries * s->stride;
 }
 
-/* One row at mean 0 and variance 1. Returns the factor that it was scaled by. */
-static inline float standardise(const float *x, Floats z[VECTORS]) {
-    Floats sums = {0}, squares = {0};
-    EACH(v, VECTORS) sums += z[v] = AT(x + v * LANES);
-    float mean = row_mean(sums);
-    EACH(v, VECTORS) z[v] -= mean, squares += z[v] * z[v];
-    float scale = 1 / __builtin_sqrtf(row_mean(squares) + 1e-5f);
-    EACH(v, VECTORS) z[v] *= scale;
-    return scale;
+/* The rows of x at the queries. */
+static const float *at_queries(const Shape *s, const float *x, float **memory) {
+    if (s->queries == s->keys) return x;
+    float *rows = take(memory, s->batch * s->queries * WIDTH);
+    EACH(i, s->batch * s->queries)
+        memcpy(rows + i * WIDTH, x + row_of_query(s, i) * WIDTH, 4 * WIDTH);
+    return rows;
 }
 
-static void norm(int64_t tokens, const float *x, const float *weight, float *h) {
-    EACH(t, tokens) {
-        Floats z[VECTORS];
-        standardise(x + t * WIDTH, z);
-        EACH(v, VECTORS) AT(h + t * WIDTH + v * LANES) = z[v] * AT(weight + v * LANES);
-    }
+/* The gradient of `at_queries`. */
+static const float *at_every_key(const Shape *s, const float *rows, float **memory) {
+    if (s->queries == s->keys) return rows;
+    float *x = memset(take(memory, s->batch * s->keys * WIDTH), 0, 4 * s->batch * s->keys * WIDTH);
+    EACH(i, s->batch * s->queries)
+        memcpy(x + row_of_query(s, i) * WIDTH, rows + i * WIDTH, 4 * WIDTH);
+    return x;
 }
 
-/* x_grad = start + the gradient that h_grad sends through the norm. */
-static void norm_back(int64_t tokens, const float *x, const float *weight, const float *h_grad,
-                      const float *start, float *x_grad, float *weight_grad) {
-    EACH(t, tokens) {
-        Floats z[VECTORS], pull[VECTORS], sums = {0}, along = {0};
-        float scale = standardise(x + t * WIDTH, z);
-        EACH(v, VECTORS) {
-            AT(weight_grad + v * LANES) += z[v] * AT(h_grad + t * WIDTH + v * LANES);
-            sums += pull[v] = AT(weight + v * LANES) * AT(h_grad + t * WIDTH + v * LANES);
-            along += pull[v] * z[v];
-        }
-        float mean = row_mean(sums), slope = row_mean(along);
-        EACH(v, VECTORS) AT(x_grad + t * WIDTH + v * LANES) =
-            AT(start + t * WIDTH + v * LANES) + scale * (pull[v] - mean - slope * z[v]);
-    }
-}
-
-static inline Floats unless(Ints zeroed, Floats x) { return (Floats)((Ints)x & ~zeroed); }
-
-static inline Floats sigmoid(Floats x) {
+INLINE Floats sigmoid(Floats x) {
     Ints negative = x < 0;
-    Floats e = exp2_where((Floats)((Bits)x | 0x80000000u) / LN2, ~(Ints){0});
+    Floats e = exp2_where((Floats)((Bits)x | 0x80000000u) * (1 / LN2), ~(Ints){0});
     return (unless(~negative, e) + unless(negative, 1 + (Floats){0})) / (1 + e);
 }
 
-/* The batch is cut into chunks of about TOKENS tokens, in one way for any number of threads. A
- * thread takes another chunk whenever it is free, so one that has lost its core holds up little. */
-typedef struct { int64_t taken, from_start, from_end; } Queue;
-
-static int64_t prompts_a_chunk(int64_t keys) { return 1 + (TOKENS - 1) / keys; }
-
-int64_t chunks(const Shape *s) {
-    return (s->batch + prompts_a_chunk(s->keys) - 1) / prompts_a_chunk(s->keys);
+static const float *attention(const Layer *layers, Saved *b, float **memory) {
+    const Shape *s = &b->shape;
+    int64_t keys = s->batch * s->keys, queries = s->batch * s->queries;
+    b->h_1 = take(memory, keys * WIDTH);
+    b->moments_1 = take(memory, 2 * keys);
+    norm(keys, b->x, layers[NORM_1].weight, b->h_1, b->moments_1);
+    b->asking = at_queries(s, b->h_1, memory);
+    linear(layers[QUERY], queries, WIDTH, WIDTH, b->asking, 0, b->q = take(memory, queries * WIDTH));
+    linear(layers[KEY], keys, WIDTH, WIDTH, b->h_1, 0, b->k = take(memory, keys * WIDTH));
+    linear(layers[VALUE], keys, WIDTH, WIDTH, b->h_1, 0, b->v = take(memory, keys * WIDTH));
+    b->mixed = take(memory, queries * WIDTH);
+    b->softmax = take(memory, s->batch * s->heads * softmax_size(s->queries));
+    EACH(head, s->batch * s->heads) attend_head(s, head, b->q, b->k, b->v, b->mixed, b->softmax);
+    float *y = take(memory, queries * WIDTH);
+    linear(layers[MIX], queries, WIDTH, WIDTH, b->mixed, at_queries(s, b->x, memory), y);
+    return y;
 }
 
-/* Thread 0 takes chunks in order from the start, and the others from the end. -1 if none is left.
- */
-static int64_t take(const Shape *s, Queue *queue, int64_t thread) {
-    if (__atomic_fetch_add(&queue->taken, 1, __ATOMIC_RELAXED) >= chunks(s)) return -1;
-    if (thread == 0) return queue->from_start++;
-    return chunks(s) - 1 - __atomic_fetch_add(&queue->from_end, 1, __ATOMIC_RELAXED);
-}
-
-/* A chunk's prompts as a shape for one thread. `first` receives the index of its first token. */
-static Shape chunk_shape(const Shape *s, int64_t chunk, int64_t *first) {
-    int64_t most = prompts_a_chunk(s->keys), left = s->batch - chunk * most;
-    Shape few = *s;
-    few.batch = left < most ? left : most, few.threads = 1;
-    *first = chunk * most * s->keys;
-    return few;
-}
-
-/* `turned` has room for the weights. `kept` has room for every token if `keeps`, and otherwise for
- * TOKENS and one more prompt for each thread. */
-void block_forward(const Shape *s, float *const *weights, float *turned, const float *input,
-                   float *output, float *kept, int64_t keeps) {
-    float *w[WEIGHTS];
-    EACH(n, WEIGHTS) w[n] = turned, turned += OUTS[n] * INS[n];
-    EACH(n, WEIGHTS) EACH(i, INS[n]) EACH(o, OUTS[n])
-        w[n][i * OUTS[n] + o] = weights[n][o * INS[n] + i];
-    Queue queue = {0};
-#pragma omp parallel for num_threads(s->threads)
-    EACH(thread, s->threads) {
-        for (int64_t chunk, first; (chunk = take(s, &queue, thread)) >= 0;) {
-            Shape few = chunk_shape(s, chunk, &first);
-            int64_t m = few.batch * s->keys, place = keeps ? first : thread * (TOKENS + s->keys);
-            Kept k = kept_at(kept + place * kept_per_token, m);
-            const float *x = input + first * WIDTH;
-            norm(m, x, w[NORM_1], k.h_1);
-            EACH(n, 3) product(m, WIDTH, WIDTH, k.h_1, WIDTH, 1, w[QUERY + n], 0, k.qkv[n]);
-            forward(&few, k.qkv[0], k.qkv[1], k.qkv[2], k.mixed, k.log_sums);
-            product(m, WIDTH, WIDTH, k.mixed, WIDTH, 1, w[MIX], x, k.y);
-            norm(m, k.y, w[NORM_2], k.h_2);
-            product(m, WIDTH, UP, k.h_2, WIDTH, 1, w[RISE], 0, k.up);
-            EACH(t, m) EACH_VECTOR(j, HIDDEN) {
-                Floats u = AT(k.up + t * UP + j);
-                AT(k.active + t * HIDDEN + j) =
-                    GATED ? u * sigmoid(u) * AT(k.up + t * UP + HIDDEN + j) : unless(u <= 0, u);
-            }
-            product(m, HIDDEN, WIDTH, k.active, HIDDEN, 1, w[FALL], k.y, output + first * WIDTH);
-        }
+static const float *mlp(const Layer *layers, Saved *b, float **memory) {
+    int64_t rows = b->shape.batch * b->shape.queries;
+    b->h_2 = take(memory, rows * WIDTH);
+    b->moments_2 = take(memory, 2 * rows);
+    norm(rows, b->y, layers[NORM_2].weight, b->h_2, b->moments_2);
+    linear(layers[RISE], rows, WIDTH, UP, b->h_2, 0, b->up = take(memory, rows * UP));
+    b->active = GATED ? take(memory, rows * HIDDEN) : b->up;
+    EACH(t, rows) EACH_VECTOR(j, HIDDEN) {
+        Floats u = AT(b->up + t * UP + j);
+        AT(b->active + t * HIDDEN + j) =
+            GATED ? u * sigmoid(u) * AT(b->up + t * UP + HIDDEN + j) : unless(u <= 0, u);
     }
+    float *out = take(memory, rows * WIDTH);
+    linear(layers[FALL], rows, HIDDEN, WIDTH, b->active, b->y, out);
+    return out;
 }
 
-/* Layer n's gradient is summed over chunks, and a norm's over tokens, always in the batch's order.
- * Thread 0 meets them in that order, and adds to the sums at once. Another thread leaves its
- * chunk's terms to be added afterwards. So the sums are the same, bit for bit, on any number of
- * threads. */
-typedef struct { float *grads[WEIGHTS], *h_1, *h_2; int adds; } Terms;
-
-/* Room for one chunk's terms: each layer's gradient, and that of each norm's output. */
-int64_t terms_a_chunk(const Shape *s) {
-    return WIDTH * (2 + 4 * WIDTH + UP + HIDDEN) + 2 * WIDTH * prompts_a_chunk(s->keys) * s->keys;
+/* `b` comes in with its shape and its input x. */
+static const float *block(const Layer *layers, Saved *b, float **memory) {
+    b->y = layers[QUERY].weight ? attention(layers, b, memory) : b->x;
+    return mlp(layers, b, memory);
 }
 
-static Terms terms_at(float *at, int64_t tokens) {
-    Terms terms = {0};
-    EACH(n, WEIGHTS) terms.grads[n] = at, at += OUTS[n] * INS[n];
-    terms.h_1 = at, terms.h_2 = at + tokens * WIDTH;
-    return terms;
-}
-
-/* Through layer n: its weight's gradient goes to `terms`, and x_grad = start + its input's. */
-static void layer_back(int n, int64_t m, float *const *w, const Terms *terms, const float *x,
-                       const float *grad, const float *start, float *x_grad) {
-    float *own = terms->grads[n];
-    product(OUTS[n], m, INS[n], grad, 1, OUTS[n], x, terms->adds ? own : 0, own);
-    product(m, OUTS[n], INS[n], grad, OUTS[n], 1, w[n], start, x_grad);
-}
-
-/* Adds to a norm's gradient exactly as `norm_back` does. */
-static void add_norm_terms(int64_t tokens, const float *x, const float *h_grad, float *sum) {
-    EACH(t, tokens) {
-        Floats z[VECTORS];
-        standardise(x + t * WIDTH, z);
-        EACH(v, VECTORS) AT(sum + v * LANES) += z[v] * AT(h_grad + t * WIDTH + v * LANES);
+/* `grad` comes in as the gradient of the block's output, and leaves as that of y. */
+static void mlp_back(const Layer *layers, const Saved *b, float *grad, float *memory) {
+    int64_t rows = b->shape.batch * b->shape.queries;
+    float *active_grad = take(&memory, rows * HIDDEN), *h_grad = take(&memory, rows * WIDTH);
+    float *up_grad = GATED ? take(&memory, rows * UP) : active_grad;
+    linear_back(layers[FALL], rows, HIDDEN, WIDTH, b->active, grad, 0, active_grad);
+    EACH(t, rows) EACH_VECTOR(j, HIDDEN) {
+        Floats u = AT(b->up + t * UP + j), pull = AT(active_grad + t * HIDDEN + j);
+        if (GATED) {
+            Floats open = sigmoid(u), value = AT(b->up + t * UP + HIDDEN + j);
+            AT(up_grad + t * UP + j) = pull * value * open * (1 + u * (1 - open));
+            AT(up_grad + t * UP + HIDDEN + j) = pull * u * open;
+        } else
+            AT(up_grad + t * UP + j) = unless(u <= 0, pull);
     }
+    linear_back(layers[RISE], rows, WIDTH, UP, b->h_2, up_grad, 0, h_grad);
+    Layer own = layers[NORM_2];
+    norm_back(rows, b->y, own.weight, b->moments_2, h_grad, grad, grad, own.grad);
 }
 
-/* Adds the terms of weight n that the chunks from `start` on have left in `late`. */
-static void add_late_terms(const Shape *s, int n, int64_t start, const float *input, float *kept,
-                           float *late, float *sum) {
-    for (int64_t chunk = start, first; chunk < chunks(s); chunk++) {
-        int64_t m = chunk_shape(s, chunk, &first).batch * s->keys;
-        Terms terms = terms_at(late + chunk * terms_a_chunk(s), m);
-        if (n == NORM_1)
-            add_norm_terms(m, input + first * WIDTH, terms.h_1, sum);
-        else if (n == NORM_2)
-            add_norm_terms(m, kept_at(kept + first * kept_per_token, m).y, terms.h_2, sum);
-        else
-            EACH_VECTOR(i, OUTS[n] * INS[n]) AT(sum + i) += AT(terms.grads[n] + i);
-    }
+/* `grad` comes in as the gradient of y, and leaves as that of x. */
+static void attention_back(const Layer *layers, const Saved *b, float *grad, float *memory) {
+    const Shape *s = &b->shape;
+    int64_t keys = s->batch * s->keys, queries = s->batch * s->queries;
+    float *mixed_grad = take(&memory, queries * WIDTH), *q_grad = take(&memory, queries * WIDTH);
+    float *k_grad = memset(take(&memory, keys * WIDTH), 0, 4 * keys * WIDTH);
+    float *v_grad = memset(take(&memory, keys * WIDTH), 0, 4 * keys * WIDTH);
+    float *asking_grad = take(&memory, queries * WIDTH), *h_grad = take(&memory, keys * WIDTH);
+    linear_back(layers[MIX], queries, WIDTH, WIDTH, b->mixed, grad, 0, mixed_grad);
+    EACH(head, s->batch * s->heads)
+        attend_head_back(s, head, b->q, b->k, b->v, b->softmax, mixed_grad, q_grad, k_grad, v_grad);
+    linear_back(layers[QUERY], queries, WIDTH, WIDTH, b->asking, q_grad, 0, asking_grad);
+    const float *from_queries = at_every_key(s, asking_grad, &memory);
+    linear_back(layers[KEY], keys, WIDTH, WIDTH, b->h_1, k_grad, from_queries, h_grad);
+    linear_back(layers[VALUE], keys, WIDTH, WIDTH, b->h_1, v_grad, h_grad, h_grad);
+    const float *residual = at_every_key(s, grad, &memory);
+    Layer own = layers[NORM_1];
+    norm_back(keys, b->x, own.weight, b->moments_1, h_grad, residual, grad, own.grad);
 }
 
-/* `sums` come in as zeros, with all the weights' gradients in a row. `spare` is as large as a
- * `kept` that keeps nothing, and each gradient takes its own value's place in it. With several
- * threads, `late` has room for the terms of every chunk. */
-void block_backward(const Shape *s, float *const *w, const float *input, float *kept,
-                    const float *output_grad, float *input_grad, float *sums, float *spare,
-                    float *late) {
-    Queue queue = {0};
-#pragma omp parallel for num_threads(s->threads)
-    EACH(thread, s->threads) {
-        for (int64_t chunk, first; (chunk = take(s, &queue, thread)) >= 0;) {
-            Shape few = chunk_shape(s, chunk, &first);
-            int64_t m = few.batch * s->keys, row = first * WIDTH;
-            Kept k = kept_at(kept + first * kept_per_token, m);
-            Kept g = kept_at(spare + thread * (TOKENS + s->keys) * kept_per_token, m);
-            Terms terms = terms_at(thread ? late + chunk * terms_a_chunk(s) : sums, m);
-            float unused[WIDTH] = {0};
-            terms.adds = thread == 0;
-            if (!terms.adds) {
-                g.h_1 = terms.h_1, g.h_2 = terms.h_2;
-                terms.grads[NORM_1] = terms.grads[NORM_2] = unused;
-            }
-            layer_back(FALL, m, w, &terms, k.active, output_grad + row, 0, g.active);
-            EACH(t, m) EACH_VECTOR(j, HIDDEN) {
-                Floats u = AT(k.up + t * UP + j), pull = AT(g.active + t * HIDDEN + j);
-                if (GATED) {
-                    Floats open = sigmoid(u), value = AT(k.up + t * UP + HIDDEN + j);
-                    AT(g.up + t * UP + j) = pull * value * open * (1 + u * (1 - open));
-                    AT(g.up + t * UP + HIDDEN + j) = pull * u * open;
-                } else
-                    AT(g.up + t * UP + j) = unless(u <= 0, pull);
-            }
-            layer_back(RISE, m, w, &terms, k.h_2, g.up, 0, g.h_2);
-            norm_back(m, k.y, w[NORM_2], g.h_2, output_grad + row, g.y, terms.grads[NORM_2]);
-            layer_back(MIX, m, w, &terms, k.mixed, g.y, 0, g.mixed);
-            memset(g.qkv[1], 0, 2 * m * WIDTH * sizeof(float));
-            backward(&few, k.qkv[0], k.qkv[1], k.qkv[2], k.mixed, k.log_sums, g.mixed, g.qkv[0],
-                     g.qkv[1], g.qkv[2]);
-            EACH(n, 3)
-                layer_back(QUERY + n, m, w, &terms, k.h_1, g.qkv[n], n ? g.h_1 : 0, g.h_1);
-            norm_back(m, input + row, w[NORM_1], g.h_1, g.y, input_grad + row,
-                      terms.grads[NORM_1]);
-        }
-    }
-    Terms total = terms_at(sums, 0);
-#pragma omp parallel for num_threads(s->threads) schedule(dynamic)
-    EACH(n, WEIGHTS) add_late_terms(s, n, queue.from_start, input, kept, late, total.grads[n]);
+/* `grad` comes in as the gradient of the block's output, and leaves as that of its input. */
+static void block_back(const Layer *layers, const Saved *b, float *grad, float *memory) {
+    mlp_back(layers, b, grad, memory);
+    if (layers[QUERY].weight) attention_back(layers, b, grad, memory);
 }

@@ -1,10 +1,9 @@
 """The transformer, computed in less time for as long as it is unchanged.
 
 The last block skips the positions that nothing reads. Attention is fused. A small table of tokens
-is projected once, in place of each token. On a CPU, small blocks run in C.
+is projected once, in place of each token. On a CPU, a small model runs in C.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -14,11 +13,12 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from iclscope.likelihoods import likelihood_of
 from iclscope.models.base import Site
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Embedding, Projection, Stream
 from iclscope.models.quick.attention import Attend, Keys, Queries, attend
-from iclscope.models.quick.kernels import NORM_EPS, Kernels
+from iclscope.models.quick.kernels import NORM_EPS, Gradient, Kernels, Weights
 from iclscope.models.quick.products import Multiply
 from iclscope.models.transformer import Block, Rotations, Transformer, rope, rotate
 from iclscope.prompts import Layout, Tokens
@@ -52,14 +52,29 @@ class QuickTransformer(Transformer):
     ) -> Float[Tensor, "batch answers width"]:
         if not self.is_unchanged():
             return super().features(tokens, query_only)
-        x = self.embedding(tokens)
-        rotations = self._rotations(x)
-        lookup = self._lookup(tokens)
-        *early, last = self._blocks
-        for block in early:
-            x = self._block(block, x, rotations, _ALL, lookup)
-            lookup = None
-        return self.norm(self._block(last, x, rotations, self.answer_positions(query_only)))
+        keep = self.answer_positions(query_only)
+        x = None
+        if self.kernels and self.kernels.block and not torch.is_grad_enabled():
+            x = self.kernels.stream(self._weights(), self.layout, tokens, keep)
+        return self.norm(self._stream(tokens, keep) if x is None else x)
+
+    def backward_in_c(self, tokens: Tokens, targets: Tensor, share: float) -> Gradient | None:
+        """Set each weight's `grad` for `share` times the training loss, in one call of the kernels.
+
+        Returns:
+            The loss with its gradient, or None if the kernels cannot take this model or batch.
+        """
+        if not (self.kernels and self.kernels.block and self.is_unchanged()):
+            return None
+        if not self._has_plain_read_out():
+            return None
+        with torch.no_grad():
+            weights = self._weights()
+        batch = (tokens, targets)
+        gradient = self.kernels.gradient(weights, self.layout, batch, share, self.variance_share)
+        if gradient:
+            self._set_grads(weights, gradient.by_weight)
+        return gradient
 
     def decode_step(
         self, tokens: Tokens, state: list[Tensor] | None
@@ -85,7 +100,7 @@ class QuickTransformer(Transformer):
         x = self.embedding(tokens, start)
         rotations = self._rotations(x, start)
         for block in self._blocks:
-            x = self._layers(block, x, rotations, _ALL, None, attend_with_cache)
+            x = self._block(block, x, rotations, _ALL, None, attend_with_cache)
         return self.outputs(self.norm(x[:, -1])), cache
 
     def is_unchanged(self) -> bool:
@@ -106,25 +121,60 @@ class QuickTransformer(Transformer):
     def _blocks(self) -> list[Block]:
         return cast(list[Block], list(self.blocks))
 
-    def _block(
-        self,
-        block: Block,
-        x: Stream,
-        rotations: Rotations | None,
-        keep: slice,
-        lookup: _Lookup | None = None,
-    ) -> Float[Tensor, "batch kept width"]:
-        """The block's output at the positions `keep`."""
-        if self.kernels is None:
-            return self._layers(block, x, rotations, keep, lookup, attend)
-        if block.attends and keep == _ALL and rotations is None:
-            layers = (block._modules[name] for name in (*_ATTENTION_LAYERS, *_MLP_LAYERS))
-            whole = self.kernels.block(x, [layer.weight for layer in layers])  # type: ignore[union-attr, misc]
-            if whole is not None:
-                return whole
-        return self._layers(block, x, rotations, keep, lookup, self.kernels.attend)
+    def _has_plain_read_out(self) -> bool:
+        if self.layout.real and not _is_plain(self.spread, nn.Linear):
+            return False
+        is_head_plain = _is_plain(self.head, nn.Linear) and self.head.bias is None
+        return is_head_plain and _is_plain_norm(self.norm) and _is_plain(self, QuickTransformer)
 
-    def _layers(
+    def _weights(self) -> Weights:
+        blocks: list[Tensor | None] = []
+        for block in self._blocks:
+            layers = [block._modules.get(name) for name in (*_ATTENTION_LAYERS, *_MLP_LAYERS)]
+            blocks += [layer and layer._parameters["weight"] for layer in layers]
+        embedding = self.embedding
+        if isinstance(embedding, Embedding):
+            table, head, bias = embedding.table(), self.head.weight, None
+        else:
+            head = torch.cat([self.head.weight, self.spread.weight])
+            table, bias = embedding.fields, self.spread.bias
+        return Weights(table, embedding.positions, head, bias, self.norm.weight, blocks)
+
+    def _set_grads(self, weights: Weights, grads: Weights) -> None:
+        """Share out the gradients of what `_weights` joined, and set the others as they are."""
+        embedding = self.embedding
+        if isinstance(embedding, Projection):
+            embedding.fields.grad = grads.table
+            self.head.weight.grad, self.spread.weight.grad = grads.head.chunk(2)
+            self.spread.bias.grad = grads.bias
+        else:
+            answers = grads.table[: len(embedding.answers)]
+            embedding.answers.grad = answers
+            if embedding.others is not None:
+                embedding.others.grad = grads.table[len(embedding.answers) :]
+            if self.head.weight is embedding.answers:
+                answers += grads.head
+                grads.head.zero_()
+            else:
+                self.head.weight.grad = grads.head
+        own = [weights.positions, weights.norm, *weights.blocks]
+        for weight, grad in zip(own, [grads.positions, grads.norm, *grads.blocks], strict=True):
+            if weight is not None:
+                weight.grad = grad
+
+    def _stream(self, tokens: Tokens, keep: slice) -> Float[Tensor, "batch kept width"]:
+        """The last block's output at the positions `keep`, a layer at a time."""
+        attention = self.kernels.attend if self.kernels else attend
+        x = self.embedding(tokens)
+        rotations = self._rotations(x)
+        lookup = self._lookup(tokens)
+        *early, last = self._blocks
+        for block in early:
+            x = self._block(block, x, rotations, _ALL, lookup, attention)
+            lookup = None
+        return self._block(last, x, rotations, keep, None, attention)
+
+    def _block(
         self,
         block: Block,
         x: Stream,
@@ -133,7 +183,7 @@ class QuickTransformer(Transformer):
         lookup: _Lookup | None,
         attention: Attend,
     ) -> Float[Tensor, "batch kept width"]:
-        """The same, a layer at a time."""
+        """The block's output at the positions `keep`."""
         kept = x if keep == _ALL else x[:, keep]
         if block.attends:
             by_head = (self.config.heads, -1)
@@ -191,7 +241,8 @@ def agrees_with_plain(config: ModelConfig, layout: Layout, kernels: Kernels | No
     """
     if kernels is None or config.width > _WIDEST_TRIAL:
         config = replace(config, width=2 * config.head_width, heads=2)
-    length = min(layout.length, _KERNEL_TRIAL_LENGTH if kernels else _TRIAL_LENGTH)
+    longest = _KERNEL_TRIAL_LENGTH if kernels else _TRIAL_LENGTH
+    length = min(layout.length, layout.first_answer + longest)
     try:
         with seeded_globals(0), torch.autocast("cpu", enabled=False):
             return _agrees_on_trial(config, layout, kernels, length)
@@ -215,28 +266,49 @@ def _agrees_on_trial(
     for weight in weights:
         nn.init.normal_(weight, std=weight.shape[-1] ** -0.5, generator=generator)
 
-    def results(features: Callable[[QuickTransformer, Tokens], Tensor]) -> Tensor:
-        found = features(model, tokens)
-        grads = torch.autograd.grad(found.sin().sum(), weights, materialize_grads=True)
-        return torch.cat([part.flatten() for part in (found, *grads)])
-
     lookup = model._lookup(tokens)
     if lookup and not torch.equal(model.embedding(tokens), lookup.table[lookup.rows]):
         return False
-    plain = results(Transformer.features)
-    quick = results(QuickTransformer.features)
-    return model.is_unchanged() and bool((quick - plain).norm() <= _AGREEMENT * plain.norm())
+    model.variance_share = 0.5
+    answers = (1, len(range(length)[layout.answers]))
+    if layout.real:
+        targets = torch.randn(answers, generator=generator)
+    else:
+        targets = torch.randint(layout.classes, answers, generator=generator)
+
+    def gradient_through(features: Tensor) -> list[Tensor]:
+        loss = likelihood_of(layout).training_loss(model.outputs(features), targets)
+        return [loss, *torch.autograd.grad(loss, weights, materialize_grads=True)]
+
+    plain_features = Transformer.features(model, tokens)
+    plain = gradient_through(plain_features)
+    with torch.no_grad():
+        pairs = [([model.features(tokens)], [plain_features])]
+    pairs.append((gradient_through(model.features(tokens)), plain))
+    if in_c := model.backward_in_c(tokens, targets, 1.0):
+        grads = [cast(Tensor, weight.grad) for weight in weights]
+        pairs.append(([torch.tensor(in_c.loss), *grads], plain))
+    return model.is_unchanged() and all(_are_close(*pair) for pair in pairs)
+
+
+def _are_close(found: list[Tensor], expected: list[Tensor]) -> bool:
+    ours, theirs = (torch.cat([part.flatten() for part in side]) for side in (found, expected))
+    return bool((ours - theirs).norm() <= _AGREEMENT * theirs.norm())
 
 
 def _is_plain_layer(name: str, layer: nn.Module | None) -> bool:
     """Whether a block's layer does only what the quick path does in its place."""
     if name.endswith("_norm"):
-        if not (isinstance(layer, nn.LayerNorm) and _is_plain(layer, nn.LayerNorm)):
-            return False
-        return layer.weight is not None and layer.bias is None and layer.eps == NORM_EPS
+        return _is_plain_norm(layer)
     if name in _ATTENTION_LAYERS or name in _MLP_LAYERS:
         return layer is not None and _is_plain(layer, nn.Linear) and layer.bias is None
     return layer is not None and _is_plain(layer, Site)
+
+
+def _is_plain_norm(layer: nn.Module | None) -> bool:
+    if not (isinstance(layer, nn.LayerNorm) and _is_plain(layer, nn.LayerNorm)):
+        return False
+    return layer.weight is not None and layer.bias is None and layer.eps == NORM_EPS
 
 
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
