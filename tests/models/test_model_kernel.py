@@ -57,7 +57,7 @@ def check(ours, exact, batch, length):
     assert gradient.loss == pytest.approx(loss.item(), rel=1e-4)
     for (name, weight), grad in zip(ours.named_parameters(), wanted, strict=True):
         assert (weight.grad - grad).norm() <= 1e-4 * (0.01 + grad.norm()), name
-    assert gradient.flat.norm() == pytest.approx(nn.utils.get_total_norm(wanted), rel=1e-4)
+    assert abs(gradient.flat.norm() / nn.utils.get_total_norm(wanted) - 1) < 1e-4
     with torch.no_grad():
         for query_only in (False, True):
             keep = ours.answer_positions(query_only)

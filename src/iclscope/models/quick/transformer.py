@@ -131,7 +131,7 @@ class QuickTransformer(Transformer):
         blocks: list[Tensor | None] = []
         for block in self._blocks:
             layers = [block._modules.get(name) for name in (*_ATTENTION_LAYERS, *_MLP_LAYERS)]
-            blocks += [layer and layer._parameters["weight"] for layer in layers]
+            blocks += [layer._parameters["weight"] if layer else None for layer in layers]
         embedding = self.embedding
         if isinstance(embedding, Embedding):
             table, head, bias = embedding.table(), self.head.weight, None
