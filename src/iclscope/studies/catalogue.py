@@ -65,7 +65,7 @@ STUDIES = {
         flags=("seeds",),
         trains=False,
     ),
-    "regression-diversity": Study("regression.diversity:run", "Is the model dMMSE, or ridge?"),
+    "regression-diversity": Study("regression.estimators:run", "Is the model dMMSE, or ridge?"),
     "regression-threshold": Study("regression.threshold:run", "Which way does more data pull it?"),
     "regression-stopping": Study(
         "regression.stopping:run", "When in training is it nearest ridge?"
