@@ -36,6 +36,15 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    @staticmethod
+    def of(stored: StoredEstimate) -> "Estimate":
+        """The inverse of `record`. A null value is NaN, and a null end is infinite."""
+        return Estimate(
+            math.nan if stored["value"] is None else stored["value"],
+            -math.inf if stored["low"] is None else stored["low"],
+            math.inf if stored["high"] is None else stored["high"],
+        )
+
     def within(self, low: float, high: float) -> "Estimate":
         """The same value, with its interval cut to the range that the quantity can take."""
         return Estimate(self.value, max(self.low, low), min(self.high, high))
