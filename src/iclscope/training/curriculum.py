@@ -31,6 +31,6 @@ class CurriculumSchedule:
             # From the term's start, since a stage that begins late in it has hardly been taught.
             exam = task.lesson(lesson - _TERM + 1, _EXAM * size, generator)
             with torch.no_grad(), evaluating(self._model):
-                marks = task.marks(exam, self._model(exam.tokens, True)[:, -1])
+                marks = task.accuracy(exam, self._model(exam.tokens, True)[:, -1])
             self.waited += _TERM * bool(marks.float().mean() < task.mastery)
         return batch
