@@ -113,7 +113,7 @@ def field_docstrings(section):
     """A string after a field is its docstring, which Python itself does not keep."""
     written = (kind for kind in section.__mro__[::-1] if kind.__module__.startswith("iclscope"))
     return {
-        field.target.id: after.value.value
+        field.target.id: " ".join(after.value.value.split())
         for kind in written
         for field, after in pairwise(definition(kind).body)
         if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)

@@ -5,7 +5,7 @@ from iclscope.evaluation.phases import (
     LEVEL,
     SLOPES,
     Evidence,
-    Progress,
+    SkillCurve,
     estimated,
     judge,
     measured,
@@ -41,7 +41,7 @@ def test_the_rule(evidence, phase, words):
 def test_levelling_is_judged_on_the_line_between_readings():
     generator = np.random.default_rng(0)
     steps, skills = 500 + generator.integers(1, 40, 60).cumsum(), generator.random(60)
-    progress, found = Progress(), []
+    progress, found = SkillCurve(), []
     for step, skill in zip(steps.tolist(), skills.tolist(), strict=True):
         found.append(progress.levelled(step, skill))
         progress.add(step, skill)

@@ -4,32 +4,10 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from scipy.stats import entropy
 
 from iclscope.evaluation import skill
 from iclscope.evaluation.metrics import standard_error
 from iclscope.likelihoods import BERNOULLI, CATEGORICAL, GAUSSIAN
-from iclscope.monitor import doubt
-
-
-def test_doubt_is_conditional_over_marginal_entropy():
-    logits = 2 * torch.randn(50, 4)
-    p = logits.double().softmax(-1).numpy()
-    plain = entropy(p, axis=1).mean()
-    assert doubt.class_doubt(logits) == pytest.approx((plain / entropy(p.mean(0)), plain))
-
-
-@pytest.mark.parametrize("margin", [0.0, 3.0, 12.0, 1e4])
-def test_a_model_that_always_gives_one_answer_is_wholly_in_doubt(margin):
-    logits = torch.tensor([margin, 0, 0]) + 0.05 * torch.randn(200, 3)
-    assert doubt.class_doubt(logits)[0] > 0.99
-
-
-def test_the_doubt_of_a_calibrated_regressor_is_one_less_r_squared():
-    mean = 2 * torch.randn(20_000, 1)
-    y = mean + torch.randn_like(mean)
-    unexplained = ((y - mean).square().mean() / y.var()).item()
-    assert doubt.real_doubt(mean, 1.0) == pytest.approx(unexplained, abs=0.01)
 
 
 def test_shift_follows_the_generalised_eigenvalues():

@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -7,11 +8,12 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 import iclscope
+from iclscope.evaluation.records import SHOWN, Metric, Metrics, Shown
 from iclscope.intervals import wilson_interval
 from iclscope.progress import duration
 from iclscope.report.figures import position, trajectory
 from iclscope.report.findings import departures_of, finding
-from iclscope.report.page import write_report
+from iclscope.report.page import render_report, write_report
 from iclscope.report.style import logarithmic, styled
 
 
@@ -21,6 +23,7 @@ def retold(run, phase, accuracy, **events):
     rows = [row | {"epistemic": epistemic[row["step"]], "accuracy": accuracy} for row in run.rows]
     summary = run.summary | {
         "phase": phase,
+        "label_free_phase": phase,
         "events": {"eu_peak": None, "eu_collapse": None, "accuracy_90": None} | events,
         "final": {row["split"]: row for row in rows[-4:]},
     }
@@ -50,7 +53,7 @@ def test_the_finding_says_what_happened(finished, phase, events, words):
 @pytest.mark.parametrize("other", ["memorising", "generalising"])
 def test_a_label_free_phase_that_differs_is_shown_beside(finished, other):
     run = retold(finished.read(), "generalising", 0.95)
-    run.last["label_free_phase"] = other
+    run.summary["label_free_phase"] = other
     assert any(f"would be `{other}`" in note for note in finding(run).caveats) == (
         other == "memorising"
     )
@@ -93,7 +96,7 @@ def test_no_position_is_drawn_before_the_model_has_begun_to_learn(finished):
     assert np.isfinite(line.get_ydata()).tolist() == [False, False, True, True]
 
 
-def test_the_page_shows_a_prompt_with_the_models_own_answer(tiny, ask):
+def test_the_page_shows_a_prompt_with_the_models_own_answer(tiny, ask, undrawn, short_probes):
     run = iclscope.load_run(ask("run", "grok", *tiny)["dir"])
     prompt = run.task.sample("ood_val", 2, seed=0)
     chance, answer = run.model()(prompt.tokens)[0, -1].softmax(-1).max(-1)
@@ -105,7 +108,7 @@ def test_the_page_shows_a_prompt_with_the_models_own_answer(tiny, ask):
     assert re.search(r"<figcaption>[^<]*(<code>[^<]*</code>[^<]*)*Departs from the paper", page)
 
 
-def test_the_page_is_whole_offline_and_keeps_text_as_text(finished):
+def test_the_page_is_whole_offline_and_keeps_text_as_text(finished, unprinted):
     write_report(replace(finished.read(), name="<script>alert(1)</script>"), finished)
     page = finished.report.read_text(encoding="utf-8")
     assert "<script" not in page
@@ -114,6 +117,20 @@ def test_the_page_is_whole_offline_and_keeps_text_as_text(finished):
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "<td><code>task.p</code></td><td>5</td><td>29</td>" in page
     assert (finished.figures / "trajectory.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_names_of_metrics_are_those_of_their_table():
+    assert list(get_args(Metric)) == list(Metrics.__annotations__)
+
+
+def test_a_metric_that_the_table_marks_gets_a_line_and_a_panel(finished, monkeypatch, undrawn):
+    monkeypatch.setitem(SHOWN, "sharpness", Shown("Sharpness", has_unit=True, has_panel=True))
+    run = finished.read()
+    panel = trajectory(run).axes[-1]
+    assert panel.get_ylabel() == "Sharpness (nats)"
+    assert list(panel.lines[1].get_ydata()) == run.series("ood_val", "sharpness")
+    first = run.final("train")["sharpness"]
+    assert f"<td>Sharpness (nats)</td><td>{first:.3f}</td>" in render_report(run)
 
 
 @pytest.mark.parametrize("right", [0, 13, 50])

@@ -7,6 +7,8 @@ from iclscope.errors import UserError
 from iclscope.runs.checkpoints import load_checkpoint
 from iclscope.runs.folder import RunFolder
 from iclscope.training.loop import train
+from iclscope.training.recipes import load_config
+from iclscope.training.stored import stored_config
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "json"])
@@ -70,29 +72,65 @@ def test_a_newer_format_is_refused(finished, name):
         ("metrics.jsonl", '"step": 0', '"step": [0]'),
         ("probes/context.json", '"aleatoric"', '"au"'),
         ("config.yaml", "  p: 5", "  p: five"),
+        ("config.yaml", "seed: 0", "seed: zero"),
+        ("summary.json", '"eu_collapse": null', '"eu_collapse": 5'),
+        ("setup.json", '"kind": "trained"', '"kind": "other"'),
+        ("setup.json", '"seen": "train"', '"seen": "training"'),
+        ("metrics.jsonl", '"kl_memorising": ', '"kl_memorising": "none", "was": '),
+        ("probes/noise.json", '"rows": [', '"rows": [], "were": ['),
     ],
 )
 def test_an_edited_record_is_explained(finished, refusal, undrawn, name, old, new):
     path = finished.path / name
     path.write_text(path.read_text().replace(old, new))
-    assert f"{path} is not as iclscope writes it" in refusal("show", finished.path)
+    assert f"{path} is not as iclscope wrote it" in refusal("show", finished.path)
 
 
-@pytest.mark.parametrize("error", [KeyError, TypeError, ValueError, ZeroDivisionError])
-def test_a_fault_of_ours_is_not_blamed_on_the_files(finished, cli, monkeypatch, error):
-    def broken(run):
-        raise error("ours")
+def test_what_any_release_wrote_says_what_kind_of_run_it_is():
+    root = Path(__file__).parent
+    runs = {
+        str(path.parent.relative_to(root)): RunFolder(path.parent).read()
+        for path in root.glob("format-*/**/setup.json")
+    }
+    kinds = {n: (r.setup["kind"], r.family, r.setup["likelihood"]) for n, r in runs.items()}
+    assert kinds["format-1/laplace"] == ("trained", "modular", "categorical")
+    assert kinds["format-1/sweep/runs/tiny_seed=0"] == ("trained", "regression", "gaussian")
+    assert kinds["format-2/ivon"] == ("trained", "urn", "categorical")
+    assert kinds["format-1/monitor"] == ("monitored", None, "categorical")
+    assert kinds["format-2/monitor/run"] == ("monitored", None, "gaussian")
+    for run in runs.values():
+        assert run.last["phase"] == run.summary["phase"]
+        assert run.last["reason"] == run.summary["reason"]
 
-    monkeypatch.setattr("iclscope.report.figures.trajectory", broken)
-    with pytest.raises(error, match="ours"):
-        cli("show", finished.path)
+
+def test_a_stored_config_reads_back_in_its_types(finished, tiny_config):
+    settings = finished.read().settings
+    assert {k: (v, type(v)) for k, v in settings.items()} == {
+        k: (v, type(v)) for k, v in tiny_config().flat().items()
+    }
+    monitor = RunFolder(Path(__file__).parent / "format-1/monitor").read_config()["monitor"]
+    assert (monitor["head"], monitor["samples"], monitor["every"]) == ("0", 16, None)
 
 
-def test_what_any_release_wrote_has_its_shape(finished):
-    stored = [path.parent for path in Path(__file__).parent.glob("format-*/**/setup.json")]
-    assert len(stored) > 8
-    for path in [*stored, finished.path]:
-        RunFolder(path).check_shapes()
+def test_a_format_1_run_can_be_stopped_before_its_next_reading(tmp_path, interrupt_at):
+    folder = RunFolder(shutil.copytree(Path(__file__).parent / "format-1/laplace", tmp_path / "r"))
+    with pytest.raises(KeyboardInterrupt):
+        train(stored_config(folder), folder, interrupt_at(5))
+    run = folder.read()
+    assert (run.summary["steps"], run.summary["phase"], run.steps) == (6, "untrained", [0, 4])
+
+
+def test_a_migrated_run_can_go_back_to_the_checkpoint_of_its_release(tmp_path, interrupt_at):
+    folder = RunFolder(shutil.copytree(Path(__file__).parent / "format-2/ivon", tmp_path / "r"))
+    before = folder.read().rows
+    with pytest.raises(KeyboardInterrupt):
+        train(load_config(str(folder.config_file), ["train.steps=8"]), folder, interrupt_at(5))
+    for path in sorted(folder.checkpoints.glob("*.json"))[1:]:
+        path.unlink()
+    # Ctrl-C after step 5 stops at 6, so the checkpoint before is the release's.
+    checkpoint = load_checkpoint(folder.checkpoints)
+    assert checkpoint.step == 4
+    assert [row["loss"] for row in checkpoint.rows] == [row["loss"] for row in before]
 
 
 def test_an_edited_config_is_not_taken_for_the_checkpoints(finished, refusal):
@@ -119,7 +157,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["laplace", "ivon"])
-@pytest.mark.usefixtures("short_probes", "unprinted")
+@pytest.mark.usefixtures("short_probes", "undrawn", "unshaped")
 def test_runs_stored_in_format_1_still_open_resume_and_probe(cli, tmp_path, name):
     """The stored runs were stopped at step 4 of 8. They must never be regenerated."""
     path = shutil.copytree(Path(__file__).parent / "format-1" / name, tmp_path / name)
@@ -129,7 +167,7 @@ def test_runs_stored_in_format_1_still_open_resume_and_probe(cli, tmp_path, name
     assert f"{stored[-1]['loss']:.3f}" in cli("probe", path, "noise", "--values", 0).out
     assert cli("run", folder.config_file, "--out", path).status == 0
     assert folder.read().rows[: len(stored)] == stored
-    assert folder.read().series("train", "step") == [0, 4, 8]
+    assert folder.read().steps == [0, 4, 8]
 
 
 def test_a_monitors_folder_in_format_1_still_opens(cli, undrawn, tmp_path):

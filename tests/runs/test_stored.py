@@ -97,7 +97,7 @@ def test_a_newer_run_in_a_sweep_is_refused_and_left_as_it_is(cli, sweep, name):
 
 
 @pytest.mark.parametrize("posterior", ["laplace", "ivon", "ensemble"])
-@pytest.mark.usefixtures("short_probes", "undrawn")
+@pytest.mark.usefixtures("short_probes", "undrawn", "unshaped")
 def test_a_run_in_format_2_opens_at_each_step_and_trains_on(posterior, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = iclscope.load_run(shutil.copytree(STORED.with_name("format-2") / posterior, "run"))

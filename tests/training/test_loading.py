@@ -10,7 +10,7 @@ from iclscope.errors import UserError
 from iclscope.runs.folder import RunFolder
 from iclscope.seeds import stream
 from iclscope.training.config import build_task
-from iclscope.training.resuming import stored_config
+from iclscope.training.stored import stored_config
 
 STORED = Path(__file__).parents[1] / "runs/format-1"
 

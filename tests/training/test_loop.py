@@ -124,7 +124,8 @@ def test_few_tasks_are_called_memorising_whatever_the_held_out_labels(
     assert honest.summary["final"]["train"]["accuracy"] > 0.9
     assert honest.summary["final"]["ood_val"]["accuracy"] < 0.4
     assert blind.series("ood_val", "loss") != honest.series("ood_val", "loss")
-    assert blind.series("ood_val", "estimated_skill") == honest.series("ood_val", "estimated_skill")
+    estimates = [[row["estimated_skill"] for row in r.rows_of("ood_val")] for r in (blind, honest)]
+    assert estimates[0] == estimates[1]
     assert blind.summary["label_free_phase"] == honest.summary["phase"] == "memorising"
     assert blind.series("ood_val", "epistemic") == honest.series("ood_val", "epistemic")
 

@@ -8,9 +8,8 @@ import pytest
 
 from iclscope.runs.folder import RunFolder
 from iclscope.settings import flatten
-from iclscope.studies import training
 from iclscope.training.recipes import RECIPES, load_config
-from iclscope.training.resuming import stored_config
+from iclscope.training.stored import stored_config
 
 STORED = Path(__file__).parents[1] / "runs/format-1/first-edition"
 # The release wrote each folder there from this command, which leaves keys to the recipe.
@@ -20,7 +19,14 @@ SMALL = [
     *("readings.prompts=8", "laplace.samples=2"),
 ]
 
-pytestmark = pytest.mark.usefixtures("short_probes", "undrawn")
+pytestmark = pytest.mark.usefixtures("short_probes", "unshaped")
+
+
+@pytest.fixture(autouse=True)
+def _unreported(monkeypatch):
+    """A report would take most of each run here, and none is read."""
+    monkeypatch.setattr("iclscope.training.loop.measure_for_report", lambda *_: None)
+    monkeypatch.setattr("iclscope.report.page.write_report", lambda *_: None)
 
 
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
@@ -30,7 +36,7 @@ def test_the_command_that_began_a_run_resumes_it(cli, tmp_path, posterior):
     assert stored_config(folder) != load_config("grok", keys)
     result = cli("run", "grok", *keys, "--out", folder.path)
     assert (result.status, "keeps the settings" in result.err) == (0, True)
-    assert folder.read().series("train", "step") == [0, 2]
+    assert folder.read().steps == [0, 2]
     assert folder.config_file.read_bytes() == before
 
 
@@ -44,6 +50,12 @@ def test_another_command_is_still_refused(cli):
     shutil.copytree(STORED / "laplace", "run")
     result = cli("run", "grok", *SMALL, "seed=1", "--out", "run")
     assert (result.status, "holds a different run" in result.err) == (2, True)
+
+
+def test_a_command_that_says_less_than_a_format_1_run_was_given_is_refused(refusal):
+    shutil.copytree(STORED / "laplace", "run")
+    fewer = [key for key in SMALL if key != "model.mlp_ratio=1"]
+    assert "model.mlp_ratio=1, not 4" in refusal("run", "grok", *fewer, "--out", "run")
 
 
 def test_a_new_folder_gets_the_current_recipe(cli):
@@ -63,17 +75,6 @@ def test_a_widened_sweep_keeps_the_settings_of_its_runs(ask):
     assert [run["status"] for run in runs] == ["finished"] * 2
     old, new = (flatten(asdict(stored_config(RunFolder(Path(run["dir"]))))) for run in runs)
     assert new == old | {"seed": 1}
-
-
-def test_a_study_keeps_its_runs_and_their_folders(ask, monkeypatch):
-    cells = []
-    monkeypatch.setattr(training, "plan_sweep", lambda found, _: cells.extend(found) or {})
-    keys = "readings.every=100", "readings.prompts=512"
-    ask("reproduce", "grok-diversity", *keys, "--seeds", 4, "--dry-run")
-    cells = cells[11::12]  # Each posterior's with the most tasks and inputs.
-    # A long name ends in a digest of all that differs from the recipe.
-    assert [cell.path.name[-8:] for cell in cells] == ["6e614a2e", "6b55ef62"]
-    assert [cell.job.config.ivon.beta1 for cell in cells] == [0.9, 0.9]
 
 
 def test_the_longest_run_that_was_allowed_still_is():

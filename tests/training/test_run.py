@@ -19,6 +19,14 @@ from iclscope.training.recipes import load_config
 
 pytestmark = pytest.mark.usefixtures("short_probes", "undrawn")
 
+
+@pytest.fixture
+def unreported(monkeypatch):
+    """For a test that reads no report, which would take most of its time."""
+    monkeypatch.setattr("iclscope.training.loop.measure_for_report", lambda *_: None)
+    monkeypatch.setattr("iclscope.report.page.write_report", lambda *_: None)
+
+
 PEAKS = (
     "device=cpu task.p=3 task.tasks=8 task.examples=12 model.width=32 model.heads=4 "
     "train.steps=200 train.batch_size=32 train.warmup=20 train.precision=float32 "
@@ -35,7 +43,7 @@ def size_of(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
-@pytest.mark.usefixtures("unshaped")
+@pytest.mark.usefixtures("unshaped", "unreported")
 def test_the_weights_at_the_peak_are_kept_on_no_budget(tmp_path):
     run = iclscope.run("grok", [*PEAKS.split(), "readings.keep_mb=0"], out=tmp_path)
     peak = run.summary["events"]["eu_peak"]
@@ -65,6 +73,7 @@ def test_kept_weights_give_their_stored_scores(tiny, tiny_regression, tmp_path, 
     assert (loss, epistemic) == pytest.approx((stored["loss"], stored["epistemic"]), rel=1e-4)
 
 
+@pytest.mark.usefixtures("unreported")
 def test_an_ensembles_first_member_is_the_plain_run(finished, tiny, tmp_path):
     run = iclscope.run(
         "grok", [*tiny, "posterior=ensemble", "ensemble.members=2"], out=tmp_path / "e"
@@ -125,6 +134,7 @@ def test_a_posterior_is_one_class_and_one_line(tiny, tmp_path, monkeypatch):
     assert "two temperatures" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.usefixtures("unreported")
 def test_the_weights_stay_within_their_budget(finished, tiny, tmp_path):
     budget = 5.5 * size_of(finished.weights) / 4
     keys = [*tiny, "readings.every=1", f"readings.keep_mb={budget / 1e6}"]
@@ -145,6 +155,7 @@ def test_a_finished_run_trains_on(finished, tiny):
         iclscope.run("grok", [*tiny, "train.steps=16"], out=finished.path)
 
 
+@pytest.mark.usefixtures("unreported")
 def test_a_run_starts_from_anothers_weights(finished, tiny, tmp_path):
     keys = [*tiny, f"train.start_from={finished.path}", "train.start_step=8", "seed=1"]
     run = iclscope.run("grok", keys, out=tmp_path / "next")

@@ -11,7 +11,7 @@ def print_table(
     rows: Iterable[Sequence[str]],
     justify: Literal["left", "right"] = "right",
 ) -> None:
-    """`justify` is for the columns after the first."""
+    """Print a table of plain text. `justify` is for the columns after the first."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -25,6 +25,7 @@ def print_table(
 
 
 def paragraph(text: str, style: str | None = None) -> None:
+    """Print plain text, wrapped to the terminal's width."""
     from rich.console import Console
 
     Console(markup=False, emoji=False, highlight=False).print(printable(text), style=style)

@@ -14,7 +14,7 @@ Record = TypeVar("Record")
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 or posterior=ivon."),
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as seed=1 or posterior=ivon."),
 ]
 
 
@@ -28,7 +28,7 @@ def emit(as_json: bool, record: Record, printer: Callable[[Record], None]) -> No
 
 @contextmanager
 def resumable() -> Iterator[None]:
-    """Around work that keeps its progress when it is interrupted."""
+    """Say how to resume, if the work inside is interrupted."""
     try:
         yield
     except KeyboardInterrupt:

@@ -1,70 +1,80 @@
 """A run's result and its probes, in the terminal."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from iclscope.cli.display import paragraph, print_table
+from iclscope.evaluation.records import Metric, Metrics, ProbeRecord, ProbeRow, value_of
 from iclscope.progress import duration
 from iclscope.report.words import metric
+from iclscope.runs.records import RunSummary
 from iclscope.terminal import printable
 
-_METRICS = {"accuracy": "accuracy", "loss": "loss", "aleatoric": "AU", "epistemic": "EU"}
+if TYPE_CHECKING:
+    from iclscope.comparing.compare import Comparison
+
+_TITLES: dict[Metric, str] = {
+    "accuracy": "accuracy",
+    "loss": "loss",
+    "aleatoric": "AU",
+    "epistemic": "EU",
+}
 
 
-def print_run(record: dict[str, Any]) -> None:
-    _print_metrics("split", record["final"].items())
-    paragraph(record["finding"], style="bold")
-    for caveat in record["caveats"]:
+def print_run(summary: RunSummary) -> None:
+    """Print each split's last metrics, the finding with its caveats, and the phase."""
+    final = summary["final"]
+    titles = _titles_for(next(iter(final.values())))
+    rows = [[split, *_cells(row, titles)] for split, row in final.items()]
+    print_table(["split", *titles.values()], rows)
+    paragraph(summary["finding"], style="bold")
+    for caveat in summary["caveats"]:
         paragraph(caveat)
-    beside = record.get("label_free_phase")
     print(
-        f"\n{record['steps']:,} steps in {duration(record['seconds'])}. Phase: {record['phase']}"
-        + (f" (without held-out labels: {beside})." if beside else ".")
+        f"\n{summary['steps']:,} steps in {duration(summary['seconds'])}. "
+        f"Phase: {summary['phase']} (without held-out labels: {summary['label_free_phase']})."
     )
-    if record["report"]:
-        print(printable(f"Report: {record['report']}"))
+    if summary["report"]:
+        print(printable(f"Report: {summary['report']}"))
 
 
-def print_comparison(record: dict[str, Any]) -> None:
-    def cells(run: dict[str, Any]) -> list[str]:
-        last = (metric(run["final"][run["held_out"]][name]) for name in _METRICS)
-        return [run["dir"], f"{run['steps']:,}", *last]
-
-    print_table(
-        ("run, on held-out prompts", "steps", *_METRICS.values()), map(cells, record["runs"])
-    )
-    print(printable(f"Report: {record['report']}"))
-
-
-def print_probe(sweep: dict[str, Any]) -> None:
-    paragraph(f"{sweep['label']}, on {sweep['split']} at step {sweep['step']:,}")
-
-    def label(row: dict[str, Any]) -> str:
-        return f"n={row['value']} k={row['length']}" if "length" in row else f"{row['value']:g}"
-
-    exact = list(sweep["rows"][0]["references"])
-    _print_metrics("value", ((label(row), row) for row in sweep["rows"]), exact)
+def print_comparison(comparison: "Comparison") -> None:
+    """Print each run's last metrics on its held-out split."""
+    rows = [
+        [run["dir"], f"{run['steps']:,}", *_cells(run["final"][run["held_out"]], _TITLES)]
+        for run in comparison["runs"]
+    ]
+    print_table(["run, on held-out prompts", "steps", *_TITLES.values()], rows)
+    print(printable(f"Report: {comparison['report']}"))
 
 
-def _print_metrics(
-    key: str, rows: Iterable[tuple[str, dict[str, Any]]], exact: Sequence[str] = ()
-) -> None:
-    """Real-valued answers have no accuracy, so their exact predictors are shown by loss."""
-    labelled = list(rows)
-    first = labelled[0][1]
-    names = [name for name in (*_METRICS, "doubt") if first.get(name) is not None]
+def print_probe(probe: ProbeRecord) -> None:
+    """Print the model's metrics at each value, and each exact predictor's accuracy or loss."""
+    paragraph(f"{probe['label']}, on {probe['split']} at step {probe['step']:,}")
+    first = probe["rows"][0]
+    titles = _titles_for(first)
+    score = next(iter(titles))
+    rows = []
+    for row in probe["rows"]:
+        exact = [_exact_cell(own, score) for own in row["references"].values()]
+        rows.append([_value_label(row), *_cells(row, titles), *exact])
+    exact_titles = [f"{name}\n{score}" for name in first["references"]]
+    print_table(["value", *titles.values(), *exact_titles], rows)
 
-    def cells(label: str, row: dict[str, Any]) -> list[str]:
-        references = (row["references"][name] for name in exact)
-        return [
-            label,
-            *(metric(row[name]) for name in names),
-            *("undefined" if r.get("undefined") == 1 else metric(r[names[0]]) for r in references),
-        ]
 
-    titles = (
-        key,
-        *(_METRICS.get(name, name) for name in names),
-        *(f"{name}\n{names[0]}" for name in exact),
-    )
-    print_table(titles, (cells(*row) for row in labelled))
+def _titles_for(row: Metrics) -> dict[Metric, str]:
+    """The columns that the row has values for. Only a Monitor measures doubt."""
+    titles: dict[Metric, str] = {**_TITLES, "doubt": "doubt"}
+    return {name: title for name, title in titles.items() if value_of(row, name) is not None}
+
+
+def _cells(row: Metrics, titles: Mapping[Metric, str]) -> list[str]:
+    return [metric(value_of(row, name)) for name in titles]
+
+
+def _exact_cell(exact: Metrics, score: Metric) -> str:
+    return "undefined" if exact.get("undefined") == 1 else metric(value_of(exact, score))
+
+
+def _value_label(row: ProbeRow) -> str:
+    return f"n={row['value']} k={row['length']}" if "length" in row else f"{row['value']:g}"

@@ -13,7 +13,7 @@ from iclscope.errors import UserError
 def run(
     source: Annotated[
         str,
-        typer.Argument(metavar="RECIPE|FILE.yaml", help="Such as grok or ginc, or your own file."),
+        typer.Argument(metavar="RECIPE|FILE.yaml", help="A recipe such as grok, or a YAML file."),
     ],
     overrides: Overrides = None,
     out: Annotated[
@@ -24,12 +24,12 @@ def run(
 ) -> None:
     """Train, measure and report. The same command again resumes."""
     from iclscope.hardware import keep_freed_memory
-    from iclscope.training import run as runs
     from iclscope.training.distributed import is_follower
+    from iclscope.training.run import run as start_run
 
     keep_freed_memory()
     with resumable():
-        result = runs.run(source, overrides or (), out=out)
+        result = start_run(source, overrides or (), out=out)
     if not is_follower():
         emit(as_json, result.summary, print_run)
 
@@ -51,17 +51,24 @@ def show(
     if len(directories) > 1 or out:
         emit(as_json, compare(*directories, out=out or "comparison"), print_comparison)
     else:
-        (stored := load_run(directories[0])).write_report()
+        stored = load_run(directories[0])
+        stored.write_report()
         emit(as_json, stored.summary, print_run)
 
 
 def probe(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
-    kind: Annotated[str, typer.Argument(metavar="context|noise|grid", help="What to sweep.")],
+    kind: Annotated[
+        str, typer.Argument(metavar="context|noise|grid", help="The property to sweep.")
+    ],
     values: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="Values in place of the default sweep.")
+        str | None,
+        typer.Option(metavar="A,B,...", help="The values to try, in place of the usual ones."),
     ] = None,
-    split: Annotated[str | None, typer.Option(help="By default, the run's held-out split.")] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(help="The split to draw prompts from. By default, the held-out one."),
+    ] = None,
     step: Annotated[
         int | None,
         typer.Option(metavar="N", help="A step whose weights are kept. By default, the last."),
@@ -76,7 +83,7 @@ def probe(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Sweep the prompt at fixed weights."""
+    """Sweep one property of the prompt, at fixed weights."""
     from iclscope.training.run import load_run
 
     try:

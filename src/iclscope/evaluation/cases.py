@@ -3,28 +3,32 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from iclscope.errors import UserError, suggestion
 from iclscope.evaluation.evaluator import Case, Evaluator
-from iclscope.evaluation.metrics import AnswerKey, Metrics
+from iclscope.evaluation.metrics import AnswerKey
+from iclscope.evaluation.records import Metrics, PhaseInputs, ProbeRow, ProbeSweep
 from iclscope.evaluation.skill import feature_shift
 from iclscope.likelihoods import likelihood_of
 from iclscope.prompts import Condition, Query, Tokens
 from iclscope.seeds import stream
-from iclscope.tasks.base import Task
+from iclscope.tasks.base import Probe, Task
 
 _SHIFTED = 128  # Prompts in each of the three sets behind the shift of the features.
-_LEAST_CEILING = 0.02
+_LEAST_CEILING = 0.02  # An exact predictor with less skill is no yardstick.
 
 
 @dataclass
 class TaskCases:
-    """`size` prompts a split, in batches of `batch_size`. They are drawn on the CPU from `seed`
-    alone, so every reading, device and predictor meets the same ones."""
+    """A task's prompts to score: `size` of each split, in batches of `batch_size`.
+
+    They are drawn on the CPU from `seed` alone, so every reading, device and predictor meets the
+    same ones.
+    """
 
     task: Task
     size: int
@@ -33,6 +37,7 @@ class TaskCases:
 
     @cached_property
     def splits(self) -> dict[str, Case]:
+        """The case of each split."""
         return {split: self.draw(split) for split in self.task.splits}
 
     @cached_property
@@ -40,37 +45,32 @@ class TaskCases:
         """The exact predictors' metrics, by split and name."""
         return {split: case.key.references() for split, case in self.splits.items() if case.key}
 
-    def compared(
+    def phase_inputs(
         self,
         evaluator: Evaluator,
-        read: Mapping[str, Metrics],
+        reading: Mapping[str, Metrics],
         features: Callable[[Tokens], Tensor],
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The figures that the phase rests on, of training prompts and of held-out ones.
+    ) -> tuple[PhaseInputs, PhaseInputs]:
+        """Return the figures that the phase rests on, of training prompts and of held-out ones.
 
-        `read` is the evaluator's reading of `splits`, and `features` gives the head's inputs.
+        `reading` is the evaluator's reading of `splits`, and `features` gives the head's inputs.
         """
-        task, real = self.task.description, self.task.layout.real
-        seen, held_out = (
-            {**read[split], "ceiling": self._ceiling(split)} for split in (task.seen, task.held_out)
-        )
+        description = self.task.description
+        seen = self._with_ceiling(reading, description.seen)
+        held_out = self._with_ceiling(reading, description.held_out)
         if self._twins:
-            reach = held_out["ceiling"] and (held_out["skill"] or 0) / held_out["ceiling"]
-            seen, held_out = map(replace(evaluator, posterior=None).score, self._twins)
+            ceiling = held_out["ceiling"]
+            reach = (held_out["skill"] or 0) / ceiling if ceiling else None
+            score = replace(evaluator, posterior=None).score
+            seen, held_out = (cast(PhaseInputs, score(twin)) for twin in self._twins)
             held_out["reach"] = reach
-        if real:
-            first, new = (
-                torch.cat([batch.tokens for batch in self.splits[split].batches])
-                for split in (task.seen, task.held_out)
-            )
-            count = min(_SHIFTED, len(first) // 2)
-            parts = first[:count], first[count : 2 * count], new[:count]
-            held_out["shift"] = (
-                feature_shift(*(features(p).flatten(0, 1) for p in parts)) if count else 0
-            )
-        return seen | {"regressor": real}, held_out
+        seen["regressor"] = self.task.layout.real
+        if self.task.layout.real:
+            held_out["shift"] = self._feature_shift(features)
+        return seen, held_out
 
     def draw(self, split: str, **probed: float) -> Case:
+        """Return a split's case. A keyword sets the property that a probe sweeps."""
         generator = stream(self.seed, "readings", split)
         return self._case(self.task.condition(split, self.size, generator, **probed))
 
@@ -80,41 +80,66 @@ class TaskCases:
         kind: str,
         values: Sequence[float] | None = None,
         split: str | None = None,
-    ) -> dict[str, Any]:
+    ) -> ProbeSweep:
         """Sweep one property of the prompts, by default on the held-out split."""
-        probes, split = self.task.probes, split or self.task.description.held_out
+        probes = self.task.probes
         if kind not in probes:
             raise UserError(f"{kind} is not a probe of this task. {suggestion(kind, probes)}")
+        split = split or self.task.description.held_out
         self.task.check_split(split)
-        probe, rows = probes[kind], []
-        if values and probe.cells:
-            raise UserError(f"The {kind} probe has fixed cells. Leave --values out.")
-        for value in values or ():
-            if not 0 <= value <= probe.largest or (probe.whole and value != int(value)):
-                raise UserError(
-                    f"The {kind} probe cannot take {value:g}. Choose "
-                    f"{'whole numbers' if probe.whole else 'values'} from 0 to {probe.largest}."
-                )
+        probe = probes[kind]
+        _check_values(probe, kind, values or ())
+        rows = []
         for setting in probe.settings(kind, values):
-            case, ((_, value), *others) = self.draw(split, **setting), setting.items()
+            case = self.draw(split, **setting)
+            (_, value), *others = setting.items()
             exact = case.key.references() if case.key else {}
-            scores = evaluator.score(case)
-            rows.append({"value": value, **dict(others), **scores, "references": exact})
+            row = {"value": value, **dict(others), **evaluator.score(case), "references": exact}
+            rows.append(cast(ProbeRow, row))
         return {"probe": kind, "label": probe.label, "split": split, "rows": rows}
 
     @cached_property
     def _twins(self) -> list[Case]:
+        """Training prompts and new ones like them, where the seen and held-out splits are not."""
         both = self.task.fitted_and_new(self.size, stream(self.seed, "readings", "twins"))
         return [self._case(Condition(prompts, {})) for prompts in both or ()]
 
     def _case(self, condition: Condition) -> Case:
-        tokens, query_only = condition.prompts.tokens, condition.prompts.scored == 1
+        tokens = condition.prompts.tokens
+        query_only = condition.prompts.scored == 1
         batches = [Query(part, query_only) for part in tokens.split(self.batch_size)]
         key = AnswerKey(likelihood_of(self.task.layout), condition)
         return Case(batches, torch.arange(len(tokens)), key)
 
-    def _ceiling(self, split: str) -> float | None:
-        """The skill of the exact predictor for new tasks, if it has any and is always defined."""
+    def _with_ceiling(self, reading: Mapping[str, Metrics], split: str) -> PhaseInputs:
+        """A copy of a split's metrics, with the skill of the exact predictor for new tasks.
+
+        That ceiling is None unless the predictor has some skill and is always defined.
+        """
         exact = self.references[split].get(self.task.bayesian or "", {})
         skill = exact.get("skill") or 0
-        return skill if skill >= _LEAST_CEILING and not exact["undefined"] else None
+        is_yardstick = skill >= _LEAST_CEILING and not exact["undefined"]
+        return cast(PhaseInputs, {**reading[split], "ceiling": skill if is_yardstick else None})
+
+    def _feature_shift(self, features: Callable[[Tokens], Tensor]) -> float:
+        seen = self._tokens(self.task.description.seen)
+        held_out = self._tokens(self.task.description.held_out)
+        count = min(_SHIFTED, len(seen) // 2)
+        if not count:
+            return 0
+        sets = seen[:count], seen[count : 2 * count], held_out[:count]
+        return feature_shift(*(features(tokens).flatten(0, 1) for tokens in sets))
+
+    def _tokens(self, split: str) -> Tokens:
+        return torch.cat([batch.tokens for batch in self.splits[split].batches])
+
+
+def _check_values(probe: Probe, kind: str, values: Sequence[float]) -> None:
+    if values and probe.cells:
+        raise UserError(f"The {kind} probe has fixed cells. Leave --values out.")
+    for value in values:
+        if not 0 <= value <= probe.largest or (probe.whole and value != int(value)):
+            raise UserError(
+                f"The {kind} probe cannot take {value:g}. Choose "
+                f"{'whole numbers' if probe.whole else 'values'} from 0 to {probe.largest}."
+            )

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from iclscope.evaluation.metrics import AnswerKey, Metrics, Prediction, uncertainty_metrics
+from iclscope.evaluation.metrics import AnswerKey, Prediction, uncertainty_metrics
+from iclscope.evaluation.records import Metrics
 from iclscope.likelihoods import Likelihood
 from iclscope.posteriors.base import Posterior
 from iclscope.prompts import Query, Tokens
@@ -46,14 +47,16 @@ class Evaluator:
     def read(self, cases: Mapping[str, Case], training: Iterable[Any]) -> dict[str, Metrics]:
         """Fit the posterior on the batches `training`, and score each case."""
         fit = self.fit(training)
-        return {name: {**self.score(case), **fit} for name, case in cases.items()}
+        return {name: self.score(case) | fit for name, case in cases.items()}
 
     @torch.no_grad()
-    def fit(self, training: Iterable[Any]) -> dict[str, float]:
-        return self.posterior.fit(training).diagnostics() if self.posterior else {}
+    def fit(self, training: Iterable[Any]) -> Metrics:
+        """Fit the posterior, if there is one, and return the figures that describe its fit."""
+        return cast(Metrics, self.posterior.fit(training).diagnostics()) if self.posterior else {}
 
     @torch.no_grad()
     def score(self, case: Case) -> Metrics:
+        """Return the metrics of one case, under the posterior as it was last fitted."""
         parts = (self._predict(batch, index) for index, batch in enumerate(case.batches))
         if case.key is None:
             return uncertainty_metrics(Prediction.join(parts), case.groups)
@@ -62,16 +65,16 @@ class Evaluator:
         return case.key.grade(prediction, lambda tokens: self._every_answer(tokens, case))
 
     def _predict(self, batch: Any, index: int) -> Prediction:
-        """A batch has the same noise at every reading."""
+        """The prediction for a batch, which has the same noise at every reading."""
         if self.posterior is None:
             assert self.predictor is not None
             return self.predictor(batch)
         seed = index if self.seed is None else derive(self.seed, "reading", index)
-        point, split = self.posterior.predict_with_point(batch, self.samples, seed=seed)
-        return Prediction.of(self.likelihood, split, point)
+        point, decomposition = self.posterior.predict_with_point(batch, self.samples, seed=seed)
+        return Prediction.of(self.likelihood, decomposition, point)
 
     def _every_answer(self, tokens: Tokens, case: Case) -> Tensor:
-        """A predictor of the query alone gives that one."""
+        """The prediction at every answer of each prompt, or at the last if there is no other."""
         queries = [Query(part, False) for part in tokens.split(len(case.batches[0].tokens))]
         parts = (self.predictor(q) if self.predictor else self._predict(q, 0) for q in queries)
         points = torch.cat([part.point.cpu() for part in parts])

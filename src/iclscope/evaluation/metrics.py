@@ -1,10 +1,10 @@
 """What is measured of a prediction: its uncertainty, its score against the labels, and its distance
-from the exact predictors. `docs/reference/files.md` defines each metric."""
+from the exact predictors. `records.Metrics` is the table of all metrics."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,10 +12,9 @@ from jaxtyping import Float, Int, Real
 from torch import Tensor
 
 from iclscope.evaluation import skill
+from iclscope.evaluation.records import MetricFor, Metrics, RepeatedMetric, set_value
 from iclscope.likelihoods import Decomposition, Likelihood
 from iclscope.prompts import Condition, Tokens
-
-Metrics = dict[str, float | None]
 
 _PARTS = ("total", "aleatoric", "epistemic")
 _POLES = ("memorising", "generalising")
@@ -36,7 +35,7 @@ class Prediction:
 
     @staticmethod
     def of(likelihood: Likelihood, given: Any, point: Tensor | None = None) -> "Prediction":
-        """From a draw of `likelihood`, or a split of its uncertainty."""
+        """Make one from a draw of `likelihood`, or from a decomposition of its uncertainty."""
         own = likelihood.point(given)
         if not isinstance(given, Decomposition):
             return Prediction(own, {"total": likelihood.spread(given)})
@@ -45,13 +44,13 @@ class Prediction:
 
     @staticmethod
     def join(pieces: Iterable["Prediction"]) -> "Prediction":
-        """The pieces of one batch, on the CPU."""
+        """Join the predictions for the pieces of one batch, on the CPU."""
         kept = list(pieces)
         columns = zip(*(piece._tensors() for piece in kept), strict=True)
         return kept[0]._rebuilt(torch.cat(column).cpu() for column in columns)
 
     def last(self, count: int) -> "Prediction":
-        """Of each prompt's answers. A prediction of the query alone may lack that axis."""
+        """Keep each prompt's last answers. A prediction of the query alone gains that axis."""
         flat = self.parts["total"].ndim == 1
         return self._rebuilt(
             (t[:, None] if flat else t[:, -count:].clone()) for t in self._tensors()
@@ -63,9 +62,8 @@ class Prediction:
 
     def _rebuilt(self, tensors: Iterable[Tensor]) -> "Prediction":
         point, *rest = tensors
-        return Prediction(
-            point, dict(zip(self.parts, rest, strict=False)), *rest[len(self.parts) :]
-        )
+        averaged = None if self.averaged is None else rest.pop()
+        return Prediction(point, dict(zip(self.parts, rest, strict=True)), averaged)
 
 
 class AnswerKey:
@@ -73,7 +71,8 @@ class AnswerKey:
 
     def __init__(self, likelihood: Likelihood, condition: Condition) -> None:
         self.prompts = prompts = condition.prompts
-        self._likelihood, self._sequence_loss = likelihood, condition.sequence_loss
+        self._likelihood = likelihood
+        self._sequence_loss = condition.sequence_loss
         self._targets = prompts.targets[:, -prompts.scored :]
         self._exact: dict[str, Prediction] = {}
         self._early: dict[str, Tensor] = {}
@@ -84,111 +83,152 @@ class AnswerKey:
                 self._early[name] = exact.point[:_SEQUENCES].clone()
 
     def references(self) -> dict[str, Metrics]:
-        """The exact predictors' own metrics."""
-        whole = {"sequence_loss": self._sequence_loss(_SEQUENCES)} if self._sequence_loss else {}
-        return {
-            name: {
-                **self._scores(exact),
-                "undefined": mean(~self._likelihood.defined(exact.point)),
-                **self._divergences(exact, but=name),
-                **whole,
-            }
-            for name, exact in self._exact.items()
-        }
+        """Return each exact predictor's own metrics."""
+        sequence_loss = self._sequence_loss(_SEQUENCES) if self._sequence_loss else None
+        references = {}
+        for name, exact in self._exact.items():
+            metrics = self._scores(exact)
+            metrics["undefined"] = mean(~self._likelihood.defined(exact.point))
+            metrics |= self._divergences(exact, but=name)
+            if sequence_loss is not None:
+                metrics["sequence_loss"] = sequence_loss
+            references[name] = metrics
+        return references
 
     def grade(self, prediction: Prediction, every_answer: Callable[[Tokens], Tensor]) -> Metrics:
-        """`every_answer` gives the predictor's point at all the answers of some prompts."""
-        metrics = self._scores(prediction) | self._divergences(prediction)
-        for name, exact in self._exact.items():
-            if "epistemic" in exact.parts and "epistemic" in prediction.parts:
-                defined = self._likelihood.defined(exact.point)
-                ours, theirs = (p.parts["epistemic"][defined] for p in (prediction, exact))
-                # Below this the exact value is rounding error, and its order means nothing.
-                ranked = ours.numpy(), theirs.round(decimals=9).numpy()
-                metrics[f"epistemic_correlation_{name}"] = rank_correlation(*ranked)
-        first = self.prompts.tokens[:_SEQUENCES]
+        """Return a predictor's metrics. `every_answer` gives its output at all the answers."""
+        metrics = self._scores(prediction)
+        metrics |= self._divergences(prediction)
+        metrics |= self._epistemic_correlations(prediction)
         if self._sequence_loss:
-            every, targets = every_answer(first), self.prompts.targets[:_SEQUENCES]
-            whole = every.shape[1] == targets.shape[1]
-            metrics["sequence_loss"] = (
-                mean(self._likelihood.loss(every, targets)) if whole else None
-            )
+            metrics["sequence_loss"] = self._loss_at_every_answer(every_answer)
         if self._exact.keys() >= set(_POLES):
-            if self._early:
-                model = every_answer(first)
-                poles = [self._early[name][:, -model.shape[1] :] for name in _POLES]
-            else:
-                model, poles = prediction.point, [self._exact[name].point for name in _POLES]
-            defined = torch.stack([self._likelihood.defined(p) for p in (model, *poles)]).all(0)
-            means = (self._likelihood.mean(p)[defined] for p in (model, *poles))
-            metrics["memorisation"] = memorisation(*means)
+            metrics["memorisation"] = self._memorisation(prediction, every_answer)
         return metrics
 
     def _scores(self, prediction: Prediction) -> Metrics:
-        """An answer with no prediction counts as wrong, and has no part in the uncertainty."""
-        likelihood, prompts, point = self._likelihood, self.prompts, prediction.point
-        each = torch.arange(len(point))
+        """The metrics that a model and an exact predictor both have.
+
+        An answer with no prediction counts as wrong, and has no part in the uncertainty.
+        """
+        likelihood = self._likelihood
+        prompts = self.prompts
+        point = prediction.point
+        prompt_ids = torch.arange(len(point))
         losses = likelihood.loss(point, self._targets).mean(1) / prompts.unit
         credit = likelihood.credit(point, self._targets)
         metrics: Metrics = {
             "prompts": len(point),
             "accuracy": mean(credit),
             "loss": mean(losses),
-            "loss_se": standard_error(losses, each),
+            "loss_se": standard_error(losses, prompt_ids),
         }
-        groups, answers = each.repeat_interleave(prompts.scored), self._targets.reshape(-1, 1)
-        metrics |= skill_metrics(skill.means_of(likelihood, point.flatten(0, 1)), answers, groups)
-        for name, member in prompts.subsets.items():
-            metrics[f"prompts_{name}"] = int(member.sum())
-            metrics[f"accuracy_{name}"] = mean(None if credit is None else credit[member])
-        if (averaged := prediction.averaged) is not None:
-            metrics["posterior_accuracy"] = mean(likelihood.credit(averaged, self._targets))
-            metrics["posterior_loss"] = mean(
-                likelihood.loss(averaged, self._targets) / prompts.unit
-            )
+        metrics |= skill_metrics(
+            skill.means_of(likelihood, point.flatten(0, 1)),
+            answers=self._targets.reshape(-1, 1),
+            groups=prompt_ids.repeat_interleave(prompts.scored),
+        )
+        for name, members in prompts.subsets.items():
+            accuracy = None if credit is None else mean(credit[members])
+            set_value(metrics, MetricFor("prompts", name), int(members.sum()))
+            set_value(metrics, MetricFor("accuracy", name), accuracy)
+        if prediction.averaged is not None:
+            averaged_losses = likelihood.loss(prediction.averaged, self._targets) / prompts.unit
+            averaged_credit = likelihood.credit(prediction.averaged, self._targets)
+            metrics["posterior_accuracy"] = mean(averaged_credit)
+            metrics["posterior_loss"] = mean(averaged_losses)
         defined = likelihood.defined(point)
         parts = {name: part[defined] / prompts.unit for name, part in prediction.parts.items()}
         return metrics | uncertainty_metrics(Prediction(point, parts), defined.nonzero()[:, 0])
 
     def _divergences(self, prediction: Prediction, but: str | None = None) -> Metrics:
-        """Each over the answers where that exact predictor is defined."""
-        likelihood, metrics = self._likelihood, {}
+        """The divergence from each exact predictor, over the answers where that is defined."""
+        likelihood = self._likelihood
+        kind = cast(RepeatedMetric, likelihood.divergence_name)
+        metrics: Metrics = {}
         for name, exact in self._exact.items():
             if name != but:
-                apart = likelihood.divergence(exact.point, prediction.point) / self.prompts.unit
-                metric = f"{likelihood.divergence_name}_{name}"
-                metrics[metric] = mean(apart[likelihood.defined(exact.point)])
+                divergence = likelihood.divergence(exact.point, prediction.point)
+                defined = likelihood.defined(exact.point)
+                value = mean((divergence / self.prompts.unit)[defined])
+                set_value(metrics, MetricFor(kind, name), value)
         return metrics
+
+    def _epistemic_correlations(self, prediction: Prediction) -> Metrics:
+        """The rank correlation of EU with that of each exact predictor that has any."""
+        metrics: Metrics = {}
+        for name, exact in self._exact.items():
+            if "epistemic" in exact.parts and "epistemic" in prediction.parts:
+                defined = self._likelihood.defined(exact.point)
+                correlation = rank_correlation_with_exact(
+                    prediction.parts["epistemic"][defined], exact.parts["epistemic"][defined]
+                )
+                set_value(metrics, MetricFor("epistemic_correlation", name), correlation)
+        return metrics
+
+    def _loss_at_every_answer(self, every_answer: Callable[[Tokens], Tensor]) -> float | None:
+        """None for a predictor that answers only the query."""
+        points = every_answer(self.prompts.tokens[:_SEQUENCES])
+        targets = self.prompts.targets[:_SEQUENCES]
+        if points.shape[1] != targets.shape[1]:
+            return None
+        return mean(self._likelihood.loss(points, targets))
+
+    def _memorisation(
+        self, prediction: Prediction, every_answer: Callable[[Tokens], Tensor]
+    ) -> float | None:
+        if self._early:
+            model = every_answer(self.prompts.tokens[:_SEQUENCES])
+            poles = [self._early[name][:, -model.shape[1] :] for name in _POLES]
+        else:
+            model = prediction.point
+            poles = [self._exact[name].point for name in _POLES]
+        points = [model, *poles]
+        defined = torch.stack([self._likelihood.defined(point) for point in points]).all(0)
+        return memorisation(*(self._likelihood.mean(point)[defined] for point in points))
 
 
 def skill_metrics(means: skill.Means, answers: Tensor | None, groups: Int[Tensor, " n"]) -> Metrics:
-    """`answers` may be NaN where there is none, and `groups` has the prompt of each position."""
-    parts = skill.sharpness(means)
-    metrics = {"sharpness": mean(parts), "sharpness_se": standard_error(parts, groups)}
-    if answers is None or not (known := ~answers.isnan().any(1)).any():
-        return metrics | {"skill": None}
-    if not known.all():
-        means, answers = means[known], answers[known]
-    return metrics | {"skill": skill.skill(means, answers)}
+    """Return the sharpness and the skill of predictions at n positions.
+
+    `answers` may be NaN where there is none, and `groups` has the prompt of each position.
+    """
+    sharpness = skill.sharpness(means)
+    metrics: Metrics = {
+        "sharpness": mean(sharpness),
+        "sharpness_se": standard_error(sharpness, groups),
+        "skill": None,
+    }
+    if answers is None:
+        return metrics
+    known = ~answers.isnan().any(1)
+    if known.all():
+        metrics["skill"] = skill.skill(means, answers)
+    elif known.any():
+        metrics["skill"] = skill.skill(means[known], answers[known])
+    return metrics
 
 
 def uncertainty_metrics(prediction: Prediction, groups: Int[Tensor, " rows"]) -> Metrics:
-    """The mean of each part of the uncertainty. `groups` has the prompt of each row."""
-    metrics = {name: mean(part) for name, part in prediction.parts.items()}
-    if (epistemic := prediction.parts.get("epistemic")) is not None:
-        rows = epistemic.double()[..., None].flatten(1).mean(1)
-        metrics["epistemic_se"] = standard_error(rows, groups)
+    """Return the mean of each part of the uncertainty. `groups` has the prompt of each row."""
+    parts = prediction.parts
+    metrics: Metrics = {"total": mean(parts["total"])}
+    if "epistemic" in parts:
+        row_means = parts["epistemic"].double()[..., None].flatten(1).mean(1)
+        metrics["aleatoric"] = mean(parts["aleatoric"])
+        metrics["epistemic"] = mean(parts["epistemic"])
+        metrics["epistemic_se"] = standard_error(row_means, groups)
     return metrics
 
 
 def mean(values: Tensor | None) -> float | None:
-    """None where there is nothing to average, or the mean is infinite."""
+    """Return the mean, or None if there is nothing to average or it is infinite."""
     value = math.nan if values is None else values.double().mean().item()
     return value + 0.0 if math.isfinite(value) else None  # Adding zero turns -0.0 into 0.0.
 
 
 def standard_error(values: Float[Tensor, " n"], groups: Int[Tensor, " n"]) -> float | None:
-    """Of a mean, where values of one group need not be independent."""
+    """Return the standard error of a mean, where one group's values need not be independent."""
     distinct, index = groups.unique(return_inverse=True)
     sums = values.new_zeros(len(distinct)).index_add_(0, index, values - values.mean())
     correction = len(distinct) / max(1, len(distinct) - 1)
@@ -196,7 +236,7 @@ def standard_error(values: Float[Tensor, " n"], groups: Int[Tensor, " n"]) -> fl
 
 
 def rank_correlation(a: Real[np.ndarray, " n"], b: Real[np.ndarray, " n"]) -> float | None:
-    """Spearman's. None where either side has one value only."""
+    """Return Spearman's correlation, or None if either side has one value only."""
     from scipy.stats import spearmanr  # Slow to import, and some runs have no use for it.
 
     if min(len(np.unique(a)), len(np.unique(b))) < 2:
@@ -204,16 +244,24 @@ def rank_correlation(a: Real[np.ndarray, " n"], b: Real[np.ndarray, " n"]) -> fl
     return float(spearmanr(a, b).statistic)
 
 
+def rank_correlation_with_exact(values: Tensor | None, exact: Tensor | None) -> float | None:
+    """Return the rank correlation with exact values, or None if either side is missing."""
+    if values is None or exact is None:
+        return None
+    # Below this an exact value is rounding error, and its order means nothing.
+    return rank_correlation(values.numpy(), exact.round(decimals=9).numpy())
+
+
 def memorisation(
     model: Float[Tensor, "queries outputs"],
     memorising: Float[Tensor, "queries outputs"],
     generalising: Float[Tensor, "queries outputs"],
 ) -> float | None:
-    """½(1 + clip((d(f, g) − d(f, m)) / d(g, m), −1, 1)), from Wurgaft et al. 2025.
+    """Return the relative distance of Wurgaft et al. 2025, of a model f between g and m.
 
-    It is 1 at m and 0 at g, and None where they agree. d is the mean squared distance between
-    predictions, so this is how far along the line from g to m the model's projection lies, and an
-    error that is square to that line does not move it.
+    It is ½(1 + clip((d(f, g) − d(f, m)) / d(g, m), −1, 1)): 1 at m, 0 at g, and None where the two
+    agree. d is the mean squared distance between predictions, so this is how far along the line
+    from g to m the model's projection lies, and an error orthogonal to that line does not move it.
     """
 
     def distance(a: Tensor, b: Tensor) -> float:

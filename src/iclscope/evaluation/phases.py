@@ -10,20 +10,19 @@ baseline leaves little room for it, or where the model is plainly as sharp on he
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
-Phase = Literal["untrained", "learning", "memorising", "generalising"]
-Figures = Mapping[str, Any]  # One split's row of a reading.
+from iclscope.evaluation.records import Phase, PhaseInputs, PhaseVerdict, number_of
 
 BEGUN = 0.05  # Skill below this is chance.
 CLEAR = 0.1  # From here it is clearly not.
 AMPLE = 0.2  # From here a lag can be told from the first guesses that training makes.
 LEARNED = 0.7  # A skill that needs no more waiting.
 HALFWAY = 0.5  # Of an exact predictor's skill: the least that counts once progress has levelled.
-FITTED = 0.95
-LAG, WIDE_LAG = 0.2, 0.5  # Shares of the training skill that held-out prompts lose.
+FITTED = 0.95  # A training skill at which every label is fitted.
+LAG = 0.2  # Held-out prompts lag behind once they lose this share of the training skill,
+WIDE_LAG = 0.5  # and far behind from this share.
 LEVEL = 0.8  # Skill has levelled off if it had this share of its value two thirds of the way here.
 FEWEST = 16  # Prompts on each side.
 SURE = 0.36  # With no training labels, a smaller fall in doubt proves little,
@@ -56,6 +55,8 @@ SLOPES = Slopes(classes=3.0, numbers=2.0, shift=32.0, distance=0.25)
 
 
 class Judgement(NamedTuple):
+    """A phase, with the reason for it in a sentence."""
+
     phase: Phase
     reason: str
 
@@ -103,6 +104,7 @@ class Evidence:
 
 
 def judge(evidence: Evidence) -> Judgement:
+    """Return the phase that the evidence shows, and the reason for it."""
     phase, reason = _decide(evidence)
     if evidence.backed or evidence.rows_needed is None:
         return Judgement(phase, reason)
@@ -114,58 +116,67 @@ def judge(evidence: Evidence) -> Judgement:
 
 
 def _decide(evidence: Evidence) -> Judgement:
-    e, lag = evidence, evidence.lag
-    if e.seen < BEGUN:
-        return Judgement("untrained", _nothing_learned(e))
-    if e.thin:
-        return Judgement("learning", f"The evidence is thin: {e.thin}.")
-    skills = _skills(e)
-    if lag > LAG:
-        if lag - e.error <= LAG:
-            return Judgement("learning", f"{skills}, but these prompts are too few to be sure.")
-        if e.levelled:
-            return Judgement("memorising", f"{skills}, and training has levelled off.")
-        if lag > WIDE_LAG and e.seen >= AMPLE and not e.promising:
-            return Judgement("memorising", f"{skills}, with little sign that it carries over.")
-        return Judgement("learning", f"{skills}, while training still improves.")
-    level, least = (e.held_out, CLEAR) if e.reach is None else (e.reach, HALFWAY)
-    if level >= LEARNED or (e.levelled and level >= least):
-        carries = "carries" if e.backed else "seems to carry"
+    if evidence.seen < BEGUN:
+        return Judgement("untrained", _nothing_learned(evidence))
+    if evidence.thin:
+        return Judgement("learning", f"The evidence is thin: {evidence.thin}.")
+    return _decide_lagging(evidence) if evidence.lag > LAG else _decide_keeping_up(evidence)
+
+
+def _decide_lagging(evidence: Evidence) -> Judgement:
+    skills = _skills(evidence)
+    if evidence.lag - evidence.error <= LAG:
+        return Judgement("learning", f"{skills}, but these prompts are too few to be sure.")
+    if evidence.levelled:
+        return Judgement("memorising", f"{skills}, and training has levelled off.")
+    if evidence.lag > WIDE_LAG and evidence.seen >= AMPLE and not evidence.promising:
+        return Judgement("memorising", f"{skills}, with little sign that it carries over.")
+    return Judgement("learning", f"{skills}, while training still improves.")
+
+
+def _decide_keeping_up(evidence: Evidence) -> Judgement:
+    skills = _skills(evidence)
+    level = evidence.held_out if evidence.reach is None else evidence.reach
+    least = CLEAR if evidence.reach is None else HALFWAY
+    if level >= LEARNED or (evidence.levelled and level >= least):
+        carries = "carries" if evidence.backed else "seems to carry"
         return Judgement("generalising", f"{skills}, so what it has learned {carries} over.")
-    if e.levelled:
+    if evidence.levelled:
         return Judgement("learning", f"{skills}, and it has stalled with most left to learn.")
     return Judgement("learning", f"{skills}, and it is still improving.")
 
 
-def _nothing_learned(e: Evidence) -> str:
-    if e.by_confidence:
+def _nothing_learned(evidence: Evidence) -> str:
+    skill = evidence.seen
+    if evidence.by_confidence:
         return "It has grown no surer of its training prompts, which have no labels to score it by."
-    if e.recalibrated:
-        return f"Even after recalibration, its skill on training prompts is only {e.seen:.2f}."
-    if e.rare:
-        return f"Its skill on training prompts is only {e.seen:.2f}."
-    compared = "worse" if e.seen <= -BEGUN else "no better"
+    if evidence.recalibrated:
+        return f"Even after recalibration, its skill on training prompts is only {skill:.2f}."
+    if evidence.rare:
+        return f"Its skill on training prompts is only {skill:.2f}."
+    compared = "worse" if skill <= -BEGUN else "no better"
     return f"Its predictions score {compared} than chance on its training prompts."
 
 
-def _skills(e: Evidence) -> str:
+def _skills(evidence: Evidence) -> str:
     """The two skills in words, with no figure or claim that the evidence does not back."""
-    keeps_up = "lag behind" if e.lag > LAG else "keep up"
-    if e.by_confidence:
+    keeps_up = "lag behind" if evidence.lag > LAG else "keep up"
+    if evidence.by_confidence:
         return f"It has grown surer of its training prompts, and held-out ones {keeps_up}"
-    subject = "After recalibration, skill" if e.recalibrated else "Skill"
-    start = f"{subject} is {e.seen:.2f} on training prompts and"
-    if not e.backed:
+    subject = "After recalibration, skill" if evidence.recalibrated else "Skill"
+    start = f"{subject} is {evidence.seen:.2f} on training prompts and"
+    if not evidence.backed:
         return f"{start} held-out ones seem to {keeps_up}"
-    figure = f"{start} {'about ' * e.estimated}{e.held_out:.2f} on held-out ones"
-    if e.held_out >= BEGUN or e.recalibrated:
+    about = "about " if evidence.estimated else ""
+    figure = f"{start} {about}{evidence.held_out:.2f} on held-out ones"
+    if evidence.held_out >= BEGUN or evidence.recalibrated:
         return figure
-    if e.potential >= BEGUN or e.rare:
-        return f"{figure} ({e.potential:.2f} after recalibration)"
-    return f"{figure} ({'worse than' if e.held_out < 0 else 'near'} chance)"
+    if evidence.potential >= BEGUN or evidence.rare:
+        return f"{figure} ({evidence.potential:.2f} after recalibration)"
+    return f"{figure} ({'worse than' if evidence.held_out < 0 else 'near'} chance)"
 
 
-class Progress:
+class SkillCurve:
     """The skill on training prompts at each reading so far."""
 
     def __init__(self) -> None:
@@ -173,49 +184,56 @@ class Progress:
         self._skills: list[float] = []
 
     def add(self, step: int, skill: float) -> None:
+        """Add the skill of the next reading."""
         self._steps.append(step)
         self._skills.append(skill)
 
     def levelled(self, step: int, skill: float) -> bool:
-        """Of a reading that is yet to be added. Skill runs straight between readings. The first
-        stretch is no evidence, since most of learning can lie within it."""
+        """Return whether skill has levelled off, at a reading that is yet to be added.
+
+        Skill is taken to run straight between readings. The first stretch is no evidence, since
+        most of learning can lie within it.
+        """
         if not self._steps:
             return False
         then = step - (step - self._steps[0]) / 3
         index = bisect_left(self._steps, then)
         if index < 2:
             return False
-        near = slice(index - 1, index + 1)
-        ends = [*zip(self._steps[near], self._skills[near], strict=True), (step, skill)]
-        (start, first), (end, last) = ends[:2]
-        return first + (last - first) * (then - start) / (end - start) >= LEVEL * skill
+        start, first = self._steps[index - 1], self._skills[index - 1]
+        is_stored = index < len(self._steps)
+        end, last = (self._steps[index], self._skills[index]) if is_stored else (step, skill)
+        skill_then = first + (last - first) * (then - start) / (end - start)
+        return skill_then >= LEVEL * skill
 
 
-def training_skill(seen: Figures) -> float:
-    """By the training labels, or without them by how much surer the model has become. It is a
-    share of the exact predictor's skill, where the row has that `ceiling`."""
+def training_skill(seen: PhaseInputs) -> float:
+    """Return the skill on training prompts, or with no labels how much surer the model has become.
+
+    It is a share of the exact predictor's skill, where the row has that `ceiling`.
+    """
     return seen.get("surer", 0) if seen.get("skill") is None else _share(seen)
 
 
-def unskewed_skill(seen: Figures) -> float | None:
-    """The training skill after recalibration, if the model's probabilities are skewed.
+def unskewed_skill(seen: PhaseInputs) -> float | None:
+    """Return the training skill after recalibration, if the model's probabilities are skewed.
 
     Skill alone would call a model worse than chance for the weights in its loss, however well it
     tells the classes apart. With nothing to tell them apart by, it is simply worse than chance.
     """
     recalibrated = seen.get("recalibrated_skill")
-    if recalibrated is None or recalibrated < BEGUN / 5 or recalibrated - seen["skill"] < SKEW:
+    if recalibrated is None or recalibrated < BEGUN / 5:
         return None
-    return recalibrated
+    return recalibrated if recalibrated - number_of(seen, "skill") >= SKEW else None
 
 
-def fit_of(judged: Figures) -> float:
-    """The training skill that the phase of a held-out row rests on."""
+def fit_of(judged: PhaseVerdict) -> float:
+    """Return the training skill that the phase of a held-out row rests on."""
     return judged.get("unskewed_training_skill") or judged["training_skill"]
 
 
-def rows_needed(seen: Figures) -> int | None:
-    """How many labelled rows measure a skill of 0 or more to within `PRECISION`, 19 times in 20.
+def rows_needed(seen: PhaseInputs) -> int | None:
+    """Return how many labelled rows measure a skill of 0 or more to `PRECISION`, 19 times in 20.
 
     A row's squared error over the variance V has a mean of at most 1. For classes it lies in
     [0, 2/V], so its variance is at most 2/V − 1. For Gaussian errors its variance is at most 2.
@@ -230,12 +248,12 @@ def rows_needed(seen: Figures) -> int | None:
     return 50 * math.ceil(rows / 50)
 
 
-def measured(seen: Figures, held_out: Figures, levelled: bool) -> Evidence:
-    """From the labels of both splits."""
-    fitted, skill = training_skill(seen), _share(held_out)
-    potential, unskewed = held_out.get("recalibrated_skill") or 0, unskewed_skill(seen)
-    if unskewed is not None:
-        fitted, skill = unskewed, potential
+def measured(seen: PhaseInputs, held_out: PhaseInputs, levelled: bool) -> Evidence:
+    """Return the evidence of the labels of both splits."""
+    potential = held_out.get("recalibrated_skill") or 0
+    unskewed = unskewed_skill(seen)
+    fitted = training_skill(seen) if unskewed is None else unskewed
+    skill = _share(held_out) if unskewed is None else potential
     return Evidence(
         fitted,
         skill,
@@ -250,11 +268,14 @@ def measured(seen: Figures, held_out: Figures, levelled: bool) -> Evidence:
 
 
 def estimated(
-    seen: Figures, held_out: Figures, levelled: bool, slopes: Slopes = SLOPES
+    seen: PhaseInputs, held_out: PhaseInputs, levelled: bool, slopes: Slopes = SLOPES
 ) -> Evidence:
-    """With no held-out label. A `baseline` is a simple model of the training labels, whose own
-    skill is known, and which was `partial` if it saw only some of them."""
-    skill, baseline = training_skill(seen), held_out.get("baseline_skill")
+    """Return the evidence that needs no held-out label.
+
+    A baseline is a simple model of the training labels, whose own skill is known.
+    """
+    skill = training_skill(seen)
+    baseline = held_out.get("baseline_skill")
     unknown = Evidence(
         skill,
         skill,
@@ -266,37 +287,80 @@ def estimated(
         rare=_is_rare(seen),
         rows_needed=rows_needed(seen),
     )
-    if (unskewed := unskewed_skill(seen)) is not None:
+    unskewed = unskewed_skill(seen)
+    if unskewed is not None:
         return replace(unknown, seen=unskewed, held_out=unskewed, recalibrated=True, thin=_SKEWED)
     if skill < BEGUN:  # It has fitted nothing, so both splits are alike to it.
         return replace(unknown, backed=not unknown.rare)
 
-    guess, error = _by_sharpness(seen, held_out, slopes)
-    guess, thin = skill * guess, None
-    if baseline is not None and seen["regressor"]:
-        # Whatever the model adds to the baseline may be signal or noise.
-        guess, error = baseline - slopes.distance * held_out["baseline_distance"], 0
-        unclear = held_out["baseline_partial"] or (baseline >= BEGUN and skill < FITTED)
-        thin = _UNCONFIRMED if unclear and guess < (1 - LAG) * skill else None
-    elif baseline is not None:
-        # An answer that differs from the baseline's loses at most 2 in squared error.
-        guess = max(guess, baseline - 2 * held_out["baseline_distance"] / seen["class_variance"])
-        guess = min(guess, baseline + held_out["baseline_gap"] + SLACK)
-        if baseline < BEGUN and guess < SURE_ALONE and not held_out["baseline_partial"]:
-            guess, error = min(guess, baseline), 0
-        elif guess >= (1 - LAG) * skill and baseline < (1 - WIDE_LAG) * skill:
-            safe = guess >= (1 - LAG + error) * skill and (baseline >= BEGUN or guess >= SURE_ALONE)
-            thin = None if safe else _UNCONFIRMED
-    elif guess >= (1 - LAG) * skill:
-        thin = _BARE if seen.get("bare") else _SLIGHT if guess < AMPLE else None
-        thin = _UNLABELLED if seen["skill"] is None and guess < SURE else thin
-    guess, thin = min(guess, skill), _too_few(seen, held_out) or thin
-    reach = guess if seen.get("ceiling") else None
-    evidence = replace(unknown, held_out=guess, reach=reach, error=error, thin=thin)
+    if baseline is None:
+        guess = _guess_alone(seen, held_out, slopes)
+    elif seen["regressor"]:
+        guess = _guess_of_regressor(seen, held_out, slopes, baseline)
+    else:
+        guess = _guess_of_classifier(seen, held_out, slopes, baseline)
+    estimate = min(guess.skill, skill)
+    evidence = replace(
+        unknown,
+        held_out=estimate,
+        reach=estimate if seen.get("ceiling") else None,
+        error=guess.error,
+        thin=_too_few(seen, held_out) or guess.thin,
+    )
     return replace(evidence, backed=_is_backed(evidence, seen, held_out))
 
 
-def _is_backed(evidence: Evidence, seen: Figures, held_out: Figures) -> bool:
+class _Guess(NamedTuple):
+    """A held-out skill, the standard error of its lag, and why it proves little, if it does."""
+
+    skill: float
+    error: float
+    thin: str | None = None
+
+
+def _guess_alone(seen: PhaseInputs, held_out: PhaseInputs, slopes: Slopes) -> _Guess:
+    """With no baseline, sharpness is all there is to go by."""
+    guess = _by_sharpness(seen, held_out, slopes)
+    if guess.skill < (1 - LAG) * training_skill(seen):
+        return guess
+    if seen["skill"] is None and guess.skill < SURE:
+        return guess._replace(thin=_UNLABELLED)
+    if seen.get("bare"):
+        return guess._replace(thin=_BARE)
+    return guess._replace(thin=_SLIGHT) if guess.skill < AMPLE else guess
+
+
+def _guess_of_regressor(
+    seen: PhaseInputs, held_out: PhaseInputs, slopes: Slopes, baseline: float
+) -> _Guess:
+    """Whatever a regressor adds to the baseline may be signal or noise."""
+    skill = training_skill(seen)
+    guess = baseline - slopes.distance * held_out["baseline_distance"]
+    is_unclear = held_out["baseline_partial"] or (baseline >= BEGUN and skill < FITTED)
+    lags = guess < (1 - LAG) * skill
+    return _Guess(guess, 0, _UNCONFIRMED if is_unclear and lags else None)
+
+
+def _guess_of_classifier(
+    seen: PhaseInputs, held_out: PhaseInputs, slopes: Slopes, baseline: float
+) -> _Guess:
+    """The guess from sharpness, held within the range that the baseline allows."""
+    skill = training_skill(seen)
+    guess, error, _ = _by_sharpness(seen, held_out, slopes)
+    # An answer that differs from the baseline's loses at most 2 in squared error.
+    guess = max(guess, baseline - 2 * held_out["baseline_distance"] / seen["class_variance"])
+    guess = min(guess, baseline + held_out["baseline_gap"] + SLACK)
+    if baseline < BEGUN and guess < SURE_ALONE and not held_out["baseline_partial"]:
+        return _Guess(min(guess, baseline), 0)
+    keeps_up = guess >= (1 - LAG) * skill
+    if keeps_up and baseline < (1 - WIDE_LAG) * skill:
+        clearly_keeps_up = guess >= (1 - LAG + error) * skill
+        is_safe = clearly_keeps_up and (baseline >= BEGUN or guess >= SURE_ALONE)
+        return _Guess(guess, error, None if is_safe else _UNCONFIRMED)
+    return _Guess(guess, error)
+
+
+def _is_backed(evidence: Evidence, seen: PhaseInputs, held_out: PhaseInputs) -> bool:
     """Whether the estimate is sound enough to be given as a figure.
 
     If the model's predictions are a squared distance g from the baseline's, its skill is about the
@@ -307,10 +371,11 @@ def _is_backed(evidence: Evidence, seen: Figures, held_out: Figures) -> bool:
         return False
     most_lag = evidence.lag + evidence.error
     keeps_up = most_lag <= LAG and not evidence.thin
-    if (baseline := held_out.get("baseline_skill")) is None:
+    baseline = held_out.get("baseline_skill")
+    if baseline is None:
         return keeps_up
-    gap = held_out["baseline_gap"]
-    least, most = baseline - gap, min(baseline + gap, evidence.seen)
+    least = baseline - held_out["baseline_gap"]
+    most = min(baseline + held_out["baseline_gap"], evidence.seen)
     pinned = most - least <= ROOM and least - SLACK <= evidence.held_out
     if evidence.rare:  # A few rows then decide both the baseline's skill and the sharpness.
         return pinned and baseline >= LEARNED
@@ -323,23 +388,25 @@ def _is_backed(evidence: Evidence, seen: Figures, held_out: Figures) -> bool:
     return keeps_up and (evidence.seen < FITTED or agrees or most_lag <= LAG / 2)
 
 
-def _is_rare(seen: Figures) -> bool:
+def _is_rare(seen: PhaseInputs) -> bool:
     return seen["skill"] is not None and seen.get("class_variance", 1) < RARE
 
 
-def _by_sharpness(seen: Figures, held_out: Figures, slopes: Slopes) -> tuple[float, float]:
-    """The share of the training skill that held-out prompts keep, and its standard error."""
-    sharp = max(seen["sharpness"], 1e-12)
+def _by_sharpness(seen: PhaseInputs, held_out: PhaseInputs, slopes: Slopes) -> _Guess:
+    """Held-out prompts are taken to lose skill in step with their loss of sharpness."""
+    sharpness = max(number_of(seen, "sharpness"), 1e-12)
     slope = slopes.numbers if seen["regressor"] else slopes.classes
-    lag = slope * (1 - held_out["sharpness"] / sharp)
-    lag += slopes.shift * held_out["shift"] if seen["regressor"] else 0
-    return 1 - lag, slope * math.hypot(seen["sharpness_se"], held_out["sharpness_se"]) / sharp
+    lag = slope * (1 - number_of(held_out, "sharpness") / sharpness)
+    if seen["regressor"]:
+        lag += slopes.shift * held_out["shift"]
+    noise = math.hypot(number_of(seen, "sharpness_se"), number_of(held_out, "sharpness_se"))
+    return _Guess(training_skill(seen) * (1 - lag), slope * noise / sharpness)
 
 
-def _share(row: Figures) -> float:
+def _share(row: PhaseInputs) -> float:
     return (row["skill"] or 0) / (row.get("ceiling") or 1)
 
 
-def _too_few(seen: Figures, held_out: Figures) -> str | None:
+def _too_few(seen: PhaseInputs, held_out: PhaseInputs) -> str | None:
     count = min(seen["prompts"], held_out["prompts"])
     return f"one side has only {count} prompts, and {FEWEST} are needed" if count < FEWEST else None

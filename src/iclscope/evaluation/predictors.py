@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,8 @@ from iclscope.calls.isolation import evaluating
 from iclscope.errors import UserError
 from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
-from iclscope.evaluation.metrics import Metrics, Prediction
+from iclscope.evaluation.metrics import Prediction
+from iclscope.evaluation.records import Metrics
 from iclscope.likelihoods import Decomposition, likelihood_of
 from iclscope.posteriors.base import Posterior
 from iclscope.prompts import Layout, Query
@@ -30,17 +30,27 @@ def evaluate(
     seed: int | None = None,
     samples: int = 64,
 ) -> dict[str, Metrics]:
-    """A dict of metrics for each split. With `run.task`, the prompts are the run's own.
+    """Score any predictor on each split of a task. With `run.task`, the prompts are the run's own.
 
     Args:
         predictor: A model, an exact predictor, any function of tokens, or a posterior. For classes
             it gives logits or probabilities, batch × answers × classes. For real numbers it gives
             means, batch × answers, alone or paired with their variances. Where only the query is
             scored, it may leave out the axis of answers.
-        task: From `make_task`, or a run's `task`.
-        prompts: How many to score in each split.
-        seed: Other prompts than those of the task's own seed.
-        samples: Draws of the weights, for a posterior.
+        task: The task to score it on, from `make_task` or a run's `task`.
+        prompts: How many prompts to score in each split.
+        seed: The seed of the prompts. By default it is the task's own.
+        samples: How many times a posterior draws the weights.
+
+    Returns:
+        A dict of metrics for each split, such as `accuracy`, `loss` and `kl_generalising`. A
+        posterior's also have `aleatoric` and `epistemic`.
+
+    Example:
+        >>> task = iclscope.make_task("modular", p=5, tasks=12, examples=16)
+        >>> scores = iclscope.evaluate(task.exact["generalising"], task, prompts=32)
+        >>> scores["ood_val"]["accuracy"]
+        1.0
     """
     if not isinstance(task, Task):
         raise UserError(
@@ -48,7 +58,8 @@ def evaluate(
         )
     if prompts is not None and prompts < 2:
         raise UserError(f"prompts={prompts} is too few to score. Ask for at least 2.")
-    layout, seed = task.layout, task.seed if seed is None else seed
+    layout = task.layout
+    seed = task.seed if seed is None else seed
     if isinstance(predictor, Posterior):
         evaluator = Evaluator(
             likelihood_of(layout), posterior=predictor, samples=samples, seed=seed
@@ -60,26 +71,37 @@ def evaluate(
             f"predictor is a {type(predictor).__name__}. Pass a model, such as run.model(), or a "
             "function of tokens."
         )
-    cases = TaskCases(task, prompts or task.reading_size, seed, max(1, _TOKENS // layout.length))
+    batch_size = max(1, _TOKENS // layout.length)
+    cases = TaskCases(task, prompts or task.reading_size, seed, batch_size)
     return {split: evaluator.score(case) for split, case in cases.splits.items()}
 
 
 def _predict(predictor: Callable[[Tensor], Any], layout: Layout, query: Query) -> Prediction:
-    tokens, is_model = query.tokens.clone(), isinstance(predictor, nn.Module)
-    own = getattr(predictor, "layout", layout) if is_model else layout
+    tokens = query.tokens.clone()
+    output = _call(predictor, layout, tokens)
+    answers = len(range(tokens.shape[1])[layout.answers])
+    shapes: list[tuple[int, ...]] = [(len(tokens), answers)]
+    if query.query_only or not layout.real:
+        shapes += [(len(tokens), 1), (len(tokens),)]
+    if isinstance(output, Decomposition):
+        given: Any = output
+    elif layout.real:
+        given = _moments(output, shapes)
+    else:
+        given = _logits(output, shapes, layout.classes)
+    return Prediction.of(likelihood_of(layout), given)
+
+
+def _call(predictor: Callable[[Tensor], Any], layout: Layout, tokens: Tensor) -> Any:
+    """A model is called in evaluation mode, on its own device."""
+    if not isinstance(predictor, nn.Module):
+        return predictor(tokens)
+    own = getattr(predictor, "layout", None)
     if isinstance(own, Layout) and not own._covers(layout):
         raise UserError(f"The model was built for {own}, and the task has {layout}. Pass its own.")
-    with evaluating(predictor) if is_model else nullcontext():  # type: ignore[arg-type]
-        weight = next(predictor.parameters(), tokens) if is_model else tokens  # type: ignore[attr-defined]
-        output = predictor(tokens.to(weight.device))
-    every = (len(tokens), len(range(tokens.shape[1])[layout.answers]))
-    query_alone = query.query_only or not layout.real
-    shapes = [every, *([(len(tokens), 1), (len(tokens),)] if query_alone else [])]
-    if not isinstance(output, Decomposition):
-        output = (
-            _moments(output, shapes) if layout.real else _logits(output, shapes, layout.classes)
-        )
-    return Prediction.of(likelihood_of(layout), output)
+    device = next(predictor.parameters(), tokens).device
+    with evaluating(predictor):
+        return predictor(tokens.to(device))
 
 
 def _logits(output: Any, shapes: list[tuple[int, ...]], classes: int) -> Tensor:
@@ -92,14 +114,15 @@ def _logits(output: Any, shapes: list[tuple[int, ...]], classes: int) -> Tensor:
 
 
 def _moments(output: Any, shapes: list[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
-    """A mean alone has an unknown variance."""
+    """The mean and the variance. A mean alone has an unknown variance, which is NaN."""
     if isinstance(output, tuple) and len(output) == 2:
         mean = _tensor(output[0], shapes)
         variance = torch.as_tensor(output[1]).to(mean).expand_as(mean)
-    elif (mean := _tensor(output, [*shapes, (*shapes[0], 2)])).ndim == 3:
-        mean, variance = mean[..., 0], mean[..., 1].exp()
     else:
-        variance = torch.full_like(mean, math.nan)
+        given = _tensor(output, [*shapes, (*shapes[0], 2)])
+        has_log_variance = given.ndim == 3
+        mean = given[..., 0] if has_log_variance else given
+        variance = given[..., 1].exp() if has_log_variance else torch.full_like(mean, math.nan)
     if not mean.isfinite().all():
         raise UserError("The predictor gave a NaN or an infinity. Return finite numbers.")
     return mean, variance

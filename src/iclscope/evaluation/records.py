@@ -152,7 +152,8 @@ def number_of(row: Metrics, metric: Metric | MetricFor) -> float:
 
 def standard_error_of(row: Metrics, metric: Metric) -> float:
     """Return the standard error of a metric, or NaN if none was measured."""
-    return number_of(row, cast(Metric, f"{metric}_se"))
+    error = cast(float | None, row.get(f"{metric}_se"))
+    return math.nan if error is None else error
 
 
 def set_value(row: Metrics, metric: MetricFor, value: float | None) -> None:

@@ -16,20 +16,20 @@ Means = Float[Tensor, "n questions outputs"]  # Class probabilities, or one numb
 Answers = Real[Tensor, "n questions"]
 
 _LEAST_VARIANCE = 0.02  # Of classes. A model that always gives one answer has learned nothing.
-_DIRECTIONS = 64
-_POSITIONS_A_DIRECTION = 8
+_DIRECTIONS = 64  # The most that the shift of the features is measured along,
+_POSITIONS_A_DIRECTION = 8  # and the positions that each of them needs.
 _RIDGE = 0.01  # Of the mean eigenvalue.
 _CHANCE = 16  # Over n, about two standard deviations of the shift between like sets.
 
 
 def means_of(likelihood: Likelihood, point: Tensor) -> Means:
-    """From the logits or the means at n positions."""
+    """Return the class probabilities or the means, from a model's output at n positions."""
     means = likelihood.mean(point).double()
     return means.reshape(len(means), -1, means.shape[-1])
 
 
 def skill(means: Means, answers: Answers) -> float | None:
-    """None if all the answers are the same."""
+    """Return the skill score, or None if all the answers are the same."""
     if means.shape[-1] == 1:
         error = (means[..., 0] - answers).square().sum(1).mean()
         variance = answers.double().var(0, correction=0).sum()
@@ -42,7 +42,7 @@ def skill(means: Means, answers: Answers) -> float | None:
 
 
 def recalibrated_skill(means: Means, answers: Answers) -> float | None:
-    """The skill of class probabilities p, once they are replaced by ȳ + a·(p − p̄).
+    """Return the skill of class probabilities p, once they are replaced by ȳ + a·(p − p̄).
 
     That centres them on the classes' shares ȳ, and tempers them by the best a in [0, 1]. It undoes
     most of what a class-weighted loss or overconfidence costs. None if the answers never vary.
@@ -56,31 +56,34 @@ def recalibrated_skill(means: Means, answers: Answers) -> float | None:
 
 
 def class_variance(answers: Answers) -> Float[Tensor, " questions"]:
-    """The variance of one-hot answers, which is the chance that two of them differ."""
+    """Return the variance of one-hot answers, which is the chance that two of them differ."""
     shares = (question.long().bincount().double() / len(answers) for question in answers.T)
     return torch.stack([1 - share.square().sum() for share in shares])
 
 
 def sharpness(means: Means) -> Float[Tensor, " n"]:
-    """Each position's part in it. For classes its mean is Var(p)/Var(y) with y drawn from p, so
-    that the balance of the classes cancels. For numbers it is the variance of the predictions."""
+    """Return each position's part in the sharpness, which is their mean.
+
+    For classes it is Var(p)/Var(y) with y drawn from p, so that the balance of the classes cancels.
+    For numbers it is the variance of the predictions.
+    """
     centre = means.mean(0)
     if means.shape[-1] == 1:
         return (means - centre).square().sum((1, 2))
-    open_ = (1 - means.norm(dim=-1).square()).sum(1)
+    impurity = (1 - means.norm(dim=-1).square()).sum(1)
     variance = (centre * (1 - centre)).sum()
-    return (variance - open_) / variance.clamp(min=_LEAST_VARIANCE)
+    return (variance - impurity) / variance.clamp(min=_LEAST_VARIANCE)
 
 
 def guesses(means: Means) -> Answers:
-    """The likeliest class, or the number."""
+    """Return the likeliest class at each position, or the number."""
     return means[..., 0] if means.shape[-1] == 1 else means.argmax(-1)
 
 
 def feature_shift(
     reference: Float[Tensor, "m d"], seen: Float[Tensor, "n d"], held_out: Float[Tensor, "n d"]
 ) -> float:
-    """How much further held-out features lie from `reference` than other training features do.
+    """Return how much further held-out features lie from `reference` than other seen ones do.
 
     The distance is the mean of log²λ over the eigenvalues of A⁻¹B, for second moments A of the
     reference and B of the other set, on the reference's leading directions. Last-layer EU grows
@@ -89,7 +92,8 @@ def feature_shift(
     """
     values, basis = torch.linalg.eigh(_second_moment(reference))
     count = max(1, min(_DIRECTIONS, min(len(seen), len(reference)) // _POSITIONS_A_DIRECTION))
-    values, basis = values[-count:].clamp(min=0), basis[:, -count:]
+    values = values[-count:].clamp(min=0)
+    basis = basis[:, -count:]
     ridge = _RIDGE * values.mean() + torch.finfo(torch.float32).tiny
     scale = (values + ridge).rsqrt()
 

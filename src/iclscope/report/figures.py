@@ -1,19 +1,31 @@
 """The figures of a run, sized for the text width of a paper."""
 
+import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import compress, pairwise, product
-from typing import Any
+from itertools import compress, cycle, pairwise
+from typing import TypedDict
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.typing import LineStyleType
 
+from iclscope.evaluation.records import (
+    SHOWN,
+    Metric,
+    MetricFor,
+    Metrics,
+    Phase,
+    number_of,
+    standard_error_of,
+)
 from iclscope.intervals import Z, wilson_interval
-from iclscope.report.ceiling import at_ceiling, ceiling_of
-from iclscope.report.findings import ENOUGH, copying_ceiling
+from iclscope.report.caveats import ENOUGH, at_ceiling, ceiling_of
+from iclscope.report.findings import copying_ceiling
 from iclscope.report.grid import by_length, examples_axis, grid_legend
 from iclscope.report.style import (
     BLUE,
@@ -26,11 +38,11 @@ from iclscope.report.style import (
     RED,
     SKY,
     WIDTH,
+    fonts_for,
     logarithmic,
 )
-from iclscope.report.words import terms_of
-from iclscope.runs.folder import Results
-from iclscope.runs.formats import Row
+from iclscope.report.words import Terms, terms_of
+from iclscope.runs.results import Results
 
 PHASE_COLOURS = {
     "untrained": "#d9d9d9",
@@ -38,83 +50,105 @@ PHASE_COLOURS = {
     "memorising": RED,
     "generalising": GREEN,
 }
-_HELD_OUT, _SEEN, _SUBSET = BLUE, GREY, SKY
+_HELD_OUT = BLUE
+_SEEN = GREY
+_SUBSET = SKY
 _REFERENCES = {"memorising": (RED, (0, (1.5, 1.5))), "generalising": (GREEN, (0, (5, 2)))}
-_UNLABELLED = ("task_epistemic", "epistemic", "aleatoric")
-_EVENTS = {"eu_peak": "EU peak", "eu_collapse": "EU collapse", "accuracy_90": "accuracy 0.90"}
+_TALLEST = 6.4  # Inches, for a trajectory of up to four panels.
+
+
+class _LineStyle(TypedDict):
+    color: str
+    linestyle: LineStyleType
+    linewidth: float
+    label: str
 
 
 def figures_of(run: Results) -> dict[str, Callable[[], Figure]]:
-    """What draws each figure that the run has the metrics for."""
-    drawn: dict[str, Callable[..., Figure]] = {"trajectory": trajectory}
-    if run.has("loss"):
+    """Return what draws each figure of the run, by the figure's name."""
+    drawn: dict[str, Callable[[Results], Figure]] = {"trajectory": trajectory}
+    if run.measures:
+        drawn["measures"] = measures
+    if not run.is_monitored:
         drawn["training"] = training
-    if run.has("loss") and run.has("accuracy"):
+    if not (run.is_monitored or run.is_real):
         drawn["splits"] = splits
     if any(row.get("memorisation") is not None for row in run.rows):
         drawn["position"] = position
-    for kind, sweep in run.probes.items():
-        drawn[f"probe-{kind}"] = partial(grid if "length" in sweep["rows"][0] else probe, kind=kind)
+    for kind in run.probes:
+        is_grid = kind == "grid" and run.grid
+        drawn[f"probe-{kind}"] = grid if is_grid else partial(probe, kind=kind)
     return {name: partial(draw, run) for name, draw in drawn.items()}
 
 
 def trajectory(run: Results) -> Figure:
-    """The score if there are labels, and the uncertainty, on held-out and on training prompts."""
-    task, labels = run.setup["task"], terms_of(run).labels
-    score = run.score if run.has("loss") else "skill" if run.has("reason") else "doubt"
-    metrics = [score, *filter(run.has, _UNLABELLED)]
-    strips = {"Phase": "phase"} if run.has("phase") else {}
+    """Draw the phase, the score and each metric that has a panel, on held-out and seen prompts."""
+    score = run.score
+    if run.is_monitored:
+        score = "skill" if run.is_judged_by_skill else "doubt"
+    metrics = [score]
+    metrics += [name for name in SHOWN if SHOWN[name].has_panel and run.has(name) and name != score]
+    held_out = run.rows_of(run.held_out)
+    strips = {"Phase": [row.get("phase") for row in held_out]}
     if run.last.get("skill") is not None:
-        strips["No labels"] = "label_free_phase"
-    heights = [0.4 * len(strips)] * bool(strips) + [3] * (len(metrics) - 1) + [2]
-    figure = Figure(figsize=(WIDTH, min(6.4, 0.65 * sum(heights))))
-    every = figure.subplots(len(heights), 1, sharex=True, height_ratios=heights)
-    panels = dict(zip(metrics, every[-len(metrics) :], strict=True))
-    for split, colour in ((task["seen"], _SEEN), (task["held_out"], _HELD_OUT)):
-        rows, steps = run.rows_of(split), run.series(split, "step")
-        if score == "skill":
-            rows = [
-                row | {"skill": skill} for row, skill in zip(rows, _skills(run, split), strict=True)
-            ]
-        for metric, panel in panels.items():
-            _curve(panel, steps, rows, metric, colour, f"{split}: {task['splits'][split]}")
-    for metric, panel in panels.items():
-        _metric_axis(panel, metric, labels)
-    _mark_ceiling(panels["epistemic"], run)
-    if strips:
-        named = {label: run.series(task["held_out"], key) for label, key in strips.items()}
-        _phase_strips(every[0], steps, named)
-    _mark_events(every, run)
-    step_axis(every[-1], run)
-    every[-1].set_xlabel("Training step")
+        strips["No labels"] = [row.get("label_free_phase") for row in held_out]
+
+    heights = [0.4 * len(strips), *[3] * (len(metrics) - 1), 2]
+    tallest = _TALLEST * max(1, len(metrics) / 4)
+    figure = Figure(figsize=(WIDTH, min(tallest, 0.65 * sum(heights))))
+    top, *panels = figure.subplots(len(heights), 1, sharex=True, height_ratios=heights)
+    _phase_strips(top, run.steps, strips)
+    for metric, panel in zip(metrics, panels, strict=True):
+        _seen_and_held_out(panel, run, metric)
+    _mark_events([top, *panels], run)
+    step_axis(panels[-1], run)
+    panels[-1].set_xlabel("Training step")
     figure.align_ylabels()
     return _with_legend(figure)
 
 
+def measures(run: Results) -> Figure:
+    """Draw EU, and below it each number that `Run.measure` stored, on one axis of steps."""
+    count = 1 + len(run.measures)
+    figure = Figure(figsize=(WIDTH, 0.7 + 1.5 * count))
+    top, *panels = figure.subplots(count, 1, sharex=True)
+    _seen_and_held_out(top, run, "epistemic")
+    for number, (measure, panel) in enumerate(zip(run.measures, panels, strict=True), 1):
+        panel.plot(measure["steps"], measure["values"], ".-", color=RED, markersize=4)
+        # The caption has every name, whichever fonts this machine lacks.
+        panel.set_title(measure["name"] if fonts_for(measure["name"]) else f"Measure {number}")
+    _mark_events([top, *panels], run)
+    step_axis(panels[-1], run)
+    panels[-1].set_xlabel("Training step")
+    return _with_legend(figure)
+
+
 def training(run: Results) -> Figure:
-    """For each split: the loss beside the exact predictors', and the distance from each of them."""
-    task, terms = run.setup["task"], terms_of(run)
-    distances = [terms.divergence(name) for name in task["references"]]
-    measured = any(row.get(distance) for row in run.rows for distance in distances)
-    tiers, count = 1 + measured, len(task["splits"])
+    """Draw each split's loss beside the exact predictors', and the divergence from each of them."""
+    terms = terms_of(run)
+    phrases = run.setup["task"]["splits"]
+    divergences = [terms.divergence(name) for name in run.setup["task"]["references"]]
+    has_divergences = any(number_of(row, one) > 0 for row in run.rows for one in divergences)
+    tiers = 2 if has_divergences else 1
     figure = Figure(figsize=(WIDTH, 2.4 * tiers))
-    columns = figure.subplots(tiers, count, sharex=True, sharey="row", squeeze=False).T
-    for panels, (split, phrase) in zip(columns, task["splits"].items(), strict=True):
-        rows, steps = run.rows_of(split), run.series(split, "step")
-        loss = "sequence_loss" if "sequence_loss" in rows[0] else "loss"
-        _curve(panels[0], steps, rows, loss, _HELD_OUT, "model")
+    columns = figure.subplots(tiers, len(phrases), sharex=True, sharey="row", squeeze=False).T
+    for panels, (split, phrase) in zip(columns, phrases.items(), strict=True):
+        rows = run.rows_of(split)
+        # A split of documents is scored at every token.
+        loss: Metric = "loss" if rows[0].get("sequence_loss") is None else "sequence_loss"
+        _curve(panels[0], run.steps, rows, loss, _HELD_OUT, "model")
         for name, exact in run.setup["references"][split].items():
             style = _reference_style(run, name)
-            if exact[loss] is not None:
-                panels[0].axhline(exact[loss], **style)
-            if measured:
-                panels[1].plot(steps, column(rows, terms.divergence(name)), **style)
-        panels[0].set_title(textwrap.fill(f"{split}: {phrase}", 96 // count))
-        step_axis(panels[-1], run, ticks=12 // count - 1)
+            if exact.get(loss) is not None:
+                panels[0].axhline(number_of(exact, loss), **style)
+            if has_divergences:
+                panels[1].plot(run.steps, column(rows, terms.divergence(name)), **style)
+        panels[0].set_title(textwrap.fill(f"{split}: {phrase}", 96 // len(phrases)))
+        step_axis(panels[-1], run, ticks=12 // len(phrases) - 1)
         panels[-1].set_xlabel("Training step")
-    _metric_axis(columns[0][0], "loss", terms.labels)
-    if measured:
-        columns[0][1].set_ylabel(terms.labels["divergence"])
+    columns[0][0].set(ylabel=terms.label("loss"), ylim=(0, None))
+    if has_divergences:
+        columns[0][1].set_ylabel(terms.divergence_label)
         for panel in columns[:, 1]:
             logarithmic(panel, "y")
     figure.align_ylabels()
@@ -122,54 +156,49 @@ def training(run: Results) -> Figure:
 
 
 def splits(run: Results) -> Figure:
-    """Each split's accuracy over training, beside the exact predictors on the same prompts."""
+    """Draw each split's accuracy over training, beside the exact predictors'."""
     task = run.setup["task"]
-    tiers = -(-len(task["splits"]) // 2)
+    tiers = math.ceil(len(task["splits"]) / 2)
     figure = Figure(figsize=(WIDTH, 0.8 + 1.9 * tiers))
     panels = figure.subplots(tiers, 2, sharex=True, sharey=True).flatten()
     for panel, (split, phrase) in zip(panels, task["splits"].items(), strict=False):
-        rows, steps = run.rows_of(split), run.series(split, "step")
-        _curve(panel, steps, rows, "accuracy", _HELD_OUT, "model")
+        rows = run.rows_of(split)
+        _curve(panel, run.steps, rows, "accuracy", _HELD_OUT, "model")
         for name, subset in task["subsets"].items():
-            if rows[0][f"prompts_{name}"] >= ENOUGH:
-                values = column(rows, f"accuracy_{name}")
-                panel.plot(steps, values, color=_SUBSET, linewidth=1, label=f"model, on {subset}")
-        for name, metrics in run.setup["references"][split].items():
-            panel.axhline(metrics["accuracy"], **(style := _reference_style(run, name)))
-            if metrics["undefined"] > 0.5:
-                panel.annotate(
-                    f"undefined on {metrics['undefined']:.0%} of prompts",
-                    (0.99, metrics["accuracy"]),
-                    xycoords=panel.get_yaxis_transform(),
-                    xytext=(0, 3),
-                    textcoords="offset points",
-                    ha="right",
-                    fontsize=7,
-                    color=style["color"],
-                )
+            if number_of(rows[0], MetricFor("prompts", name)) >= ENOUGH:
+                values = column(rows, MetricFor("accuracy", name))
+                label = f"model, on {subset}"
+                panel.plot(run.steps, values, color=_SUBSET, linewidth=1, label=label)
+        for name, exact in run.setup["references"][split].items():
+            _exact_accuracy(panel, exact, _reference_style(run, name))
         panel.set(title=f"{split}: {phrase}", xlabel="Training step")
         step_axis(panel, run)
-        _metric_axis(panel, "accuracy", terms_of(run).labels)
+        metric_axis(panel, "accuracy", terms_of(run))
         panel.label_outer()
     return _with_legend(figure)
 
 
 def position(run: Results) -> Figure:
-    """Where the model stands between the two exact predictors, from when it has begun to learn.
-    Before that, a model that knows nothing can be nearer to either."""
-    figure, task, spare = Figure(figsize=(WIDTH, 2.8)), run.setup["task"], iter((PINK, ORANGE))
-    panel, fixed = figure.subplots(), {task["seen"]: _SEEN, task["held_out"]: _HELD_OUT}
-    begun = _begun(run)
+    """Draw the model's relative distance between the two exact predictors, once it has begun.
+
+    Before that, a model that knows nothing can be nearer to either.
+    """
+    task = run.setup["task"]
+    figure = Figure(figsize=(WIDTH, 2.8))
+    panel = figure.subplots()
+    begun = [row.get("phase") != "untrained" for row in run.rows_of(run.held_out)]
+    colours = {run.seen: _SEEN, run.held_out: _HELD_OUT}
+    spare = cycle((PINK, ORANGE))
     for split, phrase in task["splits"].items():
-        values, colour = column(run.rows_of(split), "memorisation"), fixed.get(split) or next(spare)
+        colour = colours.get(split) or next(spare)
+        values = column(run.rows_of(split), "memorisation")
         if np.isfinite(values).any():
-            values = np.where(begun, values, np.nan)
-            steps, label = run.series(split, "step"), f"{split}: {phrase}"
-            panel.plot(steps, values, ".-", color=colour, label=label, markersize=3)
+            shown = np.where(begun, values, np.nan)
+            label = f"{split}: {phrase}"
+            panel.plot(run.steps, shown, ".-", color=colour, label=label, markersize=3)
     if not any(begun):
-        panel.text(
-            0.5, 0.5, "The model has not begun to learn.", transform=panel.transAxes, ha="center"
-        )
+        note = "The model has not begun to learn."
+        panel.text(0.5, 0.5, note, transform=panel.transAxes, ha="center")
     ends = (task["titles"].get(name, f"exact\n{name}") for name in ("generalising", "memorising"))
     panel.set_yticks([0, 1], [f"{name}: {place}" for place, name in enumerate(ends)])
     panel.set(xlabel="Training step", ylim=(-0.04, 1.04))
@@ -178,158 +207,218 @@ def position(run: Results) -> Figure:
 
 
 def probe(run: Results, kind: str) -> Figure:
-    """The score, EU and AU against one property of the prompt. Beside AU is each exact predictor's
-    whole uncertainty, which AU should match."""
-    sweep, figure = run.probes[kind], Figure(figsize=(WIDTH, 2.7))
-    rows, values = sweep["rows"], [row["value"] for row in sweep["rows"]]
-    score, _, aleatoric = panels = figure.subplots(1, 3, sharex=True)
-    metrics = (run.score, "epistemic", "aleatoric")
-    for panel, metric in zip(panels, metrics, strict=True):
+    """Draw the score, EU and AU against one property of the prompt.
+
+    Beside AU is each exact predictor's whole uncertainty, which AU should match.
+    """
+    sweep = run.probes[kind]
+    rows = sweep["rows"]
+    values = [row["value"] for row in rows]
+    figure = Figure(figsize=(WIDTH, 2.7))
+    score, epistemic, aleatoric = figure.subplots(1, 3, sharex=True)
+    panels: dict[Metric, Axes] = {run.score: score, "epistemic": epistemic, "aleatoric": aleatoric}
+    for metric, panel in panels.items():
         _curve(panel, values, rows, metric, _HELD_OUT, f"model on {sweep['split']}")
         panel.lines[0].set(marker="o", markersize=2.5)
     for name in rows[0]["references"]:
-        exact, style = [row["references"][name] for row in rows], _reference_style(run, name)
-        score.plot(values, column(exact, run.score), **style)
+        exact = [row["references"][name] for row in rows]
+        style = _reference_style(run, name)
         total = np.where(column(exact, "undefined") > 0.5, np.nan, column(exact, "total"))
+        score.plot(values, column(exact, run.score), **style)
         aleatoric.plot(values, total, **style)
-    if kind == "context" and (ceiling := copying_ceiling(run, rows)):
+    if kind == "context" and run.family == "modular":
+        ceiling = copying_ceiling(run, rows)
         score.plot(values, ceiling, color=ORANGE, linewidth=1.2, label="ceiling for copying")
-    for panel, metric in zip(panels, metrics, strict=True):
-        _metric_axis(panel, metric, terms_of(run).labels)
-    panels[1].set_xlabel(sweep["label"])
+    for metric, panel in panels.items():
+        metric_axis(panel, metric, terms_of(run))
+    epistemic.set_xlabel(sweep["label"])
     if all(isinstance(value, int) for value in values):
         score.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
     return _with_legend(figure)
 
 
-def grid(run: Results, kind: str) -> Figure:
-    """The model beside the exact predictor, against the number and length of the examples."""
-    figure, rows = Figure(figsize=(WIDTH, 5.2)), run.probes[kind]["rows"]
-    accuracy, distance, ours, theirs = panels = figure.subplots(2, 2, sharex=True).flatten()
-    lines, terms = by_length(rows), terms_of(run)
+def grid(run: Results) -> Figure:
+    """Draw the model beside the exact predictor, against the number and length of the examples."""
+    terms = terms_of(run)
+    lines = by_length(run.grid)
+    figure = Figure(figsize=(WIDTH, 5.2))
+    accuracy, distance, weights, concept = figure.subplots(2, 2, sharex=True).flatten()
     for line, colour in zip(lines.values(), PALETTE, strict=False):
-        n, exact = [row["value"] for row in line], [row["references"]["memorising"] for row in line]
-        distance.plot(n, column(line, terms.divergence("memorising")), color=colour)
-        for own, other, metric in ((accuracy, accuracy, "accuracy"), (ours, theirs, "epistemic")):
-            _curve(own, n, line, metric, colour)
-            other.plot(n, column(exact, metric), color=colour, **DASHED)
-    accuracy.set_title("Accuracy")
-    distance.set_title("Distance from the exact predictor")
-    ours.set_title("The model's uncertainty about its weights")
-    theirs.set_title("Exact uncertainty about the concept")
-    labels = terms.labels | {"concept": "Mutual information (nats)"}
-    for panel, metric in zip(
-        panels, ("accuracy", "divergence", "epistemic", "concept"), strict=True
-    ):
-        examples_axis(panel, [row["value"] for row in rows])
-        _metric_axis(panel, metric, labels)
-    for panel in panels[:2]:
-        panel.set_xlabel("")
+        examples = [row["value"] for row in line]
+        exact = [row["references"]["memorising"] for row in line]
+        _curve(accuracy, examples, line, "accuracy", colour)
+        accuracy.plot(examples, column(exact, "accuracy"), color=colour, **DASHED)
+        distance.plot(examples, column(line, terms.divergence("memorising")), color=colour)
+        _curve(weights, examples, line, "epistemic", colour)
+        concept.plot(examples, column(exact, "epistemic"), color=colour, **DASHED)
+    for panel in figure.axes:
+        examples_axis(panel, [row["value"] for row in run.grid])
+    metric_axis(accuracy, "accuracy", terms)
+    metric_axis(weights, "epistemic", terms)
+    distance.set(ylabel=terms.divergence_label, ylim=(0, None))
+    concept.set(ylabel="Mutual information (nats)", ylim=(0, None))
+    accuracy.set(title="Accuracy", xlabel="")
+    distance.set(title="Distance from the exact predictor", xlabel="")
+    weights.set_title("The model's uncertainty about its weights")
+    concept.set_title("Exact uncertainty about the concept")
     grid_legend(figure, lines)
     return figure
 
 
-def column(rows: Sequence[Row], metric: str) -> np.ndarray:
-    return np.array([row.get(metric) for row in rows], dtype=float)  # None leaves a gap in a line.
+def column(rows: Sequence[Metrics], metric: Metric | MetricFor) -> np.ndarray:
+    """Return a metric of each row. Where a row has none it is NaN, which leaves a gap in a line."""
+    return np.array([number_of(row, metric) for row in rows], dtype=float)
 
 
 def step_axis(panel: Axes, run: Results, ticks: int = 6) -> None:
+    """Make a panel's x axis span the run's steps."""
     panel.set_xlim(0, max(1, run.summary["steps"]))
     panel.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
     panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
+def metric_axis(panel: Axes, metric: Metric, terms: Terms) -> None:
+    """Label a drawn panel's y axis with a metric. It starts at 0, unless a curve goes below."""
+    panel.set_ylabel(terms.label(metric))
+    if SHOWN[metric].is_share:
+        panel.set_ylim(-0.03, 1.04)
+    elif not any((np.asarray(line.get_ydata(), dtype=float) < -1e-9).any() for line in panel.lines):
+        panel.set_ylim(0, None)
+
+
+def _seen_and_held_out(panel: Axes, run: Results, metric: Metric) -> None:
+    for split, colour in ((run.seen, _SEEN), (run.held_out, _HELD_OUT)):
+        is_judged_skill = metric == "skill" and run.is_monitored
+        rows = _judged_skills(run, split) if is_judged_skill else run.rows_of(split)
+        _curve(panel, run.steps, rows, metric, colour, f"{split}: {run.phrase(split)}")
+    metric_axis(panel, metric, terms_of(run))
+    if metric == "epistemic":
+        _mark_ceiling(panel, run)
+
+
+def _judged_skills(run: Results, split: str) -> Sequence[Metrics]:
+    """The skills as a Monitor's phase took them. Below chance counts as chance."""
+    rows = run.rows_of(run.held_out)
+    if split == run.seen:
+        skills = [row.get("training_skill") for row in rows]
+    elif run.last.get("skill") is None:
+        skills = [row.get("estimated_skill") for row in rows]
+    else:
+        skills = [row.get("skill") for row in rows]
+    return [{"skill": None if skill is None else max(0, skill)} for skill in skills]
+
+
 def _curve(
-    panel: Axes, x: list[float], rows: Sequence[Row], metric: str, colour: str, label: str = ""
+    panel: Axes,
+    x: Sequence[float],
+    rows: Sequence[Metrics],
+    metric: Metric,
+    colour: str,
+    label: str = "",
 ) -> None:
-    """With its 95% interval over the prompts, where that is known."""
+    """Plot a metric, with its 95% interval over the prompts where that is known."""
     values = column(rows, metric)
     panel.plot(x, values, color=colour, label=label, marker="o" if len(x) == 1 else None)
-    half = Z * column(rows, f"{metric}_se")
-    band = wilson_interval(values, column(rows, "prompts")) if metric == "accuracy" else None
-    panel.fill_between(x, *band or (values - half, values + half), color=colour, alpha=0.2, lw=0)
+    if metric == "accuracy":
+        low, high = wilson_interval(values, column(rows, "prompts"))
+    else:
+        half = Z * np.array([standard_error_of(row, metric) for row in rows])
+        low, high = values - half, values + half
+    panel.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
 
 
-def _metric_axis(panel: Axes, metric: str, labels: dict[str, str]) -> None:
-    share = metric in ("accuracy", "doubt", "skill")
-    panel.set(ylabel=labels[metric], ylim=(-0.03, 1.04) if share else (0, None))
+def _exact_accuracy(panel: Axes, exact: Metrics, style: _LineStyle) -> None:
+    accuracy = number_of(exact, "accuracy")
+    undefined = number_of(exact, "undefined")
+    panel.axhline(accuracy, **style)
+    if undefined > 0.5:
+        panel.annotate(
+            f"undefined on {undefined:.0%} of prompts",
+            (0.99, accuracy),
+            xycoords=panel.get_yaxis_transform(),
+            xytext=(0, 3),
+            textcoords="offset points",
+            ha="right",
+            fontsize=7,
+            color=style["color"],
+        )
 
 
-def _reference_style(run: Results, name: str) -> dict[str, Any]:
-    others = [own for own in run.setup["task"]["references"] if own not in _REFERENCES]
-    colour, dashes = _REFERENCES.get(name) or (("#000000", PINK)[others.index(name) % 2], "-.")
-    label = run.setup["task"]["titles"].get(name, f"exact {name.replace('_', ' ')} predictor")
-    return {"color": colour, "linestyle": dashes, "linewidth": 1.2, "label": label}
+def _reference_style(run: Results, name: str) -> _LineStyle:
+    task = run.setup["task"]
+    label = task["titles"].get(name, f"exact {name.replace('_', ' ')} predictor")
+    if name in _REFERENCES:
+        colour, dashes = _REFERENCES[name]
+        return {"color": colour, "linestyle": dashes, "linewidth": 1.2, "label": label}
+    others = [other for other in task["references"] if other not in _REFERENCES]
+    colour = PINK if name in others[1::2] else "#000000"
+    return {"color": colour, "linestyle": "-.", "linewidth": 1.2, "label": label}
 
 
 def _with_legend(figure: Figure) -> Figure:
-    keys: dict[str, Any] = {}
+    """Add one legend above all the panels, with each label once."""
+    keys: dict[str, Artist] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
-        keys |= dict(zip(labels, handles, strict=True))
+        keys.update(zip(labels, handles, strict=True))
     columns = 2 if len(keys) in (2, 4) else 3
     figure.legend(keys.values(), keys, loc="outside upper center", ncols=columns)
     return figure
 
 
-def _begun(run: Results) -> list[bool]:
-    """At each reading. Earlier releases named no phase for one."""
-    rows = run.rows_of(run.setup["task"]["held_out"])
-    return [row["phase"] != "untrained" if "phase" in row else row["step"] > 0 for row in rows]
-
-
-def _skills(run: Results, split: str) -> list[float | None]:
-    """As a `Monitor`'s phase took them. Below chance counts as chance."""
-    measured = "estimated_skill" if run.last["skill"] is None else "skill"
-    skills = run.series("held_out", "training_skill" if split == "seen" else measured)
-    return [skill and max(0, skill) for skill in skills]
-
-
-def _stretches(steps: list[int]) -> list[tuple[float, float]]:
-    """For each reading, the steps that are nearer to it than to any other."""
+def _stretches(steps: Sequence[int]) -> list[tuple[float, float]]:
+    """For each reading, the start and the width of the steps that are nearest to it."""
     edges = [steps[0], *((a + b) / 2 for a, b in pairwise(steps)), max(1, steps[-1])]
-    return list(pairwise(edges))
+    return [(start, end - start) for start, end in pairwise(edges)]
 
 
 def _mark_ceiling(panel: Axes, run: Results) -> None:
     """Shade the readings at which EU measures the prior, under a line at its ceiling."""
-    flags, ceiling = at_ceiling(run), ceiling_of(run)
-    if not any(flags):
+    spans = list(compress(_stretches(run.steps), at_ceiling(run)))
+    if not spans:
         return
-    stretches = compress(_stretches(run.series(run.setup["task"]["seen"], "step")), flags)
-    spans = [(start, end - start) for start, end in stretches]
+    ceiling = ceiling_of(run)
     label = "EU measures the prior"
     panel.broken_barh(spans, (0, ceiling), color=PINK, alpha=0.2, linewidth=0, label=label)
     panel.axhline(ceiling, color=PINK, linewidth=1.2, label="the ceiling of EU")
     panel.set_ylim(0, 1.08 * ceiling)
 
 
-def _phase_strips(panel: Axes, steps: list[int], strips: dict[str, list[str]]) -> None:
-    """Each reading colours its own stretch of steps."""
-    for (place, phases), phase in product(enumerate(strips.values()), PHASE_COLOURS):
-        named = zip(_stretches(steps), phases, strict=True)
-        if spans := [(a, b - a) for (a, b), own in named if own == phase]:
-            style = {"color": PHASE_COLOURS[phase], "label": phase, "linewidth": 0.3}
-            panel.broken_barh(spans, (place - 0.42, 0.84), **style)  # type: ignore[arg-type]
+def _phase_strips(
+    panel: Axes, steps: Sequence[int], strips: Mapping[str, Sequence[Phase | None]]
+) -> None:
+    """Draw a strip for each list of phases, in which each reading colours its own stretch."""
+    stretches = _stretches(steps)
+    for place, phases in enumerate(strips.values()):
+        for phase, colour in PHASE_COLOURS.items():
+            spans = list(compress(stretches, (own == phase for own in phases)))
+            if spans:
+                height = (place - 0.42, 0.84)
+                panel.broken_barh(spans, height, color=colour, label=phase, linewidth=0.3)
     panel.set_yticks(range(len(strips)), list(strips))
     panel.set_ylim(len(strips) - 0.5, -0.5)
     panel.grid(False)
 
 
-def _mark_events(panels: Any, run: Results) -> None:
-    """A line through every panel, and labels above the first, stacked where they would collide."""
+def _mark_events(panels: Sequence[Axes], run: Results) -> None:
+    """Draw a line through every panel at each event, with labels that stack where they collide."""
+    steps = run.summary["events"]
+    labelled = {
+        "accuracy 0.90": steps["accuracy_90"],
+        "EU collapse": steps["eu_collapse"],
+        "EU peak": steps["eu_peak"],
+    }
+    events = [(step, label) for label, step in labelled.items() if step is not None]
     span = max(1, run.summary["steps"])
-    events = sorted(
-        (step, name) for name, step in run.summary["events"].items() if step is not None
-    )
-    level, previous = 0, -span
-    for step, name in events:
+    level = 0
+    previous = -span
+    for step, label in sorted(events, key=lambda event: event[0]):
         level = level + 1 if step - previous < 0.14 * span else 0
         previous = step
         for panel in panels:
             panel.axvline(step, color="#333333", linewidth=0.7, linestyle=(0, (3, 2)))
         panels[0].annotate(
-            _EVENTS[name],
+            label,
             (step, 1),
             xycoords=panels[0].get_xaxis_transform(),
             xytext=(0, 3 + 10 * level),

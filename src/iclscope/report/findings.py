@@ -1,37 +1,39 @@
-"""What happened in a run, in plain words. The surest evidence that the folder holds leads."""
+"""What happened in a run, in plain words. The surest evidence for its kind of run leads."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePath
+from typing import NamedTuple
 
-from iclscope.evaluation.phases import SURE_AT_FIRST
+from iclscope.evaluation.records import (
+    MetricFor,
+    Metrics,
+    Phase,
+    ProbeRow,
+    number_of,
+    value_of,
+)
 from iclscope.report import grid
-from iclscope.report.ceiling import at_ceiling, ceiling_caveats
+from iclscope.report.caveats import at_ceiling, caveats_of
 from iclscope.report.words import terms_of
-from iclscope.runs.folder import Results
-from iclscope.runs.formats import Row
+from iclscope.runs.results import Results
 from iclscope.settings import spelled
 
-ENOUGH = 20  # Queries in a subset, for its accuracy to be worth quoting.
-_PHASES = {
+_PHASES: dict[Phase, str] = {
     "untrained": "The model has not begun to learn",
     "learning": "The model is still learning",
     "memorising": "The model is memorising",
     "generalising": "The model is generalising",
 }
-_ACCURATE = 0.9
-_POOR = 0.5
 _SETTLED = 0.25  # Of the highest AU. An exact predictor with less is sure of its answers.
-_DELAY = 3  # Held-out accuracy that comes this many times as late as training accuracy is delayed.
-_NEAR = 0.25  # A position within this of 0 or 1 is at that predictor's end of the line.
-_FEW_PROMPTS = 32
+_NEAR = 0.25  # A relative distance within this of 0 or 1 is at that predictor's end of the line.
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`caveats` are what a reader must know before quoting the rest."""
+    """What a run shows. `caveats` are what a reader must know before quoting the rest."""
 
     headline: str
     evidence: str
@@ -41,131 +43,89 @@ class Finding:
         return f"{self.headline}. {self.evidence}"
 
 
+class _Headline(NamedTuple):
+    """A statement that is more exact than a phase, and the phases that it agrees with."""
+
+    text: str
+    phases: set[Phase]
+
+
 def finding(run: Results) -> Finding:
-    """The headline is the phase, or something more exact that agrees with it."""
-    phase, reason = run.summary["phase"], run.last.get("reason")
-    closer, agrees = _PHASES[phase], {phase}
-    if run.has("doubt"):
+    """Return what a run shows. The headline is its phase, or something more exact that agrees."""
+    phase = run.summary["phase"]
+    headline = _Headline(_PHASES[phase], {phase})
+    by_accuracy = _is_told_by_accuracy(run)
+    if run.is_monitored:
         evidence = _watched(run)
-    elif sweep := next((p["rows"] for p in run.probes.values() if "length" in p["rows"][0]), None):
-        closer, agrees = _in_context(grid.rise_with_examples(sweep).clear, phase)
-        evidence = f"{_few_shot(sweep)} {_beside_exact(run)}"
-    elif _has_sure_answers(run):
+    elif run.grid:
+        headline = _in_context(grid.rise_with_examples(run.grid).clear, phase)
+        evidence = f"{_few_shot(run.grid)} {_beside_exact(run)}"
+    elif by_accuracy:
         evidence = f"{_uncertainty(run)} {_accuracy(run)}"
     else:
-        (closer, agrees), evidence = _predictor_reached(run), _losses(run)
-    headline = closer if phase in agrees or reason is None else _PHASES[phase]
-    return Finding(headline, f"{reason or ''} {evidence}".strip(), _caveats(run))
+        headline = _predictor_reached(run)
+        evidence = _losses(run)
+    is_overruled = run.is_judged_by_skill and phase not in headline.phases
+    return Finding(
+        headline=_PHASES[phase] if is_overruled else headline.text,
+        evidence=f"{run.summary['reason']} {evidence}",
+        caveats=caveats_of(run, by_accuracy),
+    )
 
 
 def departures_of(run: Results, but: Container[str] = ()) -> list[str]:
-    """`key=value` for each setting that is not the paper's. A file is named without its folder."""
+    """Return `key=value` for each setting that is not the paper's. A file has no folder."""
     entries = (entry for entry in run.setup["departures"] if entry["key"] not in but)
     return [f"{entry['key']}={PurePath(spelled(entry['here'])).name}" for entry in entries]
 
 
-def copying_ceiling(run: Results, rows: list[Row]) -> list[float]:
-    """For each row of a modular run, the accuracy of a model that copies a multiple of an example's
-    answer where it can, and otherwise guesses."""
-    if "prompts_no_ratio" not in rows[0]:
+def copying_ceiling(run: Results, rows: Sequence[Metrics]) -> list[float]:
+    """Return the accuracy of copying at each row of a modular run, or nothing for another run.
+
+    A model that copies gives a multiple of an example's answer where it can, and otherwise guesses.
+    """
+    if run.family != "modular":
         return []
-    miss = 1 - 1 / int(run.config["task"]["p"])
-    return [1 - miss * row["prompts_no_ratio"] / row["prompts"] for row in rows]
+    miss = 1 - 1 / run.setting("task.p", int)
+    uncopyable = MetricFor("prompts", "no_ratio")
+    return [1 - miss * number_of(row, uncopyable) / row["prompts"] for row in rows]
 
 
-def _has_sure_answers(run: Results) -> bool:
+def _is_told_by_accuracy(run: Results) -> bool:
     """Whether a prompt settles its answer, so that accuracy tells the run's story."""
-    task = run.setup["task"]
-    if not run.has("accuracy") or _started_from(run):
+    if run.is_monitored or run.is_real or run.family == "hmm" or run.started_from:
         return False
-    exact = run.setup["references"][task["seen"]].values()
-    least = min((e["total"] for e in exact if e["total"] is not None), default=math.inf)
-    highest = max(run.series(task["seen"], "aleatoric"))
-    return least <= _SETTLED * highest and not run.has("sequence_loss")
+    totals = (exact.get("total") for exact in run.setup["references"][run.seen].values())
+    least = min((total for total in totals if total is not None), default=math.inf)
+    return least <= _SETTLED * max(run.series(run.seen, "aleatoric"))
 
 
-def _started_from(run: Results) -> str | None:
-    named = run.config.get("train", {}).get("start_from")
-    return None if named == "null" else named
+def _watched(run: Results) -> str:
+    phase = run.summary["phase"]
+    latest_first = reversed(run.rows_of(run.held_out))
+    steps = [row["step"] for row in takewhile(lambda row: row.get("phase") == phase, latest_first)]
+    words = f"It has read as {phase} since step {min(steps, default=run.last['step']):,}."
+    best = run.summary.get("best_step")
+    if best is None:
+        return f"{words} It cannot tell which reading is the best."
+    if best == run.summary["steps"]:
+        return f"{words} The best reading is the last."
+    return f"{words} The best reading is that of step {best:,}."
 
 
-def _ends(run: Results, role: str) -> tuple[Row, Row]:
-    rows = run.rows_of(run.setup["task"][role])
-    return rows[0], rows[-1]
-
-
-def _divergences(run: Results, row: Row) -> dict[str, float]:
-    """From each exact predictor that is defined on some of the row's prompts."""
-    found = {n: row.get(terms_of(run).divergence(n)) for n in run.setup["task"]["references"]}
-    return {name: value for name, value in found.items() if value is not None}
-
-
-def _in_context(learns: bool, phase: str) -> tuple[str, set[str]]:
-    """A headline, and the phases that it agrees with."""
+def _in_context(learns: bool, phase: Phase) -> _Headline:
     if not learns:
-        return "The model shows no clear learning in context", {"untrained", "learning"}
-    has = "has begun to learn" if phase == "learning" else "learns"
-    return f"The model {has} in context", {"learning", "generalising"}
+        return _Headline("The model shows no clear learning in context", {"untrained", "learning"})
+    verb = "has begun to learn" if phase == "learning" else "learns"
+    return _Headline(f"The model {verb} in context", {"learning", "generalising"})
 
 
-def _predictor_reached(run: Results) -> tuple[str, set[str]]:
-    """A headline, and the phases that it agrees with. A predictor counts once training has halved
-    the distance to it."""
-    task, title = run.setup["task"], terms_of(run).title
-    (first, last), seen = _ends(run, "held_out"), _ends(run, "seen")
-    if not _divergences(run, last) or _started_from(run):
-        words = f"The model's loss on {task['splits'][task['held_out']]} has"
-        if last["loss"] < first["loss"]:
-            return f"{words} fallen", {"learning", "generalising"}
-        return f"{words} not fallen", {"untrained"}
-
-    def approached(before: Row, after: Row) -> list[str]:
-        start = _divergences(run, before)
-        return [n for n, now in _divergences(run, after).items() if now < start[n] / 2]
-
-    near, position = approached(first, last), last.get("memorisation")
-    if not (near or approached(*seen)):
-        return "The model is not yet near an exact predictor", {"untrained", "learning"}
-    if "generalising" in near and (position or 0) < _NEAR:
-        return f"The model generalises, toward {title('generalising')}", {"generalising"}
-    if position is None:
-        return f"The model has moved toward {title((near or approached(*seen))[0])}", {"learning"}
-    # Such a model was never trained on new tasks, so there it need only lean the same way.
-    if position > 0.5 and (seen[1]["memorisation"] or 0) > 1 - _NEAR:
-        return f"The model has memorised its tasks, like {title('memorising')}", {"memorising"}
-    return f"The model is between {title('memorising')} and {title('generalising')}", {"learning"}
-
-
-def _losses(run: Results) -> str:
-    task, terms, (first, last) = run.setup["task"], terms_of(run), _ends(run, "held_out")
-    exact = run.setup["references"][task["held_out"]]
-    known = {name: scores["loss"] for name, scores in exact.items() if scores["loss"] is not None}
-    losses = " and ".join(f"{loss:.3f} for {terms.title(name)}" for name, loss in known.items())
-    words = (
-        f"On {task['splits'][task['held_out']]} its loss went from {first['loss']:.3f} to "
-        f"{last['loss']:.3f}{f', against {losses}' if losses else ''}."
-    )
-    if gaps := [f"{gap:.2g} from {terms.title(n)}" for n, gap in _divergences(run, last).items()]:
-        words += f" Its {terms.distance} is {' and '.join(gaps)}."
-    if last.get("memorisation") is None:
-        return words
-    if (apart := exact["memorising"].get(terms.divergence("generalising"))) is not None:
-        words += f" Those two are {apart:.2g} apart."
-    seen = _ends(run, "seen")[1]["memorisation"]
-    also = "" if seen is None else f", and on {task['splits'][task['seen']]} at {seen:.2f}"
-    return (
-        f"{words} On the line from {terms.title('generalising')} (0) to "
-        f"{terms.title('memorising')} (1), the model stands at {last['memorisation']:.2f}{also}."
-    )
-
-
-def _few_shot(rows: list[Row]) -> str:
-    lengths = list(grid.by_length(rows))
-
+def _few_shot(rows: Sequence[ProbeRow]) -> str:
     def change(rise: grid.Rise) -> str:
         verdict = "a rise past the 95% intervals" if rise.clear else "no clear rise"
         return f"from {rise.first:.2f} to {rise.last:.2f}, {verdict}"
 
+    lengths = list(grid.by_length(rows))
     words = (
         "From no example to the most that fit, accuracy on prompts from seen concepts goes "
         f"{change(grid.rise_with_examples(rows))}."
@@ -179,164 +139,135 @@ def _few_shot(rows: list[Row]) -> str:
 
 
 def _beside_exact(run: Results) -> str:
-    task, references = run.setup["task"], run.setup["references"]
-    seen, held_out = (run.summary["final"][task[role]] for role in ("seen", "held_out"))
-    documents, prompts = (references[task[role]]["memorising"] for role in ("seen", "held_out"))
+    loss = number_of(run.final(run.seen), "sequence_loss")
+    exact_loss = number_of(run.exact(run.seen, "memorising"), "sequence_loss")
     words = (
-        f"Its loss on new documents is {seen['sequence_loss']:.2f} nats a token, and the exact "
-        f"predictor's is {documents['sequence_loss']:.2f}."
+        f"Its loss on new documents is {loss:.2f} nats a token, and the exact predictor's is "
+        f"{exact_loss:.2f}."
     )
-    if held_out["kl_memorising"] is None:
+    divergence = value_of(run.last, MetricFor("kl", "memorising"))
+    if divergence is None:
         return words
+    accuracy = number_of(run.last, "accuracy")
+    exact_accuracy = number_of(run.exact(run.held_out, "memorising"), "accuracy")
     return (
-        f"{words} On the readings' prompts the two score {held_out['accuracy']:.2f} and "
-        f"{prompts['accuracy']:.2f}, at a KL of {held_out['kl_memorising']:.2f} nats."
+        f"{words} On the evaluation's prompts the two score {accuracy:.2f} and "
+        f"{exact_accuracy:.2f}, at a KL of {divergence:.2f} nats."
     )
 
 
 def _uncertainty(run: Results) -> str:
-    summary, task = run.summary, run.setup["task"]
-    seen, held_out = (summary["final"][task[role]] for role in ("seen", "held_out"))
-    subject = f"Epistemic uncertainty (EU) on {task['splits'][task['held_out']]}"
-    peak, collapse = (summary["events"][name] for name in ("eu_peak", "eu_collapse"))
-    if summary["phase"] == "untrained":
+    phase = run.summary["phase"]
+    if phase == "untrained":
         return "Epistemic uncertainty says nothing yet."
+    subject = f"Epistemic uncertainty (EU) on {run.phrase(run.held_out)}"
+    epistemic = number_of(run.last, "epistemic")
     if at_ceiling(run)[-1]:
-        return f"{subject} is {held_out['epistemic']:.2g} nats, which mostly measures the prior."
-    if summary["phase"] == "memorising":
-        return (
-            f"{subject} is {held_out['epistemic']:.2g} nats, against {seen['epistemic']:.2g} on "
-            "training prompts."
-        )
+        return f"{subject} is {epistemic:.2g} nats, which mostly measures the prior."
+    if phase == "memorising":
+        seen = number_of(run.final(run.seen), "epistemic")
+        return f"{subject} is {epistemic:.2g} nats, against {seen:.2g} on training prompts."
+    peak = run.summary["events"]["eu_peak"]
     if peak is None:
-        return f"{subject} is {held_out['epistemic']:.2g} nats, and has not passed a peak."
-    steps, values = (run.series(task["held_out"], metric) for metric in ("step", "epistemic"))
-    share = held_out["epistemic"] / values[steps.index(peak)]
+        return f"{subject} is {epistemic:.2g} nats, and has not passed a peak."
+    share = epistemic / run.series(run.held_out, "epistemic")[run.steps.index(peak)]
+    collapse = run.summary["events"]["eu_collapse"]
     after = "has not collapsed" if collapse is None else f"collapsed at step {collapse:,}"
     return f"{subject} peaked at step {peak:,} and {after}, ending at {share:.0%} of its peak."
 
 
 def _accuracy(run: Results) -> str:
-    summary, task = run.summary, run.setup["task"]
-    seen, held_out = (summary["final"][task[role]]["accuracy"] for role in ("seen", "held_out"))
-    reached, peak = summary["events"]["accuracy_90"], summary["events"]["eu_peak"]
-    where = "on " + task["splits"][task["held_out"]] if summary["phase"] == "untrained" else "there"
+    accuracy = number_of(run.last, "accuracy")
+    where = f"on {run.phrase(run.held_out)}" if run.summary["phase"] == "untrained" else "there"
+    reached = run.summary["events"]["accuracy_90"]
     if reached is None:
-        return f"Accuracy {where} is {held_out:.2f}, against {seen:.2f} on training prompts."
+        seen = number_of(run.final(run.seen), "accuracy")
+        return f"Accuracy {where} is {accuracy:.2f}, against {seen:.2f} on training prompts."
+    peak = run.summary["events"]["eu_peak"]
     order = ""
     if peak is not None and peak != reached and not at_ceiling(run)[-1]:
-        order = (
-            f" ({abs(reached - peak):,} steps {'after' if peak < reached else 'before'} the peak)"
-        )
-    return f"Accuracy {where} reached 0.90 at step {reached:,}{order} and ended at {held_out:.2f}."
+        side = "after" if peak < reached else "before"
+        order = f" ({abs(reached - peak):,} steps {side} the peak)"
+    return f"Accuracy {where} reached 0.90 at step {reached:,}{order} and ended at {accuracy:.2f}."
 
 
-def _watched(run: Results) -> str:
-    phase, best = run.summary["phase"], run.summary.get("best_step")
-    *_, since = takewhile(lambda row: row["phase"] == phase, reversed(run.rows))
-    words = f"It has read as {phase} since step {since['step']:,}."
-    if "best_step" not in run.summary:  # An earlier release named none.
-        return words
-    if best is None:
-        return f"{words} It cannot tell which reading is the best."
-    last = best == run.summary["steps"]
-    return f"{words} The best reading is {'the last' if last else f'that of step {best:,}'}."
+def _predictor_reached(run: Results) -> _Headline:
+    """Which exact predictor the model has become, or else whether its loss has fallen."""
+    if not _divergences(run, run.last) or run.started_from:
+        losses = run.series(run.held_out, "loss")
+        subject = f"The model's loss on {run.phrase(run.held_out)}"
+        if losses[-1] < losses[0]:
+            return _Headline(f"{subject} has fallen", {"learning", "generalising"})
+        return _Headline(f"{subject} has not fallen", {"untrained"})
+
+    near = _approached(run, run.held_out)
+    near_anywhere = near or _approached(run, run.seen)
+    if not near_anywhere:
+        return _Headline("The model is not yet near an exact predictor", {"untrained", "learning"})
+    title = terms_of(run).title
+    generalising = title("generalising")
+    memorising = title("memorising")
+    relative = run.last.get("memorisation")
+    if "generalising" in near and (relative or 0) < _NEAR:
+        return _Headline(f"The model generalises, toward {generalising}", {"generalising"})
+    if relative is None:
+        return _Headline(f"The model has moved toward {title(near_anywhere[0])}", {"learning"})
+    # Such a model was never trained on new tasks, so there it need only lean the same way.
+    if relative > 0.5 and number_of(run.final(run.seen), "memorisation") > 1 - _NEAR:
+        return _Headline(f"The model has memorised its tasks, like {memorising}", {"memorising"})
+    return _Headline(f"The model is between {memorising} and {generalising}", {"learning"})
 
 
-def _accuracy_caveats(run: Results) -> list[str]:
-    summary, task = run.summary, run.setup["task"]
-    final, notes = summary["final"][task["held_out"]], []
-    accuracy = final["accuracy"]
-    fitted = next(
-        (r["step"] for r in run.rows_of(task["seen"]) if r["accuracy"] >= _ACCURATE), None
-    )
-    if fitted and (reached := summary["events"]["accuracy_90"]):
-        verdict = (
-            "generalisation was delayed"
-            if reached >= _DELAY * fitted
-            else "there was no long delay"
-        )
-        notes.append(f"Accuracy on training prompts reached 0.90 at step {fitted:,}, so {verdict}.")
-    for name, phrase in task["subsets"].items():
-        if accuracy >= _POOR and final[f"prompts_{name}"] < ENOUGH:
-            notes.append(
-                f"This says little about {phrase}: they are {final[f'prompts_{name}']} of the "
-                f"{final['prompts']:,} scored."
-            )
-        elif accuracy >= _POOR:
-            notes.append(
-                f"On {phrase} ({final[f'prompts_{name}']:,} of {final['prompts']:,}), "
-                f"accuracy is {final[f'accuracy_{name}']:.2f}."
-            )
-    return notes
+def _approached(run: Results, split: str) -> list[str]:
+    """The exact predictors whose distance from the model on a split training has halved."""
+    rows = run.rows_of(split)
+    first = _divergences(run, rows[0])
+    last = _divergences(run, rows[-1])
+    return [name for name, divergence in last.items() if divergence < first.get(name, 0) / 2]
 
 
-def _monitor_caveats(run: Results) -> list[str]:
-    seen, held_out = (run.summary["final"][split] for split in ("seen", "held_out"))
-    notes = []
-    if held_out.get("skill") is None:
-        notes.append("No held-out label was read, so a sure and wrong model can pass unnoticed.")
-    if run.summary["phase"] == "memorising":
-        notes.append("Held-out prompts of another kind than the training prompts look the same.")
-    if seen.get("skill") is None:
-        notes.append("The training prompts had no labels, so confidence stands in for skill.")
-        if max(run.series("seen", "doubt")) < SURE_AT_FIRST:
-            notes.append(
-                "The model was fairly sure from the first reading on, as a pretrained one is. The "
-                "phase speaks only of what it has learned since."
-            )
-    if (prompts := min(seen["prompts"], held_out["prompts"])) < _FEW_PROMPTS:
-        notes.append(f"A split has only {prompts} prompts, so chance alone can open a gap.")
-    return notes
+def _divergences(run: Results, row: Metrics) -> dict[str, float]:
+    """The divergence from each exact predictor that is defined on some of the row's prompts."""
+    metric_for = terms_of(run).divergence
+    found = {name: value_of(row, metric_for(name)) for name in run.setup["task"]["references"]}
+    return {name: value for name, value in found.items() if value is not None}
 
 
-def _undefined(run: Results) -> list[str]:
-    exact = run.setup["references"][run.setup["task"]["held_out"]].get("memorising", {})
-    if not exact.get("undefined"):
-        return []
-    return [
-        f"{exact['undefined']:.0%} of the prompts have probability zero under every concept, so "
-        "the exact predictor is undefined on them. Set task.smoothing=0.01 or task.restart=true."
+def _losses(run: Results) -> str:
+    terms = terms_of(run)
+    losses = run.series(run.held_out, "loss")
+    exact_losses = [
+        f"{number_of(exact, 'loss'):.3f} for {terms.title(name)}"
+        for name, exact in run.setup["references"][run.held_out].items()
+        if exact.get("loss") is not None
     ]
+    against = f", against {' and '.join(exact_losses)}" if exact_losses else ""
+    sentences = [
+        f"On {run.phrase(run.held_out)} its loss went from {losses[0]:.3f} to "
+        f"{losses[-1]:.3f}{against}."
+    ]
+    divergences = [
+        f"{divergence:.2g} from {terms.title(name)}"
+        for name, divergence in _divergences(run, run.last).items()
+    ]
+    if divergences:
+        sentences.append(f"Its {terms.distance} is {' and '.join(divergences)}.")
+    return " ".join([*sentences, *_relative_distance(run)])
 
 
-def _caveats(run: Results) -> list[str]:
-    summary, notes = run.summary, []
-    if summary["steps"] < summary["planned_steps"]:
-        notes.append(
-            f"The run is unfinished, at step {summary['steps']:,} of {summary['planned_steps']:,}."
-        )
-    if source := _started_from(run):
-        notes.append(f"It began from the weights of the run {PurePath(source).name}.")
-    if ends := run.setup.get("extended_from"):
-        notes.append(
-            f"It was trained on after ending at step {' and '.join(f'{end:,}' for end in ends)}, "
-            "where its learning rate rose again. One run of this length would differ."
-        )
-    notes += ceiling_caveats(run)
-    if run.has("doubt"):
-        notes += _monitor_caveats(run)
-    elif _has_sure_answers(run):
-        notes += _accuracy_caveats(run)
-    if "reason" not in run.last:
-        notes.append(
-            f"An earlier release named the phase `{summary['phase']}`, from uncertainty alone. "
-            "Where the figures say otherwise, trust them."
-        )
-    elif (other := run.last["label_free_phase"]) != summary["phase"]:
-        notes.append(
-            f"Without held-out labels the phase would be `{other}`. {run.last['label_free_reason']}"
-        )
-    if run.has("sequence_loss"):
-        notes += _undefined(run)
-    if (share := run.last.get("initial_curvature_share", 0)) > 0.5:
-        notes.append(
-            f"{share:.0%} of the posterior's curvature is still its initial value, so EU reflects "
-            "the chosen noise more than the data. Compare it only at equal ess and hess_init."
-        )
-    if departures := len(run.setup["departures"]):
-        notes.append(
-            f"The run departs from the paper's set-up in {departures} "
-            f"setting{'s' * (departures > 1)}, which the report lists."
-        )
-    return notes
+def _relative_distance(run: Results) -> list[str]:
+    relative = run.last.get("memorisation")
+    if relative is None:
+        return []
+    terms = terms_of(run)
+    sentences = []
+    apart = value_of(run.exact(run.held_out, "memorising"), terms.divergence("generalising"))
+    if apart is not None:
+        sentences.append(f"Those two are {apart:.2g} apart.")
+    seen = run.final(run.seen).get("memorisation")
+    also = "" if seen is None else f", and on {run.phrase(run.seen)} at {seen:.2f}"
+    sentences.append(
+        f"On the line from {terms.title('generalising')} (0) to {terms.title('memorising')} (1), "
+        f"the model stands at {relative:.2f}{also}."
+    )
+    return sentences

@@ -1,47 +1,96 @@
 """A run's `report.html`, one file that needs no network, and its figures as files for a paper.
 
-There is one report. Each figure, row and sentence is there if the folder holds its metrics.
+There is one report. What it shows follows from the kind of run, and from the table of metrics.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from iclscope.errors import UserError, suggestion
 from iclscope.evaluation import events, phases
+from iclscope.evaluation.records import SHOWN, Metric, MetricFor, number_of, value_of
 from iclscope.files.atomic import write_atomically
+from iclscope.report import words
 from iclscope.report.figures import figures_of
 from iclscope.report.findings import departures_of, finding
 from iclscope.report.style import render, save_figure, showable, styled
-from iclscope.report.words import terms_of
-from iclscope.runs.folder import Results, RunFolder
-from iclscope.settings import flatten
+from iclscope.runs.folder import RunFolder
+from iclscope.runs.results import Results
+
+
+class TableLine(NamedTuple):
+    """A line of the table of the last reading, with a cell for each split."""
+
+    label: str
+    cells: list[str]
+    is_count: bool = False
 
 
 def write_report(run: Results, folder: RunFolder) -> None:
+    """Write the page and its figures into the run's folder."""
     write_atomically(folder.report, render_report(run, folder.figures))
 
 
 def render_report(run: Results, files: Path | None = None) -> str:
-    """The page. Its figures are also saved in the folder `files`."""
+    """Return the page. Its figures are also saved in the folder `files`."""
     with styled():
         images = {name: save_figure(draw(), files, name) for name, draw in figures_of(run).items()}
     return render(
         "report/page.html.jinja",
         run=run,
         task=run.setup["task"],
-        terms=terms_of(run),
+        terms=words.terms_of(run),
         images=images,
         finding=finding(run),
+        table=list(_table(run)),
         departures=departures_of(run),
         events=events,
         phases=phases,
-        config=flatten(run.config),
     )
 
 
 def draw_figure(run: Results, name: str) -> Figure:
-    if name not in (figures := figures_of(run)):
+    """Return one of the report's figures, ready to be shown in a notebook."""
+    figures = figures_of(run)
+    if name not in figures:
         raise UserError(f"{name} is not a figure of this run. {suggestion(name, figures)}")
     with styled():
         return showable(figures[name]())
+
+
+def _table(run: Results) -> Iterator[TableLine]:
+    """Each metric that is marked as shown and was measured, and then the divergences."""
+    terms = words.terms_of(run)
+    task = run.setup["task"]
+    for metric in filter(run.has, SHOWN):
+        yield _measured(run, terms.label(metric), metric)
+        if metric == "accuracy":
+            for name, phrase in task["subsets"].items():
+                yield _measured(run, f"… on {phrase}", MetricFor("accuracy", name))
+                yield _counted(run, "(number of those queries)", MetricFor("prompts", name))
+        if SHOWN[metric].beside_exact:
+            for name in task["references"]:
+                cells = [_exact_cell(run, split, name, metric) for split in run.summary["final"]]
+                yield TableLine(f"… of {terms.title(name)}", cells)
+    for name in task["references"]:
+        if run.has(terms.divergence(name)):
+            yield _measured(run, f"{terms.symbol} from {terms.title(name)}", terms.divergence(name))
+    yield _counted(run, "Prompts scored", "prompts")
+
+
+def _measured(run: Results, label: str, metric: Metric | MetricFor) -> TableLine:
+    values = [value_of(row, metric) for row in run.summary["final"].values()]
+    return TableLine(label, [words.metric(value) for value in values])
+
+
+def _counted(run: Results, label: str, metric: Metric | MetricFor) -> TableLine:
+    counts = [number_of(row, metric) for row in run.summary["final"].values()]
+    return TableLine(label, [f"{count:,}" for count in counts], is_count=True)
+
+
+def _exact_cell(run: Results, split: str, name: str, metric: Metric) -> str:
+    exact = run.exact(split, name)
+    return "undefined" if exact.get("undefined") == 1 else words.metric(value_of(exact, metric))

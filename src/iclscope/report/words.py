@@ -1,11 +1,14 @@
 """Numbers and names as the page and the terminal both write them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+
+from iclscope.evaluation.records import SHOWN, Divergence, Metric, MetricFor
+from iclscope.runs.results import Results
 
 
 def metric(value: float | None) -> str:
-    """Three decimals, or two figures where those would show nothing. A dash for no value."""
+    """Return three decimals, or two figures where those would show nothing. None is a dash."""
     if value is None:
         return "–"
     return f"{value:.1e}" if 1e-12 < abs(value) < 1e-3 else f"{value:.3f}"
@@ -13,39 +16,47 @@ def metric(value: float | None) -> str:
 
 @dataclass(frozen=True)
 class Terms:
-    """What a likelihood's quantities are called. `unit` follows the name of each."""
+    """What a likelihood's quantities are called.
+
+    Attributes:
+        answers: What its answers are.
+        spread: The measure of a prediction's uncertainty.
+        loss: The name of the loss.
+        unit: What follows the name of a quantity in the unit of the loss.
+        divergence_metric: The metric of how far a model is from an exact predictor.
+        symbol: That divergence in a label, `distance` in a sentence, and `definition` in full.
+        training: What a reader should know of how such a model is trained.
+        titles: The names that some exact predictors go by.
+    """
 
     answers: str
     spread: str
     loss: str
     unit: str
-    prefix: str  # Of the metrics of distance from an exact predictor.
+    divergence_metric: Divergence
     symbol: str
     distance: str
     definition: str
     training: str = ""
-    titles: dict[str, str] = field(default_factory=dict)
+    titles: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def labels(self) -> dict[str, str]:
-        """By metric."""
-        measured = {
-            "loss": self.loss,
-            "total": "Total uncertainty",
-            "aleatoric": "AU",
-            "epistemic": "EU",
-            "plain": f"Plain {self.spread}, at the model's own weights",
-            "divergence": f"{self.symbol} from the exact",
-        }
-        plain = {"accuracy": "Accuracy", "doubt": "Doubt", "skill": "Skill"}
-        plain["task_epistemic"] = "Task EU"
-        return plain | {name: label + self.unit for name, label in measured.items()}
+    def divergence_label(self) -> str:
+        """The label of an axis of divergences from exact predictors."""
+        return f"{self.symbol} from the exact{self.unit}"
 
-    def divergence(self, predictor: str) -> str:
-        """The metric that says how far the model is from an exact predictor."""
-        return f"{self.prefix}_{predictor}"
+    def label(self, name: Metric) -> str:
+        """Return the title that the table of metrics gives a metric, with its unit."""
+        shown = SHOWN[name]
+        title = shown.title.format(loss=self.loss, spread=self.spread)
+        return title + self.unit if shown.has_unit else title
+
+    def divergence(self, predictor: str) -> MetricFor:
+        """Return the metric that says how far the model is from an exact predictor."""
+        return MetricFor(self.divergence_metric, predictor)
 
     def title(self, predictor: str) -> str:
+        """Return what a sentence calls an exact predictor."""
         return self.titles.get(predictor, f"the {predictor.replace('_', ' ')} predictor")
 
 
@@ -54,7 +65,7 @@ _CLASSES = Terms(
     spread="entropy",
     loss="Loss",
     unit=" (nats)",
-    prefix="kl",
+    divergence_metric="kl",
     symbol="KL",
     distance="KL in nats",
     definition="the divergence KL(exact ‖ model) at the query",
@@ -64,7 +75,7 @@ _NUMBERS = Terms(
     spread="variance",
     loss="Squared error",
     unit="",
-    prefix="distance",
+    divergence_metric="distance",
     symbol="Δ",
     distance="distance Δ",
     definition="the mean squared difference Δ between the model's predictions and each one's",
@@ -74,9 +85,9 @@ _NUMBERS = Terms(
 TERMS = {"categorical": _CLASSES, "bernoulli": _CLASSES, "gaussian": _NUMBERS}
 
 
-def terms_of(run: Any) -> Terms:
-    """For a run's results, with its task's own names and unit."""
-    terms, task = TERMS[run.setup["likelihood"]], run.setup["task"]
-    return replace(
-        terms, titles=task["titles"], unit=f" / {task['unit']}" if task["unit"] else terms.unit
-    )
+def terms_of(run: Results) -> Terms:
+    """Return the terms of a run's likelihood, with its task's own names and unit."""
+    terms = TERMS[run.setup["likelihood"]]
+    task = run.setup["task"]
+    unit = f" / {task['unit']}" if task["unit"] else terms.unit
+    return replace(terms, titles=task["titles"], unit=unit)

@@ -1,113 +1,198 @@
-"""A run folder: its files, and who may write them. `docs/reference/files.md` has the format."""
+"""A run folder: its files, and who may write them. `docs/reference/files.md` has the format.
+
+Each record is migrated and checked as it is read, so what comes out of here has its type.
+"""
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, TypeVar
 
 import yaml
 
 from iclscope.errors import UserError
+from iclscope.evaluation.records import (
+    ProbeRecord,
+    ReadingRow,
+    RolloutTable,
+    Summary,
+    WorkedExample,
+)
 from iclscope.files.atomic import append_durably, write_atomically
 from iclscope.files.yaml_file import read_settings
 from iclscope.outputs import FolderKind, claim_folder
-from iclscope.runs import formats, shapes
-from iclscope.runs.formats import Row
-from iclscope.runs.migrations import complete_setup
+from iclscope.runs import consistency, formats, migrations
+from iclscope.runs.records import Measure, MeasuresRecord, Setup, StoredConfig
+from iclscope.runs.results import Results
 
 RUN_FOLDER = FolderKind("a run folder", ("config.yaml",))
 
-_SETUP = ("task", "references", "departures", "hardware", "versions", "weights", "posterior")
-_SUMMARY = ("steps", "planned_steps", "seconds", "phase", "final", "events")
-_ROW = ("step", "split", "prompts", "accuracy", "aleatoric", "epistemic", "epistemic_se")
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_FinalRecord = TypeVar("_FinalRecord", RolloutTable, WorkedExample)
+
+
+class _StepsTaken(TypedDict):
+    """The part of a summary that says which rows count."""
+
+    steps: int
 
 
 @dataclass(frozen=True)
-class Results:
-    """All that was measured, which is all that a report may read."""
+class _WrittenRows:
+    """The list that `metrics.jsonl` was last written from, and how much of it the file holds."""
 
-    name: str
-    config: dict[str, Any]
-    setup: dict[str, Any]
-    summary: dict[str, Any]
-    rows: list[Row]
-    probes: dict[str, dict[str, Any]]
-    task_uncertainty: dict[str, Any] | None = None
-    example: dict[str, Any] | None = None
-
-    @property
-    def last(self) -> Row:
-        """The latest reading of the held-out split."""
-        return self.summary["final"][self.setup["task"]["held_out"]]
-
-    @property
-    def score(self) -> str:
-        """The metric to judge it by: the accuracy, or the loss where there is none."""
-        return "accuracy" if self.has("accuracy") else "loss"
-
-    def has(self, metric: str) -> bool:
-        """Whether any split's latest reading holds a value of it."""
-        return any(row.get(metric) is not None for row in self.summary["final"].values())
-
-    def rows_of(self, split: str) -> list[Row]:
-        return [row for row in self.rows if row["split"] == split]
-
-    def series(self, split: str, metric: str) -> list[Any]:
-        return [row.get(metric) for row in self.rows_of(split)]
+    rows: Sequence[ReadingRow]
+    count: int
+    size: int
 
 
 class RunFolder:
+    """Reads and writes the files of one run. A change of working directory does not move them.
+
+    Attributes:
+        path: The folder as the user named it, for messages.
+    """
+
     def __init__(self, path: Path) -> None:
-        """`path` is for messages. A change of working directory does not move the files."""
-        self.path, self._root = path, path.absolute()
-        self.rebuild = "Rebuild it with: " + shlex.join(
-            ["iclscope", "run", str(path / "config.yaml"), "--out", str(path)]
+        self.path = path
+        self._root = root = path.absolute()
+        self.config_file = root / "config.yaml"
+        self.setup_file = root / "setup.json"
+        self.metrics_file = root / "metrics.jsonl"
+        self.summary_file = root / "summary.json"
+        self.measures_file = root / "measures.json"
+        self.checkpoints = root / "checkpoints"
+        self.weights = root / "weights"
+        self.figures = root / "figures"
+        self.report = root / "report.html"
+        self._probes = root / "probes"
+        self._rollouts_file = root / "task_uncertainty.json"
+        self._example_file = root / "example.json"
+        self._written: _WrittenRows | None = None
+
+        # What to do about a file that training writes again, and about one that it writes once.
+        command = shlex.join(["iclscope", "run", str(path / "config.yaml"), "--out", str(path)])
+        self._rebuild = f"Rebuild it with: {command}"
+        self._discard = f"Delete any copy that is there. {self._rebuild}"
+
+    def lock(self) -> AbstractContextManager[None]:
+        """Return a context that holds the folder against other writers."""
+        return claim_folder(self._root, RUN_FOLDER)
+
+    def read(self) -> Results:
+        """Return all that the folder holds. This is safe while the run is being written."""
+        config = self.read_config()
+        summary, rows = self.read_readings()
+        setup = self.read_setup()
+        _refuse(consistency.faults_of_setup(setup, summary), self.setup_file, self._discard)
+
+        # A run that trains on has no probes of its present weights until it ends again.
+        step = summary["planned_steps"]
+        probes = {path.stem: self._read_probe(path, step) for path in self._probe_files()}
+        results = Results(
+            name=self._root.resolve().name,
+            config=config,
+            setup=setup,
+            summary=summary,
+            rows=rows,
+            probes={kind: probe for kind, probe in probes.items() if probe["step"] == step},
+            task_uncertainty=self.read_task_uncertainty(step),
+            example=self.read_example(step),
+            measures=self.read_measures(),
+            config_file=self.config_file,
         )
-        path = self._root
-        self.config_file = path / "config.yaml"
-        self.checkpoints = path / "checkpoints"
-        self.weights = path / "weights"
-        self.figures = path / "figures"
-        self.report = path / "report.html"
-        self._setup = path / "setup.json"
-        self._metrics = path / "metrics.jsonl"
-        self._summary = path / "summary.json"
-        self._probes = path / "probes"
-        self._rollouts = path / "task_uncertainty.json"
-        self._example = path / "example.json"
-        self._written: tuple[Sequence[Row], int, int] = (), 0, 0  # Rows, their number and bytes.
-        self._discard = f"Delete any copy that is there. {self.rebuild}"
+        _refuse(consistency.faults_of_grid(results.grid), self._probes / "grid.json", self._discard)
+        return results
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Hold the folder against other writers."""
-        with claim_folder(self._root, RUN_FOLDER):
-            yield
-
-    def write_config(self, config: Mapping[str, Any]) -> None:
-        plain_first = dict(sorted(config.items(), key=lambda item: isinstance(item[1], Mapping)))
-        tree = {"format_version": formats.FORMAT_VERSION, **plain_first}
-        write_atomically(self.config_file, yaml.safe_dump(tree, sort_keys=False))
-
-    def read_config(self) -> dict[str, Any]:
-        if not self.config_file.is_file():
+    def read_config(self) -> StoredConfig:
+        """Return the config, with each value in the type that it was written in."""
+        path = self.config_file
+        if not path.is_file():
             raise UserError(
                 f"{self.path} is not a run folder: it has no config.yaml. "
                 "Pass a folder that `iclscope run` wrote."
             )
-        tree = read_settings(self.config_file, "utf-8")
-        formats.check_version(tree.pop("format_version", None), self.config_file)
-        if "monitor" in tree:
-            self.rebuild = self._discard = "The Monitor writes it again at its next reading."
-        return tree
+        # This reader explains bad YAML, and refuses a file that is too large or too deep to load.
+        formats.check_version(read_settings(path, "utf-8").get("format_version"), path)
+        remedy = "Undo any edit to it, or restore it from a copy."
+        try:
+            tree = yaml.load(path.read_bytes(), _LOADER)
+        except (yaml.YAMLError, ValueError) as error:
+            raise formats.damaged(path, remedy) from error
+        tree.pop("format_version", None)
+        config = formats.checked(tree, StoredConfig, path, remedy)
+        migrations.migrate_config(config)
+        if "monitor" in config:
+            self._rebuild = self._discard = "The Monitor writes it again at its next reading."
+        return config
+
+    def read_setup(self) -> Setup:
+        """Return what kind of run this is, with its task, hardware and origin."""
+        stored = formats.read_record(self.setup_file, (), self._discard)
+        migrations.migrate_setup(stored, self.read_config)
+        return formats.checked(stored, Setup, self.setup_file, self._discard)
+
+    def read_readings(self) -> tuple[Summary, list[ReadingRow]]:
+        """Return the summary and the rows. Rows that are ahead of the summary are left out."""
+        stored = formats.read_record(self.summary_file, (), self._rebuild)
+        steps = formats.checked(stored, _StepsTaken, self.summary_file, self._rebuild)["steps"]
+        rows = [row for row in self._read_rows() if row["step"] <= steps]
+        migrations.migrate_readings(stored, rows)
+        summary = formats.checked(stored, Summary, self.summary_file, self._rebuild)
+        if summary["final"] and not _are_whole(rows, summary):
+            raise formats.damaged(self.metrics_file, self._rebuild)
+        faults = consistency.faults_of_summary(summary, {row["step"] for row in rows})
+        _refuse(faults, self.summary_file, self._rebuild)
+        return summary, rows
+
+    def read_task_uncertainty(self, step: int) -> RolloutTable | None:
+        """Return the table of rollouts at that step, if it can be read."""
+        return _read_final(self._rollouts_file, RolloutTable, consistency.faults_of_rollouts, step)
+
+    def read_example(self, step: int) -> WorkedExample | None:
+        """Return the worked example at that step, if it can be read."""
+        return _read_final(self._example_file, WorkedExample, consistency.faults_of_example, step)
+
+    def read_measures(self) -> list[Measure]:
+        """Return what `Run.measure` has stored."""
+        if not self.measures_file.exists():
+            return []
+        remedy = "Delete it, and call run.measure again for each name."
+        record = formats.read_checked(self.measures_file, MeasuresRecord, remedy)
+        _refuse(consistency.faults_of_measures(record), self.measures_file, remedy)
+        return record["measures"]
+
+    def has_probe(self, kind: str, step: int) -> bool:
+        """Return whether a probe of that step is stored, and can be read."""
+        try:
+            return self._read_probe(self._probes / f"{kind}.json", step)["step"] == step
+        except UserError:
+            return False
+
+    def has_results(self, rows: Sequence[ReadingRow], steps: int, planned_steps: int) -> bool:
+        """Return whether it holds just these readings, of a run that has come so far."""
+        try:
+            summary, stored = self.read_readings()
+        except UserError:
+            return False
+        has_steps = summary["steps"] == steps and summary["planned_steps"] == planned_steps
+        return has_steps and stored == rows
+
+    def finished_steps(self) -> int | None:
+        """Return the step at which the run ended, if it did and its readings are whole."""
+        try:
+            summary, _ = self.read_readings()
+        except UserError:
+            return None
+        return summary["steps"] if summary["steps"] == summary["planned_steps"] else None
 
     def refuse_newer(self) -> None:
-        """Before going on with a run. A record that is only damaged will be written again."""
-        records = (self._setup, self._summary, self._rollouts, self._example)
-        for path in (*records, *self._probes.glob("[!.]*.json")):
+        """Refuse to go on with a later release's run. What is only damaged is written again."""
+        records = [self.setup_file, self.summary_file, self._rollouts_file, self._example_file]
+        for path in [*records, self.measures_file, *self._probe_files()]:
             try:
                 formats.read_record(path, (), "")
             except formats.NewerFormatError:
@@ -115,195 +200,109 @@ class RunFolder:
             except UserError:
                 continue
 
-    def has_setup(self) -> bool:
-        return self._setup.exists()
-
-    def read_setup(self) -> dict[str, Any]:
-        return formats.read_record(self._setup, _SETUP, self._discard)
-
-    def setup_so_far(self) -> dict[str, Any]:
-        """Empty if there is none that can be read."""
-        try:
-            return self.read_setup()
-        except UserError:
-            return {}
-
-    def finished_steps(self) -> int | None:
-        """The step at which the run ended, if it did and its readings are whole."""
-        try:
-            summary, _ = self.read_readings()
-        except UserError:
-            return None
-        return summary["steps"] if summary["steps"] == summary["planned_steps"] else None
-
-    def has_results(self, rows: Sequence[Row], steps: int, planned_steps: int) -> bool:
-        """Whether it holds just these readings, of a run that has come so far."""
-        try:
-            summary, stored = self.read_readings()
-        except UserError:
-            return False
-        return (stored, summary["steps"], summary["planned_steps"]) == (rows, steps, planned_steps)
-
     def check_in_place(self) -> None:
-        """Writing on would begin a second folder, with half of the run in each."""
+        """Refuse to write to a folder that has gone, which would leave half of the run in each."""
         if not self.config_file.exists():
             raise UserError(
                 f"{self.path} was moved or deleted during the run, which has stopped. If it was "
                 "moved, repeat the command with its new place as --out, to resume."
             )
 
-    def write_setup(self, setup: Mapping[str, Any]) -> None:
-        formats.write_record(self._setup, setup)
+    def write_config(self, config: StoredConfig) -> None:
+        """Write the config, with its plain keys before its sections."""
+        plain_first = dict(sorted(config.items(), key=lambda item: isinstance(item[1], Mapping)))
+        tree = {"format_version": formats.FORMAT_VERSION, **plain_first}
+        write_atomically(self.config_file, yaml.safe_dump(tree, sort_keys=False))
 
-    def write_results(self, rows: Sequence[Row], summary: Mapping[str, Any]) -> None:
-        """Given the same list again, grown at its end, this writes only the rows that are new."""
-        (before, count, size), self._written = self._written, ((), 0, 0)
-        if rows is before and self._metrics.exists() and self._metrics.stat().st_size == size:
-            append_durably(self._metrics, content := formats.json_lines(rows[count:]), size)
+    def write_setup(self, setup: Setup) -> None:
+        formats.write_record(self.setup_file, setup)
+
+    def write_results(self, rows: Sequence[ReadingRow], summary: Summary) -> None:
+        """Write the readings. Given the same list again, grown at its end, it only appends."""
+        path = self.metrics_file
+        written = self._written
+        self._written = None  # If this write fails, the next one starts afresh.
+        is_same_list = written is not None and written.rows is rows
+        if written and is_same_list and path.exists() and path.stat().st_size == written.size:
+            new = formats.json_lines(rows[written.count :])
+            append_durably(path, new, written.size)
+            size = written.size + len(new)
         else:
-            write_atomically(self._metrics, content := formats.json_lines(rows))
-            size = 0
-        formats.write_record(self._summary, summary)
-        self._written = rows, len(rows), size + len(content)
+            content = formats.json_lines(rows)
+            write_atomically(path, content)
+            size = len(content)
+        formats.write_record(self.summary_file, summary)
+        self._written = _WrittenRows(rows, len(rows), size)
 
-    def has_probe(self, kind: str, step: int) -> bool:
-        try:
-            return (
-                formats.read_record(self._probes / f"{kind}.json", (), "").get("step", step) == step
-            )
-        except UserError:
-            return False
-
-    def write_probe(self, probe: Mapping[str, Any]) -> None:
+    def write_probe(self, probe: ProbeRecord) -> None:
         self.check_in_place()
         formats.write_record(self._probes / f"{probe['probe']}.json", probe)
 
-    def task_uncertainty(self, step: int) -> dict[str, Any] | None:
-        return _record_of(step, self._rollouts, "rows")
-
-    def example(self, step: int) -> dict[str, Any] | None:
-        return _record_of(step, self._example, "answers")
-
-    def write_example(self, example: Mapping[str, Any]) -> None:
+    def write_example(self, example: WorkedExample) -> None:
         self.check_in_place()
-        formats.write_record(self._example, example)
+        formats.write_record(self._example_file, example)
 
-    def write_task_uncertainty(self, table: Mapping[str, Any]) -> None:
+    def write_task_uncertainty(self, table: RolloutTable) -> None:
         self.check_in_place()
-        formats.write_record(self._rollouts, table)
+        formats.write_record(self._rollouts_file, table)
 
-    def read(self) -> Results:
-        """Safe while the run is being written: rows that are ahead of the summary are left out."""
-        with as_written([self]):
-            return self._read()
+    def write_measures(self, measures: list[Measure]) -> None:
+        self.check_in_place()
+        formats.write_record(self.measures_file, MeasuresRecord(measures=measures))
 
-    def read_readings(self) -> tuple[dict[str, Any], list[Row]]:
-        """The summary and the rows."""
-        with as_written([self]):
-            summary = self._read_summary()
-            rows = [row for row in self._read_rows() if row["step"] <= summary["steps"]]
-            if any(row not in rows[-len(summary["final"]) :] for row in _final_rows(summary)):
-                raise formats.damaged(self._metrics, self.rebuild)
-        return summary, rows
-
-    def check_shapes(self) -> None:
-        """Raise a `UserError` for the first value that no release would have written."""
-        config, setup, summary = self.read_config(), self.read_setup(), self._read_summary()
-        self._require(self._summary, summary, shapes.SUMMARY)
-        finals, is_monitor = summary["final"], "monitor" in config
-        self._require(self._setup, setup, shapes.setup_shape(finals, not is_monitor))
-        last = finals[setup["task"]["held_out"]]
-        self._require(self.config_file, config, shapes.config_shape(last, is_monitor))
-        self._check_rows(summary)
-        for kind, probe in self._read_probes().items():
-            path = self._probes / f"{kind}.json"
-            self._require(path, probe, shapes.probe_shape(last))
-            if not probe["rows"]:
-                raise formats.damaged(path, self._discard)
-        if table := self.task_uncertainty(summary["planned_steps"]):
-            self._require(self._rollouts, table, shapes.rollouts_shape(table))
-        if example := self.example(summary["planned_steps"]):
-            self._require(self._example, example, shapes.example_shape(example))
-
-    def _check_rows(self, summary: Mapping[str, Any]) -> None:
-        """Each reading has one row for every split."""
-        rows, finals = self._read_rows(), summary["final"]
-        self._require(self._metrics, rows, [{"step": int, "split": set(finals)}], "rows")
-        for index, row in enumerate(rows):
-            shape = shapes.row_shape(finals[row["split"]])
-            self._require(self._metrics, row, shape, f"rows[{index}]")
-        counts = Counter(row["step"] for row in rows if row["step"] <= summary["steps"])
-        if set(counts.values()) != {len(finals)}:
-            raise formats.damaged(self._metrics, self.rebuild)
-
-    def _require(self, path: Path, record: Any, shape: Any, name: str = "") -> None:
-        if misfit := next(shapes.misfits(record, shape, name), None):
-            raise UserError(
-                f"{self.path / path.relative_to(self._root)} is not as iclscope writes it: "
-                f"{misfit}. Undo any edit to it. {self.rebuild}"
-            )
-
-    def _read_summary(self) -> dict[str, Any]:
-        return formats.read_record(self._summary, _SUMMARY, self.rebuild)
-
-    def _read_rows(self) -> list[Row]:
-        lines = formats.read_stored(self._metrics, self.rebuild).splitlines(keepends=True)
+    def _read_rows(self) -> list[ReadingRow]:
+        path = self.metrics_file
+        lines = formats.read_stored(path, self._rebuild).splitlines(keepends=True)
         if lines and not lines[-1].rstrip().endswith(b"}"):  # It is being written.
             lines.pop()
-        return [
-            formats.parse_object(line, self._metrics, _ROW, self.rebuild)
-            for line in lines
-            if line.strip()
-        ]
+        parsed = [formats.parse_object(line, path, self._rebuild) for line in lines if line.strip()]
+        rows = formats.checked(parsed, list[ReadingRow], path, self._rebuild)
+        _refuse(consistency.faults_of_rows(rows), path, self._rebuild)
+        return rows
 
-    def _read_probes(self) -> dict[str, dict[str, Any]]:
-        return {
-            path.stem: formats.read_record(path, ("label", "split", "rows"), self._discard)
-            for path in sorted(self._probes.glob("[!.]*.json"))
-        }
+    def _probe_files(self) -> list[Path]:
+        return sorted(self._probes.glob("[!.]*.json"))
 
-    def _read(self) -> Results:
-        config, (summary, rows) = self.read_config(), self.read_readings()
-        probes = self._read_probes()
-        # A run that trains on has no probes of its present weights until it ends again.
-        step = summary["planned_steps"]
-        probes = {kind: probe for kind, probe in probes.items() if probe.get("step", step) == step}
-        complete_setup(setup := self.read_setup(), config)
-        name, rolled = self._root.resolve().name, self.task_uncertainty(step)
-        return Results(name, config, setup, summary, rows, probes, rolled, self.example(step))
-
-
-@contextmanager
-def as_written(folders: Sequence[RunFolder]) -> Iterator[None]:
-    """Around code that takes the folders' records to have the shape that a run gives them.
-
-    If it fails, a record that lacks that shape is named. With none, the fault is ours, and the
-    error goes on as it is.
-    """
-    try:
-        yield
-    except (UserError, OSError):
-        raise
-    except Exception:
-        for folder in folders:
-            folder.check_shapes()
-        raise
+    def _read_probe(self, path: Path, last_step: int) -> ProbeRecord:
+        stored = formats.read_record(path, (), self._discard)
+        migrations.migrate_probe(stored, last_step)
+        probe = formats.checked(stored, ProbeRecord, path, self._discard)
+        _refuse(consistency.faults_of_probe(probe), path, self._discard)
+        return probe
 
 
 def distinct_names(paths: Sequence[Path]) -> list[str]:
-    """The folders' own names, or their paths if those do not tell them apart."""
+    """Return the folders' own names, or their paths if those do not tell them apart."""
     names = [path.resolve().name for path in paths]
     return names if len(set(names)) == len(names) else list(map(str, paths))
 
 
-def _record_of(step: int, path: Path, key: str) -> dict[str, Any] | None:
-    """None unless a record of that step can be read. The next `run` then measures it again."""
-    try:
-        record = formats.read_record(path, ("step", key), "")
-    except UserError:
-        return None
-    return record if record["step"] == step else None
+def _refuse(faults: Iterator[str], path: Path, remedy: str) -> None:
+    """Raise the first of a file's faults, if it has any."""
+    for fault in faults:
+        raise formats.edited(path, fault, remedy)
 
 
-def _final_rows(summary: Mapping[str, Any]) -> list[Row]:
-    return [{**metrics, "split": split} for split, metrics in summary["final"].items()]
+def _are_whole(rows: Sequence[ReadingRow], summary: Summary) -> bool:
+    """Whether each reading has a row for each split, and the last is the summary's."""
+    final = summary["final"]
+    latest = rows[-len(final) :]
+    if any({**metrics, "split": split} not in latest for split, metrics in final.items()):
+        return False
+    rows_a_step = Counter(row["step"] for row in rows)
+    cells = {(row["step"], row["split"]) for row in rows if row["split"] in final}
+    return len(cells) == len(rows) and set(rows_a_step.values()) == {len(final)}
+
+
+def _read_final(
+    path: Path,
+    kind: type[_FinalRecord],
+    faults_of: Callable[[_FinalRecord], Iterator[str]],
+    step: int,
+) -> _FinalRecord | None:
+    """None unless a sound record of that step is there. The next `run` then measures it again."""
+    with suppress(UserError):
+        record = formats.read_checked(path, kind, "")
+        if record["step"] == step and not any(faults_of(record)):
+            return record
+    return None

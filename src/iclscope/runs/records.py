@@ -3,8 +3,8 @@
 from typing import Literal, NotRequired, TypedDict
 
 from iclscope.evaluation.records import Metrics, RolloutTable, Summary
+from iclscope.settings import Setting
 
-Setting = bool | int | float | str | None  # The value of one key of a config.
 Section = dict[str, Setting]
 RunKind = Literal["trained", "monitored"]
 LikelihoodName = Literal["categorical", "bernoulli", "gaussian"]

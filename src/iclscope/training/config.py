@@ -3,50 +3,55 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, make_dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from iclscope import settings, tasks
 from iclscope.errors import UserError
 from iclscope.models import model_config
 from iclscope.posteriors.base import PosteriorConfig
 from iclscope.posteriors.registry import POSTERIORS
-from iclscope.settings import bounded, file_path, flatten
+from iclscope.settings import Setting, bounded, file_path, flatten
 from iclscope.tasks.base import Task
-from iclscope.user_code import KEYS, source_of
+from iclscope.user_code import KEYS, Code, source_of
 
 _MAX_READINGS = 20_000
 
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """How the model is trained."""
+
     steps: int = bounded(3200, at_least=1, at_most=10**9)
-    """Of the optimiser."""
+    """The number of training steps, each one update of the weights."""
     batch_size: int = bounded(40, at_least=1, at_most=65_536)
-    """Prompts a step."""
+    """The number of prompts in each training step."""
     micro_batch: int | None = bounded(None, at_least=1)
-    """Prompts a forward pass. Gradients accumulate."""
+    """The most prompts in one forward pass. Gradients accumulate, so it only saves memory."""
     optimizer: Literal["muon", "adamw", "ivon"] = "muon"
-    """Muon takes the blocks' matrices, and leaves the rest to AdamW."""
+    """The optimiser. Muon takes the blocks' matrices, and leaves the other weights to AdamW."""
     schedule: Literal["cosine", "linear"] = "cosine"
-    """How the learning rate decays."""
+    """The curve along which the learning rate decays, after the warm-up."""
     warmup: int = bounded(100, at_least=0)
-    """Steps of linear warm-up."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
     final_rate: float = bounded(0.1, at_least=0, at_most=1)
-    """The last learning rate, as a share of the peak."""
+    """The learning rate at the last step, as a share of its peak."""
     clip: float | None = bounded(1.0, above=0)
-    """The bound on the gradient's norm, or null."""
+    """The norm that each gradient is clipped to. With null, none is clipped."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a recent GPU, and from a width of 256 on a CPU with units for it."""
+    """The precision of training. `auto` is bfloat16 on a recent GPU, and from a width of 256 on a
+    CPU with units for it."""
     compile: Literal["none", "attention", "model"] = "attention"
-    """Our kernels on a CPU, `torch.compile`, or neither."""
+    """How a step is sped up: `attention` uses our own kernels on a CPU, and `model` uses
+    `torch.compile`."""
     variance_gradient: float = bounded(0.0, at_least=0, at_most=1000)
-    """For real answers, how strongly the variance's loss shapes the features."""
+    """For real-valued answers, how strongly the predicted variance's loss shapes the features."""
     start_from: str | None = file_path()
     """A run folder whose weights this run starts from."""
     start_step: int | None = bounded(None, at_least=0)
-    """Which of its steps. By default, the last."""
+    """The kept step of `train.start_from` to start from. With null, its last."""
     decay_warmup: int = bounded(0, at_least=0)
-    """Steps over which AdamW's and Muon's weight decay rise from 0, less a curriculum's waits."""
+    """The number of steps over which AdamW's and Muon's weight decay rise from 0. Steps that a
+    curriculum waits for do not count."""
 
     def __post_init__(self) -> None:
         if self.start_step is not None and self.start_from is None:
@@ -56,51 +61,59 @@ class TrainConfig:
 
     @property
     def pass_size(self) -> int:
-        """Prompts in one forward pass."""
+        """The number of prompts in one forward pass."""
         return min(self.micro_batch or self.batch_size, self.batch_size)
 
 
 @dataclass(frozen=True)
 class AdamWConfig:
-    """As in `torch.optim.AdamW`."""
+    """The AdamW optimiser, as in `torch.optim.AdamW`."""
 
     lr: float = bounded(0.01, above=0)
+    """AdamW's peak learning rate."""
     beta1: float = bounded(0.9, at_least=0, below=1)
+    """The decay rate of AdamW's running mean of the gradient."""
     beta2: float = bounded(0.98, at_least=0, below=1)
+    """The decay rate of AdamW's running mean of the squared gradient."""
     weight_decay: float = bounded(0.1, at_least=0)
-    """Not applied to norms."""
+    """AdamW's weight decay, which is not applied to norms."""
 
 
 @dataclass(frozen=True)
 class MuonConfig:
-    """As in `torch.optim.Muon`."""
+    """The Muon optimiser, as in `torch.optim.Muon`."""
 
     lr: float = bounded(0.015, above=0)
+    """Muon's peak learning rate."""
     momentum: float = bounded(0.95, at_least=0, below=1)
+    """The decay rate of Muon's running mean of the gradient."""
     weight_decay: float = bounded(0.1, at_least=0)
+    """Muon's weight decay."""
     embeddings: bool = False
-    """Muon takes the embeddings and the read-out too, and leaves AdamW no matrix."""
+    """Whether Muon takes the embeddings and the read-out too, and leaves AdamW no matrix."""
 
 
 @dataclass(frozen=True)
 class ReadingsConfig:
+    """How the model is evaluated during training."""
+
     every: int = bounded(100, at_least=1)
-    """Steps between readings. The first and last steps have one too."""
+    """The number of steps between evaluations. The first and the last step have one too."""
     prompts: int = bounded(1024, at_least=2, at_most=65_536)
-    """Scored in each split, and at each point of a probe."""
+    """The number of prompts that are scored in each split, and at each point of a probe."""
     keep_mb: float = bounded(512.0, at_least=0)
-    """The disk budget for the weights of earlier readings."""
+    """The disk space in MB for the weights of earlier evaluations."""
     rollouts: int = bounded(32, at_least=2, at_most=4096)
-    """For each prompt, in the uncertainty about the task."""
+    """The number of rollouts for each prompt, from which task uncertainty is estimated."""
     task_uncertainty: bool = False
-    """Measure that at every reading too."""
+    """Whether to estimate task uncertainty at every evaluation, and not only at the end."""
     probes: bool = True
-    """Run the task's probes at the end."""
+    """Whether to run the task's probes when training ends."""
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    """`parse` gives a subclass, which has a section for each of `POSTERIORS` too."""
+    """All the settings of a run. `parse` gives a subclass, with a section for each posterior."""
 
     task: Any  # The dataclass of the family that `task.family` names,
     model: Any  # and of the architecture that `model.kind` names.
@@ -109,11 +122,11 @@ class RunConfig:
     muon: MuonConfig
     readings: ReadingsConfig
     seed: int = bounded(0, at_least=0, below=2**53)
-    """Fixes the splits, the initial weights, the batches and all sampling."""
+    """The seed of the splits, the initial weights, the batches and all sampling."""
     device: str = "auto"
-    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if it works."""
+    """Where to train: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if it works."""
     posterior: str = "laplace"
-    """`ivon` also selects the IVON optimiser."""
+    """The posterior over the weights, from which EU comes. `ivon` also selects its optimiser."""
 
     def __post_init__(self) -> None:
         if self.method.optimizer not in (None, self.train.optimizer):
@@ -133,37 +146,37 @@ class RunConfig:
         """The section of the posterior in use."""
         return getattr(self, self.posterior)
 
-    def flat(self) -> dict[str, Any]:
-        """Every value by its dotted key."""
+    def flat(self) -> dict[str, Setting]:
+        """Return every value by its dotted key."""
         return flatten(asdict(self))
 
-    def with_keys(self, keys: Mapping[str, Any]) -> "RunConfig":
-        """The config of `keys`, with this one's family and architecture. It imports nothing."""
+    def with_keys(self, keys: Mapping[str, object]) -> "RunConfig":
+        """Return the config of `keys`, with this family and architecture. It imports nothing."""
         kinds = {"task": type(self.task), "model": type(self.model)}
         named = {KEYS["task"]: self.task.family, KEYS["model"]: self.model.kind}
         return settings.build(type(self), {**keys, **named}, kinds)
 
 
 def schema() -> type[RunConfig]:
+    """Return the subclass of `RunConfig` that has a section for each of `POSTERIORS`."""
     return _schema(tuple(POSTERIORS.items()))
 
 
-def sections(values: Mapping[str, Any]) -> dict[str, type]:
-    """The types of `task` and `model`, for the family and the architecture that `values` name."""
-    return {
-        "task": tasks.task_config(values.get(KEYS["task"], "modular")),
-        "model": model_config(values.get(KEYS["model"], "transformer")),
-    }
+def sections(values: Mapping[str, object]) -> dict[str, type]:
+    """Return the types of `task` and `model`, for the family and the architecture in `values`."""
+    family = cast(Code, values.get(KEYS["task"], "modular"))
+    architecture = cast(Code, values.get(KEYS["model"], "transformer"))
+    return {"task": tasks.task_config(family), "model": model_config(architecture)}
 
 
-def spelled_out(values: Mapping[str, Any], kinds: Mapping[str, type]) -> dict[str, Any]:
-    """With the full name of each class of the user's in its key."""
+def spelled_out(values: Mapping[str, object], kinds: Mapping[str, type]) -> dict[str, object]:
+    """Return `values` with the full name of each class of the user's in its key."""
     sources = filter(None, map(source_of, kinds.values()))
     return {**values, **{KEYS[source.role]: source.name for source in sources}}
 
 
-def parse(values: Mapping[str, Any]) -> RunConfig:
-    """A checked config from dotted keys. Keys that are left out take their defaults."""
+def parse(values: Mapping[str, object]) -> RunConfig:
+    """Return a checked config from dotted keys. Keys that are left out take their defaults."""
     method = POSTERIORS.get(str(values.get("posterior")).lower())
     if method and method.optimizer:
         values = {"train.optimizer": method.optimizer, **values}
@@ -172,6 +185,7 @@ def parse(values: Mapping[str, Any]) -> RunConfig:
 
 
 def build_task(config: RunConfig) -> Task:
+    """Return the run's task, whose seen tasks follow from its seed."""
     return tasks.build_task(config.task, config.seed)
 
 

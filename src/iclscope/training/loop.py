@@ -1,189 +1,224 @@
-"""A run from start to end: set-up, the training loop with its readings, and the probes."""
+"""The training loop, with its readings and checkpoints, and what is measured when it ends."""
 
+import signal
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Protocol
+
+from torch import Tensor
 
 from iclscope.errors import NonFiniteError, UserError
 from iclscope.evaluation.history import History
-from iclscope.evaluation.rollouts import capacity
-from iclscope.hardware import choose_hardware, versions
-from iclscope.likelihoods import likelihood_of
-from iclscope.models import build_model
-from iclscope.models.backbone import check_backbone
+from iclscope.evaluation.records import ReadingRow
 from iclscope.posteriors.divergence import DivergenceError
-from iclscope.runs.checkpoints import Checkpoint, CheckpointWriter, load_checkpoint, saved_steps
+from iclscope.runs.checkpoints import Checkpoint, CheckpointWriter, load_checkpoint
 from iclscope.runs.folder import RunFolder
-from iclscope.runs.formats import Row
-from iclscope.runs.weights import WeightKeeper, stored_weights
-from iclscope.seeds import stream
-from iclscope.tasks.base import OpaquePromptsError, Task
-from iclscope.training.config import RunConfig, build_task
+from iclscope.runs.records import Origin
+from iclscope.runs.weights import WeightKeeper
+from iclscope.training.config import RunConfig
 from iclscope.training.costs import Costs, measure_costs
 from iclscope.training.distributed import SINGLE, ProcessGroup
-from iclscope.training.interrupts import deferred_interrupts
-from iclscope.training.member import load_into
-from iclscope.training.memory import check_memory
 from iclscope.training.optimizers import AGAINST_DIVERGENCE
-from iclscope.training.resuming import check_same_files, check_same_run
+from iclscope.training.preparing import check_runnable, warm_start, write_setup  # noqa: F401
+from iclscope.training.resuming import starting_point
+from iclscope.training.stored import check_same_files
 from iclscope.training.trainer import Trainer
-from iclscope.user_code import source_of
 
 _SAVE_SECONDS = 60  # A checkpoint follows every reading, and at most this much other work.
 _GPU_CHECK_STEPS = 25  # Looking at the loss makes the host wait for the GPU.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Callback(Protocol):
-    def started(self, trainer: Trainer, step: int, costs: Costs) -> None: ...
+    """What follows a run's progress."""
 
-    def advanced(self, step: int, rows: Sequence[Row]) -> None:
-        """After each step, with the rows of its reading if it had one."""
+    def started(self, trainer: Trainer, step: int, costs: Costs) -> None:
+        """Called before the first step, with the number of steps that were taken earlier."""
+
+    def advanced(self, step: int, rows: Sequence[ReadingRow]) -> None:
+        """Called after each step, with the rows of its reading if it had one."""
 
 
-def check_runnable(config: RunConfig, folder: RunFolder | None = None) -> Task:
-    """Refuse a device or a size that this machine lacks, or a user's class that does not work,
-    before a folder is made for the run. Returns the task that it built."""
-    task, hardware = build_task(config), choose_hardware(config.device, "float32")
-    check_memory(config, task, hardware)
-    task.check()
-    if config.readings.task_uncertainty:
-        capacity(task)  # It refuses prompts that cannot be rolled out.
-    if source_of(config.model):
-        with hardware.in_use(strict=False):
-            check_backbone(config.model, task.layout.length, hardware.device)
-    model = build_model(config.model, task.layout, stream(0, "trial"))
-    if config.train.start_from and not (folder and folder.config_file.exists()):
-        _warm_start(config, [model])
-    return task
+@dataclass(frozen=True)
+class ReadingSchedule:
+    """The steps that have a reading: step 0, each multiple of `every`, and the last."""
+
+    every: int
+    last: int
+
+    def __contains__(self, step: int) -> bool:
+        return step % self.every == 0 or step == self.last
+
+    @property
+    def steps(self) -> list[int]:
+        return [*range(0, self.last, self.every), self.last]
 
 
 def train(
     config: RunConfig,
     folder: RunFolder,
     callback: Callback | None = None,
+    *,
     group: ProcessGroup = SINGLE,
-    origin: Mapping[str, Any] | None = None,
+    origin: Origin | None = None,
     reported: bool = False,
-) -> None:
+) -> Trainer | None:
     """Train, measure and probe, from wherever the folder left off. The caller holds its lock.
 
-    `origin` says how the run was asked for, so that the same request can find it again. A run that
-    is to be `reported` also measures its uncertainty about the task, and answers one prompt.
+    Args:
+        config: The run, which must be the folder's own if it holds one.
+        folder: Where the run is stored.
+        callback: What is told of the progress.
+        group: The processes that share each batch, of which this is the first.
+        origin: How the run was asked for, so that the same request can find it again.
+
+    Returns:
+        The trainer at the last step, or None for a finished run whose weights were deleted.
     """
-    steps, begun = config.train.steps, folder.config_file.exists()
-    extended = check_same_run(config, folder, may_extend=True) if begun else None
-    checkpoint = _last_state(config, folder, extended) if begun else None
-    if checkpoint is None and begun and folder.finished_steps() == steps:
-        return  # Its weights were deleted, and its results stand.
-    done = checkpoint.step if checkpoint else 0
-    trainer = Trainer.restore(config, checkpoint)
-    if checkpoint is None and config.train.start_from:
-        _warm_start(config, [member.model for member in trainer.members])
+    start = starting_point(config, folder)
+    if start is None:
+        return None
+    trainer = Trainer.restore(config, start.checkpoint)
+    if start.checkpoint is None:
+        warm_start(config, [member.model for member in trainer.members])
     check_same_files(trainer.task, folder)
 
+    is_unfinished = start.step < config.train.steps
     with trainer.in_use():
-        if callback and done < steps:
-            callback.started(trainer, done, measure_costs(config, trainer.task, trainer.hardware))
-        if not begun:
-            folder.write_config(asdict(config))
-        if done < steps or not folder.has_setup():
-            before = folder.setup_so_far()
-            ends = sorted({*before.get("extended_from", ()), *filter(None, [extended])})
-            asked = {"origin": before.get("origin") or origin, "extended_from": ends}
-            folder.write_setup(_describe(trainer) | asked)
-        if extended:
-            folder.write_config(asdict(config))
-        _take_steps(trainer, folder, checkpoint, callback, group)
-        for kind in trainer.task.probes if config.readings.probes else ():
-            if not folder.has_probe(kind, steps):
-                folder.write_probe({**trainer.probe(kind), "step": steps})
-        if reported and not folder.task_uncertainty(steps):
-            try:
-                table = trainer.task_uncertainty()
-            except OpaquePromptsError as error:
-                table = {"rows": [], "reason": str(error)}
-            folder.write_task_uncertainty({**table, "step": steps})
-        if reported and not folder.example(steps):
-            folder.write_example({**trainer.example(), "step": steps})
+        if callback and is_unfinished:
+            costs = measure_costs(config, trainer.task, trainer.hardware)
+            callback.started(trainer, start.step, costs)
+        if is_unfinished or not folder.setup_file.exists():
+            write_setup(trainer, folder, origin, start.ended_at)
+        take_steps(trainer, Recorder(trainer, folder, start.checkpoint), callback, group)
+        if config.readings.probes:
+            run_probes(trainer, folder)
+    if reported:
+        measure_for_report(trainer, folder)
+    return trainer
 
 
-def _take_steps(
-    trainer: Trainer,
-    folder: RunFolder,
-    checkpoint: Checkpoint | None,
-    callback: Callback | None,
-    group: ProcessGroup,
+class Recorder:
+    """Takes a run's readings, and stores them with its checkpoints and its kept weights.
+
+    Attributes:
+        first_step: The step that comes next. Step 0 only reads the initial weights.
+        schedule: The steps that have a reading.
+    """
+
+    def __init__(self, trainer: Trainer, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        config = trainer.config
+        task = trainer.task.description
+        self.first_step = checkpoint.step + 1 if checkpoint else 0
+        self.schedule = ReadingSchedule(config.readings.every, config.train.steps)
+        self._trainer = trainer
+        self._folder = folder
+        self._history = History(task.seen, task.held_out, checkpoint.rows if checkpoint else ())
+        self._checkpoints = CheckpointWriter(folder.checkpoints)
+
+        to_come = [step for step in self.schedule.steps if step >= self.first_step]
+        planned = len(self._history.steps) + len(to_come)
+        self._weights = WeightKeeper(folder.weights, 1e6 * config.readings.keep_mb, planned)
+        self._saved_at = time.monotonic()
+        self._began_at = self._saved_at - (checkpoint.seconds if checkpoint else 0)
+
+        # The last process may have died between a checkpoint and the results that go with it.
+        rows = self._history.rows
+        if checkpoint and not folder.has_results(rows, checkpoint.step, config.train.steps):
+            self._write_results(checkpoint.step, checkpoint.seconds)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether too much work would be lost to a kill."""
+        return time.monotonic() - self._saved_at > _SAVE_SECONDS
+
+    def evaluate(self, step: int) -> list[ReadingRow]:
+        """Take a reading of the present weights, and return its rows."""
+        rows = self._trainer.evaluate(step, self._history)
+        self._history.add(rows)
+        return rows
+
+    def save(self, step: int) -> None:
+        """Write a checkpoint and the results so far, and at a reading offer its weights."""
+        trainer = self._trainer
+        seconds = time.monotonic() - self._began_at
+        state = trainer.state_dict()
+        checkpoint = Checkpoint(step, seconds, trainer.hardware_record, self._history.rows, state)
+        peak = self._history.timeline.highest
+        wanted = {self.schedule.last} if peak is None else {self.schedule.last, peak}
+
+        self._folder.check_in_place()
+        if step in self.schedule:
+            self._weights.offer(
+                self._history.steps,
+                wanted=step in wanted,
+                weights=lambda: replace(checkpoint, state=trainer.weights()),
+            )
+        self._checkpoints.save(checkpoint)
+        self._weights.thin(wanted)
+        self._write_results(step, seconds)
+        self._saved_at = time.monotonic()
+
+    def _write_results(self, step: int, seconds: float) -> None:
+        summary = self._history.summary(seconds, step, self.schedule.last)
+        self._folder.write_results(self._history.rows, summary)
+
+
+def take_steps(
+    trainer: Trainer, recorder: Recorder, callback: Callback | None, group: ProcessGroup
 ) -> None:
-    config, hardware, task = trainer.config, trainer.hardware, trainer.task.description
-    steps, every = config.train.steps, config.readings.every
-    first = checkpoint.step + 1 if checkpoint else 0  # Step 0 only reads the initial weights.
-    history = History(task.seen, task.held_out, checkpoint.rows if checkpoint else ())
-    readings = len(history.steps) + len(range(-(-first // every) * every, steps, every)) + 1
-    checkpoints = CheckpointWriter(folder.checkpoints)
-    keeper = WeightKeeper(folder.weights, 1e6 * config.readings.keep_mb, readings)
-    saved_at = time.monotonic()
-    began_at = saved_at - (checkpoint.seconds if checkpoint else 0)
-
-    def write_results(seconds: float, step: int) -> None:
-        summary = history.summary(seconds, step, steps)
-        if summary["phase"] is None:  # An earlier release took the last reading.
-            rows = trainer.evaluate(step + 1, history)
-            summary["phase"] = next(row["phase"] for row in rows if "phase" in row)
-        folder.write_results(history.rows, summary)
-
-    if checkpoint and not folder.has_results(history.rows, checkpoint.step, steps):
-        write_results(checkpoint.seconds, checkpoint.step)  # The last process died just after it.
-
-    def save(step: int, read: bool) -> None:
-        seconds, wanted = time.monotonic() - began_at, {history.timeline.highest, steps}
-
-        def stored(state: dict[str, Any]) -> Checkpoint:
-            return Checkpoint(step, seconds, asdict(hardware), history.rows, state)
-
-        folder.check_in_place()
-        if read:
-            keeper.offer(history.steps, step in wanted, lambda: stored(trainer.weights()))
-        checkpoints.save(stored(trainer.state_dict()))
-        keeper.thin(wanted)
-        write_results(seconds, step)
-
-    with deferred_interrupts() as interrupted:
-        for step in range(first, steps + 1):
+    """Train to the last step. Ctrl-C and SIGTERM stop it after a checkpoint."""
+    config = trainer.config
+    with _deferred_interrupts() as interrupted:
+        for step in range(recorder.first_step, config.train.steps + 1):
             try:
                 loss = trainer.step(group.next_step(step), group) if step else None
+                is_stopping = interrupted.is_set()
+                is_reading = step in recorder.schedule
+                is_saving = is_reading or is_stopping or recorder.is_overdue
+                _check_finite(trainer, step, loss, is_saving)
+                rows = recorder.evaluate(step) if is_reading else []
             except DivergenceError as error:
                 raise _diverged(config, step, "the weights had run away") from error
-            stop, read = interrupted.is_set(), step % every == 0 or step == steps
-            due = read or stop or time.monotonic() - saved_at > _SAVE_SECONDS
-            check = due or hardware.device == "cpu" or step % _GPU_CHECK_STEPS == 0
-            if check and loss is not None and not loss.isfinite():
-                raise _diverged(config, step)
-            weights = (weight for member in trainer.members for weight in member.model.parameters())
-            if due and not all(weight.isfinite().all() for weight in weights):
-                raise _diverged(config, step)
-            try:
-                rows = trainer.evaluate(step, history) if read else []
             except NonFiniteError as error:
                 raise _diverged(config, step) from error
-            if read:
-                history.add(rows)
-            if due:
-                save(step, read)
-                saved_at = time.monotonic()
+            if is_saving:
+                recorder.save(step)
             if callback:
                 callback.advanced(step, rows)
-            if stop:
+            if is_stopping:
                 break
     if interrupted.is_set():
         raise KeyboardInterrupt
 
 
+def run_probes(trainer: Trainer, folder: RunFolder) -> None:
+    """Store each of the task's probes at the last step, unless it is there already."""
+    step = trainer.config.train.steps
+    for kind in trainer.task.probes:
+        if not folder.has_probe(kind, step):
+            folder.write_probe({**trainer.probe(kind), "step": step})
+
+
+def measure_for_report(trainer: Trainer, folder: RunFolder) -> None:
+    """Store what only a report shows: the task uncertainty, and one prompt with its answers."""
+    step = trainer.config.train.steps
+    with trainer.in_use():
+        if not folder.read_task_uncertainty(step):
+            folder.write_task_uncertainty(trainer.task_uncertainty(step))
+        if not folder.read_example(step):
+            folder.write_example(trainer.example(step))
+
+
 def follow(config: RunConfig, folder: RunFolder, group: ProcessGroup) -> None:
     """Take the steps that rank 0 calls out, from the checkpoint that it is at. Write nothing."""
-    with deferred_interrupts():  # Rank 0 gets the signal too, and says when to stop.
-        if not (step := group.next_step()):
+    with _deferred_interrupts():  # Rank 0 gets the signal too, and says when to stop.
+        step = group.next_step()
+        if not step:
             return
         checkpoint = load_checkpoint(folder.checkpoints)
         if checkpoint is None or checkpoint.step != step - 1:
@@ -198,53 +233,34 @@ def follow(config: RunConfig, folder: RunFolder, group: ProcessGroup) -> None:
                 step = group.next_step()
 
 
-def _last_state(config: RunConfig, folder: RunFolder, extended: int | None) -> Checkpoint | None:
-    folder.refuse_newer()
-    checkpoint = load_checkpoint(folder.checkpoints)
-    if checkpoint is None and extended:
-        raise UserError(
-            f"{folder.path} has no checkpoint to train on from. To begin from its kept weights, "
-            f"set train.start_from={folder.path} and pass another --out."
-        )
-    steps = config.train.steps
-    if (
-        checkpoint is None
-        and folder.finished_steps() == steps
-        and steps in saved_steps(folder.weights)
-    ):
-        return replace(stored_weights(folder, steps), rows=folder.read_readings()[1])
-    return checkpoint
+@contextmanager
+def _deferred_interrupts() -> Iterator[threading.Event]:
+    """Inside, the first Ctrl-C or SIGTERM only sets the event. A second one stops at once."""
+    asked = threading.Event()
+
+    def handle(_number: int, _frame: FrameType | None) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in _SIGNALS if is_main_thread}
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
-def _warm_start(config: RunConfig, models: Sequence[Any]) -> None:
-    source = RunFolder(Path(config.train.start_from or ""))
-    stored = stored_weights(source, config.train.start_step)
-    remedy = f"Give this run the model and the task's layout of train.start_from={source.path}."
-    for model in models:
-        load_into(model, stored.state["model"], remedy)
-
-
-def _describe(trainer: Trainer) -> dict[str, Any]:
-    """`setup.json`: all that a report needs beside the readings."""
-    config, task = trainer.config, asdict(trainer.task.description)
-    ours, sources = config.flat(), filter(None, map(source_of, (config.task, config.model)))
-    return {
-        "task": task,
-        "layout": asdict(trainer.task.layout),
-        "likelihood": likelihood_of(trainer.task.layout).name,
-        "posterior": config.posterior,
-        "posterior_phrase": config.method.phrase,
-        "weights": sum(weight.numel() for weight in trainer.model.parameters()),
-        "references": trainer.cases.references,
-        "departures": [
-            {"key": key, "here": ours[key], "paper": value}
-            for key, value in task.pop("paper").items()
-            if ours.get(key, value) != value
-        ],
-        "hardware": asdict(trainer.hardware),
-        "versions": versions(),
-        **{name: digest for source in sources for name, digest in source.digests.items()},
-    }
+def _check_finite(trainer: Trainer, step: int, loss: Tensor | None, is_saving: bool) -> None:
+    """Look at the loss as often as that is cheap, and at every weight before a checkpoint."""
+    is_cheap = trainer.hardware.device == "cpu" or step % _GPU_CHECK_STEPS == 0
+    if loss is not None and (is_cheap or is_saving) and not loss.isfinite():
+        raise NonFiniteError("The loss is not finite.")
+    if is_saving:
+        for member in trainer.members:
+            if not all(weight.isfinite().all() for weight in member.model.parameters()):
+                raise NonFiniteError("A weight is not finite.")
 
 
 def _diverged(

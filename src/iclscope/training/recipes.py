@@ -4,8 +4,7 @@ import hashlib
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,20 +13,50 @@ from iclscope import settings
 from iclscope.errors import UserError, suggestion
 from iclscope.files.yaml_file import read_settings
 from iclscope.runs.formats import check_version
+from iclscope.runs.records import Origin
 from iclscope.settings import flatten, spelled
 from iclscope.training.config import RunConfig, parse, schema, sections, spelled_out
 from iclscope.user_code import KEYS, class_name, is_custom
 
-Keys = dict[str, Any]
-Overrides = Sequence[str] | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, object]
 
 _FOLDER = Path(__file__).parents[1] / "recipes"
 RECIPES = {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
 _SHARED = {"model.width"}  # A user's backbone takes this from the recipe, and no other model key.
+_LONGEST_NAME = 100  # Characters in the name of a default folder.
 
 
 @dataclass(frozen=True)
-class Request:
+class _SettingsFile:
+    """A recipe or a user's YAML file, by dotted keys whose values are not yet checked.
+
+    Attributes:
+        keys: What it always sets.
+        when: What it also sets, under each `key=value` that must hold for that.
+        recipe: The recipe that it says it starts from, if any.
+    """
+
+    path: Path
+    keys: Mapping[str, object]
+    when: Mapping[str, Mapping[str, object]]
+    recipe: str | None = None
+
+    @property
+    def is_recipe(self) -> bool:
+        return self.path in RECIPES.values()
+
+    def without(self, role: str) -> "_SettingsFile":
+        """Return it without the keys of the task or the model, which a user's class replaces."""
+
+        def others(keys: Mapping[str, object]) -> dict[str, object]:
+            return {k: v for k, v in keys.items() if k in _SHARED or not k.startswith(f"{role}.")}
+
+        when = {condition: others(block) for condition, block in self.when.items()}
+        return _SettingsFile(self.path, others(self.keys), when, self.recipe)
+
+
+@dataclass(frozen=True)
+class RunRequest:
     """A recipe or a file, and the keys that were `typed` over it.
 
     Later settings win: the recipe that a file names, then the file, then the typed keys. A `when`
@@ -36,124 +65,127 @@ class Request:
     """
 
     source: str
-    typed: Mapping[str, Any]
-    _instead: str | None = None
+    typed: Mapping[str, object]
 
-    @property
+    @cached_property
     def config(self) -> RunConfig:
-        return self._resolved[0]
+        """The checked config that the request comes to."""
+        values: dict[str, object] = {}
+        for keys in [*self._keys_of_files, self.typed]:
+            values.update(keys)
+        return parse(values)
 
     @property
     def recipe(self) -> str | None:
         """The name of the package's recipe that it starts from."""
-        return next((path.stem for path in self._files if path in RECIPES.values()), None)
+        return next((file.path.stem for file in self._files if file.is_recipe), None)
 
     @property
     def explicit(self) -> set[str]:
         """The keys that the user set, by typing or in a file."""
-        return self._resolved[1]
+        explicit = set(self.typed)
+        for file, keys in zip(self._files, self._keys_of_files, strict=True):
+            if not file.is_recipe:
+                explicit.update(keys)
+        return explicit
 
     @property
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         """What a run stores of how it was asked for."""
         return {"recipe": self.recipe, "explicit": sorted(self.explicit)}
 
-    def on_recipe(self, name: str) -> RunConfig:
-        return replace(self, _instead=name).config
+    @cached_property
+    def _files(self) -> list[_SettingsFile]:
+        named = _read(_locate(self.source))
+        files = [named] if named.recipe is None else [_read(_recipe(named.recipe)), named]
+        for file in files:
+            self._refuse_code(file)
+        for role, key in KEYS.items():
+            if is_custom(self.typed.get(key)):
+                files = [file.without(role) if file.is_recipe else file for file in files]
+        return files
 
     @cached_property
-    def _files(self) -> dict[Path, dict[str, Any]]:
-        paths = [_locate(self.source)]
-        if "recipe" in (tree := _read(paths[0])):
-            paths.insert(0, _recipe(str(tree["recipe"] or "An empty name")))
-        paths[0] = RECIPES[self._instead] if self._instead else paths[0]
-        return {p: {k: v for k, v in _read(p).items() if k != "recipe"} for p in paths}
-
-    @cached_property
-    def _resolved(self) -> tuple[RunConfig, set[str]]:
-        layers = [self._layer(path, tree) for path, tree in self._files.items()]
-        asked = {key: value for plain, _ in layers for key, value in plain.items()} | dict(
-            self.typed
-        )
-        kinds = sections(asked)
+    def _keys_of_files(self) -> list[dict[str, object]]:
+        """What each file sets, with those of its `when` blocks that hold."""
+        unconditional: dict[str, object] = {}
+        for keys in [*(file.keys for file in self._files), self.typed]:
+            unconditional.update(keys)
+        kinds = sections(unconditional)
         convert = partial(settings.convert, schema(), sections=kinds)
-        facts = settings.defaults(schema(), kinds) | convert(spelled_out(asked, kinds))
-        values: dict[str, Any] = {}
-        explicit = set(self.typed)
-        for path, (plain, blocks) in zip(self._files, layers, strict=True):
-            for condition, block in blocks.items():
+        facts = settings.defaults(schema(), kinds) | convert(spelled_out(unconditional, kinds))
+
+        keys_of_files = []
+        for file in self._files:
+            own = dict(file.keys)
+            for condition, block in file.when.items():
                 extra = convert(block)  # A mistake in it is reported whether or not it applies.
                 if convert(parse_overrides([condition])).items() <= facts.items():
-                    plain = plain | extra
-            values |= plain
-            explicit |= set() if path in RECIPES.values() else plain.keys()
-        return parse(values | dict(self.typed)), explicit
+                    own.update(extra)
+            keys_of_files.append(own)
+        return keys_of_files
 
-    def _layer(self, path: Path, tree: dict[str, Any]) -> tuple[Keys, dict[str, Keys]]:
-        """A file's keys, and its `when` blocks."""
-        plain = _roles_spelled_out(flatten({k: v for k, v in tree.items() if k != "when"}))
-        blocks = _conditional(tree.get("when"))
+    def _refuse_code(self, file: _SettingsFile) -> None:
         for role, key in KEYS.items():
-            if key not in self.typed and is_custom(named := plain.get(key)):
+            named = file.keys.get(key)
+            if key not in self.typed and is_custom(named):
                 raise UserError(
-                    f"{path} names the code {named}, and only a command can do that. If you trust "
-                    f"that code, add {shlex.quote(f'{role}={named}')} to the command."
+                    f"{file.path} names the code {named}, and only a command can do that. If you "
+                    f"trust that code, add {shlex.quote(f'{role}={named}')} to the command."
                 )
-            if any(is_custom(block.get(key)) for block in blocks.values()):
-                raise UserError(f"{path} names code under `when`. Only a command can name code.")
-            if is_custom(self.typed.get(key)) and path in RECIPES.values():
-                plain = _without(role, plain)
-                blocks = {condition: _without(role, block) for condition, block in blocks.items()}
-        return plain, blocks
+            if any(is_custom(block.get(key)) for block in file.when.values()):
+                raise UserError(
+                    f"{file.path} names code under `when`. Only a command can name code."
+                )
+
+
+Request = RunRequest
 
 
 def load_config(source: str, overrides: Overrides = ()) -> RunConfig:
-    return Request(source, parse_overrides(overrides)).config
+    """Return the config of a recipe or a YAML file, with some keys in place of its own."""
+    return RunRequest(source, parse_overrides(overrides)).config
 
 
 def default_folder(source: str, overrides: Overrides) -> Path:
-    """`runs/grok`, or `runs/grok_seed=1`: the same command always finds the same folder."""
-    typed = sorted(parse_overrides(overrides).items())
-    words = {k: class_name(v) if isinstance(v, type) else spelled(v) for k, v in typed}
-    parts = [
-        Path(source).stem,
-        *(f"{key}={word}" for key, word in words.items() if key != "device"),
-    ]
+    """Return `runs/grok`, or `runs/grok_seed=1`: the same command always finds the same folder."""
+    parts = [Path(source).stem]
+    for key, value in sorted(parse_overrides(overrides).items()):
+        if key != "device":
+            word = class_name(value) if isinstance(value, type) else spelled(value)
+            parts.append(f"{key}={word}")
     name = re.sub(r"[^\w.=+-]", "-", "_".join(parts))
-    if len(name) > 100:
+    if len(name) > _LONGEST_NAME:
         name = f"{name[:90]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     return Path("runs", name)
 
 
-def parse_overrides(overrides: Overrides) -> Keys:
-    """Dotted keys, from a dict, which may be nested, or from `KEY=VALUE` strings."""
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """Return unchecked dotted keys, from a dict that may be nested or from `KEY=VALUE` strings."""
     if isinstance(overrides, Mapping):
-        return _roles_spelled_out({key.lower(): v for key, v in flatten(overrides).items()})
-    values: Keys = {}
+        return _with_full_roles({key.lower(): value for key, value in flatten(overrides).items()})
+    values = {}
     for override in overrides.split() if isinstance(overrides, str) else overrides:
         key, equals, value = (part.strip() for part in override.partition("="))
         if not (key and equals):
             raise UserError(
                 f"{override!r} is not KEY=VALUE. Write it like train.steps=2000, with no spaces."
             )
-        values |= _roles_spelled_out({key.lower(): value})
+        values.update(_with_full_roles({key.lower(): value}))
     return values
 
 
-def _roles_spelled_out(values: Keys) -> Keys:
+def _with_full_roles(values: Mapping[str, object]) -> dict[str, object]:
     """`task=NAME` is short for `task.family=NAME`, and `model=NAME` for `model.kind=NAME`."""
-    short: dict[Any, str] = KEYS
-    for role, key in short.items():
-        if not isinstance(given := values.get(role, values.get(key)), str | type | None):
+    full_keys = {str(role): key for role, key in KEYS.items()}
+    for role, key in full_keys.items():
+        given = values.get(role, values.get(key))
+        if not isinstance(given, str | type | None):
             raise UserError(
                 f"{role} is an instance of {type(given).__name__}. Pass the class itself, and its "
                 f"arguments as {role}.KEY settings."
             )
-    return {short.get(key, key) if value else key: value for key, value in values.items()}
-
-
-def _without(role: str, values: Keys) -> Keys:
-    return {k: v for k, v in values.items() if k in _SHARED or not k.startswith(f"{role}.")}
+    return {full_keys.get(key, key) if value else key: value for key, value in values.items()}
 
 
 def _locate(source: str) -> Path:
@@ -164,27 +196,28 @@ def _locate(source: str) -> Path:
     return path
 
 
-def _read(path: Path) -> dict[str, Any]:
-    tree = deepcopy(_shipped(path)) if path in RECIPES.values() else read_settings(path, None)
-    check_version(tree.pop("format_version", 1), path)
-    return tree
-
-
-@cache
-def _shipped(path: Path) -> dict[str, Any]:
-    """A sweep asks for its recipe once for each run."""
-    return read_settings(path, "utf-8")
-
-
 def _recipe(name: str) -> Path:
     if name.lower() not in RECIPES:
-        raise UserError(f"{name} is not a recipe. {suggestion(name, RECIPES)}")
+        raise UserError(f"{name or 'An empty name'} is not a recipe. {suggestion(name, RECIPES)}")
     return RECIPES[name.lower()]
 
 
-def _conditional(blocks: Any) -> dict[str, dict[str, Any]]:
-    if blocks is None:
-        return {}
+def _read(path: Path) -> _SettingsFile:
+    return _read_recipe(path) if path in RECIPES.values() else _read_file(path, None)
+
+
+@cache
+def _read_recipe(path: Path) -> _SettingsFile:
+    """A sweep asks for its recipe once for each run."""
+    return _read_file(path, "utf-8")
+
+
+def _read_file(path: Path, encoding: str | None) -> _SettingsFile:
+    tree = read_settings(path, encoding)
+    check_version(tree.pop("format_version", 1), path)
+    recipe = str(tree.pop("recipe") or "") if "recipe" in tree else None
+    blocks = tree.pop("when", None) or {}
     if not isinstance(blocks, Mapping) or not all(isinstance(b, Mapping) for b in blocks.values()):
         raise UserError("`when` takes conditions like `posterior=ivon:`, each with keys below it.")
-    return {name: flatten(block) for name, block in blocks.items()}
+    when = {condition: flatten(block) for condition, block in blocks.items()}
+    return _SettingsFile(path, _with_full_roles(flatten(tree)), when, recipe)

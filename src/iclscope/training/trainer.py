@@ -1,10 +1,10 @@
 """A run's models with their optimisers: a training step, a reading, and a checkpoint's state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
@@ -17,14 +17,21 @@ from iclscope.evaluation.evaluator import Evaluator
 from iclscope.evaluation.example import worked_example
 from iclscope.evaluation.history import History
 from iclscope.evaluation.metrics import Prediction, mean
+from iclscope.evaluation.records import (
+    ProbeSweep,
+    ReadingRow,
+    RolloutRow,
+    RolloutTable,
+    WorkedExample,
+)
 from iclscope.hardware import Hardware, choose_hardware
 from iclscope.likelihoods import likelihood_of
 from iclscope.posteriors.base import Posterior, Training
 from iclscope.prompts import Query, Tokens
 from iclscope.runs.checkpoints import Checkpoint
-from iclscope.runs.formats import Row
+from iclscope.runs.records import HardwareRecord
 from iclscope.seeds import derive, seeded_globals, stream
-from iclscope.tasks.base import Task
+from iclscope.tasks.base import OpaquePromptsError, Task
 from iclscope.training.config import RunConfig, build_task
 from iclscope.training.distributed import SINGLE, ProcessGroup
 from iclscope.training.member import Member, weights_of
@@ -35,28 +42,39 @@ _BFLOAT16_WIDTH = 256  # On a CPU with units for it, bfloat16 is reliably quicke
 
 
 class Trainer:
-    """The members that a run's posterior needs, which is one but for an ensemble, and the readings
-    of them. Those are in float32 whatever the precision of training, and change nothing.
+    """Trains and evaluates a run's models: one, or for an ensemble several. Use it in `in_use()`.
 
-    Use it inside `in_use()`.
+    Readings are in float32 whatever the precision of training, and change nothing.
+
+    Attributes:
+        members: Each model with its optimisers.
+        model: The first member's model, which the scores are of.
+        cases: The prompts that each reading scores.
     """
 
     def __init__(self, config: RunConfig, task: Task, hardware: Hardware) -> None:
-        self.config, self.task, self._likelihood = config, task, likelihood_of(task.layout)
-        others = (derive(config.seed, "member", i) for i in range(1, config.method.members))
-        self.members = [Member(config, task, hardware, seed) for seed in (config.seed, *others)]
-        self.model, self.hardware = self.members[0].model, self.members[0].hardware
+        self.config = config
+        self.task = task
+        self._likelihood = likelihood_of(task.layout)
+        seeds = [config.seed]
+        seeds += [derive(config.seed, "member", i) for i in range(1, config.method.members)]
+        self.members = [Member(config, task, hardware, seed) for seed in seeds]
+        self.model = self.members[0].model
+        self.hardware = self.members[0].hardware
         # With no gradients to keep, a pass has room for more prompts than in training.
-        self.cases = TaskCases(
-            task, config.readings.prompts, config.seed, 4 * config.train.pass_size
-        )
+        batch_size = 4 * config.train.pass_size
+        self.cases = TaskCases(task, config.readings.prompts, config.seed, batch_size)
 
     @staticmethod
     def restore(config: RunConfig, stored: Checkpoint | None = None) -> "Trainer":
-        """At a stored step, with the hardware's settings that led there, or else a new one."""
-        task, here = build_task(config), choose_hardware(config.device, "float32")
-        if stored and (before := Hardware(**stored.hardware)).device == here.device:
-            hardware = replace(before, name=here.name)
+        """Return a trainer at a stored step, or with None a new one.
+
+        On the same kind of device it keeps the hardware settings that led to that step.
+        """
+        task = build_task(config)
+        here = choose_hardware(config.device, "float32")
+        if stored and stored.hardware["device"] == here.device:
+            hardware = replace(Hardware(**stored.hardware), name=here.name)
         else:
             hardware = hardware_for(config)
         trainer = Trainer(config, task, hardware)
@@ -64,73 +82,94 @@ class Trainer:
             trainer.load_state_dict(stored.state)
         return trainer
 
+    @property
+    def hardware_record(self) -> HardwareRecord:
+        """The hardware settings, as a run folder stores them."""
+        return cast(HardwareRecord, asdict(self.hardware))
+
     def in_use(self) -> AbstractContextManager[None]:
-        """A layer of a user's backbone may lack a deterministic kernel, which only warns."""
+        """Return a context with the run's threads and deterministic kernels.
+
+        A layer of a user's model may lack such a kernel, which only warns.
+        """
         return self.hardware.in_use(strict=not source_of(self.config.model))
 
     def step(self, step: int, group: ProcessGroup = SINGLE) -> Float[Tensor, ""]:
-        """The members' mean loss."""
+        """Take a training step, and return the members' mean loss."""
         return torch.stack([member.step(step, group) for member in self.members]).mean()
 
-    def evaluate(self, step: int, history: History) -> list[Row]:
-        """A row for each split, at the present weights. The held-out one has the phase."""
-        with seeded_globals(self.config.seed, self.hardware.device):
-            splits = self.evaluator.read(self.cases.splits, self._training_prompts)
-            held_out: Row = splits[self.task.description.held_out]
-            compared = self.cases.compared(self.evaluator, splits, self._features)
-            held_out |= history.judged(step, *compared)
+    def evaluate(self, step: int, history: History) -> list[ReadingRow]:
+        """Return a row for each split, at the present weights. The held-out one has the phase."""
+        with self._seeded():
+            reading = self.evaluator.read(self.cases.splits, self._training_prompts)
+            rows = {
+                split: cast(ReadingRow, {"step": step, "split": split, **metrics})
+                for split, metrics in reading.items()
+            }
+            held_out = rows[self.task.description.held_out]
+            seen_inputs, held_out_inputs = self.cases.phase_inputs(
+                self.evaluator, reading, self._features
+            )
+            held_out.update(history.judged(step, seen_inputs, held_out_inputs))
             if self.config.readings.task_uncertainty:
-                held_out["task_epistemic"] = self._rolled_out(rollouts.capacity(self.task) // 2)
-        return [{"step": step, "split": split, **metrics} for split, metrics in splits.items()]
+                held_out["task_epistemic"] = self._task_epistemic()
+        return list(rows.values())
 
-    def probe(self, kind: str, values: Any = None, split: str | None = None) -> dict[str, Any]:
-        with seeded_globals(self.config.seed, self.hardware.device):
+    def probe(
+        self, kind: str, values: Sequence[float] | None = None, split: str | None = None
+    ) -> ProbeSweep:
+        """Sweep one property of the prompts, at the present weights."""
+        with self._seeded():
             self.fit()
             return self.cases.probe(self.evaluator, kind, values, split)
 
-    def task_uncertainty(self) -> dict[str, Any]:
-        """By rollouts from a few examples, beside the exact value and the weights' EU."""
-        task, count, rows = self.task, self.config.readings.rollouts, []
-        with seeded_globals(self.config.seed, self.hardware.device):
-            posterior = self.fit()
-            for examples in rollouts.sizes_for(task):
-                tokens, horizon = self._contexts(examples)
-                found = rollouts.compared(
-                    self.model, task, tokens, horizon, count, self.config.seed, posterior
-                )
-                rows.append({"examples": examples, **found})
-        return {"prompts": self._rolled_prompts, "rollouts": count, "rows": rows}
+    def task_uncertainty(self, step: int) -> RolloutTable:
+        """Return the task uncertainty after a few examples, or why it cannot be measured."""
+        try:
+            with self._seeded():
+                posterior = self.fit()
+                rows = [self._compared(size, posterior) for size in rollouts.sizes_for(self.task)]
+        except OpaquePromptsError as error:
+            return {"rows": [], "reason": str(error), "step": step}
+        count = self.config.readings.rollouts
+        return {"prompts": self._rolled_prompts, "rollouts": count, "rows": rows, "step": step}
 
-    def example(self) -> dict[str, Any]:
-        with seeded_globals(self.config.seed, self.hardware.device):
-            return worked_example(self.task, self.model)
+    def example(self, step: int) -> WorkedExample:
+        """Return one held-out prompt in words, with the answer at the present weights."""
+        with self._seeded():
+            return worked_example(self.task, self.model, step)
 
     def fit(self) -> Posterior:
-        """The posterior at the present weights."""
+        """Fit the posterior at the present weights, and return it."""
         self.evaluator.fit(self._training_prompts)
         return self.posterior
 
     @cached_property
     def posterior(self) -> Posterior:
-        models, optimizers = [member.model for member in self.members], self.members[0].optimizers
-        return self.config.method.build(Training(models, optimizers, self._draw, self._likelihood))
+        """The run's posterior, as it was last fitted."""
+        models = [member.model for member in self.members]
+        training = Training(models, self.members[0].optimizers, self._draw, self._likelihood)
+        return self.config.method.build(training)
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        samples, seed = self.config.method.samples, self.config.seed
-        return Evaluator(self._likelihood, self._predict, self.posterior, samples, seed)
+        """What scores the model under that posterior."""
+        samples = self.config.method.samples
+        return Evaluator(self._likelihood, self._predict, self.posterior, samples, self.config.seed)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that training needs to go on."""
-        first, *others = (member.state_dict() for member in self.members)
-        return first | ({"members": {str(i): s for i, s in enumerate(others, 1)}} if others else {})
+        """Return all that training needs to go on."""
+        state, *others = (member.state_dict() for member in self.members)
+        if others:
+            state["members"] = {str(index): own for index, own in enumerate(others, 1)}
+        return state
 
     def weights(self) -> dict[str, Any]:
-        """All that the model and the posterior need, just after a reading."""
+        """Return all that the model and the posterior need, just after a reading."""
         return {"model": weights_of(self.model), "posterior": self.posterior.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """From `state_dict` or `weights`."""
+        """Load what `state_dict` or `weights` returned."""
         self.members[0].load_state_dict(state)
         for index, own in state.get("members", {}).items():
             self.members[int(index)].load_state_dict(own)
@@ -139,8 +178,9 @@ class Trainer:
 
     @cached_property
     def _training_prompts(self) -> list[Tensor]:
-        """Those that the posterior is fitted on. Drawing them can mean making a whole corpus."""
-        if not (count := self.config.method.prompts):
+        """The prompts that the posterior is fitted on. Drawing them can mean making a corpus."""
+        count = self.config.method.prompts
+        if not count:
             return []
         generator = stream(self.config.seed, f"{self.config.posterior} fit")
         return list(self.task.batch(count, generator).tokens.split(self.config.train.pass_size))
@@ -149,15 +189,30 @@ class Trainer:
     def _rolled_prompts(self) -> int:
         return min(_ROLLED_PROMPTS, self.config.readings.prompts)
 
+    def _seeded(self) -> AbstractContextManager[None]:
+        return seeded_globals(self.config.seed, self.hardware.device)
+
     def _contexts(self, examples: int) -> tuple[Tokens, int]:
-        """Held-out prompts, and the horizon of their rollouts."""
-        task, size = self.task, self._rolled_prompts
-        tokens = rollouts.contexts(task, task.description.held_out, size, examples, task.seed)
+        """Held-out prompts of so many examples, and the horizon of their rollouts."""
+        task = self.task
+        split = task.description.held_out
+        tokens = rollouts.contexts(task, split, self._rolled_prompts, examples, task.seed)
         return tokens, rollouts.horizon_for(self.model, task, tokens)
 
-    def _rolled_out(self, examples: int) -> float | None:
-        settings = *self._contexts(examples), self.config.readings.rollouts, self.config.seed
-        return mean(rollouts.resample(self.model, self.task, *settings).epistemic)
+    def _compared(self, examples: int, posterior: Posterior) -> RolloutRow:
+        tokens, horizon = self._contexts(examples)
+        count = self.config.readings.rollouts
+        comparison = rollouts.compared(
+            self.model, self.task, tokens, horizon, count, self.config.seed, posterior
+        )
+        return {"examples": examples, **comparison}
+
+    def _task_epistemic(self) -> float | None:
+        """The mean task uncertainty on prompts of half the usual length."""
+        tokens, horizon = self._contexts(rollouts.capacity(self.task) // 2)
+        count = self.config.readings.rollouts
+        found = rollouts.resample(self.model, self.task, tokens, horizon, count, self.config.seed)
+        return mean(found.epistemic)
 
     def _draw(self, model: nn.Module, batch: Tokens | Query) -> Any:
         tokens, query_only = batch if isinstance(batch, Query) else (batch, False)
@@ -174,7 +229,7 @@ class Trainer:
 
 
 def hardware_for(config: RunConfig) -> Hardware:
-    """The hardware of a new run. It follows from the config and the device alone.
+    """Return the hardware of a new run. It follows from the config and the device alone.
 
     `auto` keeps float32 for a user's backbone, since many layers lack bfloat16 kernels.
     """
