@@ -135,8 +135,6 @@ def _figure(runs: Mapping[int, Results], labels: Sequence[str], terms: Terms) ->
                 label=labels[index],
             )
         metric_axis(panel, metric, terms)
-        if metric != "accuracy":
-            panel.set_ylim(0, 1.05 * panel.dataLim.ymax or 1)
         panel.set(xlabel="Training step", xlim=(0, None))
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         panel.xaxis.set_major_formatter("{x:,.0f}")

@@ -55,9 +55,7 @@ class Metrics(TypedDict, total=False):
     posterior_accuracy: Annotated[float | None, Shown("Accuracy, averaged over the posterior")]
     loss: Annotated[float | None, Shown("{loss}", has_unit=True, beside_exact=True)]
     loss_se: float | None
-    posterior_loss: Annotated[
-        float | None, Shown("{loss}, averaged over the posterior", has_unit=True)
-    ]
+    posterior_loss: Annotated[float | None, Shown("{loss}, averaged over the posterior")]
     sequence_loss: float | None
     skill: Annotated[float | None, Shown("Skill", is_share=True)]
     recalibrated_skill: float | None

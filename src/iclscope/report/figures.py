@@ -283,7 +283,7 @@ def metric_axis(panel: Axes, metric: Metric, terms: Terms) -> None:
     if SHOWN[metric].is_share:
         panel.set_ylim(-0.03, 1.04)
     elif not any((np.asarray(line.get_ydata(), dtype=float) < -1e-9).any() for line in panel.lines):
-        panel.set_ylim(0, None)
+        panel.set_ylim(0, 1.05 * max(0, panel.dataLim.ymax) or 1)
 
 
 def _seen_and_held_out(panel: Axes, run: Results, metric: Metric) -> None:

@@ -61,7 +61,7 @@ def run(
         The finished `Run`.
 
     Example:
-        >>> quick = {"train.steps": 2, "task.length": 4, "readings.prompts": 8}
+        >>> quick = {"train.steps": 2, "task.length": 8, "readings.prompts": 8}
         >>> run = iclscope.run("urn", quick, out="runs/quick", progress=False)
         >>> run.steps
         [0, 2]
