@@ -35,7 +35,7 @@ class Cache:
     def __init__(
         self, path: Path | None = None, claim: AbstractContextManager[object] | None = None
     ) -> None:
-        self._path = path
+        self.path = path
         self._claim = claim or nullcontext()
         self._held = ExitStack()
         self._lock = threading.Lock()
@@ -77,15 +77,15 @@ class Cache:
             return self._database
         self._held.enter_context(self._claim)
         self._claim = nullcontext()
-        if self._path:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-        database = sqlite3.connect(self._path or "", timeout=0, check_same_thread=False)
+        if self.path:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        database = sqlite3.connect(self.path or "", timeout=0, check_same_thread=False)
         self._held.enter_context(closing(database))
         for setting in _SETTINGS:
             database.execute(f"PRAGMA {setting}")
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
-            raise UserError(f"A later release wrote {self._path}. Upgrade iclscope to open it.")
+            raise UserError(f"A later release wrote {self.path}. Upgrade iclscope to open it.")
         database.execute("CREATE TABLE IF NOT EXISTS kept (key BLOB PRIMARY KEY, value TEXT)")
         database.execute(f"PRAGMA user_version={FORMAT_VERSION}")
         self._database = database
@@ -100,13 +100,13 @@ class Cache:
         except sqlite3.DatabaseError as error:
             kind = getattr(error, "sqlite_errorname", "")
             if kind == "SQLITE_FULL":
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path)) from error
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path)) from error
             if kind == "SQLITE_BUSY":
                 raise UserError(
-                    f"Another command is writing {self._path}. Wait for it, or pass another --out."
+                    f"Another command is writing {self.path}. Wait for it, or pass another --out."
                 ) from error
             raise UserError(
-                f"{self._path} cannot be used ({error}). Check that its folder can be written. "
+                f"{self.path} cannot be used ({error}). Check that its folder can be written. "
                 "If it is damaged, delete it, and what it held is scored again."
             ) from error
 

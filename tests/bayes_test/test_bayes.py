@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 import torch.nn.functional as F
 
 import iclscope
 from benchmarks.bayes_battery import counts, dirichlet, normalised
+from iclscope.bayes_test.records import LearnerSummary, SweepSummary
 from iclscope.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("undrawn_diagnosis", "unshaped")
@@ -176,6 +178,7 @@ def test_a_run_is_tested_at_any_kept_step_and_resumes(ask, finished, monkeypatch
     command = ("bayes", finished.path, "--prompts", 16, "--rollouts", 4, "--out")
     whole, compared, calls = ask(*command, "whole"), rollouts.compared, []
     assert "shortened" in whole["notes"][-1]
+    assert msgspec.convert(whole, LearnerSummary) == whole
     assert {"examples", "estimate", "exact", "rank_correlation", "weight_rank_correlation"} <= set(
         whole["task_uncertainty"]["rows"][0]
     )
@@ -209,6 +212,7 @@ def test_a_sweep_gives_a_table_over_seeds(ask, cli, refusal, tiny_untasked):
     ask("sweep", "urn", *keys, "--workers", 0, "--no-reports", "--out", "grid")
     command = ("bayes", "grid", "--prompts", 8, "--rollouts", 0, "--split", "seen")
     summary = ask(*command)
+    assert msgspec.convert(summary, SweepSummary) == summary
     assert [(cell["settings"], cell["seeds"]) for cell in summary["table"]] == [
         ({"task.tasks": 2}, 2),
         ({"task.tasks": 3}, 2),

@@ -8,11 +8,12 @@ import torch
 from torch.testing import assert_close
 
 import iclscope
-from iclscope.bayes_test.language import CachedLearner, Wording, language_learner
+from iclscope.bayes_test.language import TokenLearner, language_learner
 from iclscope.bayes_test.subject import Subject
 from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import predict, predict_each
 from iclscope.llm.local import LocalModel
+from iclscope.llm.wording import Wording
 
 SMALL = {"prompts": 8, "rollouts": 2, "horizon": 2, "length": 8}
 
@@ -30,7 +31,7 @@ def test_a_prediction_is_the_mean_of_plain_passes_over_assignments(
 ):
     wording = Wording.of(f"Draws:{separator}{{draws}}", names, separator, 3)
     learner = language_learner(LocalModel("tiny", gpt, bytewise), wording)
-    assert isinstance(learner, CachedLearner) == cached
+    assert isinstance(learner, TokenLearner) == cached
     prompts = [[0, 2, 2, 1], [0, 2, 2, 0]]
 
     def expected(draws):
@@ -57,22 +58,31 @@ def test_the_command_writes_a_page_in_which_names_stay_text(ask, saved):
     assert "<b>" not in page
 
 
-def test_a_served_model_that_counts_is_bayesian_and_is_paid_for_once(
+def test_a_served_counter_is_paid_for_once_and_never_answers_for_another_server(
     serve, tmp_path, undrawn_diagnosis
 ):
-    def counting(text):
-        words = text.partition(":")[2].split()
-        mass = {f" {name}": (1 + words.count(name)) / (2 + len(words)) for name in "01"}
-        return {token: math.log(0.9 * p) for token, p in mass.items()} | {" the": math.log(0.1)}
+    def counting(prior):
+        def model(text):
+            words = text.partition(":")[2].split()
+            total = (2 * prior + len(words)) / 0.9
+            names = {f" {name}": math.log((prior + words.count(name)) / total) for name in "01"}
+            return names | {" the": math.log(0.1)}
 
-    (server := serve("sglang")).model = counting
-    settings = {"server": server.url, "out": tmp_path, **SMALL}
-    summary = iclscope.bayes("m", "urn", **settings).summary
+        (server := serve("sglang")).model = model
+        return server
+
+    def summary_of(server):
+        sizes = SMALL | {"length": 5, "concurrency": 1}
+        return iclscope.bayes("m", "urn", server=server.url, out=tmp_path, **sizes).summary
+
+    summary = summary_of(server := counting(1))
     assert summary["prior"]["strength"] == pytest.approx(2, rel=1e-3)
     assert (summary["names"]["mass"], summary["names"]["spread"]) == pytest.approx((0.9, 0))
     paid = len(server.paid)
-    assert iclscope.bayes("m", "urn", **settings).summary == summary
-    assert len(server.paid) < 1.05 * paid  # A few, to see that it is still the same model.
+    assert summary_of(server) == summary
+    assert len(server.paid) <= paid + 10  # A few, to see that it is still the same model.
+    # So alike that one reply would not tell them apart.
+    assert summary_of(counting(1.1))["prior"]["strength"] == pytest.approx(2.2, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -99,10 +109,10 @@ def test_a_cache_that_fails_is_reported_and_costs_no_prompts(gpt, bytewise, monk
     def broken(*_):
         raise RuntimeError("no cache here")
 
-    monkeypatch.setattr(CachedLearner, "decode_step", broken)
+    monkeypatch.setattr(TokenLearner, "decode_step", broken)
     with pytest.warns(UserWarning, match="RuntimeError: no cache here"):
         plain = Subject.of_language_model(model, wording, task)
-    assert (type(cached.learner), plain.sizes) == (CachedLearner, cached.sizes)
+    assert (type(cached.learner), plain.sizes) == (TokenLearner, cached.sizes)
     assert_close(predict(plain.learner, tokens), expected, atol=1e-4, rtol=0)
 
 
@@ -122,3 +132,10 @@ def test_a_servers_noise_is_measured_and_is_not_incoherence(serve, kept, verdict
     assert summary["bayesian"]["verdict"] == verdict
     # Each of the 2 × 8 log-probabilities has a deviation of about 0.03 × √2 × 0.4.
     assert 0.03 < summary["splits"][0]["joint"]["orders"][0]["noise"] < 0.1
+
+
+def test_a_server_with_no_log_probabilities_is_refused_and_never_sampled(serve):
+    server = serve("anthropic")
+    with pytest.raises(UserError, match=r"gives no log-probabilities.*sampled replies"):
+        iclscope.bayes("m", "urn", server=server.url, **SMALL)
+    assert all("logprobs" in body for body in server.paid)

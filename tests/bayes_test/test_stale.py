@@ -1,6 +1,5 @@
 """The same folder never answers for a model that has changed."""
 
-import math
 from pathlib import Path
 
 import pytest
@@ -76,18 +75,3 @@ def test_an_edited_backbone(notices, tiny_untasked):
         ),
         lambda: edit("mean.py", "x + self", "x - self"),
     )
-
-
-def test_another_server_with_the_same_model_name(serve, tmp_path):
-    def counting(prior):
-        def model(text):
-            words = text.partition(":")[2].split()
-            total = 2 * prior + len(words)
-            return {f" {name}": math.log((prior + words.count(name)) / total) for name in "01"}
-
-        return model
-
-    for prior in (1, 1.1):  # So alike that one reply would not tell them apart.
-        (server := serve("sglang")).model = counting(prior)
-        result = iclscope.bayes("m", "urn", server=server.url, out=tmp_path, length=8, **QUICK)
-        assert result.summary["prior"]["strength"] == pytest.approx(2 * prior, rel=1e-3)

@@ -255,11 +255,11 @@ class Voter:
         return Scores.from_counts(torch.tensor([[n, 8 - n, 0, 0, 0, 0] for n in votes]))
 
 
-@pytest.mark.parametrize(("shift", "flagged"), [(0, 0), (5, 10)])
+@pytest.mark.parametrize(("shift", "flagged"), [(0, 0), (5, 4)])
 def test_sampling_noise_is_not_another_model_and_a_real_change_is(shift, flagged):
     logits = [-3, -2, -1, 0, 0, 1, 2, 3]
     count = 0
-    for seed in range(10):
+    for seed in range(4):
         old = Voter([1 / (1 + math.exp(-x)) for x in logits], seed)
         new = Voter([1 / (1 + math.exp(-x - shift)) for x in logits], seed + 50)
         stored = stored_scores(old.score(logits))

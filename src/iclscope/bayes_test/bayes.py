@@ -1,42 +1,43 @@
-"""`bayes` and `task_uncertainty`: from whatever a user calls a learner to a `Subject`."""
+"""`bayes` and `task_uncertainty`, which read a user's arguments and call the rest."""
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from iclscope.bayes_test import page, sweep
-from iclscope.bayes_test.diagnosis import Say, diagnose
-from iclscope.bayes_test.language import TEMPLATES, Wording
-from iclscope.bayes_test.learners import Blame, Function, is_estimator, refitted
-from iclscope.bayes_test.records import Summary
-from iclscope.bayes_test.subject import REFITTED, SampleSizes, Subject
+from iclscope.bayes_test.diagnosis import diagnose
+from iclscope.bayes_test.records import LearnerSummary, RunVerdicts, SweepSummary
+from iclscope.bayes_test.subject import SampleSizes, Subject
+from iclscope.cache import Cache
 from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import resample
 from iclscope.likelihoods import Decomposition
-from iclscope.llm.interface import LanguageModel
-from iclscope.llm.spec import ModelSpec
-from iclscope.llm.store import Store
-from iclscope.outputs import check_folder, claim_folder
-from iclscope.prompts import Layout, Prompts, Tokens
+from iclscope.llm.spec import ModelSpec, open_model
+from iclscope.llm.wording import TEMPLATES, Wording
+from iclscope.outputs import check_folder
+from iclscope.progress import Say
+from iclscope.prompts import Prompts, Tokens
 from iclscope.runs.folder import RunFolder
-from iclscope.runs.formats import read_record
-from iclscope.sweeps.sweep import RECORD as SWEEP_RECORD
-from iclscope.tasks import task_from_keys
-from iclscope.tasks.base import Exact, Task
+from iclscope.sweeps.records import RECORD as SWEEP_RECORD
+from iclscope.sweeps.records import read_sweep
+from iclscope.tasks import task_for_learner
+from iclscope.tasks.base import Task
 from iclscope.tasks.dirichlet import UrnTask
 from iclscope.threads import sharing_cores
 from iclscope.training.resuming import stored_keys
 from iclscope.training.run import PathLike, Run, load_run
-from iclscope.user_code import KEYS, Code, find_learner, is_custom
+from iclscope.user_code import KEYS, Code, is_custom
 
-_POOLED = ("urn", "markov", "regression")  # Their pool of seen tasks means something only to a run.
+_NEEDS_LOG_PROBS = (
+    "The test compares probabilities far more finely than sampled replies can show them. Check the "
+    "model's name and that the URL ends in /v1, or use a server that gives log-probabilities."
+)
 
 
 @dataclass(frozen=True)
@@ -44,20 +45,31 @@ class Diagnosis:
     """What `bayes` found. Printed, it gives the finding and the evidence for each claim.
 
     Attributes:
-        summary: What `iclscope bayes --json` prints.
+        summary: The dictionary that `iclscope bayes --json` prints. For one learner it has
+            `claims`, and for a sweep `runs` and a `table` over seeds.
+
+    Example:
+        >>> task = iclscope.make_task("urn", length=8, tasks=None)
+        >>> diagnosis = iclscope.bayes(task.exact["generalising"], task, prompts=16, rollouts=0)
+        >>> diagnosis.summary["bayesian"]["verdict"]
+        'holds'
+        >>> print(diagnosis)
+        The exact generalising predictor is Bayesian under the task's Dirichlet prior. ...
+        exchangeable: holds. ...
     """
 
-    summary: dict[str, Any]
+    summary: LearnerSummary | SweepSummary
 
     def __str__(self) -> str:
         summary = self.summary
         lines = [summary["finding"]]
-        lines += [
-            f"{c['name']}: {c['verdict']}. {c['evidence']}" for c in summary.get("claims", ())
-        ]
-        lines += [run["headline"] for run in summary.get("runs", ())]
-        if remedy := summary["bayesian"].get("remedy"):
-            lines.append(f"To settle it: {remedy}")
+        if "runs" in summary:
+            lines += [run["headline"] for run in summary["runs"]]
+        else:
+            for claim in summary["claims"]:
+                lines.append(f"{claim['name']}: {claim['verdict']}. {claim['evidence']}")
+            if remedy := summary["bayesian"]["remedy"]:
+                lines.append(f"To settle it: {remedy}")
         return "\n".join([*lines, *summary["notes"]])
 
 
@@ -84,67 +96,75 @@ def bayes(
     trust_remote_code: bool = False,
     concurrency: int = 8,
     timeout: float = 120,
-    say: Callable[[str], None] | None = None,
+    say: Say | None = None,
     **keys: Any,
 ) -> Diagnosis:
     """Test whether a learner follows Bayes' rule, and whether its prior suits the task.
 
-    The two verdicts are `summary["bayesian"]["verdict"]` and `summary["suited"]["verdict"]`. The
-    arguments are the flags of `iclscope bayes`, which `docs/bayes.md` describes, and these:
+    The arguments are the flags of `iclscope bayes`, which `docs/bayes.md` describes, and these:
 
     Args:
         learner: A run, or the folder of a run or a sweep; a function, or "file.py:name"; an exact
             predictor; a scikit-learn estimator; or a language model, by its name or loaded.
-        task: A family, whose `task.*` keys follow as keywords, or a task. A run has its own.
+        task: A task family, whose `task.*` keys follow as keywords, or a task. A run has its own.
         split: The only split to test, or "seen" or "new". By default, both kinds of task are.
         out: A folder for the page, from which the same call resumes. With None, nothing is written.
         tokenizer: Needed with a loaded language model.
         say: Called with a line at each stage.
 
+    Returns:
+        A `Diagnosis`. Its two verdicts are `summary["bayesian"]["verdict"]` and
+        `summary["suited"]["verdict"]`: each "holds", "does not hold" or "inconclusive".
+
     Raises:
         ValueError: For a mistake in the arguments or in what the learner returns.
+
+    Example:
+        >>> import torch.nn.functional as F
+        >>> def counter(draws):
+        ...     counts = F.one_hot(draws, 2).sum(1) + 1
+        ...     return counts / counts.sum(1, keepdim=True)
+        >>> def forgetful(draws):
+        ...     return counter(draws[:, -3:])
+        >>> for learner in (counter, forgetful):
+        ...     found = iclscope.bayes(learner, "urn", length=8, prompts=16, rollouts=0)
+        ...     print(found.summary["bayesian"]["verdict"])
+        holds
+        does not hold
     """
-    say, folder = say or (lambda _: None), None if out is None else Path(out).expanduser()
-    if folder:
-        check_folder(folder, page.FOLDER)
     given = {"prompts": prompts, "rollouts": rollouts, "horizon": horizon}
-    asked = {name: value for name, value in given.items() if value is not None}
-    SampleSizes(**asked)  # It refuses what is out of range, before a model is loaded.
+    call = _Call(
+        sizes={name: size for name, size in given.items() if size is not None},
+        seed=seed,
+        split=split,
+        folder=None if out is None else Path(out).expanduser(),
+        say=say or _unsaid,
+    )
+    call.check()
     if task is None and keys:
         raise UserError(f"A run has a task of its own, so leave task.{min(keys)} out.")
-    own = task if task is None or isinstance(task, Task) else family_task(task, seed, keys)
-    is_language_model = own is not None and _is_language_model(learner)
-    if not is_language_model and (template or names or server or tokenizer):
+    if not (task is None or isinstance(task, Task)):
+        task = task_for_learner(task, keys, seed)
+    if task and _is_language_model(learner):
+        wording = _wording(task, template, names, separator)
+        spec = ModelSpec(
+            model=learner,
+            tokenizer=tokenizer,
+            server=server,
+            device=device,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            concurrency=concurrency,
+            timeout=timeout,
+        )
+        return Diagnosis(call.test_language_model(spec, chat, wording, task))
+    if template or names or server or tokenizer:
         raise UserError("A template, names and a server are for a language model. Leave them out.")
-    settings = _Settings(asked, seed, split, say)
-    if own is None and _is_sweep(learner):
-        return Diagnosis(_test_sweep(learner, step, settings, folder))
-    with ExitStack() as held:
-        if own and is_language_model:
-            wording = _wording(own, template, names, separator)
-            access = ModelSpec(
-                learner,
-                tokenizer,
-                server,
-                device,
-                dtype,
-                None,
-                trust_remote_code,
-                concurrency,
-                timeout,
-            )
-            model: LanguageModel | None = None if server else access.local(bool(chat), None, None)
-            store = held.enter_context(_store_in(folder))
-            model = model or held.enter_context(access.served(chat, store))
-            subject = Subject.of_language_model(model, wording, own)
-        else:
-            subject = _subject(learner, own, step)
-            store = held.enter_context(_store_in(folder))
-        if server:
-            count = subject.most_requests(replace(subject.sizes, **asked))
-            say(f"Sending at most about {count:,} requests to {server}.")
-        summary = settings.diagnose(subject, store)
-        return Diagnosis({**summary, **(page.write_diagnosis(summary, folder) if folder else {})})
+    if task is None and _is_sweep(learner):
+        return Diagnosis(call.test_sweep(_as_run(learner), step))
+    subject = _subject(learner, task, step)
+    with page.cache_in(call.folder) as cache:
+        return Diagnosis(call.test(subject, cache))
 
 
 @sharing_cores()
@@ -158,11 +178,10 @@ def task_uncertainty(
     seed: int = 0,
     step: int | None = None,
 ) -> Decomposition:
-    """How far more examples could change each prompt's answer, by the learner's own rollouts.
+    """Measure how far more examples could change each prompt's answer, by predictive resampling.
 
-    It returns what `decompose` does, or for real numbers a `Variance`. `epistemic` is the
-    uncertainty about the task. It falls short by about 1/`rollouts`, and by more the shorter the
-    horizon is. It is sound only as far as the learner is a martingale, which `bayes` tests.
+    The learner adds examples whose answers it draws itself, and is then asked the query again. The
+    result is sound only as far as the learner is a martingale, which `bayes` tests.
 
     Args:
         learner: A run, a model, an exact predictor, a function or an estimator, as for `bayes`.
@@ -171,15 +190,34 @@ def task_uncertainty(
         task: A run has its own. Otherwise draws are taken to be an urn's, unless this is "markov",
             and a tuple to be regression with inputs from N(0, I).
         horizon: The examples to add. Past a model's window it is shortened, with a warning.
+        rollouts: How many times that is done for each prompt.
+        seed: Fixes the draws.
         step: For a run, a step whose weights are kept.
+
+    Returns:
+        What `decompose` does, or for real answers a `Variance`, with a value for each prompt. Its
+        `epistemic` is the task uncertainty. That falls short of the true value by a share of about
+        1/`rollouts`, and by more the shorter the horizon is.
+
+    Example:
+        >>> import torch
+        >>> import torch.nn.functional as F
+        >>> def counter(draws):
+        ...     counts = F.one_hot(draws, 2).sum(1) + 1
+        ...     return counts / counts.sum(1, keepdim=True)
+        >>> few = iclscope.task_uncertainty(counter, torch.tensor([[1, 0]]))
+        >>> many = iclscope.task_uncertainty(counter, torch.tensor([[1, 0] * 20]))
+        >>> bool(few.epistemic > 5 * many.epistemic)
+        True
     """
     if SampleSizes(horizon=horizon, rollouts=rollouts).rollouts == 0:
         raise UserError("The uncertainty about the task needs rollouts. Ask for at least 2.")
     if not (isinstance(learner, Run | str | os.PathLike) or isinstance(task, Task)):
-        task = _inferred(learner, contexts, task)
+        task = _inferred_task(learner, contexts, task)
     subject = _subject(learner, task if isinstance(task, Task) else None, step)
     tokens = _tokens(subject.task, contexts)
-    if (fitting := subject.horizon(tokens, horizon)) < 1:
+    fitting = subject.horizon(tokens, horizon)
+    if fitting < 1:
         raise UserError(
             f"These prompts leave no room for another example in the model's window of "
             f"{subject.window} tokens. Give shorter ones."
@@ -190,60 +228,93 @@ def task_uncertainty(
     return resample(subject.learner, subject.task, tokens, fitting, rollouts, seed)
 
 
-def family_task(family: Code, seed: int, keys: dict[str, Any]) -> Task:
-    """Make a task of a family from its keys, which may share their names with any argument."""
-    pool: dict[str, Any] = {"tasks": None} if str(family).lower() in _POOLED else {}
-    return task_from_keys(family, pool | keys, seed)
-
-
 @dataclass(frozen=True)
-class _Settings:
-    """What one call asks of each learner that it tests."""
+class _Call:
+    """What one call of `bayes` asks of each learner.
 
-    asked: Mapping[str, int]
+    Attributes:
+        sizes: The fields of `SampleSizes` that the user has set.
+    """
+
+    sizes: Mapping[str, int]
     seed: int
     split: str | None
+    folder: Path | None
     say: Say
 
-    def diagnose(self, subject: Subject, store: Store) -> Summary:
-        return diagnose(subject, self.asked, self.seed, store, self.split, self.say)
+    def check(self) -> None:
+        """Refuse somebody else's folder, and sizes out of range, before any model is loaded."""
+        if self.folder:
+            check_folder(self.folder, page.FOLDER)
+        SampleSizes(**self.sizes)
+
+    def test(self, subject: Subject, cache: Cache) -> LearnerSummary:
+        """Diagnose one learner, and write its page."""
+        cache.open()
+        summary = diagnose(subject, self.sizes, self.seed, cache, self.split, self.say)
+        if self.folder:
+            page.write_learner(summary, self.folder)
+        return summary
+
+    def test_language_model(
+        self, spec: ModelSpec, chat: bool | None, wording: Wording, task: Task
+    ) -> LearnerSummary:
+        """A local model gets texts unless chats are asked for, and only its stages are kept."""
+        with page.cache_in(self.folder) as cache:
+            if spec.server:
+                opened = open_model(spec, cache, chat=chat, needs_log_probs=_NEEDS_LOG_PROBS)
+            else:
+                opened = open_model(spec, chat=bool(chat))
+            with opened as model:
+                subject = Subject.of_language_model(model, wording, task)
+                if spec.server:
+                    count = subject.most_requests(replace(subject.sizes, **self.sizes))
+                    self.say(f"Sending at most about {count:,} requests to {spec.server}.")
+                return self.test(subject, cache)
+
+    def test_sweep(self, whole: Run, step: int | None) -> SweepSummary:
+        """Give each run a page of its own. `whole` is the sweep's folder, with any user's code."""
+        listed = read_sweep(whole.path)["runs"]
+        finished = [entry for entry in listed if entry["status"] == "finished"]
+        if not finished:
+            raise UserError(
+                f"{whole.path} has no finished run. Run the sweep again to finish some."
+            )
+        runs: list[RunVerdicts] = []
+        with page.cache_in(self.folder) as cache:
+            for number, entry in enumerate(finished, 1):
+                run = _run_of_sweep(whole, whole.path / entry["dir"])
+                name = run.path.resolve().name
+                self.say(f"[{number}/{len(finished)}] {name}")
+                own = replace(self, folder=self.folder and self.folder / name, say=_unsaid)
+                found = own.test(_subject(run, None, step), cache)
+                runs.append(
+                    {
+                        "run": name,
+                        "settings": entry["settings"],
+                        "headline": found["headline"],
+                        "bayesian": found["bayesian"],
+                        "suited": found["suited"],
+                    }
+                )
+            summary = sweep.summarise(whole.path.resolve().name, runs, len(listed) - len(finished))
+            if self.folder:
+                page.write_sweep(summary, self.folder)
+        return summary
 
 
-@contextmanager
-def _store_in(folder: Path | None) -> Iterator[Store]:
-    """Hold the folder and open its store. With no folder, the store is a temporary one."""
-    claimed = claim_folder(folder, page.FOLDER) if folder else nullcontext()
-    with claimed, closing(Store(folder and folder / page.STORE)) as store:
-        yield store
+def _unsaid(line: str) -> None:
+    """The `Say` of a caller who shows nothing."""
 
 
-def _is_sweep(learner: Any) -> bool:
-    is_path = isinstance(learner, str | os.PathLike)
-    return is_path and (Path(learner).expanduser() / SWEEP_RECORD).is_file()
+def _as_run(given: Run | PathLike) -> Run:
+    return given if isinstance(given, Run) else Run(given)
 
 
-def _test_sweep(
-    given: Run | PathLike, step: int | None, settings: _Settings, folder: Path | None
-) -> dict[str, Any]:
-    """Each run gets a page of its own. A `Run` of the sweep's folder carries the user's code."""
-    whole = given if isinstance(given, Run) else Run(given)
-    listed = read_record(whole.path / SWEEP_RECORD, ("runs",), "Run the sweep again.")["runs"]
-    finished = [entry for entry in listed if entry["status"] == "finished"]
-    if not finished:
-        raise UserError(f"{whole.path} has no finished run. Run the sweep again to finish some.")
-    tested, quietly = [], replace(settings, say=lambda _: None)
-    with _store_in(folder) as store:
-        for number, entry in enumerate(finished, 1):
-            run = _run_of_sweep(whole, whole.path / entry["dir"])
-            name = run.path.resolve().name
-            settings.say(f"[{number}/{len(finished)}] {name}")
-            summary = quietly.diagnose(_subject(run, None, step), store)
-            if folder:
-                (folder / name).mkdir(exist_ok=True)
-                page.write_diagnosis(summary, folder / name)
-            tested.append(sweep.Tested(name, entry["settings"], summary))
-        found = sweep.summarise(whole.path.resolve().name, tested, len(listed) - len(finished))
-        return {**found, **(sweep.write_sweep(found, folder) if folder else {})}
+def _is_sweep(learner: object) -> bool:
+    if not isinstance(learner, str | os.PathLike):
+        return False
+    return (Path(learner).expanduser() / SWEEP_RECORD).is_file()
 
 
 def _run_of_sweep(whole: Run, path: Path) -> Run:
@@ -254,85 +325,56 @@ def _run_of_sweep(whole: Run, path: Path) -> Run:
     return load_run(path, model=model, task=task)
 
 
-def _is_language_model(learner: Any) -> bool:
-    named = isinstance(learner, str) and ".py:" not in learner
-    return named or isinstance(learner, Path) or hasattr(learner, "get_output_embeddings")
+def _is_language_model(learner: object) -> bool:
+    is_name = isinstance(learner, str) and ".py:" not in learner
+    return is_name or isinstance(learner, Path) or hasattr(learner, "get_output_embeddings")
 
 
-def _wording(task: Task, template: str | None, names: Any, separator: str) -> Wording:
+def _wording(
+    task: Task, template: str | None, names: Sequence[str] | None, separator: str
+) -> Wording:
     if not isinstance(task, UrnTask):
         raise UserError("A language model is tested on draws. Use the family urn or markov.")
-    listed = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
-    usual = TEMPLATES[task.config.family]
-    return Wording.of(template or usual, listed, separator, task.layout.classes)
+    if isinstance(names, str):
+        names = [name.strip() for name in names.split(",")]
+    template = template or TEMPLATES[task.config.family]
+    return Wording.of(template, names, separator, task.layout.classes)
 
 
 def _subject(learner: Any, task: Task | None, step: int | None) -> Subject:
-    """Of any learner but a language model."""
+    """Return the subject for any learner but a language model."""
     if isinstance(learner, Run) or (task is None and isinstance(learner, str | os.PathLike)):
         if task is not None:
             raise UserError("A run has a task of its own. Leave the task out, or pass run.model().")
-        run = learner if isinstance(learner, Run) else Run(learner)
+        run = _as_run(learner)
         trainer, step = run._trainer(step, "cpu")
         return Subject.of_run(trainer, f"{run.path.resolve().name} at step {step:,}")
     if task is None:
         raise UserError("The learner is not a run, so name its task too, like bayes(f, 'urn').")
     if step is not None:
         raise UserError("A step picks a run's weights, and this learner is no run. Leave it out.")
-    name = learner if isinstance(learner, str) else getattr(learner, "__name__", None)
-    name, blame = name or type(learner).__name__, nullcontext
-    name = "This function" if name in ("<lambda>", "partial") else name
-    for known, exact in task.exact.items():
-        name = f"The exact {known.replace('_', ' ')} predictor" if learner is exact else name
-    if isinstance(learner, str) and is_custom(learner):
-        learner, blame = find_learner(learner)  # type: ignore[assignment]
-    return _of_object(learner, task, name, blame)
+    return Subject.of_object(learner, task)
 
 
-def _of_object(learner: Any, task: Task, name: str, blame: Blame) -> Subject:
-    if isinstance(layout := getattr(learner, "layout", None), Layout):
-        is_model = isinstance(learner, nn.Module)
-        if not layout._covers(task.layout if is_model else replace(task.layout, length=0)):
-            raise UserError(f"{name} was made for {layout}, and the task has {task.layout}.")
-        if isinstance(learner, Exact):
-            learner = (
-                Function(learner.density, task) if learner.density else learner.noisy or learner
-            )
-        return Subject(learner, task, name, window=layout.length if is_model else None)
-    if is_estimator(learner) and not isinstance(learner, type):
-        if not task.layout.real:
-            raise UserError(
-                f"An estimator such as {name} is tested on regression. Name that family."
-            )
-        return Subject(Function(refitted(learner), task, blame), task, name, REFITTED, fewest=1)
-    if not callable(learner) or isinstance(learner, type):
-        raise UserError(
-            f"{name} is not a learner. Pass a run, a function, an estimator that is already built, "
-            "or a language model."
-        )
-    return Subject(Function(learner, task, blame), task, name)
-
-
-def _inferred(learner: Any, contexts: Any, family: Any) -> Task:
-    """The family of a function or an estimator, at the size that its prompts and answers have."""
+def _inferred_task(learner: Any, contexts: Any, family: str | None) -> Task:
+    """Return a task for a function or an estimator, of the size of its prompts and answers."""
     if hasattr(learner, "layout"):
         raise UserError("A model does not know its task. Pass task=run.task, or the run itself.")
     if isinstance(contexts, tuple) and len(contexts) == 3:
         *_, examples, dim = torch.atleast_2d(torch.as_tensor(contexts[0])).shape
-        return family_task(
-            family or "regression", 0, {"dim": dim, "examples": max(2, examples + 1)}
-        )
+        keys = {"dim": dim, "examples": max(2, examples + 1)}
+        return task_for_learner(family or "regression", keys, 0)
     draws = torch.atleast_2d(torch.as_tensor(contexts))
     if draws.ndim != 2 or not callable(learner):
         raise UserError("Give a function draws, batch × n, or (x, y, query). Or pass task=.")
-    shape = getattr(output := learner(draws.long()), "shape", None) or torch.tensor(output).shape
+    output = learner(draws.long())
+    shape = getattr(output, "shape", None) or torch.tensor(output).shape
     if len(shape) != 2 or shape[1] < 2:
         raise UserError(
             f"The learner gave the wrong shape, {tuple(shape)}. Return batch × classes."
         )
-    return family_task(
-        family or "urn", 0, {"classes": shape[1], "length": max(8, draws.shape[1] + 1)}
-    )
+    keys = {"classes": shape[1], "length": max(8, draws.shape[1] + 1)}
+    return task_for_learner(family or "urn", keys, 0)
 
 
 def _tokens(task: Task, contexts: Any) -> Tokens:
@@ -341,7 +383,8 @@ def _tokens(task: Task, contexts: Any) -> Tokens:
     given: Tensor = contexts.tokens if isinstance(contexts, Prompts) else torch.as_tensor(contexts)
     if given.ndim < 3 and isinstance(task, UrnTask):
         return task.encode(None, given)
-    if (tokens := torch.atleast_3d(given)).shape[2:] != (task.layout.fields,):
+    tokens = torch.atleast_3d(given)
+    if tokens.shape[2:] != (task.layout.fields,):
         raise UserError(
             f"contexts has shape {tuple(given.shape)}, and tokens are batch × length × "
             f"{task.layout.fields}. Make them with task.sample or task.encode."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,10 +10,10 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 from scipy.stats import betabinom
 
-from iclscope.bayes_test.records import Estimate, ImpliedPrior, Row, Summary
+from iclscope.bayes_test.records import ImpliedPrior, LearnerSummary, LearningRow
 from iclscope.bayes_test.tolerance import rounded
 from iclscope.bayes_test.verdicts import gives_its_distribution
-from iclscope.intervals import Z
+from iclscope.intervals import Estimate, StoredEstimate, Z
 from iclscope.report.style import BLUE, DASHED, GREEN, GREY, WIDTH, key
 from iclscope.report.words import Terms
 
@@ -22,8 +23,8 @@ _LONGEST_NAME = 50
 _PER_ROW_HEIGHT = 2.35
 
 
-def verdicts(summary: Summary, terms: Terms) -> Figure:
-    """Bayes' rule above, and the prior's fit below."""
+def verdicts(summary: LearnerSummary, terms: Terms) -> Figure:
+    """Draw the evidence on Bayes' rule above, and that on the prior's fit below."""
     painters: list[Painter] = []
     joint = summary["splits"][0]["joint"]
     if joint["orders"] and (gives_its_distribution(joint) or summary["bayesian"]["gap"]):
@@ -34,8 +35,8 @@ def verdicts(summary: Summary, terms: Terms) -> Figure:
     return _panels(summary, painters)
 
 
-def prior(summary: Summary, terms: Terms) -> Figure | None:
-    """What the learner does with examples of its own. None if that could not be measured."""
+def prior(summary: LearnerSummary, terms: Terms) -> Figure | None:
+    """Draw what the learner does with examples of its own. None if that was not measured."""
     painters: list[Painter] = []
     if summary["rows"][-1]["weight"] is not None:
         painters.append(partial(_weight, summary["rows"]))
@@ -51,21 +52,24 @@ def _band(panel: Axes, x: ArrayLike, values: ArrayLike, intervals: ArrayLike, co
     panel.fill_between(x, *np.transpose(intervals), color=colour, alpha=0.18, linewidth=0)
 
 
-def estimates(panel: Axes, x: ArrayLike, points: Sequence[Estimate], colour: str = BLUE) -> None:
-    intervals = np.reshape([(point["low"], point["high"]) for point in points], (-1, 2))
-    _band(panel, x, [point["value"] for point in points], intervals, colour)
+def estimates(
+    panel: Axes, x: ArrayLike, points: Sequence[StoredEstimate], colour: str = BLUE
+) -> None:
+    """Draw a line through some estimates, in a band of their intervals."""
+    table = np.reshape([Estimate.of(point) for point in points], (-1, 3))
+    _band(panel, x, table[:, 0], table[:, 1:], colour)
 
 
 def _examples_axis(panel: Axes, examples: Sequence[int]) -> np.ndarray:
     """Label an axis on which examples double, and return their places on it."""
     places = np.log2(1 + np.array(examples))
-    apart = np.append(np.diff(places) > 0.45, True)
-    panel.set_xticks(places[apart], np.array(examples)[apart])
+    has_room = np.append(np.diff(places) > 0.45, True)
+    panel.set_xticks(places[has_room], np.array(examples)[has_room])
     panel.set_xlabel("Examples before the query")
     return places
 
 
-def _panels(summary: Summary, painters: Sequence[Painter]) -> Figure:
+def _panels(summary: LearnerSummary, painters: Sequence[Painter]) -> Figure:
     rows, columns = (2, 2) if len(painters) == 4 else (1, len(painters))
     figure = Figure(figsize=(WIDTH, 0.35 + _PER_ROW_HEIGHT * rows))
     panels = figure.subplots(rows, columns, squeeze=False).flatten()
@@ -82,25 +86,25 @@ def _panels(summary: Summary, painters: Sequence[Painter]) -> Figure:
     return figure
 
 
-def _gaps(summary: Summary, panel: Axes) -> None:
+def _gaps(summary: LearnerSummary, panel: Axes) -> None:
     joint = summary["splits"][0]["joint"]
-    bars = [(order["order"], order["gap"], BLUE) for order in joint["orders"]]
+    bars = [(order["order"], Estimate.of(order["gap"]), BLUE) for order in joint["orders"]]
     for landmark in joint["landmarks"]:
-        gap: Estimate = {"value": landmark["gap"], "low": landmark["gap"], "high": landmark["gap"]}
+        gap = Estimate(landmark["gap"], landmark["gap"], landmark["gap"])
         bars.append((f"the exact one,\n{landmark['change']}", gap, GREY))
     for place, (_, gap, colour) in enumerate(bars):
-        panel.barh(place, gap["value"], 0.6, color=colour, alpha=0.75)
-        panel.plot([gap["low"], gap["high"]], [place, place], color="#222222", linewidth=1)
-        label = f" {rounded(gap['value'])}"
-        panel.text(gap["high"], place, label, verticalalignment="center", fontsize=7.5)
+        panel.barh(place, gap.value, 0.6, color=colour, alpha=0.75)
+        panel.plot([gap.low, gap.high], [place, place], color="#222222", linewidth=1)
+        label = f" {rounded(gap.value)}"
+        panel.text(gap.high, place, label, verticalalignment="center", fontsize=7.5)
     panel.set_yticks(range(len(bars)), [label for label, *_ in bars], fontsize=7.5)
     panel.invert_yaxis()
     panel.grid(False, axis="y")
-    panel.set_xlim(0, 1.25 * max(1e-3, *(gap["high"] for _, gap, _ in bars)))
+    panel.set_xlim(0, 1.25 * max(1e-3, *(gap.high for _, gap, _ in bars)))
     panel.set(title="Does order matter?", xlabel="Gap in log-probability (nats)")
 
 
-def _positions(summary: Summary, panel: Axes) -> None:
+def _positions(summary: LearnerSummary, panel: Axes) -> None:
     points = summary["positions"]
     places = [point["position"] + 1 for point in points]
     estimates(panel, places, [point["weight"] for point in points])
@@ -114,16 +118,15 @@ def _positions(summary: Summary, panel: Axes) -> None:
     panel.set_xlabel("Its position in the prompt")
 
 
-def _loss(rows: Sequence[Row], terms: Terms, panel: Axes) -> None:
+def _loss(rows: Sequence[LearningRow], terms: Terms, panel: Axes) -> None:
     places = _examples_axis(panel, [row["examples"] for row in rows])
-    _band(
-        panel, places, [row["loss"] for row in rows], [row["loss_interval"] for row in rows], BLUE
-    )
+    losses = [row["loss"] for row in rows]
+    _band(panel, places, losses, [row["loss_interval"] for row in rows], BLUE)
     panel.plot(places, np.array([row["exact_loss"] for row in rows], float), color=GREEN, **DASHED)
     panel.set(title="Does it learn?", ylabel=terms.loss + terms.unit)
 
 
-def _calibration(summary: Summary, panel: Axes) -> None:
+def _calibration(summary: LearnerSummary, panel: Axes) -> None:
     joint = summary["splits"][0]["joint"]
     stated = joint["calibration"]["stated"]
     middle = float(np.mean(stated or [0.5]))
@@ -136,7 +139,7 @@ def _calibration(summary: Summary, panel: Axes) -> None:
         panel.set(xlabel="Probability of a central interval", ylabel="Share of answers within it")
 
 
-def _weight(rows: Sequence[Row], panel: Axes) -> None:
+def _weight(rows: Sequence[LearningRow], panel: Axes) -> None:
     places = _examples_axis(panel, [row["examples"] for row in rows])
     weights = np.array([row["weight"] for row in rows], float)
     _band(panel, places, weights, np.array([row["weight_interval"] for row in rows], float), BLUE)
@@ -145,10 +148,12 @@ def _weight(rows: Sequence[Row], panel: Axes) -> None:
     panel.set_ylabel("Weight of one more example")
 
 
-def _task_uncertainty(summary: Summary, terms: Terms, panel: Axes) -> None:
+def _task_uncertainty(summary: LearnerSummary, terms: Terms, panel: Axes) -> None:
     rows = summary["task_uncertainty"]["rows"]
 
-    def column(name: str) -> np.ndarray:
+    def column(
+        name: Literal["estimate", "standard_error", "exact", "exact_rollouts"],
+    ) -> np.ndarray:
         return np.array([row[name] for row in rows], float)
 
     places = _examples_axis(panel, [row["examples"] for row in rows])
@@ -164,7 +169,9 @@ def _task_uncertainty(summary: Summary, terms: Terms, panel: Axes) -> None:
 
 def _histogram(prior: ImpliedPrior, panel: Axes) -> None:
     """The exact predictor's count of the first class is beta-binomial."""
-    draws, alpha, others = prior["draws"], prior["alpha"], len(prior["mean"]) - 1
+    draws = prior["draws"]
+    alpha = prior["alpha"]
+    others = len(prior["mean"]) - 1
     edges = np.unique(np.linspace(0, draws + 1, 9).round())
     counts = np.histogram(np.round(np.array(prior["frequencies"])[:, 0] * draws), edges)[0]
     exact = np.diff(betabinom(draws, alpha, alpha * others).cdf(edges - 1))

@@ -1,6 +1,7 @@
 """A learner's prediction for a batch of queries, in each form that it can be given."""
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,9 +13,12 @@ from torch import Tensor
 from iclscope.bayes_test.records import Form
 
 Each = Float[Tensor, " batch"]
+Steps = Float[Tensor, "batch steps"]
 Outputs = Float[Tensor, "*batch outputs"]  # Log-probabilities, or a mean and a log-variance.
 
-LEAST = math.log(1e-12)  # A probability of zero counts as this, to keep a mean loss finite.
+LEAST_LOG_PROB = math.log(
+    1e-12
+)  # A probability of zero counts as this, to keep a mean loss finite.
 SAMPLES = 256  # Drawn from a density, for what it does not give in closed form.
 
 _NEGLIGIBLE = 1e-3  # Probability that a server's upper bounds may hold.
@@ -22,10 +26,13 @@ _NEGLIGIBLE = 1e-3  # Probability that a server's upper bounds may hold.
 
 @dataclass(frozen=True)
 class Forecast:
-    """`outputs` are as a model's. With `half`, they could have come from half precision.
+    """A learner's prediction for each of a batch of queries.
 
-    A Bayesian is not `defined` after an answer that it thought impossible. Its outputs are then
-    uniform, or those of N(0, 1).
+    Attributes:
+        outputs: Log-probabilities, or a mean and a log-variance.
+        defined: False where a Bayesian has met an answer that it thought impossible. The outputs
+            are then uniform, or those of N(0, 1).
+        half: Whether the outputs could have come from half precision.
     """
 
     form: ClassVar[Form]
@@ -35,24 +42,25 @@ class Forecast:
     half: bool = False
 
     def log_prob(self, answers: Tensor) -> Each:
-        """The log-probability or log-density of each answer, or NaN where that is not known."""
+        """Return the log-probability or log-density of each answer, or NaN if it is unknown."""
         raise NotImplementedError
 
     def rank(self, answers: Tensor) -> Each:
-        """The probability of an answer below each one. Classes have no order, and get NaN."""
+        """Return the probability of an answer below each. Classes have no order, and get NaN."""
         return torch.full(answers.shape, torch.nan, dtype=torch.float64)
 
     def draw(self, count: int) -> Float[Tensor, "batch count"]:
-        """Answers from the learner's own distribution, by the global generator."""
+        """Draw answers from the learner's own distribution, by the global generator."""
         raise NotImplementedError
 
     def could_be_gaussian(self) -> bool:
+        """Whether nothing in the forecast shows that it is not the Gaussian with its moments."""
         return True
 
 
 @dataclass(frozen=True)
 class Probabilities(Forecast):
-    """Where `listed` is False, a server gave only an upper bound for that class."""
+    """A probability for each class. Where `listed` is False, a server gave only an upper bound."""
 
     form = "probabilities"
 
@@ -83,6 +91,8 @@ class Moments(Forecast):
 
 @dataclass(frozen=True, kw_only=True)
 class Samples(Moments):
+    """Answers that the learner drew, with their mean and variance."""
+
     form = "samples"
 
     samples: Float[Tensor, "batch samples"]
@@ -106,7 +116,7 @@ class Samples(Moments):
 
 @dataclass(frozen=True, kw_only=True)
 class Density(Forecast):
-    """`distribution` is like PyTorch's, and takes answers of the type and device of `like`."""
+    """A distribution like PyTorch's, which takes answers of the type and device of `like`."""
 
     form = "density"
 
@@ -137,8 +147,51 @@ class Density(Forecast):
         return inside.cpu(), answers.where(inside, self.like[0])
 
 
+@dataclass(frozen=True)
+class ForecastSequence:
+    """A learner's forecast of every answer of some prompts, each from the examples before it.
+
+    Attributes:
+        log_probs: The log-probability that each forecast gave to the answer that came.
+        ranks: The probability that it gave to the answers below that one.
+        half: Whether every forecast could have come from half precision.
+        gaussian: Whether every forecast could be a Gaussian.
+    """
+
+    outputs: Float[Tensor, "batch steps outputs"]
+    answers: Tensor
+    log_probs: Steps
+    ranks: Steps
+    defined: Bool[Tensor, "batch steps"]
+    form: Form
+    half: bool
+    gaussian: bool
+
+    @property
+    def real(self) -> bool:
+        """Whether the answers are real numbers, and not classes."""
+        return self.form != "probabilities"
+
+    @staticmethod
+    def of(forecasts: Iterable[Forecast], answers: Tensor) -> "ForecastSequence":
+        """Gather the forecasts, which come one at a time since a density can be large."""
+        steps = []
+        half = gaussian = True
+        for forecast, answer in zip(forecasts, answers.unbind(1), strict=True):
+            log_prob = forecast.log_prob(answer)
+            steps.append((forecast.outputs, log_prob, forecast.rank(answer), forecast.defined))
+            half &= forecast.half
+            gaussian &= forecast.could_be_gaussian()
+        outputs, log_probs, ranks, defined = (
+            torch.stack(parts, 1) for parts in zip(*steps, strict=True)
+        )
+        return ForecastSequence(
+            outputs, answers, log_probs, ranks, defined, forecast.form, half, gaussian
+        )
+
+
 def forecast_of(outputs: Outputs, real: bool, half: bool = False) -> Forecast:
-    """From a model's or an exact predictor's outputs."""
+    """Return the forecast that a model's or an exact predictor's outputs make."""
     outputs = outputs.cpu().double()
     if real:
         return Moments(outputs, outputs.isfinite().all(-1), half)
@@ -147,32 +200,34 @@ def forecast_of(outputs: Outputs, real: bool, half: bool = False) -> Forecast:
 
 
 def standardised(outputs: Outputs, answers: Tensor) -> Tensor:
-    """Each real answer's distance from the mean, in standard deviations."""
+    """Return each real answer's distance from the mean, in standard deviations."""
     return (answers - outputs[..., 0]) / deviation(outputs)
 
 
 def deviation(outputs: Outputs) -> Tensor:
+    """Return the standard deviation of each forecast of a real answer."""
     return (outputs[..., 1] / 2).exp()
 
 
 def divergence(exact: Outputs, outputs: Outputs, real: bool) -> Tensor:
-    """KL(exact ‖ learner) in nats. For real answers it is between Gaussians of their moments."""
+    """Return KL(exact ‖ learner) in nats. For real answers, both are taken for Gaussians."""
     if real:
         log_ratio = exact[..., 1] - outputs[..., 1]
         return (log_ratio.expm1() - log_ratio + standardised(outputs, exact[..., 0]).square()) / 2
-    gaps = exact.clamp(min=LEAST) - outputs.clamp(min=LEAST)
+    gaps = exact.clamp(min=LEAST_LOG_PROB) - outputs.clamp(min=LEAST_LOG_PROB)
     return (exact.exp() * gaps).sum(-1).clamp(min=0)
 
 
-def apart(first: Outputs, second: Outputs, real: bool) -> Tensor:
-    """Total variation, or for real answers the gaps of mean and spread in standard deviations."""
+def prediction_gap(first: Outputs, second: Outputs, real: bool) -> Tensor:
+    """Return the total variation between two predictions. For real answers it is the gap of the
+    means plus that of the spreads, in standard deviations."""
     if real:
         return standardised(first, second[..., 0]).abs() + (first - second)[..., 1].abs() / 2
     return (first.exp() - second.exp()).abs().sum(-1) / 2
 
 
 def sensitivity(outputs: Outputs, real: bool) -> Tensor:
-    """How far `apart` a relative error of 1 in each number would put two predictions."""
+    """Return the `prediction_gap` that a relative error of 1 in each number would give."""
     if real:
         return 1 + outputs[..., 0].abs() / deviation(outputs)
     return torch.ones_like(outputs[..., 0])

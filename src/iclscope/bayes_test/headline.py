@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 
-from iclscope.bayes_test.records import Bayesian, Naming, Nearest, SplitResult
+from iclscope.bayes_test.records import BayesianJudgement, Naming, Nearest, SplitResult
 from iclscope.bayes_test.tolerance import as_number, rounded
 from iclscope.bayes_test.verdicts import fails_joint_test
+from iclscope.intervals import Estimate, StoredEstimate
 
 _LOW_MASS = 0.5
 
 
-def headline(name: str, bayesian: Bayesian, splits: Sequence[SplitResult]) -> str:
-    """One sentence on Bayes' rule, and one on the prior. The first split is the one reported."""
+def headline(name: str, bayesian: BayesianJudgement, splits: Sequence[SplitResult]) -> str:
+    """Return a sentence on Bayes' rule, and one on the prior for the first split."""
     return f"{name} {_on_the_rule(bayesian, splits)}. {_on_the_prior(splits)}."
 
 
-def support(bayesian: Bayesian) -> str:
-    """The evidence for the first sentence, and the distance from the nearest Bayesian."""
+def support(bayesian: BayesianJudgement) -> str:
+    """Return the evidence for the first sentence, and the distance from the nearest Bayesian."""
     nearest = bayesian["nearest"]
     if nearest is None or nearest["equal"] or bayesian["trivial"]:
         return bayesian["evidence"]
@@ -30,7 +31,7 @@ def support(bayesian: Bayesian) -> str:
 
 
 def notes(split: SplitResult, rolled_out: bool, names: Naming | None) -> list[str]:
-    """What must be read before the finding is quoted."""
+    """Return what must be read before the finding is quoted."""
     verdicts = {claim["name"]: claim["verdict"] for claim in split["claims"]}
     found = []
     if not split["uses_examples"]:
@@ -60,8 +61,9 @@ def notes(split: SplitResult, rolled_out: bool, names: Naming | None) -> list[st
     return found
 
 
-def _on_the_rule(bayesian: Bayesian, splits: Sequence[SplitResult]) -> str:
-    verdict, nearest = bayesian["verdict"], bayesian["nearest"]
+def _on_the_rule(bayesian: BayesianJudgement, splits: Sequence[SplitResult]) -> str:
+    verdict = bayesian["verdict"]
+    nearest = bayesian["nearest"]
     if bayesian["trivial"]:
         if verdict == "holds":
             return "ignores its examples, so it is coherent only trivially"
@@ -83,8 +85,9 @@ def _on_the_rule(bayesian: Bayesian, splits: Sequence[SplitResult]) -> str:
         return f"is {near}, but cannot be shown to follow the rule"
     if verdict == "inconclusive":
         return "cannot be shown to follow Bayes' rule, or to break it"
-    if (gap := bayesian["gap"]) and any(fails_joint_test(split["joint"]) for split in splits):
-        return f"is not Bayesian: order moves a prompt's log-probability by {_nats(gap['value'])}"
+    gap = bayesian["gap"]
+    if gap and any(fails_joint_test(split["joint"]) for split in splits):
+        return f"is not Bayesian: order moves a prompt's log-probability by {_nats(gap)}"
     refuted = next(split for split in splits if split["bayesian"]["verdict"] == verdict)
     failed = {claim["name"] for claim in refuted["claims"] if claim["verdict"] == verdict}
     if "exchangeable" in failed:
@@ -94,17 +97,19 @@ def _on_the_rule(bayesian: Bayesian, splits: Sequence[SplitResult]) -> str:
 
 def _near(nearest: Nearest, splits: Sequence[SplitResult]) -> str:
     where = f" on {nearest['tasks'][0]}" if len(nearest["tasks"]) < len(splits) else ""
-    within = f"within {_nats(nearest['distance']['value'])} a prediction{where}"
+    within = f"within {_nats(nearest['distance'])} a prediction{where}"
     return f"near Bayes {nearest['prior']} ({within})"
 
 
 def _on_the_prior(splits: Sequence[SplitResult]) -> str:
     first, *others = splits
-    verdict, tasks = first["suited"]["verdict"], first["tasks"]
+    verdict = first["suited"]["verdict"]
+    tasks = first["tasks"]
     if verdict == "holds":
         return f"On {tasks} it learns, and is calibrated"
     verdicts = {claim["name"]: claim["verdict"] for claim in first["claims"]}
-    learns, calibrated = verdicts.get("learns", "inconclusive"), verdicts["calibrated"]
+    learns = verdicts.get("learns", "inconclusive")
+    calibrated = verdicts["calibrated"]
     if learns == "does not hold":
         words = "learns little or nothing"
     elif learns == "inconclusive":
@@ -122,5 +127,5 @@ def _on_the_prior(splits: Sequence[SplitResult]) -> str:
     return f"On {tasks} it {words}"
 
 
-def _nats(value: float) -> str:
-    return f"{rounded(value)} nats"
+def _nats(stored: StoredEstimate) -> str:
+    return f"{rounded(Estimate.of(stored).value)} nats"

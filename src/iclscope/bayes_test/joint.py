@@ -9,20 +9,30 @@ such an answer are reordered.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
-from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
 
-from iclscope.bayes_test.forecasts import divergence, sensitivity, standardised
+from iclscope.bayes_test.calibration import calibration
+from iclscope.bayes_test.forecasts import (
+    ForecastSequence,
+    Steps,
+    divergence,
+    sensitivity,
+    standardised,
+)
+from iclscope.bayes_test.language import LanguageLearner
+from iclscope.bayes_test.learners import UNDEFINED, FunctionLearner
 from iclscope.bayes_test.orders import ORDERS, Examples, Order, reorder
-from iclscope.bayes_test.readings import Reading, Steps
-from iclscope.bayes_test.records import Landmark, OrderGap
-from iclscope.bayes_test.tolerance import Precision, judge_gap, mean_of
+from iclscope.bayes_test.priors import KnownBayesian, distance
+from iclscope.bayes_test.records import Arithmetic, JointTest, Landmark, OrderGap
+from iclscope.bayes_test.tolerance import PRECISIONS, Precision, judge_gap, mean_of
 from iclscope.bayes_test.trial import ExampleTrial, Trial
+from iclscope.errors import UserError
 from iclscope.seeds import stream
 
 PerPrompt = Float[Tensor, " prompts"]
@@ -35,6 +45,7 @@ FEWEST = 8  # Prompts that must differ in an order, for that order to count as t
 _IMPOSSIBLE = math.log(1e-5)  # Less may be a zero that was clamped, smoothed or rounded.
 _UNDERFLOW = -100.0  # A log-density of −∞ may have been as much as this.
 _SHARPENINGS = (1.1, 2.0)
+_REPEATED = 4  # One prompt in so many is read twice, to measure noise.
 
 
 @dataclass(frozen=True)
@@ -46,17 +57,56 @@ class Reordered:
     within: Bool[Tensor, "prompts steps"]
 
 
-def is_testable(trial: Trial) -> bool:
+def run_joint_test(
+    trial: Trial, learner: Any, again: Any, known: Sequence[KnownBayesian], with_landmarks: bool
+) -> JointTest:
+    """Read whole prompts in each order, and measure all that follows from those forecasts.
+
+    Args:
+        again: The learner for a second asking, or None if it always answers alike.
+        known: The Bayesians from which the learner's distance is measured.
+        with_landmarks: Whether to measure the gaps of some planted learners too.
+    """
+    drawn = trial.read(learner)
+    if isinstance(learner, FunctionLearner):
+        _check_defined(trial, drawn)
+    arithmetic = _arithmetic(learner, drawn)
+    precision = PRECISIONS[arithmetic]
+    orders: dict[Order, Reordered] = {}
+    reordered = []
+    gaps = []
+    noise_kl = 0.0
+    if is_testable(trial):
+        orders = reorderings(trial, drawn)
+        noise = _Noise.measure(trial, again, trial.examples, drawn)
+        noise_kl = noise.kl
+        for order, prompts in orders.items():
+            other = trial.read(learner, prompts.examples)
+            reordered.append((prompts.examples, other))
+            noise_gap = noise.gap_with(_Noise.measure(trial, again, prompts.examples, other))
+            gaps.append(order_gap(order, prompts, drawn, other, noise_gap, precision))
+    return {
+        "form": drawn.form,
+        "arithmetic": arithmetic,
+        "gaussian": drawn.gaussian,
+        "impossible": 1 - _possible_steps(drawn)[:, :-1].all(1).double().mean().item(),
+        "orders": [gap for gap in gaps if gap],
+        "distances": [distance(trial, one, drawn, reordered, noise_kl, precision) for one in known],
+        "landmarks": _landmarks(trial, orders) if with_landmarks else [],
+        "calibration": calibration(trial, drawn),
+    }
+
+
+def is_testable(trial: Trial) -> TypeGuard[ExampleTrial]:
     """Whether the trial has orders in which the joint probability of the answers is the same."""
     return type(trial) is ExampleTrial and trial.symmetry in ("examples", "transitions")
 
 
-def reorderings(trial: Trial, drawn: Reading) -> dict[Order, Reordered]:
-    """Each other order of the part of the prompts that the learner finds possible."""
-    if not (is_testable(trial) and isinstance(trial, ExampleTrial) and trial.symmetry):
-        return {}
+def reorderings(trial: ExampleTrial, drawn: ForecastSequence) -> dict[Order, Reordered]:
+    """Return each other order of the part of the prompts that the learner finds possible."""
+    assert trial.symmetry is not None
     examples = trial.examples.rows(slice(trial.prompts))
-    within = possible_steps(drawn)[: trial.prompts]
+    within = _possible_steps(drawn)[: trial.prompts]
     ends = trial.first + within.sum(1)
     found = {}
     for order in ORDERS:
@@ -66,17 +116,17 @@ def reorderings(trial: Trial, drawn: Reading) -> dict[Order, Reordered]:
     return found
 
 
-def possible_steps(reading: Reading) -> Bool[Tensor, "batch steps"]:
-    """The steps before the first whose answer was impossible, or whose probability is unknown."""
-    least = -math.inf if reading.real else _IMPOSSIBLE
-    return (reading.log_probs > least).cumprod(1).bool()
+def _possible_steps(sequence: ForecastSequence) -> Bool[Tensor, "batch steps"]:
+    """Mark the steps before the first whose answer was impossible, or of unknown probability."""
+    least = -math.inf if sequence.real else _IMPOSSIBLE
+    return (sequence.log_probs > least).cumprod(1).bool()
 
 
 def order_gap(
     order: Order,
     prompts: Reordered,
-    drawn: Reading,
-    other: Reading,
+    drawn: ForecastSequence,
+    other: ForecastSequence,
     noise: float,
     precision: Precision,
 ) -> OrderGap | None:
@@ -87,15 +137,16 @@ def order_gap(
     if int(compared.sum()) < max(min(FEWEST, count // 2), int(prompts.moved.sum()) / 2):
         return None
     errors = _sensitivity(drawn)[:count].square() + _sensitivity(other).square()
-    scale = errors.where(prompts.within & possible_steps(other), 0).sum(1).sqrt()[compared]
-    gaps, length = gaps[compared], prompts.within[compared].sum(1).double().mean().item()
+    scale = errors.where(prompts.within & _possible_steps(other), 0).sum(1).sqrt()[compared]
+    gaps = gaps[compared]
+    length = prompts.within[compared].sum(1).double().mean().item()
     verdict = judge_gap(gaps, gaps, scale, noise, precision)
     if verdict == "holds" and gaps.mean() > RESOLUTION * length:
         verdict = "inconclusive"
     return {
         "order": order,
         "verdict": verdict,
-        "gap": mean_of(gaps),
+        "gap": mean_of(gaps).record(),
         "prompts": len(gaps),
         "examples": length,
         "rounding": precision.conceivable * scale.mean().item(),
@@ -104,26 +155,48 @@ def order_gap(
 
 
 @dataclass(frozen=True)
-class Noise:
-    """From asking again: the variance of each prompt's log-probability, and the forecasts' KL."""
+class _Noise:
+    """What asking again shows: the variance of each prompt's log-probability, and the mean KL."""
 
     variance: PerPrompt
     kl: float
 
     @staticmethod
-    def between(first: Reading, rows: Int[Tensor, " prompts"], second: Reading) -> "Noise":
-        both = possible_steps(first)[rows] & possible_steps(second)
+    def measure(
+        trial: ExampleTrial, again: Any, examples: Examples, first: ForecastSequence
+    ) -> "_Noise":
+        """The repeated prompts change places in the batch, in case the learner seeds itself."""
+        if again is None:
+            return _Noise(torch.zeros(1, dtype=torch.float64), 0.0)
+        rows = torch.arange(trial.prompts).roll(1)[: max(FEWEST, trial.prompts // _REPEATED)]
+        second = trial.read(again, examples.rows(rows))
+        both = _possible_steps(first)[rows] & _possible_steps(second)
         changes = (first.log_probs[rows] - second.log_probs).where(both, 0)
         kl = divergence(first.outputs[rows], second.outputs, first.real).mean().item()
-        return Noise(changes.square().sum(1) / 2, kl)
+        return _Noise(changes.square().sum(1) / 2, kl)
 
-    def gap_with(self, other: "Noise") -> float:
-        """The mean gap that these two readings' noise gives, as that of a Gaussian."""
+    def gap_with(self, other: "_Noise") -> float:
+        """Return the mean gap that the noise of two orders gives, if it is Gaussian."""
         return math.sqrt(2 / math.pi) * (self.variance + other.variance).sqrt().mean().item()
 
 
-def landmarks(trial: Trial, orders: Mapping[Order, Reordered]) -> list[Landmark]:
-    """The gaps of learners that depart from the exact predictor in known ways."""
+def _arithmetic(learner: Any, sequence: ForecastSequence) -> Arithmetic:
+    if sequence.half:
+        return "half"
+    return "full" if isinstance(learner, nn.Module | LanguageLearner) else "unknown"
+
+
+def _check_defined(trial: Trial, sequence: ForecastSequence) -> None:
+    """Refuse a NaN that no impossible answer excuses. Without every forecast, that is not known."""
+    possible = _possible_steps(sequence)
+    expected = torch.cat([torch.ones_like(possible[:, :1]), possible[:, :-1]], 1)
+    unexcused = is_testable(trial) and (expected & ~sequence.defined).any()
+    if unexcused or not sequence.defined.any():
+        raise UserError(UNDEFINED)
+
+
+def _landmarks(trial: Trial, orders: Mapping[Order, Reordered]) -> list[Landmark]:
+    """Return the gaps of learners that depart from the exact predictor in known ways."""
     exact = trial.references.get(trial.task.bayesian or "")
     if not (exact and orders and isinstance(trial, ExampleTrial)):
         return []
@@ -138,14 +211,17 @@ def landmarks(trial: Trial, orders: Mapping[Order, Reordered]) -> list[Landmark]
 
 
 def _gaps(
-    within: Bool[Tensor, "prompts steps"], drawn: Steps, other: Reading, precision: Precision
+    within: Bool[Tensor, "prompts steps"],
+    drawn: Steps,
+    other: ForecastSequence,
+    precision: Precision,
 ) -> tuple[PerPrompt, Bool[Tensor, " prompts"]]:
-    """The gap in each prompt's log-probability, and whether anything is known of it.
+    """Return the gap in each prompt's log-probability, and whether anything is known of it.
 
     Where the other order turns out impossible, its log-probability has only an upper bound.
     """
     total = drawn.where(within, 0).sum(1)
-    possible = within & possible_steps(other)
+    possible = within & _possible_steps(other)
     reached = other.log_probs.where(possible, 0).sum(1)
     is_whole = possible.sum(1) == within.sum(1)
     stop = possible.sum(1, keepdim=True).clamp(max=within.shape[1] - 1)
@@ -155,17 +231,18 @@ def _gaps(
     return gaps, is_whole | (is_impossible & (gaps > 0))
 
 
-def _sensitivity(reading: Reading) -> Steps:
-    """How far a relative error of 1 in the learner's numbers would move each log-probability."""
-    if not reading.real:
-        return 1 + reading.log_probs.abs()
-    z = standardised(reading.outputs, reading.answers).abs()
-    return 1 + z * sensitivity(reading.outputs, real=True)
+def _sensitivity(sequence: ForecastSequence) -> Steps:
+    """Return how far a relative error of 1 in each forecast would move its log-probability."""
+    if not sequence.real:
+        return 1 + sequence.log_probs.abs()
+    z = standardised(sequence.outputs, sequence.answers).abs()
+    return 1 + z * sensitivity(sequence.outputs, real=True)
 
 
 def _planted(trial: ExampleTrial, exact: Any, examples: Examples) -> dict[str, PerPrompt]:
-    """The log-probability of each prompt under each planted learner."""
-    whole, found = trial.read(exact, examples), {}
+    """Return the log-probability of each prompt under each planted learner."""
+    whole = trial.read(exact, examples)
+    found = {}
     for power in _SHARPENINGS:
         found[f"to the power {power:g}"] = _sharpened(whole, power).sum(1)
     middle = whole.log_probs.shape[1] // 2
@@ -174,9 +251,9 @@ def _planted(trial: ExampleTrial, exact: Any, examples: Examples) -> dict[str, P
     return found | {"restarted halfway": restarted.sum(1)}
 
 
-def _sharpened(reading: Reading, power: float) -> Steps:
-    if reading.real:
-        squares = standardised(reading.outputs, reading.answers).square()
-        return reading.log_probs + (math.log(power) - (power - 1) * squares) / 2
-    log_probs = (power * reading.outputs).log_softmax(-1)
-    return log_probs.gather(-1, reading.answers[..., None])[..., 0]
+def _sharpened(sequence: ForecastSequence, power: float) -> Steps:
+    if sequence.real:
+        squares = standardised(sequence.outputs, sequence.answers).square()
+        return sequence.log_probs + (math.log(power) - (power - 1) * squares) / 2
+    log_probs = (power * sequence.outputs).log_softmax(-1)
+    return log_probs.gather(-1, sequence.answers[..., None])[..., 0]

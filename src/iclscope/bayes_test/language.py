@@ -5,11 +5,8 @@ names to classes. Each assignment shifts the names along by one. A mean of Bayes
 Bayesian, so whole prompts are read with the names as they are given.
 """
 
-import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -17,11 +14,11 @@ from torch import Tensor
 
 from iclscope.bayes_test.forecasts import Forecast, Probabilities
 from iclscope.bayes_test.records import Naming
-from iclscope.calls.isolation import isolated_eval
 from iclscope.llm.interface import LanguageModel, Scores
 from iclscope.llm.local import LocalModel
-from iclscope.llm.served import ServedModel
+from iclscope.llm.prefix import Prefix
 from iclscope.llm.wording import TEMPLATES as TEMPLATES
+from iclscope.llm.wording import DrawTokens
 from iclscope.llm.wording import Wording as Wording
 from iclscope.prompts import Tokens
 
@@ -34,21 +31,25 @@ _TOKENS = 512  # In one pass that keeps every position's logits.
 class LanguageLearner:
     """Asks for each prompt as a request, which any model can answer.
 
-    With `repeat`, a server is asked again for what it has already answered.
+    Args:
+        draw: With 1, a server is asked again for what it has already answered.
     """
 
-    rows = 128
+    rows = 128  # Prompts that it is given at once.
 
-    def __init__(self, model: LanguageModel, wording: Wording, repeat: bool = False) -> None:
-        self.model, self.wording, self._classes = model, wording, len(wording.names)
-        self._repeat = repeat
-        self.shifts = range(min(_ASSIGNMENTS, self._classes))
-        self.asked = self.bounded = 0  # Requests, and those for which a server left out a name.
+    def __init__(self, model: LanguageModel, wording: Wording, draw: int = 0) -> None:
+        self.model = model
+        self.wording = wording
+        self.shifts = range(min(_ASSIGNMENTS, len(wording.names)))
         # A server does not say what it computes in, and as a rule that is half precision.
-        self.half = not isinstance(model, LocalModel) or model.scorer.model.dtype.itemsize < 4
+        self.half = not isinstance(model, LocalModel) or model.network.dtype.itemsize < 4
+        self._classes = len(wording.names)
+        self._draw = draw
+        self._asked = 0
+        self._bounded = 0  # Requests for which a server left out a name.
 
     def __call__(self, tokens: Tokens) -> Float[Tensor, "batch 1 classes"]:
-        return _averaged(self._by_class(tokens[:, 1:, 0]))[:, None]
+        return _averaged(self._by_class(_draws_in(tokens)))[:, None]
 
     def forecasts_along(self, draws: Draws, steps: int) -> Iterator[Forecast]:
         """Forecast the next draw after each of the `steps` longest beginnings of `draws`."""
@@ -60,18 +61,18 @@ class LanguageLearner:
         return map(self._forecast, log_probs.unbind(1), listed.unbind(1))
 
     def naming(self, tokens: Tokens) -> Naming:
-        """The probability that the names have between them, how far two assignments' predictions
-        lie apart in total variation, and the model's liking for each name before any draw."""
-        scores = self._by_class(tokens[:, 1:, 0])
-        each, names = scores.softmax(-1), self.wording.names
+        """Measure what the model makes of the names, on these prompts."""
+        draws = _draws_in(tokens)
+        scores = self._by_class(draws)
+        each = scores.softmax(-1)
         gaps = (each[:, None] - each).abs().sum(-1).mean(-1) / 2
-        liking = self._by_class(tokens[:1, :0, 0])[0, 0].softmax(-1).tolist()
+        liking = self._by_class(draws[:1, :0])[0, 0].softmax(-1).tolist()
         return {
             "assignments": len(each),
             "mass": scores.logsumexp(-1).exp().mean().item(),
             "spread": gaps.sum().item() / (len(each) * (len(each) - 1)),
-            "liking": dict(zip(names, liking, strict=True)),
-            "bounded": self.bounded / max(1, self.asked),
+            "liking": dict(zip(self.wording.names, liking, strict=True)),
+            "bounded": self._bounded / max(1, self._asked),
         }
 
     def _by_class(self, draws: Draws) -> Float[Tensor, "assignments batch classes"]:
@@ -83,11 +84,9 @@ class LanguageLearner:
 
     def _scores(self, named: Sequence[Sequence[int]]) -> Scores:
         requests = (self.wording.request(row, self.model.chat) for row in named)
-        if self._repeat and isinstance(self.model, ServedModel):
-            return self.model.score(requests, draw=1).complete()
-        scores = self.model.score(requests).complete()
-        self.asked += len(named)
-        self.bounded += int((~scores.exact).any(-1).sum())
+        scores = self.model.score(requests, draw=self._draw).complete()
+        self._asked += len(named)
+        self._bounded += int((~scores.exact).any(-1).sum())
         return scores
 
     def _forecast(self, scores: Tensor, listed: Tensor | None = None) -> Forecast:
@@ -95,84 +94,67 @@ class LanguageLearner:
         return Probabilities(scores.log_softmax(-1), defined, self.half, listed)
 
 
-class CachedLearner(LanguageLearner):
-    """For a local model and names of one token: reads on from the model's key-value cache."""
+class TokenLearner(LanguageLearner):
+    """For a local model and names of one token: gives it tokens, and reads on from a prefix."""
 
-    def __init__(self, model: LocalModel, wording: Wording) -> None:
+    def __init__(self, model: LocalModel, wording: Wording, tokens: DrawTokens) -> None:
         super().__init__(model, wording)
-        self._network, self._device = model.scorer.model, model.scorer.device
-        self._cache_name = model.scorer.cache_name
-        empty, one = (model.encoder.query(wording.request(named, False)) for named in ([], [0]))
-        self._opening, self._names = torch.tensor(empty.context), torch.tensor(empty.answers)[:, 0]
-        gap = torch.tensor(one.context[len(empty.context) + 1 :], dtype=torch.long)
-        self._spelled = torch.cat([self._names[:, None], gap.expand(self._classes, -1)], 1)
+        self._scorer = model.scorer
+        self._tokens = tokens
 
     def forecasts_along(self, draws: Draws, steps: int) -> Iterator[Forecast]:
         """One pass over each prompt gives them all. Equal prompts are read once."""
         distinct, rows = draws.unique(dim=0, return_inverse=True)
-        opening = self._opening.expand(len(distinct), -1)
-        ids = torch.cat([opening, self._spelled[distinct].flatten(1)], 1)
-        stride = self._spelled.shape[1]
-        kept, scores = (steps - 1) * stride + 1, []
+        ids = self._tokens.encode(distinct)
+        stride = self._tokens.stride
+        scores = []
         for block in ids.split(max(1, _TOKENS // ids.shape[1])):
-            with isolated_eval(self._network):
-                output = self._network(
-                    input_ids=block.to(self._device), use_cache=False, logits_to_keep=kept
-                )
-            scores.append(output.logits[:, -kept::stride, self._names].cpu().double())
+            logits = self._scorer.last_logits(block, (steps - 1) * stride + 1)
+            scores.append(logits[:, ::stride, self._tokens.names].cpu().double())
         return map(self._forecast, torch.cat(scores)[rows].unbind(1))
 
-    def decode_step(self, tokens: Tokens, state: list[Any] | None) -> tuple[Tensor, list[Any]]:
-        """The state has a cache for each assignment. Equal beginnings are read once."""
-        rows, scores, caches = torch.arange(len(tokens)), [], []
-        if state is None:
-            tokens, rows = tokens.unique(dim=0, return_inverse=True)
+    def decode_step(
+        self, tokens: Tokens, state: list[Prefix] | None
+    ) -> tuple[Float[Tensor, "batch classes"], list[Prefix]]:
+        """Read on from `state`, which has a prefix for each assignment, or else from the start."""
+        if state:
+            return self._read(tokens[..., 0], state)
+        distinct, rows = tokens.unique(dim=0, return_inverse=True)
+        log_probs, prefixes = self._read(_draws_in(distinct), None)
+        return log_probs[rows], [prefix[rows] for prefix in prefixes]
+
+    def _read(self, draws: Draws, state: list[Prefix] | None) -> tuple[Tensor, list[Prefix]]:
+        scores = []
+        prefixes = []
         for shift in self.shifts:
-            named = (tokens[:, int(state is None) :, 0] + shift) % self._classes
-            ids = self._spelled[named].flatten(1)
-            ids = ids if state else torch.cat([self._opening.expand(len(ids), -1), ids], 1)
-            with isolated_eval(self._network):
-                output = self._network(
-                    input_ids=ids.to(self._device),
-                    **{self._cache_name: state[shift].cache if state else None},
-                    use_cache=True,
-                    logits_to_keep=1,
-                )
-            scores.append(output.logits[:, -1, self._names].cpu().double()[rows].roll(-shift, -1))
-            cache = _Cache(getattr(output, self._cache_name), self._device)
-            caches.append(cache if state else cache[rows])
-        return _averaged(torch.stack(scores)), caches
+            named = (draws + shift) % self._classes
+            if state:
+                ids = self._tokens.spelled[named].flatten(1)
+                logits, prefix = self._scorer.read_on(ids, state[shift])
+            else:
+                logits, prefix = self._scorer.read_on(self._tokens.encode(named))
+            scores.append(logits[:, self._tokens.names].cpu().double().roll(-shift, -1))
+            prefixes.append(prefix)
+        return _averaged(torch.stack(scores)), prefixes
 
 
-@dataclass(frozen=True)
-class _Cache:
-    cache: Any
-    device: torch.device
-
-    def __getitem__(self, rows: Tensor) -> "_Cache":
-        (chosen := copy.deepcopy(self.cache)).batch_select_indices(rows.to(self.device))
-        return _Cache(chosen, self.device)
-
-
-def takes_one_token_a_draw(model: LanguageModel, wording: Wording) -> bool:
-    """Whether the model is local, and continues a text in which each name is one token."""
+def draw_tokens(model: LanguageModel, wording: Wording) -> DrawTokens | None:
+    """Return the wording's tokens, if a local model continues a text of one token for each name."""
     if not isinstance(model, LocalModel) or model.chat:
-        return False
-    names = model.encoder.query(wording.request([], False)).answers
-    return all(len(tokens) == 1 for tokens in names)
+        return None
+    return wording.tokens(model.encoder)
 
 
 def language_learner(model: LanguageModel, wording: Wording) -> LanguageLearner:
-    """The cached learner where it gives what whole requests do, and otherwise the plain one."""
+    """Return the quick learner where it gives what whole requests do, and else the plain one."""
     plain = LanguageLearner(model, wording)
-    if not (isinstance(model, LocalModel) and takes_one_token_a_draw(model, wording)):
+    tokens = draw_tokens(model, wording)
+    if not (tokens and isinstance(model, LocalModel) and model.scorer.reads_on):
         return plain
-    if not model.scorer.shares or model.scorer.rescales_at < model.scorer.window:
-        return plain
+    quick = TokenLearner(model, wording, tokens)
     try:
-        cached = CachedLearner(model, wording)
-        if _agree(cached, plain):
-            return cached
+        if _agree(quick, plain):
+            return quick
         cause = "it gives other numbers than whole prompts do"
     except Exception as error:  # Each tokenizer and architecture departs in a way of its own.
         cause = f"{type(error).__name__}: {error}"
@@ -184,20 +166,25 @@ def language_learner(model: LanguageModel, wording: Wording) -> LanguageLearner:
     return plain
 
 
-def _agree(cached: CachedLearner, plain: LanguageLearner) -> bool:
+def _agree(quick: TokenLearner, plain: LanguageLearner) -> bool:
+    """Whether both give the same for two short prompts, read in two parts and read whole."""
     classes = len(plain.wording.names)
     draws = torch.arange(2 * classes + 2).roll(1) % classes
-    trial = torch.nn.functional.pad(torch.stack([draws, draws.flip(0)]), (1, 0), value=classes)
-    rows = torch.tensor([1, 0])
-    state = cached.decode_step(trial[:, :-2, None], None)[1]
-    found = cached.decode_step(trial[rows, -2:, None], [cache[rows] for cache in state])[0]
-    pairs = [(found, plain(trial[rows, :, None])[:, 0])]
-    along = (learner.forecasts_along(draws[None], 3) for learner in (cached, plain))
-    for one, other in zip(*along, strict=True):
-        pairs.append((one.outputs, other.outputs))
+    prompts = torch.nn.functional.pad(torch.stack([draws, draws.flip(0)]), (1, 0), value=classes)
+    swapped = torch.tensor([1, 0])
+    _, state = quick.decode_step(prompts[:, :-2, None], None)
+    found, _ = quick.decode_step(prompts[swapped, -2:, None], [part[swapped] for part in state])
+    pairs = [(found, plain(prompts[swapped, :, None])[:, 0])]
+    along = (learner.forecasts_along(draws[None], 3) for learner in (quick, plain))
+    pairs += [(one.outputs, other.outputs) for one, other in zip(*along, strict=True)]
     # Some models' logits are near 1,000, where float32 itself is off by over 0.001.
     rounding = 5e-2 if plain.half else 1e-2
     return all(torch.allclose(one, other, atol=rounding, rtol=0) for one, other in pairs)
+
+
+def _draws_in(tokens: Tokens) -> Draws:
+    """Return a task's tokens without the one that starts each prompt."""
+    return tokens[:, 1:, 0]
 
 
 def _averaged(scores: Float[Tensor, "assignments batch classes"]) -> Float[Tensor, "batch classes"]:

@@ -1,7 +1,7 @@
-"""A user's function or estimator as a learner: a task's tokens in, and a checked forecast out."""
+"""Getting forecasts from any learner, and making a learner of a user's function or estimator."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -19,9 +19,12 @@ from iclscope.bayes_test.forecasts import (
     Moments,
     Probabilities,
     Samples,
+    forecast_of,
 )
+from iclscope.bayes_test.language import LanguageLearner
+from iclscope.calls.isolation import evaluating
 from iclscope.errors import UserError
-from iclscope.evaluation.rollouts import predict
+from iclscope.evaluation.rollouts import Cursor, check_finite, predict
 from iclscope.prompts import Tokens
 from iclscope.seeds import seeded_globals
 from iclscope.tasks.base import OpaquePromptsError, Task
@@ -36,9 +39,10 @@ UNDEFINED = (
 _ROUNDING = 1e-2  # In the sum of probabilities, which may have been in half precision.
 _LEAST_VARIANCE = 1e-12
 _FEWEST_SAMPLES = 20
+_TOKENS = 2**15  # That a model reads at once.
 
 
-class Function:
+class FunctionLearner:
     """Calls a user's function with the examples of each prompt, and reads what it returns.
 
     It gets `(draws)` where examples have no inputs, `(x, y, query)` where they have, and `(tokens)`
@@ -49,7 +53,9 @@ class Function:
     def __init__(
         self, function: Callable[..., Any], task: Task, blame: Blame = nullcontext
     ) -> None:
-        self._function, self._task, self._blame = function, task, blame
+        self._function = function
+        self._task = task
+        self._blame = blame
         weights = function.parameters() if isinstance(function, nn.Module) else ()
         self._device = next((weight.device for weight in weights), torch.device("cpu"))
         self.may_be_undefined = False
@@ -60,6 +66,7 @@ class Function:
 
     @torch.no_grad()
     def forecast(self, tokens: Tokens) -> Forecast:
+        """Return the function's forecast of each query, once it is seen to make sense."""
         arguments, where = self._arguments(tokens)
         with self._blame():
             output = self._function(*(part.to(self._device, copy=True) for part in arguments))
@@ -73,10 +80,12 @@ class Function:
         return replace(found, outputs=_filled(found))
 
     def draw(self, tokens: Tokens, generator: torch.Generator) -> Tensor:
+        """Draw an answer to each query from the function's own density or samples."""
         with seeded_globals(int(torch.randint(2**62, (), generator=generator))):
             return self.forecast(tokens).draw(1)[:, 0]
 
     def _arguments(self, tokens: Tokens) -> tuple[tuple[Tensor, ...], str]:
+        """Return the function's arguments, and words for them that a message can use."""
         try:
             inputs, answers = self._task.examples(tokens)
         except OpaquePromptsError:
@@ -89,30 +98,68 @@ class Function:
 
 
 def predicted(learner: Any, tokens: Tokens, real: bool) -> Tensor:
-    """Any learner's outputs at the query, with a model's logits made log-probabilities."""
+    """Return any learner's outputs at the query, with a model's logits made log-probabilities."""
     outputs = predict(learner, tokens)
     return outputs if real else outputs.log_softmax(-1)
 
 
 def moments_at(learner: Any, tokens: Tokens) -> Forecast:
-    """Any learner's forecast of a real answer at the query."""
-    if isinstance(learner, Function):
+    """Return any learner's forecast of a real answer at the query."""
+    if isinstance(learner, FunctionLearner):
         return learner.forecast(tokens)
     outputs = predict(learner, tokens)
     return Moments(outputs, outputs.isfinite().all(-1))
 
 
+def forecasts_along(
+    learner: Any, task: Task, whole: Tokens, prefixes: Iterable[Tokens], steps: int
+) -> Iterator[Forecast]:
+    """Forecast the query of each of `steps` prefixes, of which the last is `whole`.
+
+    A model or an exact predictor gives them all in one pass over the whole prompts.
+    """
+    layout = task.layout
+    if isinstance(learner, FunctionLearner):
+        return map(learner.forecast, prefixes)
+    if isinstance(learner, LanguageLearner):
+        return learner.forecasts_along(task.examples(whole)[1], steps)
+    is_model = isinstance(learner, nn.Module)
+    half = is_model and any(weight.dtype.itemsize < 4 for weight in learner.parameters())
+    if hasattr(learner, "decode_step") and not is_model:
+        cursor = Cursor(learner)
+        ends = [prefix.shape[1] for prefix in prefixes]
+        outputs = torch.stack([cursor.read(part) for part in whole.tensor_split(ends[:-1], 1)], 1)
+    else:
+        places = list(range(whole.shape[1])[layout.answers])
+        kept = list(range(-steps, 0))
+        if len(places) > steps + 1:  # It answers every token.
+            kept = [places.index(prefix.shape[1] - 1) for prefix in prefixes]
+        blocks = whole.split(max(1, _TOKENS // whole.shape[1]))
+        outputs = torch.cat([_at_every_answer(learner, block)[:, kept] for block in blocks])
+    return (forecast_of(step, layout.real, half) for step in outputs.unbind(1))
+
+
+def _at_every_answer(learner: Any, tokens: Tokens) -> Tensor:
+    if not isinstance(learner, nn.Module):
+        return check_finite(learner(tokens))
+    device = next(learner.parameters(), tokens).device
+    with evaluating(learner):
+        return check_finite(learner(tokens.to(device)).cpu())
+
+
 def is_estimator(learner: object) -> bool:
+    """Whether the learner is in scikit-learn's style."""
     return hasattr(learner, "fit") and hasattr(learner, "predict")
 
 
 def refitted(estimator: Any) -> Callable[[Tensor, Tensor, Tensor], tuple[np.ndarray, np.ndarray]]:
-    """A regressor in scikit-learn's style, of which a copy is fitted to each prompt."""
+    """Return a function that fits a copy of a scikit-learn regressor to each prompt."""
 
-    def one(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> tuple[float, float]:
+    def fit_and_predict(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> tuple[float, float]:
         if not len(y):
             raise UserError("An estimator needs at least one example. Give it longer prompts.")
-        (fitted := copy.deepcopy(estimator)).fit(x, y)
+        fitted = copy.deepcopy(estimator)
+        fitted.fit(x, y)
         try:
             mean, deviation = fitted.predict(query[None], return_std=True)
         except TypeError as error:
@@ -123,14 +170,15 @@ def refitted(estimator: Any) -> Callable[[Tensor, Tensor, Tensor], tuple[np.ndar
         return np.asarray(mean).item(), np.asarray(deviation).item() ** 2
 
     def function(*batch: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        mean, variance = np.array(list(map(one, *(part.double().numpy() for part in batch)))).T
+        arrays = [part.double().numpy() for part in batch]
+        mean, variance = np.array(list(map(fit_and_predict, *arrays))).T
         return mean, variance
 
     return function
 
 
 def _filled(forecast: Forecast) -> Tensor:
-    """The outputs, made uniform or standard where they are not defined."""
+    """Return the outputs, made uniform or standard where they are not defined."""
     blank = torch.zeros_like(forecast.outputs)
     if forecast.form == "probabilities":
         blank = blank.log_softmax(-1)
@@ -177,7 +225,8 @@ def _of_numbers(output: Any, size: int, where: str) -> Forecast:
         found = _moments(samples.mean(1), samples.var(1))
         return Samples(found.outputs, found.defined, samples=samples)
     if not (isinstance(output, tuple | list) and len(output) == 2):
-        given = f"{type(output).__name__} {tuple(getattr(output, 'shape', ())) or ''}".strip()
+        shape = tuple(getattr(output, "shape", ()))
+        given = f"{type(output).__name__} {shape}" if shape else type(output).__name__
         raise UserError(
             f"The learner gave a {given} {where}. Return a pair of the mean and the variance for "
             f"each query, a torch distribution, or at least {_FEWEST_SAMPLES} samples for each."
@@ -218,7 +267,7 @@ def _are_samples(values: Tensor | np.ndarray, size: int) -> bool:
 
 
 def _fits_half_precision(values: Tensor) -> bool:
-    """Told by the values, since a cast to a wider type would hide it from their type."""
+    """Look at the values, since a cast to a wider type would hide it from their type."""
     return any(values.to(kind).double().equal(values) for kind in (torch.bfloat16, torch.float16))
 
 

@@ -28,9 +28,13 @@ _DRAWS = 8  # In each of two independent estimates.
 
 
 class Drift(TypedDict):
-    """For each prompt: the expected change in the prediction, and the mean size of one `update`.
+    """How far a learner expects its own next answer to move each prompt's prediction.
 
-    `change` is for a reader. The verdict rests on the two bounds, with `scale` as for `judge_gap`.
+    Attributes:
+        change: The expected change, for a reader.
+        update: The mean size of the change that one answer makes.
+        at_least: A lower bound on the expected change. The verdict rests on it and on `at_most`.
+        scale: As for `judge_gap`.
     """
 
     change: list[float]
@@ -41,39 +45,42 @@ class Drift(TypedDict):
 
 
 def outcomes(outputs: Outputs, real: bool) -> tuple[Tensor, Values]:
-    """Answers that the learner might give, and their chances. Real ones are a Gaussian's."""
+    """Return answers that the learner might give, and their chances. Real ones are Gaussian."""
     if real:
-        nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_NODES))
+        nodes, weights = _gauss_hermite()
         values = outputs[:, :1] + deviation(outputs)[:, None].clamp(min=1e-2) * nodes
-        return values, (weights / weights.sum()).expand_as(values)
+        return values, weights.expand_as(values)
     log_probs, classes = outputs.topk(min(_OUTCOMES, outputs.shape[-1]))
     return classes, log_probs.exp()
 
 
-def extended(trial: ExampleTrial, n: int, new: Tensor, answer: Tensor) -> Tokens:
-    """The prompts of n examples with one more, whose input is `new`.
+def _extended(trial: ExampleTrial, n: int, new: Tensor, answer: Tensor) -> Tokens:
+    """Return the prompts of n examples with one more, whose input is `new`.
 
     A walk is then put back in its last state. That adds nothing to that state's own row.
     """
     inputs, answers = trial.context(n)
-    back = int(trial.returns)
-    longer = torch.cat([inputs[:, :-1], *[new[:, None]] * (1 + back), inputs[:, -1:]], 1)
-    return trial.task.write(
-        longer, torch.cat([answers, answer[:, None].to(answers), answers[:, n - back :]], 1)
-    )
+    added = [answer[:, None].to(answers)]
+    if trial.returns:
+        added.append(answers[:, -1:])
+    longer = torch.cat([inputs[:, :-1], *[new[:, None]] * len(added), inputs[:, -1:]], 1)
+    return trial.task.write(longer, torch.cat([answers, *added], 1))
 
 
 def after_each(
     trial: ExampleTrial, learner: Any, n: int, new: Tensor, values: Tensor
 ) -> Float[Tensor, "prompts k outputs"]:
-    """The prediction once the input `new` has had each of `values` as its answer."""
-    variants = torch.stack([extended(trial, n, new, y) for y in values.unbind(1)], 1)
+    """Return the prediction once the input `new` has had each of `values` as its answer."""
+    variants = torch.stack([_extended(trial, n, new, y) for y in values.unbind(1)], 1)
     outputs = predict_each(learner, variants)
     return outputs if trial.real else outputs.log_softmax(-1)
 
 
 def drift_of_classes(now: Outputs, chances: Values, after: Tensor) -> Drift:
-    """In total variation. Answers too unlikely to be summed over could move it by their chance."""
+    """Return the drift in total variation, given the prediction `after` each likely answer.
+
+    Answers too unlikely to be summed over could move it by their chance.
+    """
     changes = after.exp() - now.exp()[:, None]
     change = (chances[..., None] * changes).sum(1).abs().sum(-1) / 2
     update = (chances * changes.abs().sum(-1) / 2).sum(1)
@@ -82,7 +89,7 @@ def drift_of_classes(now: Outputs, chances: Values, after: Tensor) -> Drift:
 
 
 def drift_on_a_repeat(trial: ExampleTrial, learner: Any, answer: Tensor) -> Drift:
-    """The drift once the query itself has been shown with `answer`, and is shown again.
+    """Return the drift once the query itself has been shown with `answer`, and is shown again.
 
     A task's own prompts may never repeat an input, and so never reach what a learner does then.
     """
@@ -93,7 +100,8 @@ def drift_on_a_repeat(trial: ExampleTrial, learner: Any, answer: Tensor) -> Drif
         tokens = trial.task.write(repeated, torch.stack(shown, 1).to(answers))
         return predicted(learner, tokens, real=False)
 
-    values, chances = outcomes(now := after(answer), real=False)
+    now = after(answer)
+    values, chances = outcomes(now, real=False)
     each = torch.stack([after(answer, value) for value in values.unbind(1)], 1)
     return drift_of_classes(now, chances, each)
 
@@ -101,8 +109,10 @@ def drift_on_a_repeat(trial: ExampleTrial, learner: Any, answer: Tensor) -> Drif
 def drift_with_inputs(
     trial: ExampleTrial, learner: Any, n: int, now: Outputs, generator: torch.Generator
 ) -> Drift:
-    """The new example has a fresh input. For real answers, every second one has the query's own,
-    where an answer moves the prediction most."""
+    """Return the drift from one more example, which has a fresh input.
+
+    For real answers, every second one has the query's own, where an answer moves it most.
+    """
     inputs, answers = trial.context(n)
     new = trial.task.fresh_inputs(len(now), 1, generator)[:, 0].to(inputs)
     if trial.real:
@@ -113,7 +123,7 @@ def drift_with_inputs(
         return drift_of_classes(now, chances, after_each(trial, learner, n, new, values))
 
     def changes(before: Outputs, values: Values) -> Float[Tensor, "2 prompts k"]:
-        each = [moments_at(learner, extended(trial, n, new, y)) for y in values.unbind(1)]
+        each = [moments_at(learner, _extended(trial, n, new, y)) for y in values.unbind(1)]
         after = torch.stack([one.outputs.where(one.defined[:, None], torch.nan) for one in each], 1)
         return _changes(before[:, None], after)
 
@@ -129,7 +139,8 @@ def drift_with_inputs(
 
 
 def _changes(before: Outputs, after: Outputs) -> Tensor:
-    """Of the mean, in standard deviations, and of the second moment about it, in variances."""
+    """Return the change of the mean, in standard deviations, and that of the second moment about
+    the old mean, in variances."""
     shift = standardised(before, after[..., 0])
     return torch.stack([shift, (after - before)[..., 1].expm1() + shift.square()])
 
@@ -142,9 +153,9 @@ def _for_any_distribution(
     Every distribution with the learner's moments gives that the mean a + c. If the fit is within
     r(1 + z²) everywhere, the change's own mean is within 2r of it.
     """
-    nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_NODES))
+    nodes, weights = _gauss_hermite()
     far = torch.tensor(_FAR, dtype=torch.float64)
-    z, weights = torch.cat([nodes, far, -far]), weights / weights.sum()
+    z = torch.cat([nodes, far, -far])
     found = changes(now, asked[:, :1] + deviation(asked)[:, None] * z)
     usable = found.isfinite().all(2).all(0)
     found = found.nan_to_num(0, 0, 0)
@@ -154,7 +165,8 @@ def _for_any_distribution(
     slack = 2 * _MARGIN * (found / envelope - coefficients @ basis).abs().amax(-1)
     expected = (coefficients[..., 0] + coefficients[..., 2]).abs()
     # Rounding a mean moves the second moment only as far as the mean itself moves.
-    shifts, of_mean = found[0, :, :_NODES], sensitivity(now, real=True)
+    shifts = found[0, :, :_NODES]
+    of_mean = sensitivity(now, real=True)
     update = shifts.abs() @ weights
     scales = torch.stack([of_mean, 1 + 2 * update * of_mean])
     at_least = ((expected - slack) / scales).amax(0).clamp(min=0).where(usable, 0)
@@ -167,11 +179,18 @@ def _from_draws(now: Outputs, first: Values, second: Values) -> Drift:
 
     Only the mean's change is used. The variance's can rest on answers too rare to be drawn.
     """
-    one, other = first.mean(1), second.mean(1)
+    one = first.mean(1)
+    other = second.mean(1)
     crossed = (one.sign() * other + other.sign() * one) / 2
     update = torch.cat([first, second], 1).abs().mean(1)
     unbounded = torch.full_like(update, torch.inf)
     return _listed(crossed, update, crossed, unbounded, sensitivity(now, real=True))
+
+
+def _gauss_hermite() -> tuple[Tensor, Tensor]:
+    """Return the nodes and weights of a rule for means under N(0, 1)."""
+    nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_NODES))
+    return nodes, weights / weights.sum()
 
 
 def _listed(

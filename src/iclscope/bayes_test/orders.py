@@ -22,12 +22,15 @@ class Examples(NamedTuple):
     answers: Tensor
 
     def rows(self, chosen: slice | Tensor) -> "Examples":
+        """Return some of the prompts."""
         return Examples(self.inputs[chosen], self.answers[chosen])
 
     def columns(self, chosen: slice) -> "Examples":
+        """Return some of each prompt's examples."""
         return Examples(self.inputs[:, chosen], self.answers[:, chosen])
 
     def differ_from(self, other: "Examples") -> Bool[Tensor, " batch"]:
+        """Whether each prompt differs from the other batch's in any input or answer."""
         inputs = (self.inputs != other.inputs).flatten(1).any(1)
         return inputs | (self.answers != other.answers).any(1)
 
@@ -46,13 +49,14 @@ def reorder(
     """
     size, length = examples.answers.shape
     ends = torch.full((size,), length) if ends is None else ends
-    rows, places = torch.arange(size)[:, None], torch.arange(length).expand(size, -1)
+    rows = torch.arange(size)[:, None]
+    places = torch.arange(length).expand(size, -1)
     if order == "shuffled":
         keys = torch.rand(size, length, generator=generator).double()
     elif order == "reversed":
         keys = -places.double()
     else:
-        keys = examples.answers.double() * (1 - 2 * (rows % 2))
+        keys = examples.answers.double() * torch.where(rows % 2 == 0, 1, -1)
     if symmetry == "transitions":
         walks = map(_rewalk, examples.answers.tolist(), keys.tolist(), ends.tolist())
         return Examples(examples.inputs, torch.tensor(list(walks)))

@@ -12,11 +12,10 @@ from jaxtyping import Float
 from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
-from iclscope.bayes_test.forecasts import divergence, sensitivity
-from iclscope.bayes_test.measures import Terms
+from iclscope.bayes_test.forecasts import ForecastSequence, divergence, sensitivity
+from iclscope.bayes_test.measures import Measures
 from iclscope.bayes_test.orders import Examples
-from iclscope.bayes_test.readings import Reading
-from iclscope.bayes_test.records import Distance, ImpliedPrior, Place
+from iclscope.bayes_test.records import Distance, ImpliedPrior, NearestMixture
 from iclscope.bayes_test.tolerance import NOISE_EXPLAINS, Precision, mean_of, rounded
 from iclscope.bayes_test.trial import ExampleTrial, Trial
 from iclscope.evaluation.rollouts import roll_out
@@ -25,15 +24,15 @@ from iclscope.prompts import Tokens
 from iclscope.tasks.dirichlet import UrnTask
 from iclscope.uncertainty import entropy
 
-FITTED = "dirichlet"  # The name of the candidate that is fitted to the learner.
-NEAR = 0.1  # Of what a Bayesian gains from its examples.
+FITTED = "dirichlet"  # The name of the Bayesian that is fitted to the learner.
+NEAR = 0.1  # The most KL that is near, as a share of what a Bayesian gains from its examples.
 
 _STRENGTHS = (1e-3, 1e5)
 _SHOWN_MEANS = 4
 
 
 @dataclass(frozen=True)
-class Candidate:
+class KnownBayesian:
     """A Bayesian that a learner might be. `prior` follows the word "Bayesian" in a sentence."""
 
     name: str
@@ -41,9 +40,10 @@ class Candidate:
     predictor: Any
 
 
-def candidates(trial: Trial, implied: ImpliedPrior | None) -> list[Candidate]:
-    found = [
-        Candidate(name, prior, trial.references[name])
+def known_bayesians(trial: Trial, implied: ImpliedPrior | None) -> list[KnownBayesian]:
+    """Return the task's exact predictors that follow a prior, and that of the `implied` prior."""
+    known = [
+        KnownBayesian(name, prior, trial.references[name])
         for name, prior in trial.task.priors.items()
         if name in trial.references
     ]
@@ -52,36 +52,40 @@ def candidates(trial: Trial, implied: ImpliedPrior | None) -> list[Candidate]:
         if len(implied["mean"]) <= _SHOWN_MEANS:
             words += f" and mean ({', '.join(f'{share:.2f}' for share in implied['mean'])})"
         alpha = implied["strength"] * torch.tensor(implied["mean"], dtype=torch.float64)
-        found.append(Candidate(FITTED, words, lambda tokens: _dirichlet(alpha, tokens)))
-    return found
+        known.append(KnownBayesian(FITTED, words, lambda tokens: _dirichlet(alpha, tokens)))
+    return known
 
 
 def distance(
     trial: Trial,
-    candidate: Candidate,
-    readings: Sequence[tuple[Examples | None, Reading]],
+    known: KnownBayesian,
+    drawn: ForecastSequence,
+    reordered: Sequence[tuple[Examples, ForecastSequence]],
     noise: float,
     precision: Precision,
 ) -> Distance:
-    """`readings` are the learner's of each order, and the first is of the prompts as drawn.
+    """Measure how far a learner's forecasts are from a known Bayesian's.
 
-    `noise` is the KL between two of its own answers to one question.
+    Args:
+        drawn: The learner's forecasts of the prompts as they were drawn.
+        reordered: The prompts in each other order, with its forecasts of them.
+        noise: The KL between two of its own answers to one question.
     """
-    drawn, exact = readings[0][1], trial.read(candidate.predictor)
+    exact = trial.read(known.predictor)
     kl = divergence(exact.outputs, drawn.outputs, trial.real).mean(1)
     worst = kl.mean().item()
-    for examples, reading in readings[1:]:
+    for examples, sequence in reordered:
         assert isinstance(trial, ExampleTrial)
-        theirs = trial.read(candidate.predictor, examples).outputs
-        worst = max(worst, divergence(theirs, reading.outputs, trial.real).mean().item())
+        theirs = trial.read(known.predictor, examples).outputs
+        worst = max(worst, divergence(theirs, sequence.outputs, trial.real).mean().item())
     entropies = exact.outputs[..., 1] / 2 if trial.real else entropy(exact.outputs)
     gain = abs(entropies[:, 0].mean() - entropies.mean()).item()
     errors = precision.expected * sensitivity(drawn.outputs, trial.real)
     equal = kl.mean().item() <= errors.square().mean().item() + NOISE_EXPLAINS * noise
     return {
-        "name": candidate.name,
-        "prior": candidate.prior,
-        "kl": mean_of(kl),
+        "name": known.name,
+        "prior": known.prior,
+        "kl": mean_of(kl).record(),
         "worst": worst,
         "gain": gain,
         "equal": equal,
@@ -89,50 +93,46 @@ def distance(
     }
 
 
-def place(trial: Trial, own: Mapping[int, Terms]) -> Place | None:
-    """The mixture of the exact predictors that is nearest the learner, and what is left over.
-
-    Nearness is KL(learner ‖ mixture), or for real numbers the squared gap of the means. `alone`
-    has it for each predictor by itself.
-    """
+def nearest_mixture(trial: Trial, own: Mapping[int, Measures]) -> NearestMixture | None:
+    """Fit a mixture of the exact predictors to the learner. None if the task has none."""
     likelihood = likelihood_of(trial.task.layout)
-    if not (names := list(trial.references)):
+    names = list(trial.references)
+    if not names:
         return None
 
     def point(outputs: Tensor) -> Tensor:
         return likelihood.point(likelihood.draw(outputs))
 
-    learner = point(_outputs(own))
-    each = (
-        torch.cat([trial.predict(exact, n) for n in own]) for exact in trial.references.values()
-    )
-    means = torch.stack([likelihood.mean(point(outputs)) for outputs in each], -1)
+    def mean_prediction(exact: Any) -> Tensor:
+        return likelihood.mean(point(torch.cat([trial.predict(exact, n) for n in own])))
 
-    def apart(weights: np.ndarray) -> float:
+    learner = point(_outputs(own))
+    means = torch.stack([mean_prediction(exact) for exact in trial.references.values()], -1)
+
+    def remainder(weights: np.ndarray) -> float:
         mixed = means @ torch.from_numpy(weights.clip(0))
         mixed = mixed[:, 0] if likelihood.real else mixed.clamp(min=1e-12).log()
         return likelihood.divergence(learner, mixed).mean().item()
 
-    alone = [apart(corner) for corner in np.eye(len(names))]
-    even, scale = np.full(len(names), 1 / len(names)), max(*alone, 1e-12)
-    whole = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
+    alone = [remainder(corner) for corner in np.eye(len(names))]
+    scale = max(*alone, 1e-12)
     best = minimize(
-        lambda weights: apart(weights) / scale,
-        even,
+        lambda weights: remainder(weights) / scale,
+        np.full(len(names), 1 / len(names)),
         bounds=[(0, 1)] * len(names),
-        constraints=whole,
+        constraints={"type": "eq", "fun": lambda weights: weights.sum() - 1},
         tol=1e-10,
     ).x.clip(0)
+    weights = best / best.sum()
     return {
-        "weights": dict(zip(names, (best / best.sum()).tolist(), strict=True)),
-        "remainder": apart(best / best.sum()),
+        "weights": dict(zip(names, weights.tolist(), strict=True)),
+        "remainder": remainder(weights),
         "alone": dict(zip(names, alone, strict=True)),
     }
 
 
-def implied_prior(trial: Trial, own: Mapping[int, Terms]) -> ImpliedPrior | None:
-    """For an urn: `mean` is the prediction from no draws, and `strength` the α₀ of the Dirichlet
-    predictor with that mean that is nearest in KL. `remainder` is that KL."""
+def implied_prior(trial: Trial, own: Mapping[int, Measures]) -> ImpliedPrior | None:
+    """Fit a Dirichlet prior to a learner of urns. None for any other task."""
     task = trial.task
     if not isinstance(task, UrnTask) or task.walks:
         return None
@@ -141,11 +141,11 @@ def implied_prior(trial: Trial, own: Mapping[int, Terms]) -> ImpliedPrior | None
     draws = (task.examples(trial.tokens(n))[1] for n in own)
     counts = torch.cat([F.one_hot(part, len(mean)).sum(1) for part in draws])
 
-    def apart(log_strength: float) -> float:
+    def remainder(log_strength: float) -> float:
         dirichlet = (counts + math.exp(log_strength) * mean).clamp(min=1e-300).log()
         return CATEGORICAL.divergence(learner, dirichlet).mean().item()
 
-    best = minimize_scalar(apart, bounds=tuple(map(math.log, _STRENGTHS)))
+    best = minimize_scalar(remainder, bounds=tuple(map(math.log, _STRENGTHS)))
     return {
         "mean": mean.tolist(),
         "strength": math.exp(best.x),
@@ -155,8 +155,9 @@ def implied_prior(trial: Trial, own: Mapping[int, Terms]) -> ImpliedPrior | None
 
 
 def frequencies(learner: Any, trial: Trial, length: int, rollouts: int) -> list[list[float]]:
-    """Each class's share of draws that the learner makes from an empty prompt: its prior."""
-    task, empty = trial.task, trial.tokens(0)[:1]
+    """Return each class's share of the draws that the learner makes from an empty prompt."""
+    task = trial.task
+    empty = trial.tokens(0)[:1]
     ((tokens, _),) = roll_out(learner, task, empty, length, rollouts, trial.seed)
     return F.one_hot(task.examples(tokens)[1], task.layout.classes).double().mean(1).tolist()
 
@@ -166,6 +167,6 @@ def _dirichlet(alpha: Tensor, tokens: Tokens) -> Float[Tensor, "batch length cla
     return F.normalize(counts + alpha, 1, -1).log()
 
 
-def _outputs(own: Mapping[int, Terms]) -> Tensor:
-    rows = [row for terms in own.values() for row in terms["outputs"]]
+def _outputs(own: Mapping[int, Measures]) -> Tensor:
+    rows = [row for measures in own.values() for row in measures["outputs"]]
     return torch.tensor(rows, dtype=torch.float64)

@@ -1,8 +1,10 @@
 """What `iclscope bayes` finds, in plain values that are stored and printed as JSON."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict, final
 
-from iclscope.intervals import Verdict
+from iclscope.evaluation.records import RolloutRow
+from iclscope.intervals import Claim, StoredEstimate, Verdict
+from iclscope.runs.records import Setting
 
 # How a learner gives its prediction. All but the first are for real answers.
 Form = Literal["probabilities", "moments", "density", "samples"]
@@ -10,24 +12,16 @@ Form = Literal["probabilities", "moments", "density", "samples"]
 Arithmetic = Literal["full", "unknown", "half"]
 
 
-class Estimate(TypedDict):
-    """A mean over prompts, or a ratio of such means, with its 95% interval."""
+class SizedClaim(Claim):
+    """A claim about a learner, with the size of what was measured and its 95% interval."""
 
-    value: float
-    low: float
-    high: float
-
-
-class Claim(TypedDict):
-    name: str
-    verdict: Verdict
-    evidence: str
-    rule: str
     size: float
     interval: list[float]
 
 
 class LeftOut(TypedDict):
+    """A claim that could not be tested, and why."""
+
     name: str
     reason: str
 
@@ -35,13 +29,16 @@ class LeftOut(TypedDict):
 class OrderGap(TypedDict):
     """How far another order moves the log-probability of a prompt, in nats.
 
-    `prompts` could be compared, and had `examples` each on average. `rounding` and `noise` are the
-    gaps that the learner's precision and its own randomness could give.
+    Attributes:
+        prompts: How many could be compared.
+        examples: Their mean number of examples.
+        rounding: The gap that the learner's precision could give.
+        noise: The gap that its own randomness gives.
     """
 
     order: str
     verdict: Verdict
-    gap: Estimate
+    gap: StoredEstimate
     prompts: int
     examples: float
     rounding: float
@@ -51,25 +48,29 @@ class OrderGap(TypedDict):
 class Distance(TypedDict):
     """The KL from one Bayesian to the learner, in nats a prediction.
 
-    `worst` is the largest mean KL of any order, and `gain` what that Bayesian learns from examples.
-    With `equal`, the two differ only by rounding and noise.
+    Attributes:
+        prior: The words that follow "Bayesian" in a sentence.
+        worst: The largest mean KL of any order.
+        gain: What that Bayesian learns from examples.
+        equal: Whether the two differ only by rounding and noise.
+        near: Whether they are equal, or `worst` is a small part of `gain`.
     """
 
     name: str
     prior: str
-    kl: Estimate
+    kl: StoredEstimate
     worst: float
     gain: float
     equal: bool
     near: bool
 
 
-class Calibration(TypedDict):
-    """Each point is a stated probability, and how often that came true."""
+class CalibrationCurve(TypedDict):
+    """Some probabilities that a learner stated, and how often each came true."""
 
-    claim: Claim
+    claim: SizedClaim
     stated: list[float]
-    observed: list[Estimate]
+    observed: list[StoredEstimate]
 
 
 class Landmark(TypedDict):
@@ -82,8 +83,9 @@ class Landmark(TypedDict):
 class JointTest(TypedDict):
     """All that comes from reading whole prompts, in each order.
 
-    `gaussian` says that the learner's samples, if it gives any, are a Gaussian's. `impossible` is
-    the share of prompts that it cut short.
+    Attributes:
+        gaussian: Whether the learner's samples, if it gives any, could be a Gaussian's.
+        impossible: The share of prompts that hold an answer which it had ruled out.
     """
 
     form: Form
@@ -93,10 +95,12 @@ class JointTest(TypedDict):
     orders: list[OrderGap]
     distances: list[Distance]
     landmarks: list[Landmark]
-    calibration: Calibration
+    calibration: CalibrationCurve
 
 
-class Finding(TypedDict):
+class Judgement(TypedDict):
+    """A verdict, and the evidence for it in words."""
+
     verdict: Verdict
     evidence: str
 
@@ -106,40 +110,46 @@ class Nearest(TypedDict):
 
     name: str
     prior: str
-    distance: Estimate
+    distance: StoredEstimate
     tasks: list[str]
     equal: bool
     near: bool
 
 
-class Bayesian(Finding):
-    """`gap` is the largest of any order and split. `remedy` says what would settle the question.
+class BayesianJudgement(Judgement):
+    """The verdict on Bayes' rule, over every split that was tested.
 
-    `trivial` marks a learner whose predictions do not depend on its examples.
+    Attributes:
+        gap: The largest of any order and split.
+        trivial: Whether the learner's predictions do not depend on its examples.
+        remedy: What would settle an inconclusive verdict.
     """
 
-    gap: Estimate | None
+    gap: StoredEstimate | None
     nearest: Nearest | None
     trivial: bool
     remedy: str | None
 
 
 class SplitResult(TypedDict):
-    """`tasks` says what its prompts come from, such as "seen tasks"."""
+    """All that was found on one split. `tasks` says what its prompts are of: "seen tasks", say."""
 
     split: str
     tasks: str
-    bayesian: Finding
-    suited: Finding
+    bayesian: Judgement
+    suited: Judgement
     remedy: str | None
     uses_examples: bool
-    claims: list[Claim]
+    claims: list[SizedClaim]
     left_out: list[LeftOut]
     joint: JointTest
 
 
-class Row(TypedDict):
-    """The learner and the exact predictor after so many examples."""
+class LearningRow(TypedDict):
+    """The learner's loss and the weight of one more example, after so many `examples`.
+
+    The exact predictor's are beside them, with the `divergence` of the learner from it.
+    """
 
     examples: int
     loss: float
@@ -151,22 +161,37 @@ class Row(TypedDict):
     divergence: float | None
 
 
-class Position(TypedDict):
+class PositionWeight(TypedDict):
     """The weight of one example, when it stands after `position` others."""
 
     position: int
-    weight: Estimate
+    weight: StoredEstimate
     exact_weight: float | None
 
 
-class Place(TypedDict):
+class NearestMixture(TypedDict):
+    """The mixture of the exact predictors that is nearest the learner.
+
+    Attributes:
+        remainder: KL(learner ‖ mixture), or for real answers the squared gap of the means.
+        alone: The same for each predictor by itself.
+    """
+
     weights: dict[str, float]
     remainder: float
     alone: dict[str, float]
 
 
 class ImpliedPrior(TypedDict):
-    """The nearest Dirichlet prior, with the colours' shares in `draws` of the learner's own."""
+    """The Dirichlet prior that is nearest a learner of urns.
+
+    Attributes:
+        mean: The learner's prediction from no draws.
+        strength: The α₀ of the Dirichlet predictor with that mean that is nearest in KL.
+        remainder: That KL.
+        alpha: The task's own concentration for each class.
+        frequencies: The classes' shares in some sequences of `draws` that the learner made itself.
+    """
 
     mean: list[float]
     strength: float
@@ -177,6 +202,16 @@ class ImpliedPrior(TypedDict):
 
 
 class Naming(TypedDict):
+    """What a language model makes of the classes' names.
+
+    Attributes:
+        assignments: How many assignments of names to classes a prediction is the mean of.
+        mass: The probability that the names have between them.
+        spread: The total variation between the predictions of two assignments.
+        liking: The model's probability of each name before any draw.
+        bounded: The share of a server's replies that left out a name.
+    """
+
     assignments: int
     mass: float
     spread: float
@@ -185,33 +220,93 @@ class Naming(TypedDict):
 
 
 class TaskUncertainty(TypedDict):
+    """The task uncertainty at a few lengths of prompt, from `rollouts` of each of `prompts`."""
+
     prompts: int
     rollouts: int
-    rows: list[dict[str, Any]]
+    rows: list[RolloutRow]
 
 
-class Summary(TypedDict):
-    """`claims`, `suited` and all that is drawn are of the one `split`. `splits` has each tested."""
+class _Conclusion(TypedDict):
+    """What every summary has. `dir` and `report` are there once a folder is written."""
 
     learner: str
     headline: str
     finding: str
-    bayesian: Bayesian
-    suited: Finding
+    suited: Judgement
+    notes: list[str]
+    dir: NotRequired[str]
+    report: NotRequired[str]
+
+
+@final
+class LearnerSummary(_Conclusion):
+    """All that was found of one learner.
+
+    `claims`, `suited` and all that is drawn are of the one `split`. `splits` has each one tested.
+    """
+
+    bayesian: BayesianJudgement
     split: str
-    claims: list[Claim]
+    claims: list[SizedClaim]
     left_out: list[LeftOut]
     splits: list[SplitResult]
-    rows: list[Row]
-    positions: list[Position]
-    place: Place | None
+    rows: list[LearningRow]
+    positions: list[PositionWeight]
+    place: NearestMixture | None
     prior: ImpliedPrior | None
     names: Naming | None
     task_uncertainty: TaskUncertainty
-    notes: list[str]
     task: str
     likelihood: str
     titles: dict[str, str]
     prompts: int
     seed: int
     version: str
+
+
+class RunVerdicts(TypedDict):
+    """One run of a sweep, with the `settings` that the sweep varies. `run` is its page's folder."""
+
+    run: str
+    settings: dict[str, Setting]
+    headline: str
+    bayesian: BayesianJudgement
+    suited: Judgement
+
+
+class OverSeeds(TypedDict):
+    """A mean over seeds. Its 95% interval is None for one seed."""
+
+    mean: float
+    interval: list[float] | None
+
+
+class SettingVerdicts(TypedDict):
+    """The runs of a sweep that differ only in their seed.
+
+    Attributes:
+        bayesian: The number of seeds with each verdict. So is `suited`.
+        near: The number of seeds that are near each Bayesian, by its name.
+        distance: From each run's nearest Bayesian.
+    """
+
+    settings: dict[str, Setting]
+    seeds: int
+    bayesian: dict[Verdict, int]
+    suited: dict[Verdict, int]
+    near: dict[str, int]
+    gap: OverSeeds | None
+    distance: OverSeeds | None
+
+
+@final
+class SweepSummary(_Conclusion):
+    """All that was found of a sweep. Its verdict is the one its runs share, or inconclusive."""
+
+    bayesian: Judgement
+    table: list[SettingVerdicts]
+    runs: list[RunVerdicts]
+
+
+Summary = LearnerSummary  # Its former name, until the studies have switched.

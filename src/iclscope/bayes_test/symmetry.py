@@ -1,22 +1,18 @@
-"""Which orders of a task's prompts are equivalent, and so what kind of trial it supports.
+"""Which orders of a task's prompts are equivalent.
 
 Our own families know. A user's class says so by its `exchangeable`, or by an exact predictor that
 passes the test itself. What the class declares is checked against that predictor.
 """
 
-from dataclasses import dataclass
-
-import torch
-
 from iclscope.bayes_test import claims, joint
 from iclscope.bayes_test.measures import measure
-from iclscope.bayes_test.tolerance import PRECISIONS, all_of
-from iclscope.bayes_test.trial import ExampleTrial, QueryTrial, Trial
-from iclscope.errors import UserError
-from iclscope.intervals import Verdict
+from iclscope.bayes_test.tolerance import PRECISIONS
+from iclscope.bayes_test.trial import Structure, make_trial
+from iclscope.intervals import Verdict, all_of
 from iclscope.tasks.base import OpaquePromptsError, Symmetry, Task
 
-_PROMPTS, _LONGEST = 64, 64  # Behind the check of an exact predictor.
+_PROMPTS = 64  # Behind the check of an exact predictor.
+_LONGEST = 64  # The most examples in each of them.
 
 _DECLARE = '    exchangeable = "examples"  # Given the task, examples are independent and alike.'
 _DECLARE_WALK = (
@@ -32,23 +28,15 @@ _TAKE_APART = f"""\
 {_DECLARE}"""
 
 
-@dataclass(frozen=True)
-class Structure:
-    """What is known of a task's prompts. Without a `symmetry`, `reason` and `remedy` say why."""
-
-    has_examples: bool
-    symmetry: Symmetry | None
-    reason: str = ""
-    remedy: str | None = None
-
-
 def structure_of(task: Task, seed: int) -> Structure:
+    """Find what is known of a task's prompts, and check what a user's class declares."""
     if task.proven:
         return Structure(True, task.exchangeable, task.untestable.get("exchangeable", ""))
     if not _has_examples(task, seed):
         reason = "The task does not say how its prompts are made of examples."
         return Structure(False, None, reason, f"Add these to its class:\n\n{_TAKE_APART}")
-    if declared := task.exchangeable:
+    declared = task.exchangeable
+    if declared:
         if task.bayesian and _exact_predictor_keeps(task, declared, seed) == "does not hold":
             reason = (
                 f"The task has exchangeable = {declared!r}, but its own {task.bayesian} predictor "
@@ -64,33 +52,6 @@ def structure_of(task: Task, seed: int) -> Structure:
     return Structure(True, None, reason, f"If this is true of it, add it to its class:\n\n{line}")
 
 
-def make_trial(
-    task: Task,
-    structure: Structure,
-    split: str,
-    prompts: int,
-    seed: int,
-    *,
-    longest: int,
-    fewest: int = 0,
-    any_length: bool = False,
-) -> Trial:
-    """The fullest trial that the task supports.
-
-    A learner with `any_length` is a function, which is not bound to the task's own answers.
-    """
-    if not structure.has_examples:
-        return Trial(task, split, prompts, seed)
-    settings = task, split, prompts, seed, structure.symmetry, max(fewest, task.fewest), longest
-    if task.answers_every_example:
-        return ExampleTrial(*settings)
-    if not (any_length and _writes_shorter_prompts(task, seed)):
-        return QueryTrial(*settings)
-    trial = ExampleTrial(*settings)
-    trial.references = {}  # They answer only at full length.
-    return trial
-
-
 def _has_examples(task: Task, seed: int) -> bool:
     try:
         answers = task.examples(task.sample(task.description.held_out, 2, seed=seed).tokens)[1]
@@ -99,21 +60,8 @@ def _has_examples(task: Task, seed: int) -> bool:
     return answers.shape[1] > 0
 
 
-def _writes_shorter_prompts(task: Task, seed: int) -> bool:
-    whole = task.examples(task.sample(task.description.held_out, 2, seed=seed).tokens)
-    for count in (0, 1):
-        shorter = task.shortened(*whole, count)
-        try:
-            again = task.examples(task.write(*shorter))
-        except (UserError, RuntimeError):  # Its encode or decode is for full prompts alone.
-            return False
-        if not all(map(torch.equal, shorter, again)):
-            return False
-    return True
-
-
 def _possible(task: Task) -> tuple[Symmetry, ...]:
-    """The symmetries to try, strongest first."""
+    """Return the symmetries to try, strongest first."""
     if task.walks:
         return ("examples",) if task.layout.real else ("examples", "transitions")
     return ("examples", "context") if task.answers_every_example else ("context",)
@@ -125,18 +73,20 @@ def _exact_predictor_keeps(task: Task, symmetry: Symmetry, seed: int) -> Verdict
     split = splits["new" if task.bayesian == "generalising" else "seen"]
     trial = make_trial(task, Structure(True, symmetry), split, _PROMPTS, seed, longest=_LONGEST)
     precision = PRECISIONS["unknown"]
-    exact, n = trial.reference, trial.sizes[-1]
-    terms = measure(trial, exact, None, n, {"martingale", "contracts"})
-    claim = claims.exchangeable({n: terms}, precision)
+    exact = trial.reference
+    n = trial.sizes[-1]
+    claim = claims.exchangeable(
+        {n: measure(trial, exact, None, n, skipped={"martingale", "contracts"})}, precision
+    )
     at_query = claim["verdict"] if claim else "inconclusive"
-    if at_query == "does not hold" or not (
-        isinstance(trial, ExampleTrial) and joint.is_testable(trial)
-    ):
+    if at_query == "does not hold" or not joint.is_testable(trial):
         return at_query
-    drawn, verdicts = trial.read(exact), []
+    drawn = trial.read(exact)
+    verdicts = []
     for order, prompts in joint.reorderings(trial, drawn).items():
         other = trial.read(exact, prompts.examples)
-        if gap := joint.order_gap(order, prompts, drawn, other, 0.0, precision):
+        gap = joint.order_gap(order, prompts, drawn, other, 0.0, precision)
+        if gap:
             verdicts.append(gap["verdict"])
     verdict = all_of(verdicts)
     return "inconclusive" if trial.real and verdict == "does not hold" else verdict

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from iclscope.bayes_test.records import Arithmetic, Estimate
-from iclscope.intervals import Verdict, t_interval
+from iclscope.bayes_test.records import Arithmetic
+from iclscope.intervals import Estimate, StoredEstimate, Verdict, estimate_mean
+from iclscope.intervals import all_of as all_of
 
 NOTHING = 1e-5  # A denominator below this is rounding.
 REFUTING_ERROR = 0.01  # A learner is refuted by a 99% interval.
+NOISE_EXPLAINS = 1.5  # A gap up to this multiple of the noise's own gap is noise.
+NOISE_EXCLUDED = 3.0  # One above this multiple is not.
 
 _COUNTEREXAMPLE = 10  # A measured gap of this many times the rounding needs no interval.
 _RESAMPLES = 2000
-NOISE_EXPLAINS = 1.5  # A gap up to this multiple of the noise's own gap is noise.
-NOISE_EXCLUDED = 3.0  # One above this multiple is not.
 
 
 @dataclass(frozen=True)
@@ -58,55 +59,49 @@ def judge_gap(
         error: The chance that the interval misses.
     """
     scale = np.asarray(scale, float)
-    least, rounding = np.asarray(at_least, float), precision.conceivable * scale
+    least = np.asarray(at_least, float)
+    rounding = precision.conceivable * scale
     is_measured = noise == 0 and np.array_equal(at_least, at_most)
     if is_measured and least.mean() > _COUNTEREXAMPLE * rounding.mean():
         return "does not hold"
-    if t_interval(least - rounding - NOISE_EXCLUDED * noise, error)[0] > 0:
+    if estimate_mean(least - rounding - NOISE_EXCLUDED * noise, error).low > 0:
         return "does not hold"
     explained = precision.expected * scale.mean() + NOISE_EXPLAINS * noise
     return "holds" if np.asarray(at_most, float).mean() <= explained else "inconclusive"
 
 
-def all_of(verdicts: list[Verdict]) -> Verdict:
-    """The verdict that every one of some claims holds. With no claims, nothing was tested."""
-    if "does not hold" in verdicts:
-        return "does not hold"
-    return "holds" if set(verdicts) == {"holds"} else "inconclusive"
-
-
 def bootstrap(statistic: Callable[..., np.ndarray], *columns: ArrayLike) -> Estimate:
-    """A statistic of columns that have a value for each prompt, with its percentile interval."""
+    """Return a statistic of columns with a value for each prompt, with its percentile interval."""
     table = np.array(columns, float)
     prompts = table.shape[1]
     chosen = np.random.default_rng(0).integers(prompts, size=(_RESAMPLES, prompts))
     low, high = np.quantile(statistic(*table[:, chosen]), [0.025, 0.975])
-    return {"value": float(statistic(*table)), "low": float(low), "high": float(high)}
+    return Estimate(float(statistic(*table)), float(low), float(high))
 
 
 def mean_of(values: ArrayLike) -> Estimate:
-    """With Student's interval, kept within the range of the values."""
+    """Return the mean with Student's interval, kept within the range of the values."""
     column = np.asarray(values, float)
-    low, high = np.clip(t_interval(column), column.min(), column.max())
-    return {"value": float(column.mean()), "low": float(low), "high": float(high)}
+    return estimate_mean(column).within(float(column.min()), float(column.max()))
 
 
 def ratio(top: ArrayLike, bottom: ArrayLike) -> np.ndarray:
-    """The ratio of two means along the last axis."""
-    means = (np.asarray(values, float).mean(-1) for values in (top, bottom))
-    return next(means) / np.maximum(next(means), NOTHING)
+    """Return the ratio of two means along the last axis."""
+    denominator = np.maximum(np.asarray(bottom, float).mean(-1), NOTHING)
+    return np.asarray(top, float).mean(-1) / denominator
 
 
 def as_share(estimate: Estimate) -> str:
-    return f"{estimate['value']:.1%} ({estimate['low']:.1%} to {estimate['high']:.1%})"
+    """Write an estimate like "12.5% (10.0% to 15.0%)"."""
+    return f"{estimate.value:.1%} ({estimate.low:.1%} to {estimate.high:.1%})"
 
 
-def as_number(estimate: Estimate) -> str:
-    return (
-        f"{rounded(estimate['value'])} ({rounded(estimate['low'])} to {rounded(estimate['high'])})"
-    )
+def as_number(stored: StoredEstimate) -> str:
+    """Write an estimate like "0.12 (0.1 to 0.15)"."""
+    value, low, high = map(rounded, Estimate.of(stored))
+    return f"{value} ({low} to {high})"
 
 
 def rounded(value: float) -> str:
-    """Two significant figures, or a whole number from 10 up."""
+    """Write a number with two significant figures, or whole from 10 up."""
     return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}"

@@ -6,6 +6,7 @@ also be taken apart into examples, and some of those can be put in other orders.
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +14,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from iclscope.bayes_test.forecasts import LEAST, Outputs
-from iclscope.bayes_test.learners import predicted
+from iclscope.bayes_test.forecasts import LEAST_LOG_PROB, ForecastSequence, Outputs
+from iclscope.bayes_test.learners import forecasts_along, predicted
 from iclscope.bayes_test.orders import Examples
-from iclscope.bayes_test.readings import Reading, forecasts_along
+from iclscope.errors import UserError
 from iclscope.likelihoods import likelihood_of
 from iclscope.prompts import Prompts, Tokens
 from iclscope.tasks.base import Symmetry, Task
@@ -26,17 +27,38 @@ _MOST_DRAWN = 8192
 _OTHER_CONTEXTS = 32
 
 
-class Trial:
-    """Prompts that are only known to have answers. `sizes` count the answers before a query.
+@dataclass(frozen=True)
+class Structure:
+    """What is known of a task's prompts.
 
-    `references` are the exact predictors, of each answer as a prompt would show it.
+    Attributes:
+        has_examples: Whether a prompt can be taken apart into examples.
+        symmetry: Which orders of them are equivalent, or None if that is not known.
+        reason: Why there is no symmetry, as a sentence.
+        remedy: What the user could add to give it one.
+    """
+
+    has_examples: bool
+    symmetry: Symmetry | None
+    reason: str = ""
+    remedy: str | None = None
+
+
+class Trial:
+    """Prompts that are only known to have answers. Throughout, `n` counts those before the query.
+
+    Attributes:
+        references: The task's exact predictors, of each answer as a prompt would show it.
     """
 
     symmetry: Symmetry | None = None
     first = 0  # The examples that a learner needs before it can answer.
 
     def __init__(self, task: Task, split: str, prompts: int, seed: int) -> None:
-        self.task, self.split, self.prompts, self.seed = task, split, prompts, seed
+        self.task = task
+        self.split = split
+        self.prompts = prompts
+        self.seed = seed
         self.real = task.layout.real
         self.references = {
             name: getattr(exact, "noisy", None) or exact for name, exact in task.exact.items()
@@ -50,24 +72,30 @@ class Trial:
 
     @cached_property
     def sizes(self) -> list[int]:
+        """The values of n at which the learner is measured."""
         return self._doubling(self._drawn.targets.shape[1] - 1)
 
     def tokens(self, n: int) -> Tokens:
+        """Return the prompts, cut to end in the query that follows n answers."""
         return self._cut(self._drawn.tokens, n)[: self.prompts]
 
     def predict(self, learner: Any, n: int) -> Outputs:
+        """Return the learner's prediction for each of those queries."""
         return predicted(learner, self.tokens(n), self.real)
 
     def loss(self, outputs: Outputs, n: int) -> Float[Tensor, " prompts"]:
-        """Log-loss, or for real answers squared error."""
+        """Return each prediction's log-loss, or for real answers its squared error."""
         return likelihood_of(self.task.layout).loss(self._point(outputs), self._targets(n))
 
-    def read(self, learner: Any) -> Reading:
+    def read(self, learner: Any) -> ForecastSequence:
         """Forecast every answer of the prompts as they were drawn."""
-        tokens, targets = self._drawn.tokens, self._drawn.targets
+        tokens = self._drawn.tokens
+        targets = self._drawn.targets
         steps = targets.shape[1]
         prefixes = (self._cut(tokens, n) for n in range(steps))
-        return Reading.of(forecasts_along(learner, self.task, tokens, prefixes, steps), targets)
+        return ForecastSequence.of(
+            forecasts_along(learner, self.task, tokens, prefixes, steps), targets
+        )
 
     @cached_property
     def _drawn(self) -> Prompts:
@@ -91,7 +119,7 @@ class Trial:
         return sorted(n for n in sizes if self.first <= n <= longest)
 
     def _point(self, outputs: Outputs) -> Tensor:
-        return outputs[:, 0] if self.real else outputs.clamp(min=LEAST)
+        return outputs[:, 0] if self.real else outputs.clamp(min=LEAST_LOG_PROB)
 
 
 class ExampleTrial(Trial):
@@ -111,14 +139,16 @@ class ExampleTrial(Trial):
         longest: int,
     ) -> None:
         super().__init__(task, split, prompts, seed)
-        self.symmetry, self.first, self._longest = symmetry, first, longest
+        self.symmetry = symmetry
+        self.first = first
+        self._longest = longest
         self.returns = symmetry == "transitions"  # After one more step, a walk is put back.
 
     @cached_property
     def sizes(self) -> list[int]:
-        """The longest leaves room for one more example."""
-        length = self._solved.answers.shape[1]
-        return self._doubling(max(self.first, length - 2 - self.returns))
+        """The largest leaves room for the query and one more example, and a walk's way back."""
+        room = 3 if self.returns else 2
+        return self._doubling(max(self.first, self._solved.answers.shape[1] - room))
 
     @cached_property
     def examples(self) -> Examples:
@@ -126,7 +156,7 @@ class ExampleTrial(Trial):
         return self._solved.columns(slice(self._longest))
 
     def context(self, n: int) -> tuple[Tensor, Tensor]:
-        """n + 1 inputs, of which the last is the query, and n answers."""
+        """Return n + 1 inputs, of which the last is the query, and n answers."""
         inputs, answers = self._solved.rows(slice(self.prompts))
         return self.task.shortened(inputs, answers[:, :-1], n)
 
@@ -134,7 +164,7 @@ class ExampleTrial(Trial):
         return self.task.write(*self.context(n))
 
     def answer(self, n: int) -> Tensor:
-        """The answer to the query after n examples."""
+        """Return the answer to the query after n examples."""
         inputs, answers = self._solved.rows(slice(self.prompts))
         return self.task.shortened(inputs, answers, n + 1)[1][:, -1]
 
@@ -149,7 +179,7 @@ class ExampleTrial(Trial):
         spread = likelihood.spread(likelihood.draw(self._hindsight))
         return likelihood.divergence(self._point(self._hindsight), self._point(outputs)) + spread
 
-    def read(self, learner: Any, examples: Examples | None = None) -> Reading:
+    def read(self, learner: Any, examples: Examples | None = None) -> ForecastSequence:
         """Forecast every answer of `examples`, or else of the prompts as they were drawn."""
         inputs, answers = self.examples if examples is None else examples
         length = answers.shape[1]
@@ -160,14 +190,15 @@ class ExampleTrial(Trial):
         prefixes: Iterator[Tokens] = map(prefix, range(self.first, length))
         steps = length - self.first
         forecasts = forecasts_along(learner, self.task, prefix(length - 1), prefixes, steps)
-        return Reading.of(forecasts, answers[:, self.first :])
+        return ForecastSequence.of(forecasts, answers[:, self.first :])
 
     @property
     def has_inputs(self) -> bool:
+        """Whether an example has an input, and is not just a draw."""
         return self._solved.inputs[0, 0].numel() > 0
 
     def partners(self, n: int, shift: int = 1) -> Int[Tensor, " prompts"]:
-        """Another prompt for each one. A walk is paired with one that ends in the same state."""
+        """Pair each prompt with another. A walk is paired with one that ends in the same state."""
         others = torch.arange(self.prompts)
         if not self.task.walks or self.real:
             return others.roll(shift)
@@ -177,16 +208,19 @@ class ExampleTrial(Trial):
         return others
 
     def with_other_examples(self, n: int, shift: int = 1) -> Tokens:
-        """Each query after its partner's examples."""
-        (inputs, answers), other = self.context(n), self.partners(n, shift)
+        """Return each query after its partner's examples."""
+        inputs, answers = self.context(n)
+        other = self.partners(n, shift)
         return self.task.write(torch.cat([inputs[other, :-1], inputs[:, -1:]], 1), answers[other])
 
     @cached_property
     def _solved(self) -> Examples:
+        """Every prompt that was drawn, with the answer to its query."""
         return self._as_examples(self._drawn)
 
     @cached_property
     def _hindsight(self) -> Outputs | None:
+        """The exact prediction from each whole prompt, if it can stand in for any answer."""
         if not self.task.proven or self.symmetry not in ("examples", "transitions"):
             return None
         longest = self._solved.answers.shape[1] - 1
@@ -222,12 +256,54 @@ class QueryTrial(ExampleTrial):
         each = torch.stack([predicted(learner, tokens, self.real) for tokens in contexts])
         if not self.real:
             return each.exp().mean(0).log()
-        means, variances = each[..., 0], each[..., 1].exp()
+        means = each[..., 0]
+        variances = each[..., 1].exp()
         total = variances.mean(0) + means.var(0, correction=0)
         return torch.stack([means.mean(0), total.log()], -1)
 
-    def read(self, learner: Any, examples: Examples | None = None) -> Reading:
+    def read(self, learner: Any, examples: Examples | None = None) -> ForecastSequence:
         return Trial.read(self, learner)
 
     def _steps(self, prompts: Prompts) -> int:
         return prompts.targets.shape[1]
+
+
+def make_trial(
+    task: Task,
+    structure: Structure,
+    split: str,
+    prompts: int,
+    seed: int,
+    *,
+    longest: int,
+    fewest: int = 0,
+    any_length: bool = False,
+) -> Trial:
+    """Return the fullest trial that the task supports.
+
+    A learner with `any_length` is a function, which is not bound to the task's own answers.
+    """
+    if not structure.has_examples:
+        return Trial(task, split, prompts, seed)
+    first = max(fewest, task.fewest)
+    settings = task, split, prompts, seed, structure.symmetry, first, longest
+    if task.answers_every_example:
+        return ExampleTrial(*settings)
+    if not (any_length and _writes_shorter_prompts(task, seed)):
+        return QueryTrial(*settings)
+    trial = ExampleTrial(*settings)
+    trial.references = {}  # They answer only at full length.
+    return trial
+
+
+def _writes_shorter_prompts(task: Task, seed: int) -> bool:
+    whole = task.examples(task.sample(task.description.held_out, 2, seed=seed).tokens)
+    for count in (0, 1):
+        shorter = task.shortened(*whole, count)
+        try:
+            again = task.examples(task.write(*shorter))
+        except (UserError, RuntimeError):  # Its encode or decode is for full prompts alone.
+            return False
+        if not all(map(torch.equal, shorter, again)):
+            return False
+    return True

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from iclscope.bayes_test import joint as joint_test
+from iclscope.bayes_test.joint import is_testable
 from iclscope.bayes_test.priors import FITTED
 from iclscope.bayes_test.records import (
-    Bayesian,
-    Claim,
-    Finding,
+    BayesianJudgement,
+    Distance,
     JointTest,
+    Judgement,
     Nearest,
     OrderGap,
+    SizedClaim,
     SplitResult,
 )
-from iclscope.bayes_test.symmetry import Structure
-from iclscope.bayes_test.tolerance import NOISE_EXCLUDED, all_of, as_number, rounded
-from iclscope.bayes_test.trial import QueryTrial, Trial
-from iclscope.intervals import Verdict
+from iclscope.bayes_test.tolerance import NOISE_EXCLUDED, as_number, rounded
+from iclscope.bayes_test.trial import QueryTrial, Structure, Trial
+from iclscope.intervals import Estimate, Verdict, all_of
 
 _SAME = 1e-4  # The most KL, in nats, at which a known Bayesian vouches for a learner.
 # A fitted prior, or one over the seen tasks, has more to it than the task's own. So it is named
@@ -50,11 +50,11 @@ def follows_bayes_rule(
     trial: Trial,
     structure: Structure,
     joint: JointTest,
-    claims: Sequence[Claim],
+    claims: Sequence[SizedClaim],
     averaged: bool,
-    from_repeats: Finding | None,
-) -> tuple[Finding, str | None]:
-    """The verdict on one split, and what would settle it if it is open.
+    from_repeats: Judgement | None,
+) -> tuple[Judgement, str | None]:
+    """Return the verdict on one split, and what would settle it if it is open.
 
     The joint test can fail only a learner that gives its whole distribution. Any learner fails by
     depending on order, or by drifting on its own answers, which also reaches prompts that the task
@@ -63,36 +63,38 @@ def follows_bayes_rule(
     `from_repeats` of the query.
     """
     orders = joint["orders"]
-    on_joint = all_of([gap["verdict"] for gap in orders]) if joint["gaussian"] else "inconclusive"
     if fails_joint_test(joint):
-        return _finding("does not hold", _moves(largest_gap(orders))), None
+        return _judgement("does not hold", _moves(_largest_gap(orders))), None
     failed = {c["name"]: c["evidence"] for c in claims if c["verdict"] == "does not hold"}
     if "exchangeable" in failed and not joint["impossible"]:
-        return _finding("does not hold", failed["exchangeable"]), None
+        return _judgement("does not hold", failed["exchangeable"]), None
     if "martingale" in failed and not averaged:
         if not joint["impossible"]:
-            return _finding("does not hold", failed["martingale"]), None
+            return _judgement("does not hold", failed["martingale"]), None
         reason = "That may be only after answers that it had ruled out."
-        return _finding("inconclusive", f"{failed['martingale']} {reason}"), None
-    if on_joint == "holds":
+        return _judgement("inconclusive", f"{failed['martingale']} {reason}"), None
+    if joint["gaussian"] and all_of(gap["verdict"] for gap in orders) == "holds":
         if from_repeats and not joint["impossible"]:
             is_open = from_repeats["verdict"] == "inconclusive"
             return from_repeats, _MORE_PRECISION[joint["arithmetic"]] if is_open else None
-        return _finding("holds", _no_order_matters(joint)), None
+        return _judgement("holds", _no_order_matters(joint)), None
     # The distance compares only moments, so it does not vouch for a density or for samples.
     if trial.task.proven and joint["form"] in ("probabilities", "moments"):
         for known in joint["distances"]:
             if known["equal"] and known["worst"] <= _SAME:
                 evidence = f"It predicts just what the Bayesian {known['prior']} does."
-                return _finding("holds", evidence), None
+                return _judgement("holds", evidence), None
     evidence, remedy = _why_open(trial, structure, joint)
-    return _finding("inconclusive", evidence), remedy
+    return _judgement("inconclusive", evidence), remedy
 
 
-def with_implied(claims: Sequence[Claim], bayesian: Finding, impossible: bool) -> list[Claim]:
-    """Bayes' rule implies two of the claims, even where their own measure could not show them.
+def with_implied(
+    claims: Sequence[SizedClaim], bayesian: Judgement, impossible: bool
+) -> list[SizedClaim]:
+    """Return the claims, with the verdicts that the one on Bayes' rule implies for two of them.
 
-    Nor can they fail on their own measure alone, if the learner finds some prompts `impossible`.
+    They hold if it does, even where their own measure could not show that. Nor can they fail on
+    their own measure alone, if the learner finds some prompts `impossible`.
     """
     found = []
     for claim in claims:
@@ -110,20 +112,20 @@ def with_implied(claims: Sequence[Claim], bayesian: Finding, impossible: bool) -
     return found
 
 
-def suits(claims: Sequence[Claim]) -> Finding:
-    """Whether the learner learns and is calibrated. A claim that is absent was not tested."""
+def suits(claims: Sequence[SizedClaim]) -> Judgement:
+    """Judge whether the learner learns and is calibrated. An absent claim was not tested."""
     named = {claim["name"]: claim for claim in claims}
     if "learns" not in named:
         verdict = all_of(["inconclusive", named["calibrated"]["verdict"]])
         reason = "Its prompts have one length only, so learning cannot be measured."
-        return _finding(verdict, f"{reason} {named['calibrated']['evidence']}")
+        return _judgement(verdict, f"{reason} {named['calibrated']['evidence']}")
     both = named["learns"], named["calibrated"]
     evidence = " ".join(claim["evidence"] for claim in both)
-    return _finding(all_of([claim["verdict"] for claim in both]), evidence)
+    return _judgement(all_of([claim["verdict"] for claim in both]), evidence)
 
 
-def over_all_splits(splits: Sequence[SplitResult]) -> Bayesian:
-    """It must hold on each split, but for one whose prompts the learner finds impossible."""
+def over_all_splits(splits: Sequence[SplitResult]) -> BayesianJudgement:
+    """Judge Bayes' rule, which must hold on each split whose prompts the learner finds possible."""
     counted = [split for split in splits if not _is_ruled_out(split)] or list(splits)
     verdict = all_of([split["bayesian"]["verdict"] for split in counted])
     sentences = [split["bayesian"]["evidence"] for split in splits]
@@ -141,7 +143,7 @@ def over_all_splits(splits: Sequence[SplitResult]) -> Bayesian:
     return {
         "verdict": verdict,
         "evidence": " ".join(dict.fromkeys(sentences)),
-        "gap": largest_gap(gaps)["gap"] if gaps else None,
+        "gap": _largest_gap(gaps)["gap"] if gaps else None,
         "nearest": _nearest(splits),
         "trivial": not any(split["uses_examples"] for split in splits),
         "remedy": remedies[0] if remedies and verdict == "inconclusive" else None,
@@ -149,43 +151,48 @@ def over_all_splits(splits: Sequence[SplitResult]) -> Bayesian:
 
 
 def gives_its_distribution(joint: JointTest) -> bool:
-    """Samples give it where they are seen to be a Gaussian's."""
+    """Whether the learner gives its whole distribution. Samples do if they are a Gaussian's."""
     return joint["form"] != "moments" and joint["gaussian"]
 
 
 def fails_joint_test(joint: JointTest) -> bool:
+    """Whether some order is shown to move the probability that the learner gives a prompt."""
     verdicts = [gap["verdict"] for gap in joint["orders"]]
     return gives_its_distribution(joint) and "does not hold" in verdicts
 
 
-def largest_gap(orders: Sequence[OrderGap]) -> OrderGap:
-    return max(orders, key=lambda order: order["gap"]["value"])
+def _largest_gap(orders: Sequence[OrderGap]) -> OrderGap:
+    return max(orders, key=lambda order: Estimate.of(order["gap"]).value)
 
 
 def _nearest(splits: Sequence[SplitResult]) -> Nearest | None:
-    """The Bayesian that is near on the most splits, and of those the nearest."""
-    found: list[Nearest] = []
-    for distances in zip(*(split["joint"]["distances"] for split in splits), strict=True):
-        pairs = list(zip(splits, distances, strict=True))
-        near = [(split, distance) for split, distance in pairs if distance["near"]]
-        shown = near or [min(pairs, key=lambda pair: pair[1]["kl"]["value"])]
-        found.append(
-            {
-                "name": distances[0]["name"],
-                "prior": distances[0]["prior"],
-                "distance": max((d["kl"] for _, d in shown), key=lambda kl: kl["value"]),
-                "tasks": [split["tasks"] for split, _ in shown],
-                "equal": all(distance["equal"] for distance in distances),
-                "near": bool(near),
-            }
-        )
+    """Return the Bayesian that is near on the most splits, and of those the nearest."""
+    by_bayesian = zip(*(split["joint"]["distances"] for split in splits), strict=True)
+    tasks = [split["tasks"] for split in splits]
+    found = [_over_splits(tasks, distances) for distances in by_bayesian]
 
     def rank(one: Nearest) -> tuple[bool, int, float]:
-        kl = one["distance"]["value"]
+        kl = Estimate.of(one["distance"]).value
         handicapped = _MUCH_NEARER * kl + 1e-8 if one["name"] in (FITTED, "memorising") else kl
-        return not one["equal"], -len(one["tasks"]) * one["near"], handicapped
+        near_splits = len(one["tasks"]) if one["near"] else 0
+        return not one["equal"], -near_splits, handicapped
 
     return min(found, key=rank, default=None)
+
+
+def _over_splits(tasks: Sequence[str], distances: Sequence[Distance]) -> Nearest:
+    """Sum up one Bayesian by the splits on which it is near, or else by the nearest split."""
+    kls = [Estimate.of(distance["kl"]).value for distance in distances]
+    near = [index for index, distance in enumerate(distances) if distance["near"]]
+    shown = near or [kls.index(min(kls))]
+    return {
+        "name": distances[0]["name"],
+        "prior": distances[0]["prior"],
+        "distance": distances[max(shown, key=kls.__getitem__)]["kl"],
+        "tasks": [tasks[index] for index in shown],
+        "equal": all(distance["equal"] for distance in distances),
+        "near": bool(near),
+    }
 
 
 def _is_ruled_out(split: SplitResult) -> bool:
@@ -202,11 +209,11 @@ def _moves(order: OrderGap) -> str:
 
 
 def _no_order_matters(joint: JointTest) -> str:
-    worst = largest_gap(joint["orders"])
+    worst = _largest_gap(joint["orders"])
     cause = "rounding and its own noise" if worst["noise"] else "rounding"
     words = (
-        f"No order moves a prompt's log-probability by more than {rounded(worst['gap']['value'])} "
-        f"nats on average, which is {cause}."
+        "No order moves a prompt's log-probability by more than "
+        f"{rounded(Estimate.of(worst['gap']).value)} nats on average, which is {cause}."
     )
     if joint["form"] == "moments":
         words += " That takes it for the Gaussian with its mean and variance."
@@ -219,19 +226,20 @@ def _no_order_matters(joint: JointTest) -> str:
 
 
 def _why_open(trial: Trial, structure: Structure, joint: JointTest) -> tuple[str, str | None]:
+    """Return why the verdict is inconclusive, and what would settle it."""
     if trial.symmetry is None:
         return structure.reason, structure.remedy
     unrefuted = "Order is not shown to matter by more than rounding, but that is not enough"
     if isinstance(trial, QueryTrial):
         return f"{unrefuted}: it answers only the query.", _ANSWER_EVERY_EXAMPLE
-    if not joint_test.is_testable(trial):
+    if not is_testable(trial):
         reason = f"{unrefuted}: the inputs may be evidence too, and it gives them no probability."
         return reason, None if trial.task.proven else _DECLARE_INPUTS
     if not joint["orders"]:
         if joint["impossible"]:
             return "Too few of the prompts that it finds possible have another order.", None
         return "Too few of the prompts have another order.", "Use longer prompts, or more."
-    worst = largest_gap(joint["orders"])
+    worst = _largest_gap(joint["orders"])
     is_noisy = NOISE_EXCLUDED * worst["noise"] > worst["rounding"]
     is_small = all(gap["verdict"] != "does not hold" for gap in joint["orders"])
     if not joint["gaussian"]:
@@ -250,5 +258,5 @@ def _why_open(trial: Trial, structure: Structure, joint: JointTest) -> tuple[str
     return reason, _MORE_PRECISION[joint["arithmetic"]]
 
 
-def _finding(verdict: Verdict, evidence: str) -> Finding:
+def _judgement(verdict: Verdict, evidence: str) -> Judgement:
     return {"verdict": verdict, "evidence": evidence}

@@ -2,9 +2,10 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -15,9 +16,18 @@ from iclscope.errors import UserError
 from iclscope.report.words import metric
 from iclscope.terminal import printable, say
 
+if TYPE_CHECKING:
+    from iclscope.bayes_test.records import LearnerSummary, SweepSummary
+    from iclscope.evaluation.records import RolloutRow
+    from iclscope.tasks.base import Task
+    from iclscope.training.run import Run
+
 _EFFORT = "Effort"
-_COLUMNS = {
-    "horizon": "horizon",
+_LONGEST_NAME = 100  # Of a folder that the command names itself.
+_Column = Literal[
+    "estimate", "exact_rollouts", "exact", "rank_correlation", "weight_rank_correlation"
+]
+_COLUMNS: dict[_Column, str] = {
     "estimate": "estimate",
     "exact_rollouts": "exact\nrollouts",
     "exact": "exact",
@@ -30,23 +40,32 @@ def bayes(
     subject: Annotated[
         str,
         typer.Argument(
-            metavar="RUN|SWEEP|FAMILY", help="A run's or a sweep's folder, or a family such as urn."
+            metavar="RUN|SWEEP|FAMILY",
+            help="The folder of a run or a sweep, or a task family such as urn.",
         ),
     ],
     settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[task.KEY=VALUE]...", help="For a family.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[task.KEY=VALUE]...", help="Settings of the family, such as task.classes=3."
+        ),
     ] = None,
     model: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="A language model. For a run of your own model, its code."
+            metavar="NAME",
+            help="The language model to test on a family. For a run of your own model, its code.",
         ),
     ] = None,
     learner: Annotated[
-        str | None, typer.Option(metavar="FILE.py:NAME", help="A function or an estimator.")
+        str | None,
+        typer.Option(
+            metavar="FILE.py:NAME", help="A function or an estimator to test on a family."
+        ),
     ] = None,
     step: Annotated[
-        int | None, typer.Option(metavar="N", help="A run's kept step. By default, the last.")
+        int | None,
+        typer.Option(metavar="N", help="The kept step of the run to test. By default, the last."),
     ] = None,
     split: Annotated[
         str | None,
@@ -57,18 +76,31 @@ def bayes(
         typer.Option(metavar="MODULE:CLASS", help="For a run of your own task, its code."),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="By default, a folder under runs/.")
+        Path | None,
+        typer.Option(metavar="DIR", help="The folder for the page. By default, one under runs/."),
     ] = None,
-    prompts: Annotated[int | None, option(_EFFORT, "Prompts behind each verdict.", "N")] = None,
-    rollouts: Annotated[int | None, option(_EFFORT, "For each prompt. 0 skips them.", "N")] = None,
-    horizon: Annotated[int | None, option(_EFFORT, "Examples that a rollout adds.", "N")] = None,
-    seed: Annotated[int, option(_EFFORT, "Fixes the prompts and the rollouts.", "N")] = 0,
-    template: Annotated[str | None, option(MODEL, "Text that ends in {draws}.", "TEXT")] = None,
-    names: Annotated[str | None, option(MODEL, "Of the classes.", "A,B,...")] = None,
-    separator: Annotated[str, option(MODEL, "Between two draws.", "TEXT")] = " ",
+    prompts: Annotated[
+        int | None, option(_EFFORT, "The number of prompts behind each verdict.", "N")
+    ] = None,
+    rollouts: Annotated[
+        int | None, option(_EFFORT, "The number of rollouts of each prompt. 0 skips them.", "N")
+    ] = None,
+    horizon: Annotated[
+        int | None, option(_EFFORT, "The number of examples that a rollout adds.", "N")
+    ] = None,
+    seed: Annotated[int, option(_EFFORT, "The seed of the prompts and the rollouts.", "N")] = 0,
+    template: Annotated[
+        str | None, option(MODEL, "A language model's prompt, which ends in {draws}.", "TEXT")
+    ] = None,
+    names: Annotated[
+        str | None, option(MODEL, "The classes' names. By default, 0, 1 and so on.", "A,B,...")
+    ] = None,
+    separator: Annotated[str, option(MODEL, "The text between two draws.", "TEXT")] = " ",
     chat: Annotated[bool | None, option(MODEL, "Ask in a chat, or as text to go on with.")] = None,
     device: scoring.Device = "auto",
-    dtype: Annotated[str, option(MODEL, "auto, float32, bfloat16 or float16.")] = "auto",
+    dtype: Annotated[
+        str, option(MODEL, "What a local model computes in: auto, float32, bfloat16 or float16.")
+    ] = "auto",
     trust_remote_code: scoring.TrustRemoteCode = False,
     server: scoring.Server = None,
     concurrency: scoring.Concurrency = 8,
@@ -78,43 +110,26 @@ def bayes(
     """Test whether a learner is Bayesian, and whether its prior suits. Repeat it to resume."""
     from iclscope.bayes_test import bayes as api
     from iclscope.hardware import keep_freed_memory
-    from iclscope.tasks import FAMILIES
-    from iclscope.training.recipes import parse_overrides
-    from iclscope.training.run import Run
 
     keep_freed_memory()
-    keys = parse_overrides(settings or ())
-    if others := [key for key in keys if not key.startswith("task.") or key == "task.family"]:
-        raise UserError(f"{others[0]} is not a key of the task. Write one like task.classes=3.")
-    is_family = subject.lower() in FAMILIES and bool(model or learner or not Path(subject).is_dir())
-    if learner and not is_family and Path(subject).is_dir():
-        raise UserError(f"{subject} is a folder with a model of its own. Leave --learner out.")
-    tested: Any
-    if is_family or learner:
-        if bool(model) == bool(learner):
-            raise UserError(f"To test a learner on {subject}, pass one of --model and --learner.")
-        tested, words = (
-            model or learner,
-            [subject, *(settings or ()), Path(model or learner or "").name],
-        )
-    else:
-        tested = Run(subject, model=model, task=task)
-        words = [Path(subject).resolve().name, *[str(step)] * (step is not None)]
-    name = re.sub(r"[^\w.=]+", "-", "-".join(["bayes", *words, *filter(None, [split])]))[:100]
-    own_keys = {key.removeprefix("task."): value for key, value in keys.items()}
-    if own_keys and not (is_family or learner):
-        raise UserError(f"A run has a task of its own, so leave {min(keys)} out.")
-    with resumable(), redirect_stdout(sys.stderr):  # A learner may print.
-        result = api.bayes(
-            _from_file(learner) if learner else tested,
-            api.family_task(subject, seed, own_keys) if is_family or learner else None,
+    settings = settings or []
+    with resumable(), redirect_stdout(sys.stderr):  # A user's code may print.
+        tested, own_task = _learner_and_task(subject, settings, model, learner, task, seed)
+        words: list[object]
+        if isinstance(tested, str):
+            words = [subject, *settings, Path(tested).name, split]
+        else:
+            words = [Path(subject).resolve().name, step, split]
+        diagnosis = api.bayes(
+            tested,
+            own_task,
             step=step,
             split=split,
             prompts=prompts,
             rollouts=rollouts,
             horizon=horizon,
             seed=seed,
-            out=out or Path("runs", name),
+            out=out or _default_folder(words),
             template=template and template.replace("\\n", "\n"),
             names=names,
             separator=separator.replace("\\n", "\n"),
@@ -127,47 +142,84 @@ def bayes(
             timeout=timeout,
             say=say,
         )
-    emit(as_json, result.summary, _print)
+    emit(as_json, diagnosis.summary, _print)
 
 
-def _from_file(learner: str) -> str:
-    if ".py:" not in learner:
+def _learner_and_task(
+    subject: str,
+    settings: Sequence[str],
+    model: str | None,
+    learner: str | None,
+    task: str | None,
+    seed: int,
+) -> "tuple[Run, None] | tuple[str, Task]":
+    """Return the run that the arguments name, or else the learner's name and its family's task."""
+    from iclscope.tasks import FAMILIES, task_for_learner
+    from iclscope.training.recipes import parse_overrides
+    from iclscope.training.run import Run
+
+    keys = parse_overrides(settings)
+    for key in keys:
+        if not key.startswith("task.") or key == "task.family":
+            raise UserError(f"{key} is not a key of the task. Write one like task.classes=3.")
+    is_folder = Path(subject).is_dir()
+    is_family = subject.lower() in FAMILIES and bool(model or learner or not is_folder)
+    if not (is_family or learner):
+        run = Run(subject, model=model, task=task)
+        if keys:
+            raise UserError(f"A run has a task of its own, so leave {min(keys)} out.")
+        return run, None
+    if is_folder and not is_family:
+        raise UserError(f"{subject} is a folder with a model of its own. Leave --learner out.")
+    tested = model or learner
+    if not tested or (model and learner):
+        raise UserError(f"To test a learner on {subject}, pass one of --model and --learner.")
+    if learner and ".py:" not in learner:
         raise UserError(f"--learner {learner} names no function. Write it like my_file.py:predict.")
-    return learner
+    own_keys = {key.removeprefix("task."): value for key, value in keys.items()}
+    return tested, task_for_learner(subject, own_keys, seed)
 
 
-def _print(summary: dict[str, Any]) -> None:
+def _default_folder(words: Sequence[object]) -> Path:
+    given = [str(word) for word in words if word not in (None, "")]
+    name = re.sub(r"[^\w.=]+", "-", "-".join(["bayes", *given]))
+    return Path("runs", name[:_LONGEST_NAME])
+
+
+def _print(summary: "LearnerSummary | SweepSummary") -> None:
+    from iclscope.bayes_test import sweep
+
     display.paragraph(summary["headline"], style="bold")
-    (_print_sweep if "runs" in summary else _print_learner)(summary)
+    if "runs" in summary:
+        display.print_table(sweep.TITLES, map(sweep.in_words, summary["table"]), "left")
+    else:
+        _print_verdicts(summary)
+        _print_task_uncertainty(summary["task_uncertainty"]["rows"])
     for note in summary["notes"]:
         display.paragraph(f"Note: {note}")
     print(printable(f"Report: {summary['report']}"))
 
 
-def _print_sweep(summary: dict[str, Any]) -> None:
-    from iclscope.bayes_test import sweep
-
-    display.print_table(sweep.TITLES, map(sweep.in_words, summary["table"]), "left")
-
-
-def _print_learner(summary: dict[str, Any]) -> None:
+def _print_verdicts(summary: "LearnerSummary") -> None:
     display.paragraph(summary["finding"].removeprefix(summary["headline"]).strip())
     if remedy := summary["bayesian"]["remedy"]:
         print(*map(printable, f"To settle it: {remedy}".splitlines()), sep="\n")
-    lines = [
+    lines: list[tuple[str, str, str]] = [
         ("bayesian", summary["bayesian"]["verdict"], "Asks if any prior gives its predictions."),
         ("suited", summary["suited"]["verdict"], "Asks for both of the next two claims."),
     ]
     lines += [(claim["name"], claim["verdict"], claim["evidence"]) for claim in summary["claims"]]
     lines += [(claim["name"], "left out", claim["reason"]) for claim in summary["left_out"]]
     display.print_table(("claim", "verdict", "evidence"), lines, "left")
-    if rows := summary["task_uncertainty"]["rows"]:
-        display.paragraph("Uncertainty about the task:")
-        shown = [key for key in _COLUMNS if any(row[key] is not None for row in rows)]
-        display.print_table(
-            ("examples", *map(_COLUMNS.__getitem__, shown)),
-            (
-                [str(r["examples"]), str(r["horizon"]), *(metric(r[k]) for k in shown[1:])]
-                for r in rows
-            ),
-        )
+
+
+def _print_task_uncertainty(rows: "Sequence[RolloutRow]") -> None:
+    if not rows:
+        return
+    shown = [column for column in _COLUMNS if any(row[column] is not None for row in rows)]
+    lines = []
+    for row in rows:
+        values = [metric(row[column]) for column in shown]
+        lines.append([str(row["examples"]), str(row["horizon"]), *values])
+    display.paragraph("Task uncertainty:")
+    display.print_table(("examples", "horizon", *(_COLUMNS[column] for column in shown)), lines)

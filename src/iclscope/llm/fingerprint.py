@@ -17,8 +17,9 @@ _ORIGINS = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_v
 
 
 def weights_fingerprint(model: Any) -> str:
-    """Of the parameters alone, whatever name, folder or device they came from."""
-    checksum, seen = 0, set()
+    """Return a checksum of the parameters alone, whatever name, folder or device they came from."""
+    checksum = 0
+    seen = set()
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             if id(parameter) not in seen:
@@ -29,8 +30,8 @@ def weights_fingerprint(model: Any) -> str:
 
 
 def settings_fingerprint(model: Any) -> str:
-    """Of the config, and of all else that the model has: saved buffers, and which of its adapters
-    are on and how strongly."""
+    """Return a checksum of the config and of all else that the model has: its saved buffers, and
+    which of its adapters are on and how strongly."""
     settings = model.config.to_diff_dict()
     for key in ("_name_or_path", "transformers_version"):
         settings.pop(key, None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_ROWS = 8192  # Of the weights, that are widened at once.
+_ROWS = 8192  # The rows of the weights that are widened at once.
 
 
 @contextmanager
@@ -41,7 +41,8 @@ class _Float32Linear(TorchFunctionMode):
     ) -> Any:
         if func is not nn.functional.linear or kwargs or not args[1].is_floating_point():
             return func(*args, **kwargs or {})
-        x, weight, bias = *args[:2], args[2] if len(args) > 2 else None
+        x, weight = args[:2]
+        bias = args[2] if len(args) > 2 else None
         with torch.autocast(x.device.type, enabled=False):
             if weight.dtype.itemsize >= 4:
                 return func(x.to(weight.dtype), weight, bias)

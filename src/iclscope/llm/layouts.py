@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from iclscope.llm.tokens import TokenQuery, Tokens
+from iclscope.llm.tokens import TokenIds, TokenQuery
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchInputs:
     """The model's inputs, and the row and column that predict what follows each query's stems."""
 
     inputs: dict[str, Tensor]
@@ -19,12 +19,12 @@ class Layout:
 
 
 def tree_size(query: TokenQuery, skip: int) -> int:
-    """The tokens that `packed` spends on a query."""
+    """Return the tokens that `packed` spends on a query."""
     return len(query.context) - skip + len(query.stems) - 1
 
 
-def packed(queries: Sequence[TokenQuery], skip: int, dtype: torch.dtype) -> Layout:
-    """One row with no padding, in which each query is a tree: its context, then its answers.
+def packed(queries: Sequence[TokenQuery], skip: int, dtype: torch.dtype) -> BatchInputs:
+    """Lay out one row with no padding, in which each query is a tree: its context, then answers.
 
     A token has the position that it would have in its own prompt, and attends to the `skip` cached
     tokens and to its ancestors. So the cache is not repeated for each row, and a context is read
@@ -40,9 +40,10 @@ def packed(queries: Sequence[TokenQuery], skip: int, dtype: torch.dtype) -> Layo
         visible[start:, :start] = False
         tokens += query.context[skip:]
         positions += range(skip, len(query.context))
-        column: dict[Tokens, int] = {(): len(tokens) - 1}
+        column: dict[TokenIds, int] = {(): len(tokens) - 1}
         for stem in list(query.stems)[1:]:
-            column[stem] = here = len(tokens)
+            here = len(tokens)
+            column[stem] = here
             visible[here] = visible[column[stem[:-1]]]
             visible[here, here] = True
             tokens.append(stem[-1])
@@ -55,13 +56,13 @@ def packed(queries: Sequence[TokenQuery], skip: int, dtype: torch.dtype) -> Layo
         "position_ids": torch.tensor([positions]),
         "attention_mask": mask,
     }
-    return Layout(inputs, torch.tensor(places))
+    return BatchInputs(inputs, torch.tensor(places))
 
 
-def branches(query: TokenQuery) -> tuple[list[Tokens], list[int]]:
-    """The longest stems, and for each of the query's stems one of those that it begins."""
-    longest: list[Tokens] = []
-    row: dict[Tokens, int] = {}
+def branches(query: TokenQuery) -> tuple[list[TokenIds], list[int]]:
+    """Return the longest stems, and for each of the query's stems one of those that it begins."""
+    longest: list[TokenIds] = []
+    row: dict[TokenIds, int] = {}
     for stem in reversed(query.stems):  # A stem comes after all that it begins.
         if stem not in row:
             row |= {stem[:end]: len(longest) for end in range(len(stem) + 1)}
@@ -69,9 +70,9 @@ def branches(query: TokenQuery) -> tuple[list[Tokens], list[int]]:
     return longest, [row[stem] for stem in query.stems]
 
 
-def padded(queries: Sequence[TokenQuery], skip: int) -> Layout:
-    """A row for each longest stem, padded on the right, where no position is shifted by it."""
-    rows: list[Tokens] = []
+def padded(queries: Sequence[TokenQuery], skip: int) -> BatchInputs:
+    """Lay out a row for each longest stem, padded on the right so that no position is shifted."""
+    rows: list[TokenIds] = []
     places = []
     for query in queries:
         longest, homes = branches(query)
@@ -79,13 +80,13 @@ def padded(queries: Sequence[TokenQuery], skip: int) -> Layout:
             places.append((len(rows) + home, len(query.context) - skip + len(stem) - 1))
         rows += [query.context[skip:] + stem for stem in longest]
     tokens, mask = stacked(rows, skip)
-    return Layout({"input_ids": tokens, "attention_mask": mask}, torch.tensor(places))
+    return BatchInputs({"input_ids": tokens, "attention_mask": mask}, torch.tensor(places))
 
 
 def stacked(
-    rows: Sequence[Tokens], skip: int = 0
+    rows: Sequence[TokenIds], skip: int = 0
 ) -> tuple[Int[Tensor, "rows length"], Int[Tensor, "rows skip_and_length"]]:
-    """Rows padded on the right, and their attention mask after `skip` cached tokens."""
+    """Return rows padded on the right, and their attention mask after `skip` cached tokens."""
     tokens = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
     ends = torch.tensor([skip + len(row) for row in rows])
     return tokens, (torch.arange(skip + tokens.shape[1]) < ends[:, None]).long()

@@ -5,7 +5,7 @@ a label only in another letter case, each label's probability in that case is ad
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,21 +22,22 @@ _SLACK = 0.05  # Nats that a bound may add to an exact score, for the sum to cou
 
 
 def in_other_cases(request: Request, opening: str) -> list[Request]:
-    """The request with its answers in each other case that the token `opening` begins."""
-    answers, opening = request.answers, opening.strip()
+    """Return the request with its answers in each other case that the token `opening` begins."""
+    answers = request.answers
+    opening = opening.strip()
     distinct = len({answer.lower() for answer in answers}) == len(answers)
     if not (request.any_case and distinct and opening) or _begins(opening, answers):
         return []
     cases = (_capitalised, str.capitalize, str.title, str.lower, str.upper)
-    # A single letter in another case is more often a word, such as "a".
-    others = (tuple(case(a) if len(a) > 1 else a for a in answers) for case in cases)
+    others = (_in_case(case, answers) for case in cases)
     matching = (other for other in dict.fromkeys(others) if _begins(opening, other))
     return [replace(request, answers=other, any_case=False) for other in matching]
 
 
 def add_cases(scored: Sequence[tuple[Request, Sequence[Score]]]) -> list[Score]:
-    """Each answer's score over all its cases, from the same request in each."""
-    lower, upper = [], []
+    """Return each answer's score over all its cases, from the same request in each."""
+    lower = []
+    upper = []
     for index in range(len(scored[0][1])):
         cases = {request.answers[index]: scores[index] for request, scores in scored}.values()
         lower.append(_total([score.log_prob for score in cases if score.exact]))
@@ -51,6 +52,11 @@ def add_cases(scored: Sequence[tuple[Request, Sequence[Score]]]) -> list[Score]:
 
 def _total(log_probs: Sequence[float]) -> float:
     return min(0.0, float(np.logaddexp.reduce([-math.inf, *log_probs])))
+
+
+def _in_case(case: Callable[[str], str], answers: Sequence[str]) -> tuple[str, ...]:
+    """A single letter stays as it is, since in another case it is more often a word, like "a"."""
+    return tuple(case(answer) if len(answer) > 1 else answer for answer in answers)
 
 
 def _capitalised(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A language model whose weights are here, with scores that can be kept in a folder."""
+"""A language model whose weights are here, with scores that can be kept in the cache."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -40,7 +40,7 @@ from iclscope.llm.tokens import CHAT_OPTIONS, Encoder, TokenQuery
 
 FORMAT_VERSION = 2
 
-_CHUNK = 100  # Queries in a file, and so the most that an interruption loses.
+_CHUNK = 100  # Queries that are cached together, and so the most that an interruption loses.
 _SUM = "The answer's score is the sum of the log-probabilities of"
 _AS_TEXT = (
     "Tokenise the prompt and an answer as one text, less any token that the tokenizer adds at the "
@@ -60,9 +60,12 @@ _AS_TARGET = (
 class LocalModel:
     """A `LanguageModel` from a loaded model and its tokenizer.
 
-    With a `folder`, no chunk of queries is ever scored twice. A chunk's file is named by a hash of
-    the model and the tokens, so other data, templates, weights or adapters are never answered from
-    an old result. `chat=None` uses a chat if the model has a template.
+    With a `cache`, no chunk of queries is ever scored twice. A chunk is kept under a hash of the
+    model and the tokens, so other data, templates, weights or adapters are never answered from an
+    old result. `chat=None` uses a chat if the model has a template.
+
+    Attributes:
+        network: The `transformers` model.
     """
 
     def __init__(
@@ -80,7 +83,9 @@ class LocalModel:
         has_chat = bool(tokenizer.chat_template) and not seq2seq
         if chat and not has_chat:
             raise UserError("The model has no chat template. Leave out --chat.")
-        self.name, self.chat, self._folder = name, has_chat if chat is None else chat, folder
+        self.name = name
+        self.chat = has_chat if chat is None else chat
+        self._folder = folder
         self._cache = cache
         self.network = model
         self.tokenizer = tokenizer
@@ -89,8 +94,8 @@ class LocalModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the weights, the config, the active adapters, the tokenizer and the chat template."""
-        return fingerprint(self._network, self.encoder.settings, self.chat)
+        """Covers the weights, the config, the active adapters, the tokenizer and its template."""
+        return fingerprint(self._network_fingerprint, self.encoder.settings, self.chat)
 
     def literal(self, text: str) -> str:
         return self.encoder.literal(text)
@@ -122,8 +127,9 @@ class LocalModel:
         draw: int | None = 0,
         features: bool = False,
     ) -> Scores:
-        """`features` are large, so they are dropped unless asked for."""
-        stream, parts = iter(requests), []
+        """`features` are large, so they are dropped unless asked for. Every `draw` is alike."""
+        stream = iter(requests)
+        parts = []
         while chunk := list(islice(stream, _CHUNK)):
             scores = self._score_requests(chunk, advance, features)
             self._add_other_cases(chunk, scores)
@@ -134,7 +140,8 @@ class LocalModel:
         self, queries: Iterable[TokenQuery], advance: Advance, features: bool = False
     ) -> Scores:
         """Score queries that are already tokens. One that is past the window raises."""
-        stream, parts = iter(queries), []
+        stream = iter(queries)
+        parts = []
         while chunk := list(islice(stream, _CHUNK)):
             parts.append(self._score_chunk(chunk, advance, features))
         return Scores.join(parts)
@@ -146,7 +153,7 @@ class LocalModel:
             "server": None,
             "weights": self._weights,
             "device": str(self.scorer.device),
-            "dtype": str(self.scorer.model.dtype).removeprefix("torch."),
+            "dtype": str(self.network.dtype).removeprefix("torch."),
             "date": self.encoder.today.isoformat(),
         }
 
@@ -157,7 +164,9 @@ class LocalModel:
         return exported
 
     def _exported(self, request: Request) -> ExportedRequest:
-        query, prompt, plain = self.encoder.query(request), request.prompt, self.encoder.readable
+        query = self.encoder.query(request)
+        prompt = request.prompt
+        plain = self.encoder.readable
         tokens = [list(answer) for answer in query.answers]
         if not isinstance(prompt, str):
             messages = as_turns(tuple((role, plain(text)) for role, text in prompt))
@@ -185,13 +194,13 @@ class LocalModel:
 
     @cached_property
     def _weights(self) -> str:
-        return weights_fingerprint(self.scorer.model)
+        return weights_fingerprint(self.network)
 
     @cached_property
-    def _network(self) -> str:
+    def _network_fingerprint(self) -> str:
         """A fingerprint of all that turns tokens into scores."""
-        model = self.scorer.model
-        return fingerprint(FORMAT_VERSION, self._weights, settings_fingerprint(model), model.dtype)
+        settings = settings_fingerprint(self.network)
+        return fingerprint(FORMAT_VERSION, self._weights, settings, self.network.dtype)
 
     def _query_or_reason(self, request: Request) -> TokenQuery | str:
         if not is_unicode(request.prompt):
@@ -246,7 +255,7 @@ class LocalModel:
         key = path = stored = None
         if self._cache or self._folder:
             tokens = [(query.context, query.answers) for query in chunk]
-            name = fingerprint(self._network, features, repr(tokens))
+            name = fingerprint(self._network_fingerprint, features, repr(tokens))
             key = scores_key(name)
             path = self._folder and self._folder / f"{name}.safetensors"
         if self._cache:
@@ -273,7 +282,7 @@ class LocalModel:
 
 
 def scores_key(name: str) -> list[str]:
-    """The cache's key for the scores of the chunk of queries that has this fingerprint."""
+    """Return the cache's key for the scores of the chunk of queries that has this fingerprint."""
     return ["scores", name]
 
 

@@ -26,7 +26,7 @@ _EXAMPLES = "such as gpt2 or google/flan-t5-small"
 def obtain(
     model: Any, tokenizer: Any, device: str, dtype: str, trust_remote_code: bool
 ) -> tuple[str, Any, Any]:
-    """A name, a model and a tokenizer, given either a name or a model that is already loaded."""
+    """Return a name, a model and a tokenizer, given a name or a model that is already loaded."""
     if isinstance(model, str | os.PathLike):
         loaded, own_tokenizer = load(str(model), device, dtype, trust_remote_code)
         return str(model), loaded, own_tokenizer if tokenizer is None else tokenizer
@@ -48,7 +48,7 @@ def obtain(
 def load(
     name: str, device: str = "auto", dtype: str = "auto", trust_remote_code: bool = False
 ) -> tuple[Any, Any]:
-    """A model and its tokenizer, from the hub or a folder. Weights come from safetensors only.
+    """Return a model and its tokenizer, from the hub or a folder that has safetensors.
 
     An adapter's folder gives its base model with the adapter on it. With `dtype="auto"`, a CPU
     computes in float32 and a GPU in the type that was saved.
@@ -68,7 +68,7 @@ def load(
 
 
 def load_classifier(name: str, classes: int) -> tuple[Any, Any]:
-    """A pretrained encoder under a new head, and its tokenizer."""
+    """Return a pretrained encoder under a new head, and its tokenizer."""
     transformers = require("transformers", "llm")
     with _explained(name), _quiet(transformers), _no_conversion():
         source, local = _located(name)
@@ -106,7 +106,7 @@ def load_encoder(
 
 
 def random_model() -> tuple[Any, Any]:
-    """A tiny GPT-2 of bytes with its tokenizer. Its weights are large, and the same each time."""
+    """Return a tiny GPT-2 of bytes, with large weights that are always alike, and its tokenizer."""
     transformers = require("transformers", "llm")
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
     shape = {"n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
@@ -152,7 +152,7 @@ def _tokenizer(name: str, source: str, local: bool, trust: bool) -> Any:
 
 
 def _has_adapter(name: str, source: str, local: bool) -> bool:
-    """Asked of every model, since `transformers` itself opens an adapter that lies beside one."""
+    """Whether it has a safe adapter. `transformers` itself opens one that lies beside a model."""
     if not _file(source, _ADAPTER, local):
         return False
     require("peft", "llm")
@@ -179,7 +179,8 @@ def _adapted(name: str, source: str, local: bool, dtype: str, trust: bool) -> tu
         raise UserError(
             f"The adapter {name} names further files, which are not opened. {in_python}"
         )
-    if not (base := config.base_model_name_or_path):
+    base = config.base_model_name_or_path
+    if not base:
         raise UserError(f"The adapter {name} does not name its base model. {in_python}")
     try:
         with _explained(base):
@@ -209,6 +210,7 @@ def _adapted(name: str, source: str, local: bool, dtype: str, trust: bool) -> tu
 
 
 def is_seq2seq(config: Any) -> bool:
+    """Whether a model's config is that of an encoder-decoder."""
     return bool(getattr(config, "is_encoder_decoder", False))
 
 
@@ -234,7 +236,7 @@ def _check_generative(config: Any, name: str) -> None:
 
 
 def _located(name: str) -> tuple[str, bool]:
-    """Where the model's files are, and whether to look for them on this machine alone.
+    """Return where the model's files are, and whether to look for them on this machine alone.
 
     A downloaded model is then named by its folder, since `transformers` may still ask the hub.
     """
@@ -246,7 +248,7 @@ def _located(name: str) -> tuple[str, bool]:
 
 
 def _file(source: str, name: str, local: bool) -> str | None:
-    """The path of one of a model's files, if it has it. Loading says why a whole model is amiss."""
+    """Return the path of one of a model's files, if it has it. Loading says what else is amiss."""
     try:
         return require("transformers.utils", "llm").cached_file(
             source, name, local_files_only=local
@@ -268,7 +270,7 @@ def _source(name: str) -> str:
 
 
 def _hub_is_out_of_reach(name: str) -> bool:
-    """Asked once. Otherwise each file is retried for half a minute, even if it is in the cache."""
+    """Ask the hub once. Otherwise each file is retried for half a minute, even if it is cached."""
     hub = require("huggingface_hub", "llm")
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=15)

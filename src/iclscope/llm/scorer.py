@@ -1,13 +1,13 @@
 """The log-probabilities of answers under a model whose weights are here."""
 
-import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from iclscope.calls.heads import Head, Readout
@@ -17,14 +17,15 @@ from iclscope.llm import layouts
 from iclscope.llm.head import tapped
 from iclscope.llm.interface import Scores, TooLongError
 from iclscope.llm.letter_case import LIKELY
-from iclscope.llm.tokens import TokenQuery, Tokens, shared_length
+from iclscope.llm.prefix import Prefix
+from iclscope.llm.tokens import TokenIds, TokenQuery, shared_length
 
 UNLIMITED = 2**31
 
 _WINDOWS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
 _LOCAL_WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")
-_ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
-_CPU_TOKENS, _MAX_TOKENS = 320, 2048  # In one pass. A CPU gains nothing from larger products.
+_CPU_TOKENS = 320  # In one pass. A CPU gains nothing from larger products.
+_MAX_TOKENS = 2048
 _RECHECK = 1.25  # How much longer than any checked so far a query must be, to be checked too.
 _SAMPLE = 8  # Tokens that show what a model does after its output layer.
 
@@ -43,48 +44,78 @@ class Scorer:
     """
 
     def __init__(self, model: Any, batch_size: int | None = None) -> None:
-        self.model, self.head = model, model.get_output_embeddings()
+        self.model = model
+        self.head = model.get_output_embeddings()
         present = (weights.device for weights in model.parameters() if not weights.is_meta)
         self.device = next(present, torch.device("cpu"))  # Offloaded weights are on "meta".
+
         config = model.config.get_text_config()
         adapters = list(getattr(model, "peft_config", {}).values())
         virtual = max((getattr(a, "num_virtual_tokens", 0) or 0 for a in adapters), default=0)
         self.window = next(iter(_sizes(config, _WINDOWS)), UNLIMITED) - virtual
-        self.rescales_at = _rescaling_length(config) - virtual
+        self._rescales_at = _rescaling_length(config) - virtual
         # A tree mask replaces a model's own, so it serves only where that would hide nothing.
         self._reach = min(self.window, *_sizes(config, _LOCAL_WINDOWS), UNLIMITED)
+
         self._batch_size = batch_size or UNLIMITED
-        small = self.device.type == "cpu" and batch_size is None
-        self._budget = _CPU_TOKENS if small else _MAX_TOKENS
+        is_small = self.device.type == "cpu" and batch_size is None
+        self._budget = _CPU_TOKENS if is_small else _MAX_TOKENS
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._arguments = inspect.signature(base.forward).parameters
-        self.cache_name = "cache" if "cache" in self._arguments else "past_key_values"
-        self._prefix: tuple[Tokens, Any] = ((), None)
-        self._checked = 0
+        self._cache_name = "cache" if "cache" in self._arguments else "past_key_values"
+        self._last_prefix: tuple[TokenIds, Prefix] | None = None
+        self._checked = 0  # The length of the longest query on which the shortcuts have agreed.
+
         # These adapters act on the prompt as a whole, so it cannot be fed in parts.
         whole = virtual or any(getattr(a, "alora_invocation_tokens", None) for a in adapters)
         # Lily weighs its experts by the mean over a whole pass, so each prompt needs its own.
-        self.batches = not any(a.peft_type == "LILY" for a in adapters)
+        self.batches = not any(adapter.peft_type == "LILY" for adapter in adapters)
         self.shares = self.batches and not whole
         self.packs = self.shares and "position_ids" in self._arguments
         self._try_shortcuts(config.vocab_size)
 
+    @property
+    def reads_on(self) -> bool:
+        """Whether `read_on` gives what one pass over the whole would, at any length that fits."""
+        return self.shares and self._rescales_at >= self.window
+
+    def read_on(
+        self, tokens: Int[Tensor, "rows length"], prefix: Prefix | None = None
+    ) -> tuple[Float[Tensor, "rows vocabulary"], Prefix]:
+        """Read tokens after a prefix, which is used up.
+
+        Returns:
+            The logits that follow each row's last token, and the prefix that ends there.
+        """
+        with isolated_eval(self.model), uncompiled():
+            return self._read_on(tokens, prefix)
+
+    def last_logits(
+        self, tokens: Int[Tensor, "rows length"], count: int
+    ) -> Float[Tensor, "rows count vocabulary"]:
+        """Return the logits that follow each of the last `count` tokens of each row."""
+        with isolated_eval(self.model), uncompiled():
+            inputs = {"input_ids": tokens, "use_cache": False}
+            output, _ = self._forward(inputs, lambda hidden: hidden[:, -count:])
+        return output.logits
+
     def length(self, query: TokenQuery) -> int:
-        """The positions of the window that a query takes."""
+        """Return the positions of the window that a query takes."""
         return query.length
 
     def score(
         self, queries: Sequence[TokenQuery], advance: Callable[[int], None] = lambda _: None
     ) -> Scores:
-        """`advance` is told how many queries each forward pass has finished."""
-        if (longest := max(map(self.length, queries))) > self.window:
+        """Score the queries. `advance` is told how many each forward pass has finished."""
+        longest = max(map(self.length, queries))
+        if longest > self.window:
             raise TooLongError(
                 f"A prompt has {longest:,} tokens, and the model reads at most {self.window:,}. "
                 "Shorten it, or use a model with a longer window."
             )
         distinct = list(dict.fromkeys(queries))
         with isolated_eval(self.model), uncompiled():
-            quick = [query for query in distinct if self.length(query) <= self.rescales_at]
+            quick = [query for query in distinct if self.length(query) <= self._rescales_at]
             found = self._by_shortcuts(quick, advance) if quick and self.batches else {}
             while found and not self._still_agrees(found):
                 self._give_up_one()
@@ -98,24 +129,24 @@ class Scorer:
         return self._finite(Scores.join([found[query] for query in queries]))
 
     def readout(self, query: TokenQuery) -> Readout:
-        """From `Scores.features` to the model's logits, as its plain pass on `query` bears out."""
+        """Return the map from `Scores.features` to logits, as a plain pass on `query` bears out."""
         inputs = self._inputs(query.context[-_SAMPLE:], query.answers[0][:1])
         head = Head(self.model, self.head, lambda model, batch: model(**self._moved(batch)))
         with isolated_eval(self.model):
             head.run(inputs)
             return head.readout()
 
-    def _inputs(self, context: Tokens, answer: Tokens) -> dict[str, Any]:
-        """For a plain pass whose last positions predict the answer."""
+    def _inputs(self, context: TokenIds, answer: TokenIds) -> dict[str, object]:
+        """Return the inputs of a plain pass whose last positions predict the answer."""
         kept = {"logits_to_keep": len(answer)} if "logits_to_keep" in self._arguments else {}
         return {"input_ids": torch.tensor([context + answer[:-1]]), "use_cache": False, **kept}
 
     def _plain(self, query: TokenQuery) -> Scores:
-        """A pass over each whole sequence, with no cache, mask or padding.
+        """Score by a pass over each whole sequence, with no cache, mask or padding.
 
         A model that padding disturbs may be looking ahead, so it gets a pass for each token.
         """
-        rows: dict[Tokens, tuple[Tensor, Tensor]] = {}
+        rows: dict[TokenIds, tuple[Tensor, Tensor]] = {}
         stepwise = [(*stem, following[0]) for stem, following in query.stems.items()]
         for answer in sorted(query.answers, key=len, reverse=True) if self.batches else stepwise:
             if answer[:-1] not in rows:
@@ -134,8 +165,8 @@ class Scorer:
         found: dict[TokenQuery, Scores] = {}
         for batch in self._batches(queries, skip):
             inputs, places = self._lay_out(batch, skip)
-            rows, columns = places.T  # The output layer, half a small model's work, sees no more.
-            output, features = self._forward(inputs, lambda x, r=rows, c=columns: x[r, c][None])
+            # The output layer, which is half a small model's work, sees only these places.
+            output, features = self._forward(inputs, partial(_at_places, places))
             sizes = [len(query.stems) for query in batch]
             log_probs = output.logits[0].float().log_softmax(-1).split(sizes)
             scores = map(_read, batch, log_probs, features[0].float().cpu().split(sizes))
@@ -144,66 +175,69 @@ class Scorer:
         return found
 
     def _batches(self, queries: Sequence[TokenQuery], skip: int) -> Iterator[list[TokenQuery]]:
-        """Longest first, so that a lack of memory shows at once."""
+        """Yield the longest first, so that a lack of memory shows at once."""
         batch: list[TokenQuery] = []
         used = 0
         for query in sorted(queries, key=lambda query: -query.length):
             size, room = self._size(query, skip)
             if batch and (used + size > room or len(batch) == self._batch_size):
                 yield batch
-                batch, used = [], 0
+                batch = []
+                used = 0
             batch.append(query)
             used += size
         yield batch
 
     def _size(self, query: TokenQuery, skip: int) -> tuple[int, int]:
-        """The tokens that a query adds to a batch, and those that such a batch holds."""
-        if self.packs and (size := layouts.tree_size(query, skip)) <= self._reach - skip:
+        """Return the tokens that a query adds to a batch, and those that such a batch holds."""
+        size = layouts.tree_size(query, skip)
+        if self.packs and size <= self._reach - skip:
             return size, min(self._budget, self._reach - skip)
         return query.length * len(query.stems), 4 * self._budget
 
-    def _lay_out(self, batch: Sequence[TokenQuery], skip: int) -> tuple[dict[str, Any], Tensor]:
-        """The model's inputs, and each stem's row and column, counted from the last."""
+    def _lay_out(self, batch: Sequence[TokenQuery], skip: int) -> tuple[dict[str, object], Tensor]:
+        """Return the model's inputs, and each stem's row and column, counted from the last."""
         if self.packs and skip + sum(layouts.tree_size(q, skip) for q in batch) <= self._reach:
             layout = layouts.packed(batch, skip, self.model.dtype)
         else:
             layout = layouts.padded(batch, skip)
         rows, width = layout.inputs["input_ids"].shape
-        inputs: dict[str, Any] = {**layout.inputs, "use_cache": skip > 0}
+        inputs: dict[str, object] = {**layout.inputs, "use_cache": skip > 0}
         if skip:
-            inputs[self.cache_name] = self._cache_of(batch[0].context[:skip], rows)
+            prefix = self._prefix_of(batch[0].context[:skip])
+            inputs[self._cache_name] = prefix.repeated(rows).cache
         return inputs, layout.places - torch.tensor([0, width])
 
-    def _cache_of(self, prefix: Tokens, rows: int) -> Any:
-        """A copy for one pass, which will add to it. The last prefix's own is kept."""
-        if prefix != self._prefix[0]:
-            self._prefix = ((), None)  # Freed before the next is made.
-            inputs = {"input_ids": torch.tensor([prefix]), "use_cache": True}
-            cache = getattr(self._forward(inputs, lambda x: x[:, -1:])[0], self.cache_name)
-            if not {type(layer).__name__ for layer in cache.layers} <= _ATTENTION_CACHES:
-                raise NotImplementedError("Only a cache of keys and values can be shared.")
-            self._prefix = (prefix, cache)
-        cache = copy.deepcopy(self._prefix[1])
-        if rows > 1:
-            cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
-        return cache
+    def _prefix_of(self, tokens: TokenIds) -> Prefix:
+        """Return the prefix of one row of tokens. The last one is kept for the next batch."""
+        if self._last_prefix is None or self._last_prefix[0] != tokens:
+            self._last_prefix = None  # Freed before the next is made.
+            self._last_prefix = (tokens, self._read_on(torch.tensor([tokens]), None)[1])
+        return self._last_prefix[1]
+
+    def _read_on(self, tokens: Tensor, prefix: Prefix | None) -> tuple[Tensor, Prefix]:
+        inputs: dict[str, object] = {"input_ids": tokens, "use_cache": True}
+        if prefix:
+            inputs[self._cache_name] = prefix.cache
+        output, _ = self._forward(inputs, lambda hidden: hidden[:, -1:])
+        return output.logits[:, -1], Prefix(getattr(output, self._cache_name))
 
     def _forward(
-        self, inputs: Mapping[str, Any], select: Callable[..., Tensor]
+        self, inputs: Mapping[str, object], select: Callable[..., Tensor]
     ) -> tuple[Any, Tensor]:
-        """The output, and what `select` made of the output layer's input."""
+        """Return the output, and what `select` made of the output layer's input."""
         with tapped(self.head, select) as seen, _explained_memory(self.device):
             output = self.model(**self._moved(inputs))
         return output, seen[-1]
 
-    def _moved(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _moved(self, inputs: Mapping[str, object]) -> dict[str, object]:
         return {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
 
     def _try_shortcuts(self, vocabulary: int) -> None:
         # From the middle of the vocabulary. Untrained tokens, at its ends, magnify rounding.
-        t = tuple((vocabulary // 4 + index) % vocabulary for index in range(14))
-        answers = (t[9:10], t[10:12], t[12:14])
-        trial = [TokenQuery(t[:3] + rest, answers) for rest in (t[3:7], t[7:9], t[4:5])]
+        ids = tuple((vocabulary // 4 + index) % vocabulary for index in range(14))
+        answers = (ids[9:10], ids[10:12], ids[12:14])
+        trial = [TokenQuery(ids[:3] + rest, answers) for rest in (ids[3:7], ids[7:9], ids[4:5])]
         with isolated_eval(self.model), uncompiled():
             try:
                 expected = Scores.join([self._plain(query) for query in trial])
@@ -241,7 +275,12 @@ class Scorer:
         return bool((found - expected.log_probs).abs().max() < tolerance)
 
     def _give_up_one(self) -> None:
-        self.batches, self.shares, self.packs = self.shares, self.packs, False
+        if self.packs:
+            self.packs = False
+        elif self.shares:
+            self.shares = False
+        else:
+            self.batches = False
 
     def _finite(self, scores: Scores) -> Scores:
         if not scores.log_probs.isfinite().all():
@@ -262,13 +301,13 @@ class Seq2SeqScorer(Scorer):
     def length(self, query: TokenQuery) -> int:
         return len(query.context)
 
-    def _inputs(self, context: Tokens, answer: Tokens) -> dict[str, Any]:
+    def _inputs(self, context: TokenIds, answer: TokenIds) -> dict[str, object]:
         return {"input_ids": torch.tensor([context]), "labels": torch.tensor([answer])}
 
     def _size(self, query: TokenQuery, skip: int) -> tuple[int, int]:
         return query.length * (1 if self.shares else len(query.answers)), 4 * self._budget
 
-    def _lay_out(self, batch: Sequence[TokenQuery], skip: int) -> tuple[dict[str, Any], Tensor]:
+    def _lay_out(self, batch: Sequence[TokenQuery], skip: int) -> tuple[dict[str, object], Tensor]:
         start = (self._start,)
         written = layouts.padded([TokenQuery(start, query.answers) for query in batch], skip=0)
         counts = torch.tensor([len(layouts.branches(query)[0]) for query in batch])
@@ -310,8 +349,16 @@ def _rescaling_length(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     key = "original_max_position_embeddings"
     by_layer = [settings for settings in (rope, *rope.values()) if isinstance(settings, dict)]
-    lengths = [s.get(key) or getattr(config, key) for s in by_layer if "long_factor" in s]
+    long_rope = [settings for settings in by_layer if "long_factor" in settings]
+    lengths = [settings.get(key) or getattr(config, key) for settings in long_rope]
     return min(lengths, default=UNLIMITED)
+
+
+def _at_places(
+    places: Int[Tensor, "stems 2"], hidden: Float[Tensor, "rows length d"]
+) -> Float[Tensor, "1 stems d"]:
+    rows, columns = places.T
+    return hidden[rows, columns][None]
 
 
 def _sizes(config: Any, names: Sequence[str]) -> list[int]:

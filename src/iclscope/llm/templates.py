@@ -36,7 +36,7 @@ class Template:
         self.ending = "".join(words for words, *_ in parts[end + 1 :])
 
     def question(self, fields: Fields) -> str:
-        """All that comes before the label. Values are put in once, and never read for braces."""
+        """Return all that comes before the label. Values are never read for braces."""
         return "".join(words + (fields[name] if name else "") for words, name in self._question)
 
 
@@ -58,11 +58,15 @@ class Prompter:
     any_case: bool = True
 
     def request(self, shots: Sequence[Shot], item: Fields) -> Request:
-        labels, ending = tuple(map(self.literal, self.labels)), self.template.ending
+        """Return the request for an item's label, after these examples."""
+        labels = tuple(map(self.literal, self.labels))
+        ending = self.template.ending
         instruction = self.instruction
         if instruction is None and self.chat:
             instruction = f"Answer with one of these labels alone: {', '.join(labels)}."
-        turns = [t for fields, k in shots for t in (self._question(fields), labels[k] + ending)]
+        turns = []
+        for fields, label in shots:
+            turns += [self._question(fields), labels[label] + ending]
         turns.append(self._question(item))
         if instruction:
             turns[0] = instruction + self.separator + turns[0]
@@ -71,9 +75,11 @@ class Prompter:
             roles = ["user", "assistant"] * len(shots) + ["user"]
             messages = tuple(zip(roles, turns, strict=True))
             return Request(messages, labels, ending, row, self.any_case)
-        text = "".join(turn + self.separator * (n % 2) for n, turn in enumerate(turns))
+        pairs = zip(turns[:-1:2], turns[1::2], strict=True)
+        text = "".join(question + answer + self.separator for question, answer in pairs) + turns[-1]
         return Request(text, labels, f"{ending}{self.separator}A", row, self.any_case)
 
     def _question(self, fields: Fields) -> str:
-        question = self.template.question({n: self.literal(v) for n, v in fields.items()})
+        literal = {name: self.literal(cell) for name, cell in fields.items()}
+        question = self.template.question(literal)
         return question.strip() if self.chat else question

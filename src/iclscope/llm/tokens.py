@@ -17,13 +17,14 @@ from jinja2 import TemplateError
 from iclscope.errors import UserError
 from iclscope.llm.interface import Messages, Request, as_turns, spaced
 
-Tokens = tuple[int, ...]
+TokenIds = tuple[int, ...]
 
 # A model that would think first is asked for its answer at once. Other templates ignore this.
 CHAT_OPTIONS = {"enable_thinking": False}
 
 # Unicode noncharacters, which are reserved for use inside a program.
-_BREAK, _ANSWER = "\ufdd0", "\ufdd2"
+_BREAK = "\ufdd0"  # Parts a special token's name in a user's text.
+_ANSWER = "\ufdd2"  # Stands for the answer in a chat template.
 _OPEN_THOUGHT = re.compile(r"([<\[])([\w:]*think\w*[>\]])\s*\Z", re.IGNORECASE)
 _EMPTY_THOUGHT = re.compile(r"\s*<([\w:]*think\w*)>\s*</\1>\s*")
 _TAIL = 48  # Characters of a prompt that are tokenised again with each answer.
@@ -32,15 +33,16 @@ _OVERLAP = 2  # Tokens before the cut on which the tail must agree with the whol
 _PIECE = 20_000  # Characters that are tokenised at once, when a long text is only measured.
 _SEAM = 8  # Tokens that a cut between two such pieces may add.
 _WIDEST = 100  # Characters for each token of the window, past which no text is read.
-_FEW_LOST, _SHARE_LOST = 3, 0.1  # What a tokenizer may lose of a row that is still readable.
+_FEW_LOST = 3  # Characters that a tokenizer may lose of a row that is still readable.
+_SHARE_LOST = 0.1  # The share that it may lose of a longer one.
 
 
 @dataclass(frozen=True)
 class TokenQuery:
     """A context of at least one token, and the answers whose probability is asked after it."""
 
-    context: Tokens
-    answers: tuple[Tokens, ...]
+    context: TokenIds
+    answers: tuple[TokenIds, ...]
 
     @property
     def length(self) -> int:
@@ -48,29 +50,29 @@ class TokenQuery:
         return len(self.context) + max(map(len, self.answers)) - 1
 
     @cached_property
-    def stems(self) -> dict[Tokens, list[int]]:
+    def stems(self) -> dict[TokenIds, list[int]]:
         """Each beginning of an answer, from the empty one on, with the tokens that can follow."""
-        following: dict[Tokens, set[int]] = {}
+        following: dict[TokenIds, set[int]] = {}
         for answer in self.answers:
             for index, token in enumerate(answer):
                 following.setdefault(answer[:index], set()).add(token)
         return {stem: sorted(following[stem]) for stem in sorted(following)}
 
     @property
-    def forks(self) -> list[Tokens]:
+    def forks(self) -> list[TokenIds]:
         """The stems at which answers part."""
         return [stem for stem, following in self.stems.items() if len(following) > 1]
 
 
 def shared_length(sequences: Sequence[tuple[Any, ...]]) -> int:
-    """The length of the longest beginning that all the sequences have."""
-    first, last = min(sequences), max(sequences)
-    pairs = enumerate(zip(first, last, strict=False))
+    """Return the length of the longest beginning that all the sequences have."""
+    first = min(sequences)
+    pairs = enumerate(zip(first, max(sequences), strict=False))
     return next((index for index, (a, b) in pairs if a != b), len(first))
 
 
 def _lead_in(opened: str, before: str) -> str:
-    """What a reply needs before its answer, where a template ignores `CHAT_OPTIONS`.
+    """Return what a reply needs before its answer, where a template ignores `CHAT_OPTIONS`.
 
     Args:
         opened: The chat up to the opening of the model's turn.
@@ -91,7 +93,7 @@ def _pieces(texts: Sequence[str]) -> Iterator[str]:
 
 
 def _visible(text: str) -> int:
-    """The number of characters that print, counted alike in each Unicode form."""
+    """Count the characters that print, alike in each Unicode form."""
     return sum(c.isprintable() and c != " " for c in unicodedata.normalize("NFKC", text))
 
 
@@ -104,18 +106,22 @@ class Encoder:
     """
 
     def __init__(self, tokenizer: Any, today: date | None = None, seq2seq: bool = False) -> None:
-        self.tokenizer, self.today, self.seq2seq = tokenizer, today or date.today(), seq2seq
+        self.tokenizer = tokenizer
+        self.today = today or date.today()
+        self.seq2seq = seq2seq
         self._special = {
             token.content: index
             for index, token in tokenizer.added_tokens_decoder.items()
             if token.special
         }
         names = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
-        self._names, self._initials = re.compile(f"({names})"), re.compile(f"(?={names})(?s:.)")
+        self._names = re.compile(f"({names})")
+        self._initials = re.compile(f"(?={names})(?s:.)")
         # What the tokenizer puts before and after a text. The second would end a causal prompt.
-        marked, (bare,) = tokenizer("a")["input_ids"], self._plain(["a"])
-        self._opening: Tokens = tuple(marked[: marked.index(bare[0])]) if bare else ()
-        self._closing: Tokens = tuple(marked[len(self._opening) + len(bare) :])
+        marked = tokenizer("a")["input_ids"]
+        (bare,) = self._plain(["a"])
+        self._opening: TokenIds = tuple(marked[: marked.index(bare[0])]) if bare else ()
+        self._closing: TokenIds = tuple(marked[len(self._opening) + len(bare) :])
         self.can_write = lru_cache(4096)(self._can_write)
 
     @cached_property
@@ -136,17 +142,18 @@ class Encoder:
         ]
 
     def literal(self, text: str) -> str:
-        """`text`, marked so that a special token's name in it is encoded as the characters."""
+        """Return `text`, marked so that a special token's name is encoded as its characters."""
         return self._initials.sub(rf"\g<0>{_BREAK}", text)
 
     @staticmethod
     def readable(text: str) -> str:
-        """`text` without the marks of `literal`."""
+        """Return `text` without the marks of `literal`."""
         return text.replace(_BREAK, "")
 
     def query(self, request: Request) -> TokenQuery:
-        """The answers all start at the same position, so their probabilities can be compared."""
-        prompt, answers = request.prompt, request.answers
+        """Return the request as tokens, with every answer starting at the same position."""
+        prompt = request.prompt
+        answers = request.answers
         if not isinstance(prompt, str):
             return self._reply(prompt, answers, request.after)
         if self.seq2seq:
@@ -197,7 +204,7 @@ class Encoder:
         return written - kept <= min(written / 2, max(_FEW_LOST, _SHARE_LOST * written))
 
     def rendered(self, messages: Messages, reply: bool = True) -> str:
-        """The chat as its template writes it, and with `reply` the opening of the model's turn."""
+        """Return the chat as its template writes it, and with `reply` open the model's turn."""
         clock = SimpleNamespace(now=lambda: self.today)  # A template is passed no function of ours.
         try:
             with patch("transformers.utils.chat_template_utils.datetime", clock):
@@ -210,11 +217,11 @@ class Encoder:
             ) from error
 
     def lead_in(self, messages: Messages) -> str:
-        """What must stand between the template's opening of the model's turn and the answer."""
+        """Return what must stand between the opening of the model's turn and the answer."""
         return _lead_in(self.rendered(messages), self._finished(messages, "")[0])
 
     def _finished(self, messages: Messages, ending: str) -> tuple[str, str]:
-        """What the template writes before the answer of a finished reply, and what after it."""
+        """Return what the template writes before the answer of a finished reply, and after it."""
         finished = self.rendered((*messages, ("assistant", _ANSWER + ending)), reply=False)
         before, _, after = finished.partition(_ANSWER)
         return before, after
@@ -233,24 +240,26 @@ class Encoder:
         (tokens,) = self._encode([prompt])
         cut, tails = self._continue(prompt, tokens, answers)
         if cut < len(tokens):  # The template's last token is fed as it is, so none can span it.
-            prompt, cut, tails = "", 0, self._encode(answers)
+            return TokenQuery(tokens, self._ended("", answers, after, 0, self._encode(answers)))
         return TokenQuery(tokens, self._ended(prompt, answers, after, cut, tails))
 
     def _ended(
-        self, prompt: str, answers: Sequence[str], after: str, cut: int, tails: list[Tokens]
-    ) -> tuple[Tokens, ...]:
+        self, prompt: str, answers: Sequence[str], after: str, cut: int, tails: list[TokenIds]
+    ) -> tuple[TokenIds, ...]:
         """An answer that begins another could never be the less likely, so then each answer also
         takes the first token of `after`."""
         self._check_distinct(answers, tails)
         if any(b[: len(a)] == a for a, b in pairwise(sorted(tails))):
             ended = self._encode([prompt + answer + after for answer in answers])
-            return tuple(e[cut : cut + len(t) + 1] for e, t in zip(ended, tails, strict=True))
+            pairs = zip(ended, tails, strict=True)
+            return tuple(whole[cut : cut + len(tail) + 1] for whole, tail in pairs)
         return tuple(tails)
 
-    def _check_distinct(self, answers: Sequence[str], tails: Sequence[Tokens]) -> None:
+    def _check_distinct(self, answers: Sequence[str], tails: Sequence[TokenIds]) -> None:
         if len(set(tails)) == len(tails) and all(tails):
             return
-        lost = [a for a, t in zip(answers, tails, strict=True) if not t or tails.count(t) > 1]
+        pairs = zip(answers, tails, strict=True)
+        lost = [answer for answer, tail in pairs if not tail or tails.count(tail) > 1]
         raise UserError(
             "The tokenizer drops or cannot tell apart the labels "
             f"{', '.join(repr(self.readable(answer)) for answer in lost)}. "
@@ -258,18 +267,19 @@ class Encoder:
         )
 
     def _continue(
-        self, prompt: str, tokens: Tokens, answers: Sequence[str]
-    ) -> tuple[int, list[Tokens]]:
-        """How many of the prompt's tokens every answer leaves alone, and what follows them."""
+        self, prompt: str, tokens: TokenIds, answers: Sequence[str]
+    ) -> tuple[int, list[TokenIds]]:
+        """Return how many of the prompt's tokens every answer leaves alone, and what follows."""
         alone, *joined = self._encode([prompt[-_TAIL:] + answer for answer in ("", *answers)])
         cut = shared_length([alone, *joined])
         if cut < _OVERLAP or tokens[cut - _OVERLAP - len(alone) :] != alone[cut - _OVERLAP :]:
-            alone, joined = tokens, self._encode([prompt + answer for answer in answers])
+            alone = tokens
+            joined = self._encode([prompt + answer for answer in answers])
             cut = shared_length([alone, *joined])
         return len(tokens) - len(alone) + cut, [sequence[cut:] for sequence in joined]
 
-    def _opened(self, tokens: Tokens) -> Tokens:
-        """With the beginning-of-text token once, even if the template has written it."""
+    def _opened(self, tokens: TokenIds) -> TokenIds:
+        """Begin the tokens with the beginning-of-text token, unless the template has."""
         if tokens[: len(self._opening)] != self._opening:
             return self._opening + tokens
         if tokens:
@@ -282,11 +292,11 @@ class Encoder:
             "Use a template with words before {label}."
         )
 
-    def _encode(self, texts: Sequence[str]) -> list[Tokens]:
+    def _encode(self, texts: Sequence[str]) -> list[TokenIds]:
         whole = zip(texts, self._plain(texts), strict=True)
         return [self._in_pieces(text) if _BREAK in text else tokens for text, tokens in whole]
 
-    def _in_pieces(self, text: str) -> Tokens:
+    def _in_pieces(self, text: str) -> TokenIds:
         tokens: list[int] = []
         for piece in filter(None, self._names.split(text)):
             if piece in self._special:
@@ -295,7 +305,7 @@ class Encoder:
                 tokens.extend(self._plain([self.readable(piece)], literal=True)[0])
         return tuple(tokens)
 
-    def _plain(self, texts: Sequence[str], literal: bool = False) -> list[Tokens]:
+    def _plain(self, texts: Sequence[str], literal: bool = False) -> list[TokenIds]:
         encoded = self.tokenizer(
             list(texts),
             add_special_tokens=False,
@@ -307,3 +317,4 @@ class Encoder:
 
 
 Query = TokenQuery  # Its former name, until the last callers have switched.
+Tokens = TokenIds

@@ -153,12 +153,12 @@ def find_sampling(endpoint: Endpoint, chat: bool | None) -> SamplingCapabilities
     briefly. Any other gets texts, if the server takes them.
     """
     in_chat = None if chat is False else _first_reply(endpoint, chat=True)
-    if isinstance(in_chat, _Trial) and (chat or in_chat.is_tuned_to_chat):
+    if isinstance(in_chat, _Attempt) and (chat or in_chat.is_tuned_to_chat):
         return _examined(endpoint, in_chat)
     as_text = None if chat else _first_reply(endpoint, chat=False)
-    for trial in (as_text, in_chat):
-        if isinstance(trial, _Trial):
-            return _examined(endpoint, trial)
+    for attempt in (as_text, in_chat):
+        if isinstance(attempt, _Attempt):
+            return _examined(endpoint, attempt)
     reasons = ", and ".join(str(reason) for reason in (as_text, in_chat) if reason)
     other = "" if chat is None else f", or leave out --{'chat' if chat else 'no-chat'}"
     raise UserError(
@@ -168,7 +168,7 @@ def find_sampling(endpoint: Endpoint, chat: bool | None) -> SamplingCapabilities
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Attempt:
     """A way of asking that the server accepted, the reply, and the tokens that it took."""
 
     way: SamplingCapabilities
@@ -181,7 +181,7 @@ class _Trial:
         return self.reply["thought"] or (self.reply["ending"] == "finished" and is_brief)
 
 
-def _first_reply(endpoint: Endpoint, chat: bool) -> _Trial | str:
+def _first_reply(endpoint: Endpoint, chat: bool) -> _Attempt | str:
     reason = ""
     for limit in ("max_tokens", "max_completion_tokens") if chat else ("max_tokens",):
         way = SamplingCapabilities(chat, limit)
@@ -193,25 +193,25 @@ def _first_reply(endpoint: Endpoint, chat: bool) -> _Trial | str:
                 raise
             reason = f"says “{error.reason}”"
             if error.ran_out_of_tokens:
-                return _Trial(way, {"text": "", "ending": "cut off", "thought": True}, 0)
+                return _Attempt(way, {"text": "", "ending": "cut off", "thought": True}, 0)
             continue
-        return _trial(way, response) or f"{path_of(chat)} gives no text"
+        return _attempt(way, response) or f"{path_of(chat)} gives no text"
     return f"{path_of(chat)} {reason}"
 
 
-def _trial(way: SamplingCapabilities, response: object) -> _Trial | None:
+def _attempt(way: SamplingCapabilities, response: object) -> _Attempt | None:
     replies = read_replies(response)
     tokens = dig(response, "usage", "completion_tokens")
-    return _Trial(way, replies[0], tokens if isinstance(tokens, int) else 0) if replies else None
+    return _Attempt(way, replies[0], tokens if isinstance(tokens, int) else 0) if replies else None
 
 
-def _examined(endpoint: Endpoint, trial: _Trial) -> SamplingCapabilities:
-    way = trial.way
-    if way.chat and trial.reply["ending"] == "cut off":  # Thinking may show only where it ends.
+def _examined(endpoint: Endpoint, attempt: _Attempt) -> SamplingCapabilities:
+    way = attempt.way
+    if way.chat and attempt.reply["ending"] == "cut off":  # Thinking may show only where it ends.
         question = ReplyQuestion(_ONE_WORD, _THINKING_PROBE_TOKENS)
-        trial = _trial(way, _post(endpoint, way, question)) or trial
-    if way.chat and trial.reply["thought"]:
-        way = replace(way, thinking_tokens=max(1, trial.tokens))
+        attempt = _attempt(way, _post(endpoint, way, question)) or attempt
+    if way.chat and attempt.reply["thought"]:
+        way = replace(way, thinking_tokens=max(1, attempt.tokens))
     way = _with_all_accepted(endpoint, way)
     way = replace(way, choices=_most_choices(endpoint, way))
     plain = _count(endpoint, way, probe(way.chat))
