@@ -12,7 +12,7 @@ import iclscope
 from iclscope.llm.models import random_model
 from iclscope.runs.checkpoints import load_checkpoint
 from iclscope.runs.folder import RunFolder
-from iclscope.training.loop import train
+from iclscope.training.loop import measure_for_report, train
 from iclscope.training.recipes import load_config
 from iclscope.training.trainer import Trainer
 from tests.pretend_gpu import WrongDeviceError, pretend_gpu
@@ -67,9 +67,11 @@ def test_the_pretend_gpu_allows_what_a_real_one_does():
         assert layer.bias.grad.cpu().numpy().tolist() == [4, 4]
 
 
-def trained(path, recipe, keys, device, **options):
+def trained(path, recipe, keys, device, is_reported=False, **options):
     folder = RunFolder(path / device)
-    train(load_config(recipe, [*keys, f"device={device}"]), folder, **options)
+    trainer = train(load_config(recipe, [*keys, f"device={device}"]), folder, **options)
+    if is_reported:
+        measure_for_report(trainer, folder)
     assert folder.read_setup()["hardware"]["device"] == device
     return folder
 
@@ -94,7 +96,7 @@ def test_a_run_resumes_and_rolls_out(gpu, recipe, tmp_path, tiny_untasked, inter
     keys = [*tiny_untasked, *task, *SHORT]
     with pytest.raises(KeyboardInterrupt):
         trained(tmp_path, recipe, keys, gpu, callback=interrupt_at(1))
-    folder = trained(tmp_path, recipe, keys, gpu, reported=True)
+    folder = trained(tmp_path, recipe, keys, gpu, is_reported=True)
     precision = load_checkpoint(folder.checkpoints).hardware["precision"]
     assert precision == {"cuda": "bfloat16", "mps": "float32"}[gpu]
     assert all(math.isfinite(row["estimate"]) for row in folder.read().task_uncertainty["rows"])

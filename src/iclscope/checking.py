@@ -3,22 +3,23 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 import torch
 from torch import Tensor
 
 from iclscope.evaluation import rollouts
 from iclscope.evaluation.history import History
+from iclscope.evaluation.records import Metric, ReadingRow, number_of
 from iclscope.hardware import choose_hardware, typical_seconds, versions
 from iclscope.prompts import Prompts
 from iclscope.runs.checkpoints import load_checkpoint
 from iclscope.runs.folder import RunFolder
+from iclscope.runs.records import HardwareRecord
 from iclscope.seeds import stream
 from iclscope.terminal import say
 from iclscope.training.config import RunConfig, build_task
@@ -36,62 +37,99 @@ _MOST_FLOPS = 1e11  # In a timed step on a CPU. A larger batch is cut, and its t
 _EXACT, _ROUNDED, _DRAWN = 2e-3, 0.1, 0.25
 
 
-@dataclass(frozen=True)
-class Check:
-    """It passes if `difference`, which is relative, is at most `limit`."""
+class Check(TypedDict):
+    """One comparison. It passes if `difference`, which is relative, is at most `limit`."""
 
     name: str
-    result: str
-    difference: float | None = None
-    limit: float | None = None
-    note: str = ""
+    result: Literal["passed", "failed", "skipped"]
+    difference: float | None
+    limit: float | None
+    note: str
 
 
-def check_device(device: str = "auto", recipes: Sequence[str] = ()) -> dict[str, Any]:
-    """What `iclscope check --json` prints. A check that raises has failed, and the rest go on.
+class Speed(TypedDict):
+    """How quickly a recipe trains on the device."""
+
+    recipe: str
+    precision: str
+    step_seconds: float
+    training_seconds: float
+    share_of_peak: float
+
+
+class DeviceReport(TypedDict):
+    """What `iclscope check --json` prints."""
+
+    passed: bool
+    hardware: HardwareRecord
+    versions: dict[str, str | None]
+    checks: list[Check]
+    speeds: list[Speed]
+    seconds: float
+
+
+class Comparison(NamedTuple):
+    """What was compared, the relative difference that was found, and the most that is allowed."""
+
+    part: str
+    difference: float
+    limit: float
+
+
+Comparisons = Iterator[Comparison]
+
+
+def check_device(device: str = "auto", recipes: Sequence[str] = ()) -> DeviceReport:
+    """Compare a device with the CPU, and time it. A check that raises fails, and the rest go on.
 
     Posteriors, resuming and rollouts are tried on `grok`, or on the first of `recipes`.
     """
-    began, hardware = time.monotonic(), choose_hardware(device, "auto")
-    device, first = hardware.device, recipes[0] if recipes else "grok"
+    began = time.monotonic()
+    hardware = choose_hardware(device, "auto")
+    device = hardware.device
+    first = recipes[0] if recipes else "grok"
     configs = {name: load_config(name, [f"device={device}"]) for name in recipes or RECIPES}
-    trials: dict[str, Callable[[], Iterator[tuple[str, float, float]]]] = {
-        **{name: partial(_gradients, name, device) for name in configs},
-        **{kind: partial(_readings, first, kind, device) for kind in _POSTERIORS},
-        "resuming": partial(_resuming, first, device),
-        "rollouts": partial(_rollouts, first, device),
-    }
-    checks = [check for name, trial in trials.items() for check in _tried(name, trial)]
+    checks = []
+    for name in configs:
+        checks += _checks(name, _gradients(name, device))
+    for posterior in _POSTERIORS:
+        checks += _checks(posterior, _evaluations(first, posterior, device))
+    checks += _checks("resuming", _resuming(first, device))
+    checks += _checks("rollouts", _rollouts(first, device))
     if find_spec("transformers"):
-        checks += _tried("audit", partial(_audit, device))
+        checks += _checks("audit", _audit(device))
     else:
-        checks.append(Check("audit", "skipped", note="It needs the llm extra."))
+        checks.append(_unmeasured("audit", "skipped", "It needs the llm extra."))
     speeds = []
     for name, config in configs.items():
         say(f"Timing {name}.")
         try:
-            speeds.append({"recipe": name, **_speed(config)})
+            speeds.append(_speed(name, config))
         except Exception as error:
             checks.append(_failure(f"{name}: timing", error))
     return {
-        "passed": all(check.result != "failed" for check in checks),
-        "hardware": asdict(hardware),
-        "versions": versions() | {"cuda": torch.version.cuda},
-        "checks": list(map(asdict, checks)),
+        "passed": all(check["result"] != "failed" for check in checks),
+        "hardware": cast(HardwareRecord, asdict(hardware)),
+        "versions": {**versions(), "cuda": torch.version.cuda},
+        "checks": checks,
         "speeds": speeds,
         "seconds": round(time.monotonic() - began, 1),
     }
 
 
-def _tried(name: str, trial: Callable[[], Iterator[tuple[str, float, float]]]) -> list[Check]:
+def _checks(name: str, comparisons: Comparisons) -> list[Check]:
     say(f"Checking {name}.")
     checks = []
     try:
-        for part, apart, limit in trial():
-            result = "passed" if apart <= limit else "failed"
-            checks.append(
-                Check(f"{name}: {part}", result, apart if math.isfinite(apart) else None, limit)
+        for part, difference, limit in comparisons:
+            check = Check(
+                name=f"{name}: {part}",
+                result="passed" if difference <= limit else "failed",
+                difference=difference if math.isfinite(difference) else None,
+                limit=limit,
+                note="",
             )
+            checks.append(check)
     except Exception as error:
         checks.append(_failure(name, error))
     return checks
@@ -99,16 +137,21 @@ def _tried(name: str, trial: Callable[[], Iterator[tuple[str, float, float]]]) -
 
 def _failure(name: str, error: Exception) -> Check:
     reason = str(error).strip().partition("\n")[0][:200]
-    return Check(name, "failed", note=f"{type(error).__name__}: {reason}")
+    return _unmeasured(name, "failed", f"{type(error).__name__}: {reason}")
 
 
-def _apart(found: Any, expected: Any) -> float:
-    ours, theirs = (torch.as_tensor(value).cpu().double() for value in (found, expected))
-    return ((ours - theirs).norm() / theirs.norm()).item()
+def _unmeasured(name: str, result: Literal["failed", "skipped"], note: str) -> Check:
+    return Check(name=name, result=result, difference=None, limit=None, note=note)
 
 
-def _gradients(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
-    """From the same weights on the same prompts, in each precision that the device has."""
+def _compare(part: str, found: object, expected: object, limit: float) -> Comparison:
+    ours = torch.as_tensor(found).cpu().double()
+    theirs = torch.as_tensor(expected).cpu().double()
+    return Comparison(part, ((ours - theirs).norm() / theirs.norm()).item(), limit)
+
+
+def _gradients(recipe: str, device: str) -> Comparisons:
+    """Compare gradients from the same weights on the same prompts, in each precision."""
     plain = load_config(recipe, _PLAIN)
     task = build_task(plain)
     batch = task.batch(2 if plain.model.width >= 256 else 16, stream(0, "check"))
@@ -126,7 +169,7 @@ def _gradients(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
     for precision in dict.fromkeys(("float32", choose_hardware(device, "auto").precision)):
         found = gradient(load_config(recipe, [f"device={device}", f"train.precision={precision}"]))
         limit = _EXACT if precision == "float32" else _ROUNDED
-        yield f"gradient in {precision}", _apart(found, expected), limit
+        yield _compare(f"gradient in {precision}", found, expected, limit)
 
 
 def _twins(recipe: str, device: str, *keys: str) -> tuple[Trainer, Trainer]:
@@ -140,18 +183,21 @@ def _twins(recipe: str, device: str, *keys: str) -> tuple[Trainer, Trainer]:
     return trainer, plain
 
 
-def _readings(recipe: str, posterior: str, device: str) -> Iterator[tuple[str, float, float]]:
-    def read(trainer: Trainer) -> list[dict[str, Any]]:
+def _evaluations(recipe: str, posterior: str, device: str) -> Comparisons:
+    def evaluate(trainer: Trainer) -> list[ReadingRow]:
         task = trainer.task.description
         with trainer.in_use():
             return trainer.evaluate(0, History(task.seen, task.held_out))
 
-    both = [read(trainer) for trainer in _twins(recipe, device, f"posterior={posterior}")]
-    for metric, limit in (("loss", _EXACT), ("aleatoric", _DRAWN), ("epistemic", _DRAWN)):
-        yield metric, _apart(*([row[metric] for row in rows] for rows in both)), limit
+    ours, plain = map(evaluate, _twins(recipe, device, f"posterior={posterior}"))
+    limits: dict[Metric, float] = {"loss": _EXACT, "aleatoric": _DRAWN, "epistemic": _DRAWN}
+    for metric, limit in limits.items():
+        found = [number_of(row, metric) for row in ours]
+        expected = [number_of(row, metric) for row in plain]
+        yield _compare(metric, found, expected, limit)
 
 
-def _rollouts(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
+def _rollouts(recipe: str, device: str) -> Comparisons:
     """Answers are drawn on the CPU, so the two follow the same paths but for rounding."""
 
     def rolled_out(trainer: Trainer) -> Tensor:
@@ -161,7 +207,8 @@ def _rollouts(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
         with trainer.in_use():
             return rollouts.resample(trainer.model, task, tokens, horizon, 32).epistemic
 
-    yield "uncertainty about the task", _apart(*map(rolled_out, _twins(recipe, device))), _ROUNDED
+    found, expected = map(rolled_out, _twins(recipe, device))
+    yield _compare("task uncertainty", found, expected, _ROUNDED)
 
 
 class _StopsHalfway:
@@ -173,8 +220,9 @@ class _StopsHalfway:
             raise InterruptedError
 
 
-def _resuming(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
-    config, ends = load_config(recipe, [*_SHORT, f"device={device}"]), []
+def _resuming(recipe: str, device: str) -> Comparisons:
+    config = load_config(recipe, [*_SHORT, f"device={device}"])
+    ends = []
     for stops in (None, _StopsHalfway()):
         with tempfile.TemporaryDirectory() as path:
             folder = RunFolder(Path(path))
@@ -185,11 +233,12 @@ def _resuming(recipe: str, device: str) -> Iterator[tuple[str, float, float]]:
             last = load_checkpoint(folder.checkpoints)
             assert last is not None
             ends.append(torch.cat([w.flatten() for _, w in sorted(last.state["model"].items())]))
-    yield "weights, bit for bit", _apart(*ends), 0
+    unbroken, resumed = ends
+    yield _compare("weights, bit for bit", resumed, unbroken, 0)
 
 
-def _audit(device: str) -> Iterator[tuple[str, float, float]]:
-    """Of a tiny GPT-2 with random weights, so that nothing is downloaded."""
+def _audit(device: str) -> Comparisons:
+    """Audit a tiny GPT-2 with random weights, so that nothing is downloaded."""
     from iclscope.auditing.audit import audit
     from iclscope.llm.models import random_model
 
@@ -205,12 +254,14 @@ def _audit(device: str) -> Iterator[tuple[str, float, float]]:
         result = audit(rows, model.to(place), tokenizer=tokenizer, shots=4, sets=2, orders=2)
         return [math.log(row["p(yes)"]) for row in sorted(result.rows, key=lambda r: r["row"])]
 
-    yield "probabilities", _apart(probabilities(device), probabilities("cpu")), _EXACT
+    yield _compare("probabilities", probabilities(device), probabilities("cpu"), _EXACT)
 
 
-def _speed(config: RunConfig) -> dict[str, Any]:
+def _speed(recipe: str, config: RunConfig) -> Speed:
     task = build_task(config)
-    hardware, flops, size = hardware_for(config), step_flops(config, task), config.train.batch_size
+    hardware = hardware_for(config)
+    flops = step_flops(config, task)
+    size = config.train.batch_size
     if hardware.device == "cpu" and flops > _MOST_FLOPS:
         size = max(1, int(size * _MOST_FLOPS / flops))
     member = Member(
@@ -222,6 +273,7 @@ def _speed(config: RunConfig) -> dict[str, Any]:
         seconds *= config.train.batch_size / size
         share = flops / seconds / peak_flops(hardware)
     return {
+        "recipe": recipe,
         "precision": hardware.precision,
         "step_seconds": seconds,
         "training_seconds": seconds * config.train.steps,

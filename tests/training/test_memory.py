@@ -4,7 +4,7 @@ import pytest
 
 from iclscope.errors import UserError
 from iclscope.training import memory
-from iclscope.training.loop import check_runnable
+from iclscope.training.preparing import check_runnable
 from iclscope.training.recipes import RECIPES, load_config
 
 

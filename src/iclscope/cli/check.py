@@ -1,19 +1,28 @@
 """`check`: a device beside plain PyTorch on the CPU, as tables to paste into a bug report."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from iclscope.cli.output import AsJson, emit
+from iclscope.progress import duration
 from iclscope.terminal import printable
+
+if TYPE_CHECKING:
+    from iclscope.checking import Check, DeviceReport, Speed
 
 
 def check(
     recipes: Annotated[
-        list[str] | None, typer.Argument(metavar="[RECIPE]...", help="By default, all of them.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[RECIPE]...", help="The recipes to check and time. By default, all."
+        ),
     ] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    device: Annotated[
+        str, typer.Option(help="The device to check: auto, cpu, cuda, cuda:N or mps.")
+    ] = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Test a GPU against the CPU, and time it. It exits with 1 if a check fails."""
@@ -27,34 +36,27 @@ def check(
         raise typer.Exit(1)
 
 
-def _print(record: dict[str, Any]) -> None:
-    from iclscope.progress import duration
-
-    def number(value: float | None) -> str:
-        return "" if value is None else f"{value:.2g}"
-
-    hardware = record["hardware"]
-    software = ", ".join(f"{name} {own}" for name, own in record["versions"].items() if own)
+def _print(report: "DeviceReport") -> None:
+    hardware = report["hardware"]
+    software = ", ".join(f"{name} {own}" for name, own in report["versions"].items() if own)
     print(f"{hardware['name']} ({hardware['device']}, {hardware['threads']} threads), {software}")
     _markdown(
-        ("Check", "Result", "Relative difference", "Limit"),
-        (
-            (c["name"], f"{c['result']} {c['note']}", number(c["difference"]), number(c["limit"]))
-            for c in record["checks"]
-        ),
+        ("Check", "Result", "Relative difference", "Limit"), map(_check_row, report["checks"])
     )
-    _markdown(
-        ("Recipe", "Precision", "A step", "All steps", "Share of the peak"),
-        (
-            (
-                *(own["recipe"], own["precision"], duration(own["step_seconds"])),
-                *(duration(own["training_seconds"]), f"{own['share_of_peak']:.0%}"),
-            )
-            for own in record["speeds"]
-        ),
-    )
-    verdict = "All checks passed" if record["passed"] else "Some checks FAILED"
-    print(f"\n{verdict}, in {duration(record['seconds'])}.")
+    titles = ("Recipe", "Precision", "A step", "All steps", "Share of the peak")
+    _markdown(titles, map(_speed_row, report["speeds"]))
+    verdict = "All checks passed" if report["passed"] else "Some checks FAILED"
+    print(f"\n{verdict}, in {duration(report['seconds'])}.")
+
+
+def _check_row(check: "Check") -> list[str]:
+    numbers = ["" if n is None else f"{n:.2g}" for n in (check["difference"], check["limit"])]
+    return [check["name"], f"{check['result']} {check['note']}", *numbers]
+
+
+def _speed_row(speed: "Speed") -> list[str]:
+    times = [duration(speed["step_seconds"]), duration(speed["training_seconds"])]
+    return [speed["recipe"], speed["precision"], *times, f"{speed['share_of_peak']:.0%}"]
 
 
 def _markdown(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
@@ -130,22 +130,38 @@ def save_figure(figure: Figure, folder: Path | None, name: str, shared: bool = F
 
     A `shared` folder may hold a user's files, of which none is replaced.
     """
+    return store_figure(encode_figure(figure, is_printed=folder is not None), folder, name, shared)
+
+
+def encode_figure(figure: Figure, is_printed: bool = True) -> dict[str, bytes]:
+    """The figure's SVG, and if it `is_printed` its PDF and PNG, by suffix."""
     for text in figure.findobj(Text):
-        if not text.get_text().isascii() and (families := fonts_for(text.get_text())):
+        families = None if text.get_text().isascii() else fonts_for(text.get_text())
+        if families:
             text.set_fontfamily(families)
-    image = base64.b64encode(_encode(figure, "svg")).decode()
+    encoded = {"svg": _encode(figure, "svg")}
     # Laid out once, for all three formats. The engine "none" would still have each drawn twice.
     with matplotlib.rc_context({"figure.constrained_layout.use": False}):
         figure.set_layout_engine(None)
+    if is_printed:
+        encoded |= {suffix: _encode(figure, suffix) for suffix in _PRINTED}
+    return encoded
+
+
+def store_figure(
+    encoded: Mapping[str, bytes], folder: Path | None, name: str, shared: bool = False
+) -> str:
+    """As `save_figure`, for what `encode_figure` returned."""
+    image = base64.b64encode(encoded["svg"]).decode()
     if folder is None:
         return image
     for suffix in _PRINTED:
-        path, content = folder / f"{name}.{suffix}", _encode(figure, suffix)
+        path = folder / f"{name}.{suffix}"
         if shared:
             OutputFile(path).check()
-            OutputFile(path).write(content)
+            OutputFile(path).write(encoded[suffix])
         else:
-            write_atomically(path, content)
+            write_atomically(path, encoded[suffix])
     return image
 
 
@@ -163,6 +179,11 @@ def remove_figure(folder: Path, name: str) -> None:
 
 def render(template: str, **values: Any) -> str:
     """A page with every value escaped. `template` is a path inside the package."""
+    return _templates().get_template(template).render(**values)
+
+
+@cache
+def _templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("iclscope", ""),
         autoescape=True,
@@ -173,7 +194,7 @@ def render(template: str, **values: Any) -> str:
     environment.filters.update(
         duration=duration, metric=metric, count="{:,}".format, spelled=spelled
     )
-    return environment.get_template(template).render(**values)
+    return environment
 
 
 def _encode(figure: Figure, suffix: str) -> bytes:

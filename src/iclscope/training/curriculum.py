@@ -19,18 +19,22 @@ class CurriculumSchedule:
     """
 
     def __init__(self, task: Task, model: nn.Module) -> None:
-        self._task, self._model, self.waited = task, model, 0
+        self._task = task
+        self._model = model
+        self.waited = 0
 
     def batch(self, step: int, size: int, generator: torch.Generator) -> Prompts:
-        """For step 1, 2, …. A failed exam repeats the lessons since the one before."""
+        """The batch of step 1, 2, …. A failed exam repeats the lessons since the one before."""
         task = self._task
-        if not isinstance(task, Curriculum) or (lesson := step - self.waited) > task.lessons:
+        lesson = step - self.waited
+        if not isinstance(task, Curriculum) or lesson > task.lessons:
             return task.batch(size, generator)
         batch = task.lesson(lesson, size, generator)
         if lesson % _TERM == 0 and isinstance(task, Examined) and task.mastery:
             # From the term's start, since a stage that begins late in it has hardly been taught.
             exam = task.lesson(lesson - _TERM + 1, _EXAM * size, generator)
             with torch.no_grad(), evaluating(self._model):
-                marks = task.accuracy(exam, self._model(exam.tokens, True)[:, -1])
-            self.waited += _TERM * bool(marks.float().mean() < task.mastery)
+                is_right = task.accuracy(exam, self._model(exam.tokens, True)[:, -1])
+            if is_right.float().mean() < task.mastery:
+                self.waited += _TERM
         return batch

@@ -19,16 +19,18 @@ _CGROUP_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limi
 
 
 def check_memory(config: RunConfig, task: Task, hardware: Hardware) -> None:
-    host = memory = host_memory()
+    """Raise if training would not fit on the device, or an evaluation's prompts on the host."""
+    host = host_memory()
+    memory = host
     if hardware.device.startswith("cuda"):
         memory = torch.cuda.get_device_properties(hardware.device).total_memory
     _check(_training_bytes(config, task), memory, hardware.device)
-    # Readings are drawn on the host. Only a size that might not fit is worth measuring.
-    layout, prompts = task.layout, config.readings.prompts
+    layout = task.layout
+    prompts = config.readings.prompts
+    # Only a size that might not fit is worth measuring.
     if 8 * prompts * layout.length * (layout.fields + layout.classes) > host:
-        _check(
-            {"readings.prompts, or shorten the prompts": prompts * _case_bytes(task)}, host, "cpu"
-        )
+        needs = {"readings.prompts, or shorten the prompts": prompts * _case_bytes(task)}
+        _check(needs, host, "cpu")
 
 
 def host_memory() -> float:
@@ -45,18 +47,16 @@ def host_memory() -> float:
 
 
 def _training_bytes(config: RunConfig, task: Task) -> dict[str, int]:
-    """By the keys that lower each."""
+    """The bytes of each part of training, by the keys that lower it."""
     model, train, layout = config.model, config.train, task.layout
     tables = layout.fields * layout.vocabulary * model.width
+    weights = (block_weights(model) + tables) * config.method.members
     per_token = activations_per_token(model) * 2  # In bfloat16.
     logits = 2 * 4 * layout.classes * len(range(layout.length)[layout.answers])
     prompt = 4 * layout.length * layout.fields
     return {
         # With their gradients and one optimiser buffer.
-        "model.width or model.layers": 3
-        * 4
-        * (block_weights(model) + tables)
-        * config.method.members,
+        "model.width or model.layers": 3 * 4 * weights,
         "train.micro_batch": train.pass_size * (layout.length * per_token + logits),
         "train.batch_size": train.batch_size * prompt,
         f"{config.posterior}.prompts": config.method.prompts * prompt,
@@ -64,15 +64,17 @@ def _training_bytes(config: RunConfig, task: Task) -> dict[str, int]:
 
 
 def _case_bytes(task: Task) -> int:
-    """For one held-out prompt and an exact predictor's answers to it."""
+    """The bytes of one held-out prompt and an exact predictor's answers to it."""
     condition = task.condition(task.description.held_out, 2, stream(0, "memory"))
-    tokens, predictor = condition.prompts.tokens, next(iter(condition.references.values()), None)
+    tokens = condition.prompts.tokens
+    predictor = next(iter(condition.references.values()), None)
     answer = predictor(tokens) if predictor and not task.layout.real else None
     return (tokens.nbytes + (answer.nbytes if isinstance(answer, Tensor) else 0)) // len(tokens)
 
 
 def _check(needs: dict[str, int], memory: float, device: str) -> None:
-    if (total := sum(needs.values())) > memory:
+    total = sum(needs.values())
+    if total > memory:
         raise UserError(
             f"This run needs over {total / 1e9:,.1f} GB, and {device} has {memory / 1e9:,.1f} GB "
             f"for it. Lower {max(needs, key=needs.__getitem__)}."

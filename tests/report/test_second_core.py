@@ -1,0 +1,20 @@
+import time
+
+from iclscope.report.figures import figures_of
+from iclscope.report.second_core import figures_drawn_meanwhile
+
+
+def test_it_draws_the_figure_that_the_first_process_would(finished):
+    first = next(iter(figures_of(finished.read())))
+    with figures_drawn_meanwhile(finished.path) as drawn:
+        give_up = time.monotonic() + 120
+        while not drawn and time.monotonic() < give_up:
+            time.sleep(0.05)
+    for suffix in ("pdf", "png"):
+        assert drawn[first][suffix] == (finished.figures / f"{first}.{suffix}").read_bytes()
+
+
+def test_its_failure_leaves_the_figures_to_the_first_process(tmp_path, capfd):
+    with figures_drawn_meanwhile(tmp_path / "no run") as drawn:
+        pass
+    assert (drawn, *capfd.readouterr()) == ({}, "", "")
