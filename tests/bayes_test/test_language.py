@@ -72,7 +72,7 @@ def test_a_served_counter_is_paid_for_once_and_never_answers_for_another_server(
         return server
 
     def summary_of(server):
-        sizes = SMALL | {"length": 5, "concurrency": 1}
+        sizes = SMALL | {"rollouts": 0, "concurrency": 1}
         return iclscope.bayes("m", "urn", server=server.url, out=tmp_path, **sizes).summary
 
     summary = summary_of(server := counting(1))

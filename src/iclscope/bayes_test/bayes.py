@@ -30,8 +30,8 @@ from iclscope.tasks import task_for_learner
 from iclscope.tasks.base import Task
 from iclscope.tasks.dirichlet import UrnTask
 from iclscope.threads import sharing_cores
-from iclscope.training.resuming import stored_keys
 from iclscope.training.run import PathLike, Run, load_run
+from iclscope.training.stored import stored_keys
 from iclscope.user_code import KEYS, Code, is_custom
 
 _NEEDS_LOG_PROBS = (
@@ -320,8 +320,8 @@ def _is_sweep(learner: object) -> bool:
 def _run_of_sweep(whole: Run, path: Path) -> Run:
     """A sweep may mix our models with a user's, so code goes only to the runs that need it."""
     keys = stored_keys(RunFolder(path))
-    model = whole._model if is_custom(keys[KEYS["model"]]) else None
-    task = whole._task if is_custom(keys[KEYS["task"]]) else None
+    model = whole.model_code if is_custom(keys[KEYS["model"]]) else None
+    task = whole.task_code if is_custom(keys[KEYS["task"]]) else None
     return load_run(path, model=model, task=task)
 
 
@@ -347,7 +347,7 @@ def _subject(learner: Any, task: Task | None, step: int | None) -> Subject:
         if task is not None:
             raise UserError("A run has a task of its own. Leave the task out, or pass run.model().")
         run = _as_run(learner)
-        trainer, step = run._trainer(step, "cpu")
+        trainer, step = run.trainer(step, "cpu")
         return Subject.of_run(trainer, f"{run.path.resolve().name} at step {step:,}")
     if task is None:
         raise UserError("The learner is not a run, so name its task too, like bayes(f, 'urn').")

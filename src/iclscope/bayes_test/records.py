@@ -4,7 +4,7 @@ from typing import Literal, NotRequired, TypedDict, final
 
 from iclscope.evaluation.records import RolloutRow
 from iclscope.intervals import Claim, StoredEstimate, Verdict
-from iclscope.runs.records import Setting
+from iclscope.settings import Setting
 
 # How a learner gives its prediction. All but the first are for real answers.
 Form = Literal["probabilities", "moments", "density", "samples"]

@@ -12,8 +12,7 @@ from iclscope.bayes_test.records import (
 )
 from iclscope.bayes_test.tolerance import as_number, rounded
 from iclscope.intervals import Estimate, StoredEstimate, Verdict, estimate_mean
-from iclscope.runs.records import Setting
-from iclscope.settings import spelled
+from iclscope.settings import Setting, spelled
 
 TITLES = ("Settings", "Seeds", "bayesian", "suited", "Near Bayes", "Distance (nats)", "Gap (nats)")
 
