@@ -93,6 +93,13 @@ def with_thought(style, thought, answer):
     }[style]
 
 
+class Likeliest(random.Random):
+    """The generator at temperature 0: whatever it draws from, it takes the first."""
+
+    def random(self):
+        return 0.0
+
+
 class Mock:
     """Answers one request as a server of its kind would."""
 
@@ -183,7 +190,7 @@ class Mock:
         choices = []
         for index in range(body.get("n", 1)):
             generator = random.Random(f"{seed} {0 if self.shape.copies_choices else index}")
-            spoken = self.speak(text, generator)
+            spoken = self.speak(text, Likeliest() if body.get("temperature") == 0 else generator)
             is_choice = isinstance(spoken, dict)
             choices.append(spoken if is_choice else self.choice(spoken, body, limit or ANY))
         thought = min(self.shape.thought, limit or ANY) if self.shape.reasoning else 0

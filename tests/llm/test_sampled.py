@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -89,7 +90,7 @@ def mostly(label, other, share=0.75):
 
     def speak(text, generator):
         if "Text:" not in text:
-            return f" w{generator.randrange(10**6)}"
+            return f" w{generator.random():.6f}"
         return f" {label}" if generator.random() < share else f" {other}"
 
     return speak
@@ -127,13 +128,29 @@ def test_each_kind_of_server_gives_the_shares_at_the_cost_that_was_said(
     assert f"about {requests} requests" in said
     assert ("thinks first" in said) == bool(server.mock.shape.reasoning)
     counts = model.score(asked).counts
-    assert (model.chat, sum("film" in body for body in server.paid)) == (chat, requests)
+    sent = Counter(json.loads(body).get("temperature") for body in server.paid if "film" in body)
+    divided = int((counts.amax(-1) < 8).sum())
+    assert sent.pop(0, 0) == (divided if "one more request" in said else 0)
+    assert (model.chat, sent.total()) == (chat, requests)
     assert counts[:, :2].sum(-1).tolist() == [8] * 5
     assert 22 <= counts[:, 1].sum() <= 37  # 30 are expected, give or take 2.7.
     assert counts[:, :2].all(-1).any()  # The replies to one prompt are not copies.
     before = server.count
     assert torch.equal(model.score(asked).counts, counts)
     assert (server.count, model.cost(asked)) == (before, "Every reply is stored already.")
+
+
+@pytest.mark.parametrize(("ignores", "least_answered"), [((), 30), (("temperature",), 5)])
+def test_a_lead_that_may_be_luck_is_no_answer(serve, connect, ignores, least_answered):
+    """The model prefers "negative" by 65 to 35, so a plain vote is wrong or tied 29% of times."""
+    server = speaking(serve("no-logprobs", ignores=ignores), mostly("negative", "positive", 0.65))
+    model = connect(server)
+    scores = model.score([ask(model, SENTIMENT, f"film {n}") for n in range(50)])
+    is_wrong = scores.log_probs.argmax(-1) == 0
+    assert is_wrong.sum() >= 8
+    assert not (is_wrong & ~scores.too_close).any()
+    assert (~scores.too_close).sum() >= least_answered
+    assert ("greedy" in model.describe()["sampling"]) == (not ignores)
 
 
 def test_log_probabilities_are_used_unless_replies_are_asked_for_or_the_model_thinks(

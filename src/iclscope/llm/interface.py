@@ -67,7 +67,8 @@ class Scores:
     Attributes:
         exact: Where it is False, `log_probs` is an upper bound. So the likeliest answer is known
             only if the highest score is exact.
-        greedy: Whether greedy decoding writes the answer. A server does not say.
+        greedy: Whether greedy decoding writes the answer. Of servers, only one that is sampled
+            says, and only where its replies differ.
         features: The output layer's input at each fork of each scored request, in that order. A
             server gives none.
         unscored: None for a request that was scored, and otherwise a short reason for a person.
@@ -109,7 +110,9 @@ class Scores:
 
     @staticmethod
     def from_counts(
-        counts: Int[Tensor, "requests outcomes"], unscored: Sequence[str | None] = ()
+        counts: Int[Tensor, "requests outcomes"],
+        unscored: Sequence[str | None] = (),
+        greedy: Bool[Tensor, "requests answers"] | None = None,
     ) -> "Scores":
         """Return the scores that follow from sampled replies.
 
@@ -120,6 +123,7 @@ class Scores:
         Args:
             counts: The replies that gave each answer, and then those that were each of `MISSES`.
             unscored: The reason for each request that could not be sent, or None.
+            greedy: The answer that a reply at temperature 0 gave, where one was asked for.
         """
         votes = counts[:, : -len(MISSES)].double()
         smoothed = votes + _PRIOR_COUNT
@@ -133,7 +137,7 @@ class Scores:
         return Scores(
             log_probs=log_probs.where(exact, 0),
             exact=exact,
-            greedy=torch.zeros_like(exact),
+            greedy=torch.zeros_like(exact) if greedy is None else greedy,
             features=torch.empty(0, 0),
             unscored=tuple(reasons),
             counts=counts,
@@ -148,17 +152,21 @@ class Scores:
     def too_close(self) -> Bool[Tensor, " requests"]:
         """Whether each request's leading answer may lead only by the luck of the sampling.
 
-        It is clear if every reply gave it, or if a one-sided sign test against the next answer
-        passes at 5%, as 7 replies to 1 do and 6 to 2 do not. Log-probabilities are never too close.
+        It is clear if every reply gave it. Otherwise the greedy reply must give it too. If that
+        gave no answer, a one-sided sign test against the next answer must pass at 5%, as 7 replies
+        to 1 do and 6 to 2 do not. Log-probabilities are never too close.
         """
         from scipy.stats import binom
 
         if self.counts is None:
             return torch.zeros(len(self.log_probs), dtype=torch.bool)
-        first, second = self.counts[:, : -len(MISSES)].topk(2).values.T
-        p_values = torch.as_tensor(binom.cdf(second.numpy(), (first + second).numpy(), 0.5))
+        top = self.counts[:, : -len(MISSES)].topk(2)
+        first, second = top.values.T
         unanimous = first == self.counts.sum(-1)
-        return self.scored & ~unanimous & (p_values > _CHANCE)
+        confirmed = self.greedy.gather(1, top.indices[:, :1])[:, 0] & (first > second)
+        p_values = torch.as_tensor(binom.cdf(second.numpy(), (first + second).numpy(), 0.5))
+        is_clear = torch.where(self.greedy.any(-1), confirmed, p_values <= _CHANCE)
+        return self.scored & ~unanimous & ~is_clear
 
     @property
     def miss_shares(self) -> dict[str, float]:
@@ -206,11 +214,13 @@ class ReplySampling(TypedDict):
         replies: How many are drawn for each prompt.
         options: The settings that go with each request, such as the temperature.
         thinks: Whether the model was seen to think before it answers, and so is given room to.
+        greedy: Present if a reply at temperature 0 is asked for too, wherever the others differ.
     """
 
     replies: int
     options: dict[str, float]
     thinks: bool
+    greedy: NotRequired[bool]
 
 
 class ModelRecord(TypedDict):

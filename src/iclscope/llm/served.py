@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from typing import Generic, TypedDict, TypeVar, cast
 
@@ -304,7 +305,14 @@ class LogProbModel(ServedModel[Sequence[Score]]):
         return self._client.blame(error)
 
 
-class SampledModel(ServedModel[Sequence[int]]):
+class _Votes(TypedDict):
+    """One request's row of `Scores.counts`, and of `Scores.greedy`."""
+
+    counts: list[int]
+    greedy: list[bool]
+
+
+class SampledModel(ServedModel[_Votes]):
     """Scores each answer by the share of some sampled replies that give it.
 
     Args:
@@ -347,6 +355,8 @@ class SampledModel(ServedModel[Sequence[int]]):
             f"They ask for {replies:,} sampled replies, {self._sampler.sampling['replies']} for "
             f"each prompt, of up to {most_tokens:,} tokens each.",
         ]
+        if self._sampler.sampling.get("greedy"):
+            sentences.append("A prompt whose replies differ takes one more request.")
         if capabilities.thinking_tokens > 1:
             sentences.append(
                 f"The model thinks first, and took {capabilities.thinking_tokens:,} tokens over a "
@@ -356,25 +366,34 @@ class SampledModel(ServedModel[Sequence[int]]):
         return " ".join(filter(None, sentences))
 
     def export(self, request: Request) -> ExportedRequest:
+        settings = self._sampler.sampling
         part = "after any thinking" if self.chat else "on its first line"
+        unless = "a one-sided sign test of the two highest counts passes at 5%"
+        if settings.get("greedy"):
+            unless = (
+                f"a reply at temperature 0 gives the leading answer, or gives none and {unless}"
+            )
         scoring = (
-            f"for {self._sampler.sampling['replies']} replies, with the settings that stand here "
-            f"and up to {self._question(request).tokens:,} tokens. Count the whole replies that "
-            f"give one answer and name no other, {part} and whatever their letter case. The "
-            "answers have between them the share of the replies that count, and divide it by their "
-            "counts, with 1/2 added to each. An answer's score is the logarithm of its part. Give "
-            "no answer unless every reply agrees, or a one-sided sign test of the two highest "
-            "counts passes at 5%."
+            f"for {settings['replies']} replies, with the settings that stand here and up to "
+            f"{self._question(request).tokens:,} tokens. Count the whole replies that give one "
+            f"answer and name no other, {part} and whatever their letter case. The answers have "
+            "between them the share of the replies that count, and divide it by their counts, with "
+            "1/2 added to each. An answer's score is the logarithm of its part. If the replies "
+            f"differ, give no answer unless {unless}."
         )
-        return self._exported(request, self._sampler.sampling["options"], scoring)
+        return self._exported(request, settings["options"], scoring)
 
-    def _ask(self, request: Request, draw: int | None) -> list[int]:
+    def _ask(self, request: Request, draw: int | None) -> _Votes:
         question = self._question(request)
-        outcomes = [
-            self._read(reply, question, request.answers)
-            for reply in self._sampler.replies(question, draw)
-        ]
-        return [outcomes.count(outcome) for outcome in (*range(len(request.answers)), *MISSES)]
+        answers = range(len(request.answers))
+        read = partial(self._read, question=question, answers=request.answers)
+        outcomes = list(map(read, self._sampler.replies(question, draw)))
+        counts = [outcomes.count(outcome) for outcome in (*answers, *MISSES)]
+        greedy = None
+        is_divided = 0 < max(counts[: len(answers)]) < len(outcomes)
+        if is_divided and self._sampler.sampling.get("greedy"):
+            greedy = read(self._sampler.greedy_reply(question, draw))
+        return {"counts": counts, "greedy": [greedy == answer for answer in answers]}
 
     def _question(self, request: Request) -> ReplyQuestion:
         if not isinstance(request.prompt, str):
@@ -406,11 +425,14 @@ class SampledModel(ServedModel[Sequence[int]]):
     def _is_stored(self, request: Request) -> bool:
         return not self._sampler.missing(self._question(request))
 
-    def _as_scores(self, outcomes: Sequence[Sequence[int] | str], answers: int) -> Scores:
-        no_reply = [0] * (answers + len(MISSES))
-        counts = [no_reply if isinstance(outcome, str) else outcome for outcome in outcomes]
-        reasons = [outcome if isinstance(outcome, str) else None for outcome in outcomes]
-        return Scores.from_counts(torch.tensor(counts), reasons)
+    def _as_scores(self, outcomes: Sequence[_Votes | str], answers: int) -> Scores:
+        no_reply: _Votes = {"counts": [0] * (answers + len(MISSES)), "greedy": [False] * answers}
+        rows = [no_reply if isinstance(outcome, str) else outcome for outcome in outcomes]
+        return Scores.from_counts(
+            torch.tensor([row["counts"] for row in rows]),
+            [outcome if isinstance(outcome, str) else None for outcome in outcomes],
+            torch.tensor([row["greedy"] for row in rows]),
+        )
 
     def _blame(self, error: StatusError) -> str:
         return error.as_reason(self._sampler.answers_probe)
@@ -437,10 +459,8 @@ def by_sampling(
     else:
         capabilities = sampling.find_sampling(endpoint, chat)
         endpoint.remember(key, asdict(capabilities))
-    settings: ReplySampling
     if isinstance(replies, int):
-        thinks = capabilities.thinking_tokens > 0
-        settings = {"replies": replies, "options": capabilities.options, "thinks": thinks}
+        settings = sampling.sampling_of(capabilities, replies)
     else:
         settings = sampling.sampling_like(replies, capabilities, endpoint.url)
     return SampledModel(Sampler(endpoint, capabilities, settings), concurrency, cause)

@@ -7,15 +7,13 @@ from dataclasses import dataclass, field, replace
 from iclscope.errors import UserError
 from iclscope.llm.interface import Messages, as_turns
 from iclscope.llm.server.connection import Connection, StatusError, dig
-from iclscope.llm.server.endpoint import NEUTRAL_OPTIONS, PROBE, path_of, probe
+from iclscope.llm.server.endpoint import GREEDY, NEUTRAL_OPTIONS, PROBE, path_of, probe
 from iclscope.llm.server.listings import Listing, Token, echoed, read_listings
 from iclscope.llm.server.replies import THOUGHT_BEGINS, prompt_tokens, shows_reasoning
 from iclscope.llm.server.truncation import PADDING
 from iclscope.llm.tokens import CHAT_OPTIONS
 
 Prompt = str | Messages | list[str | int]  # The last is a text, and the numbers of further tokens.
-
-GREEDY = {"temperature": 0}
 
 _TOPS = (2000, 20, 5)  # Own servers list any number, most others 20, TGI 5.
 _FIRST_TOP = 100

@@ -12,6 +12,7 @@ from iclscope.llm.server.connection import Connection
 FORMAT_VERSION = 2
 
 PROBE = "One, two, three,"
+GREEDY: dict[str, float] = {"temperature": 0}
 
 # A server fills in what a request leaves out from the model's generation_config.json. These turn
 # off its cut-offs and penalties. presence_penalty is never sent: TGI would add 2 to it, and use the

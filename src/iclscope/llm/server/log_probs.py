@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import TypedDict
 
 from iclscope.llm.interface import TOO_LONG, Messages
-from iclscope.llm.server.capabilities import GREEDY, Capabilities, Prompt, tokenize
+from iclscope.llm.server.capabilities import Capabilities, Prompt, tokenize
 from iclscope.llm.server.connection import StatusError, dig
-from iclscope.llm.server.endpoint import Endpoint, UnscoredError, probe
+from iclscope.llm.server.endpoint import GREEDY, Endpoint, UnscoredError, probe
 from iclscope.llm.server.listings import Listing, StoredListing, Token, echoed, read_listings
 from iclscope.llm.server.replies import prompt_tokens
 from iclscope.llm.server.truncation import TruncationCheck

@@ -10,11 +10,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 
 from iclscope.errors import UserError
 from iclscope.llm.interface import TOO_LONG, Messages, ReplySampling, as_turns
 from iclscope.llm.server.connection import StatusError, dig
 from iclscope.llm.server.endpoint import (
+    GREEDY,
     NEUTRAL_OPTIONS,
     Endpoint,
     UnscoredError,
@@ -29,7 +31,7 @@ THINKING_TOKENS = 8192
 
 _PROBE_TOKENS = 64
 _THINKING_PROBE_TOKENS = 2048
-_COUNTING_TOKENS = 16  # The least that every server takes as a limit.
+_LEAST_TOKENS = 16  # The least that every server takes as a limit.
 _ONE_WORD = (("user", "What follows one, two and three? Reply with one word."),)
 _BRIEF = 12  # Words, past which a reply to that is a model's that was not tuned to chat.
 _OPEN_QUESTION = "Make up a name of two words for a ship, and write nothing else.\n"
@@ -46,6 +48,8 @@ class SamplingCapabilities:
         options: Those that it accepts of the settings which leave the model's probabilities alone.
         thinking_tokens: What the model wrote for a trivial question, if it thinks, and otherwise 0.
         choices: The most independent replies that it gives to one request.
+        greedy: Whether it obeys a temperature of 0, for a model that does not think. One that
+            thinks may well reach its usual answer less often by its likeliest thoughts.
         takes_seed: Each request then has a seed of its own, so that neither a fixed seed of the
             server's nor a cache before it can repeat one reply.
         takes_stop: Whether it accepts a text at which to end a continuation.
@@ -57,6 +61,7 @@ class SamplingCapabilities:
     options: dict[str, float] = field(default_factory=dict)
     thinking_tokens: int = 0
     choices: int = 1
+    greedy: bool = False
     takes_seed: bool = False
     takes_stop: bool = False
     padding_tokens: int = 0
@@ -96,6 +101,11 @@ class Sampler:
             found += self._batch(question, len(found), draw)
         return found[:wanted]
 
+    def greedy_reply(self, question: ReplyQuestion, draw: int | None) -> Reply:
+        """Return the reply at temperature 0."""
+        ask = partial(self._ask, _greedy(self.capabilities), question)
+        return self.endpoint.kept(["greedy", self._key(question, 0)], ask, draw)[0]
+
     def missing(self, question: ReplyQuestion) -> int:
         """Return how many of the replies to a question are not kept."""
         wanted = self.sampling["replies"]
@@ -109,29 +119,37 @@ class Sampler:
 
     def answers_probe(self) -> bool:
         """Whether the server still replies to a harmless request."""
-        question = ReplyQuestion(probe(self.capabilities.chat), _COUNTING_TOKENS)
+        question = ReplyQuestion(probe(self.capabilities.chat), _LEAST_TOKENS)
         return bool(read_replies(_post(self.endpoint, self.capabilities, question)))
 
     def _batch(self, question: ReplyQuestion, start: int, draw: int | None) -> list[Reply]:
         """Return the replies of one request, of which the first is number `start`."""
         key = self._key(question, start)
         count = min(self.capabilities.choices, self.sampling["replies"] - start)
-
-        def ask() -> list[Reply]:
-            fixed = zlib.crc32(ascii([key, draw]).encode())
-            seed = (secrets.randbits(32) if draw is None else fixed) % _SEEDS
-            response = _post(self.endpoint, self.capabilities, question, count, seed)
-            if start == 0 and self._truncation.was_cut(question.prompt, prompt_tokens(response)):
-                raise UnscoredError(TOO_LONG)
-            if self._needs_room_to_think(question, read_replies(response)):
-                roomy = replace(question, tokens=THINKING_TOKENS)
-                response = _post(self.endpoint, self.capabilities, roomy, count, seed)
-            replies = read_replies(response)
-            if not replies:
-                raise self.endpoint.connection.unusable("a reply with no text")
-            return replies
-
+        fixed = zlib.crc32(ascii([key, draw]).encode())
+        seed = (secrets.randbits(32) if draw is None else fixed) % _SEEDS
+        ask = partial(self._ask, self.capabilities, question, count, seed, is_first=start == 0)
         return self.endpoint.kept(key, ask, draw)
+
+    def _ask(
+        self,
+        way: SamplingCapabilities,
+        question: ReplyQuestion,
+        count: int = 1,
+        seed: int = 0,
+        *,
+        is_first: bool = False,
+    ) -> list[Reply]:
+        """Send one request. The first for a prompt also shows whether the server cut it."""
+        response = _post(self.endpoint, way, question, count, seed)
+        if is_first and self._truncation.was_cut(question.prompt, prompt_tokens(response)):
+            raise UnscoredError(TOO_LONG)
+        replies = read_replies(response)
+        if self._needs_room_to_think(question, replies):
+            return self._ask(way, replace(question, tokens=THINKING_TOKENS), count, seed)
+        if not replies:
+            raise self.endpoint.connection.unusable("a reply with no text")
+        return replies
 
     def _needs_room_to_think(self, question: ReplyQuestion, replies: list[Reply]) -> bool:
         """A model may answer a trivial question at once, and think about a real one."""
@@ -213,7 +231,7 @@ def _examined(endpoint: Endpoint, attempt: _Attempt) -> SamplingCapabilities:
     if way.chat and attempt.reply["thought"]:
         way = replace(way, thinking_tokens=max(1, attempt.tokens))
     way = _with_all_accepted(endpoint, way)
-    way = replace(way, choices=_most_choices(endpoint, way))
+    way = replace(way, choices=_most_choices(endpoint, way), greedy=_can_be_greedy(endpoint, way))
     plain = _count(endpoint, way, probe(way.chat))
     padded = _count(endpoint, way, probe(way.chat, PADDING))
     return replace(way, padding_tokens=max(0, padded - plain)) if plain and padded else way
@@ -242,8 +260,7 @@ def _with_all_accepted(endpoint: Endpoint, way: SamplingCapabilities) -> Samplin
 def _most_choices(endpoint: Endpoint, way: SamplingCapabilities) -> int:
     """Return how many replies one request gives. Copies of one reply count as one, unless the
     server gives that reply to a request with another seed too."""
-    prompt = (("user", _OPEN_QUESTION),) if way.chat else _OPEN_QUESTION
-    question = ReplyQuestion(prompt, _THINKING_PROBE_TOKENS if way.thinking_tokens else 8)
+    question = _open_question(way)
     for count in _CHOICES:
         texts = [reply["text"] for reply in _try(endpoint, way, question, count)]
         if len(texts) > 1 and len(set(texts)) == 1:
@@ -254,9 +271,26 @@ def _most_choices(endpoint: Endpoint, way: SamplingCapabilities) -> int:
     return 1
 
 
+def _can_be_greedy(endpoint: Endpoint, way: SamplingCapabilities) -> bool:
+    """Whether three replies to an open question are the same at temperature 0."""
+    if way.thinking_tokens or "temperature" not in way.options:
+        return False
+    batches = [_try(endpoint, _greedy(way), _open_question(way), 1, seed) for seed in range(3)]
+    return all(batches) and len({batch[0]["text"] for batch in batches}) == 1
+
+
+def _greedy(way: SamplingCapabilities) -> SamplingCapabilities:
+    return replace(way, options=way.options | GREEDY)
+
+
+def _open_question(way: SamplingCapabilities) -> ReplyQuestion:
+    prompt = (("user", _OPEN_QUESTION),) if way.chat else _OPEN_QUESTION
+    return ReplyQuestion(prompt, _THINKING_PROBE_TOKENS if way.thinking_tokens else _LEAST_TOKENS)
+
+
 def _short_question(way: SamplingCapabilities) -> ReplyQuestion:
     if not way.chat:
-        return ReplyQuestion(probe(False), _COUNTING_TOKENS, stop="\n\n")
+        return ReplyQuestion(probe(False), _LEAST_TOKENS, stop="\n\n")
     return ReplyQuestion(
         _ONE_WORD, _THINKING_PROBE_TOKENS if way.thinking_tokens else _PROBE_TOKENS
     )
@@ -276,7 +310,7 @@ def _try(
 
 
 def _count(endpoint: Endpoint, way: SamplingCapabilities, prompt: str | Messages) -> int | None:
-    return prompt_tokens(_post(endpoint, way, ReplyQuestion(prompt, _COUNTING_TOKENS)))
+    return prompt_tokens(_post(endpoint, way, ReplyQuestion(prompt, _LEAST_TOKENS)))
 
 
 def _post(
@@ -320,6 +354,18 @@ def _body(
     return body
 
 
+def sampling_of(capabilities: SamplingCapabilities, replies: int) -> ReplySampling:
+    """Return the settings for so many replies, with all that the server can do."""
+    settings: ReplySampling = {
+        "replies": replies,
+        "options": capabilities.options,
+        "thinks": capabilities.thinking_tokens > 0,
+    }
+    if capabilities.greedy:
+        settings["greedy"] = True
+    return settings
+
+
 def sampling_like(
     earlier: ReplySampling, capabilities: SamplingCapabilities, url: str
 ) -> ReplySampling:
@@ -330,5 +376,6 @@ def sampling_like(
                 f"{url} does not accept {name}={value:g}, with which the audit sampled its "
                 "replies. Pass the audit's server, or audit this one."
             )
-    options = {name: capabilities.options[name] for name in earlier["options"]}
-    return {"replies": earlier["replies"], "options": options, "thinks": earlier["thinks"]}
+    settings = earlier.copy()  # Its values may have become floats, which some servers refuse.
+    settings["options"] = {name: capabilities.options[name] for name in earlier["options"]}
+    return settings
