@@ -16,7 +16,7 @@ from race import measured, race, spoken
 
 from iclscope import IVON
 from iclscope.hardware import keep_freed_memory
-from iclscope.models import Transformer
+from iclscope.models.transformer import Transformer
 from iclscope.training.config import build_task
 from iclscope.training.recipes import load_config
 

@@ -8,19 +8,17 @@ alike, and share one process, so its threads, precision and allocator. Their rou
 """
 
 import copy
-import statistics
 import sys
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 import transformers
-from race import now, race, spoken
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
+from race import race
 
 from iclscope.hardware import keep_freed_memory
 from iclscope.seeds import stream
+from iclscope.training.costs import step_flops
 from iclscope.training.recipes import load_config
 from iclscope.training.trainer import Trainer
 
@@ -72,9 +70,10 @@ class Peer:
                 weight.zero_().requires_grad_(False)
         self.model.get_input_embeddings().weight.copy_(ours.embedding.answers)
         self.model.get_output_embeddings().weight.copy_(ours.head.weight)
+        shape = ours.config
         for block, layer in zip(ours.blocks, self.model.gpt_neox.layers, strict=True):
             q, k, v = (
-                part.weight.unflatten(0, (block.heads, -1))
+                part.weight.unflatten(0, (shape.heads, -1))
                 for part in (block.query, block.key, block.value)
             )
             if rotary:  # We rotate neighbouring coordinates, and the peer a head's two halves.
@@ -104,35 +103,6 @@ class Peer:
         self.optimizer.zero_grad()
 
 
-def product_flops(model, prompts):
-    """Of the matrix products that our step really makes: what it skips is not counted, and nor is
-    attention. Outside autocast, attention is fused and so is no product."""
-    with FlopCounterMode(display=False) as counter:
-        model(prompts.tokens).sum().backward()
-    model.zero_grad()
-    counts = counter.get_flop_counts()["Global"]
-    return sum(flops for operator, flops in counts.items() if "mm" in str(operator))
-
-
-class ProductClock(TorchDispatchMode):
-    """Times the matrix products. PyTorch's profiler would add page faults to them."""
-
-    seconds = 0.0
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        start = now()
-        result = operator(*arguments, **options or {})
-        if operator.overloadpacket.__name__ in ("mm", "bmm", "baddbmm"):
-            self.seconds += now() - start
-        return result
-
-
-def product_seconds(trainer):
-    with ProductClock() as clock:
-        trainer.step(1)
-    return clock.seconds
-
-
 def compare(recipe, overrides, variants, rounds, steps):
     sides = {
         name: Trainer.restore(load_config(recipe, [*overrides, *keys]), None)
@@ -155,10 +125,8 @@ def compare(recipe, overrides, variants, rounds, steps):
         print(times.row(f"Training step, {shape}, {name}", name))
     if steps == 1:
         peak = 2 * SQUARE**3 / min(seconds["peak"] for seconds in times.rounds)
-        rate = product_flops(trainer.model, batch) / times.median("AdamW")
+        rate = step_flops(trainer.config, trainer.task) / times.median("AdamW")
         print(f"{rate / 1e9:,.0f} GFLOP/s, which is {rate / peak:.0%} of {peak / 1e9:,.0f}")
-    spent = statistics.median(product_seconds(trainer) for _ in range(5))
-    print(f"Matrix products take {spoken(spent)} of our step under AdamW.", flush=True)
 
 
 def main(*keys):

@@ -98,7 +98,8 @@ def _evaluation_seconds(trainer: Trainer, forward: float) -> tuple[float, float]
     drawn = []
     drawing = _once(lambda: drawn.append(cases.draw(held_out))) * wanted / timed
     trainer.evaluator.fit([task.batch(2, stream(0, "timing")).tokens])
-    scoring = _once(lambda: trainer.evaluator.score(drawn[0])) * wanted / timed
+    device = trainer.hardware.device
+    scoring = typical_seconds(lambda: trainer.evaluator.score(drawn[0]), device, 0) * wanted / timed
     fit = 2 * forward * config.method.prompts
 
     def size_of(split: str, **probed: float) -> int:
