@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from iclscope.errors import UserError
-from iclscope.outputs import OutputFile
+from iclscope.outputs import BusyError, FolderKind, OutputFile, claim_folder
 
 
 def visible(folder):
@@ -52,3 +52,15 @@ def test_a_command_leaves_a_users_file_of_the_same_name_alone(refusal, command, 
     Path(theirs).write_text('{"mine": 1}')
     assert "mine" in refusal(*command.split())
     assert Path(theirs).read_text() == '{"mine": 1}'
+
+
+def test_a_folder_is_held_against_others_and_keeps_no_lock_afterwards(tmp_path):
+    kind = FolderKind("empty")
+    with claim_folder(tmp_path, kind):
+        with pytest.raises(BusyError), claim_folder(tmp_path, kind):
+            pass
+        with pytest.raises(BusyError), claim_folder(tmp_path, kind):
+            pass  # The refused writer did not take the lock away.
+    with pytest.raises(ZeroDivisionError), claim_folder(tmp_path, kind):
+        raise ZeroDivisionError
+    assert not list(tmp_path.iterdir())

@@ -5,8 +5,9 @@ A command writes either into a folder of its own, which `claim_folder` holds, or
 """
 
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -30,7 +31,7 @@ class FolderKind:
     """What a command's folder is called, and how to know one again.
 
     Attributes:
-        name: For messages, as in "runs/a is not a sweep".
+        name: What messages call it, as in "runs/a is not a sweep".
         markers: Paths in the folder, any of which shows it to be of this kind. A hidden one is an
             empty file that `claim_folder` makes. The command writes any other before all else.
         tolerated: Names that a folder may hold and still count as empty.
@@ -66,12 +67,25 @@ def claim_folder(folder: Path, kind: FolderKind, argument: str = "--out") -> Ite
         raise BusyError(
             f"Another process is writing {folder}. Wait for it, or pass another {argument}."
         ) from error
-    with held:
+    with held, _removed_afterwards(folder / _LOCK):
         for marker in (folder / name for name in kind.markers):
             if marker.name.startswith("."):
                 marker.parent.mkdir(exist_ok=True)
                 marker.touch()
         yield
+
+
+@contextmanager
+def _removed_afterwards(lock: Path) -> Iterator[None]:
+    """Delete a lock's file while it is still held. `filelock` makes any waiter open a new one."""
+    ours = lock.stat()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            # If the folder was moved meanwhile, the file at this path is another writer's.
+            if os.path.samestat(ours, lock.stat()):
+                lock.unlink()
 
 
 class _Receipt(NamedTuple):
@@ -87,7 +101,7 @@ class OutputFile:
     A hidden receipt beside the file says what was written.
 
     Args:
-        path: The file.
+        path: Where the file goes.
         cause: A `fingerprint` of what the file is the result of. The result of another cause is
             kept under another name.
     """
@@ -127,8 +141,10 @@ class OutputFile:
         write_atomically(staged, content)
         digest = file_digest(staged)
         kept = None
-        if self.path.exists() and file_digest(self.path) != digest and not self.is_current():
-            kept = self.path.rename(self._free_name())
+        if self.path.exists():
+            present = file_digest(self.path)
+            if present != digest and self._receipt() != (self._cause, present):
+                kept = self.path.rename(self._free_name())
         self._write_receipt(None)
         staged.replace(self.path)
         self._write_receipt(digest)
