@@ -291,3 +291,14 @@ def test_a_markdown_fence_is_not_a_row(tmp_path):
     (tmp_path / "a.csv").write_text("```csv\ntext,label\nFine.,good\n```\n")
     table = tables.read_table(tmp_path / "a.csv", ColumnSpec("a.csv", ["text"], ["label"]))
     assert table.rows == {3: {"text": "Fine.", "label": "good"}}
+
+
+@pytest.mark.parametrize("formula", ['=IF(C3>3,"good","bad")', "=Other!$A$3", "=LOWER(B2:C3)"])
+def test_a_formula_with_no_saved_value_is_refused_only_in_a_wanted_column(tmp_path, formula):
+    header, first = (*HEADER, "stars"), ("=) for this MP2", "good", 5)
+    path = workbook(tmp_path / "a.xlsx", data=[header, first, ("Poor.", formula, 1)])
+    wanted = ColumnSpec("a.xlsx", ["text"], ["label"])
+    with pytest.raises(UserError, match=r"row 3 has the formula .* 'label'.*save it again"):
+        tables.read_table(path, wanted)
+    table = tables.read_table(path, ColumnSpec("a.xlsx", ["text"]))
+    assert [row["text"] for row in table.rows.values()] == [first[0], "Poor."]

@@ -28,8 +28,10 @@ def write_atomically(path: Path, content: bytes | str | Iterator[str]) -> None:
 
 
 def append_durably(path: Path, content: bytes, start: int) -> None:
-    """Write `content` from byte `start` on, in place of whatever a killed writer left there. A
-    reader needs some other file to tell it how much of this one counts."""
+    """Write `content` from byte `start` on, in place of whatever a killed writer left there.
+
+    A reader needs some other file to tell it how much of this one counts.
+    """
     try:
         with path.open("r+b" if start else "wb") as file:
             file.seek(start)

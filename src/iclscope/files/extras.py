@@ -22,9 +22,13 @@ def require(module: str, extra: str) -> Any:
 
 
 def how_to_install(extra: str) -> str:
-    """By the clone's path. iclscope is not on PyPI, where its name could be anybody's."""
+    """A sentence with the command that installs an extra.
+
+    It names the clone's path, since iclscope is not on PyPI, where its name could be anybody's.
+    """
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    pip, clone = [sys.executable, "-m", "pip", "install"], Path(__file__).parents[3]
+    pip = [sys.executable, "-m", "pip", "install"]
+    clone = Path(__file__).parents[3]
     if (clone / "bootstrap.py").is_file():
         return f"Run: {join([*pip, '-e', f'{clone}[{extra}]'])}"
     return f"In a clone of iclscope, run: {join([*pip, f'.[{extra}]'])}"

@@ -35,16 +35,20 @@ def read_json(path: Path, limit: int, encoding: str | None = None) -> Any:
 def is_json_lines(lines: Iterable[str]) -> bool:
     """Whether the first line closes an object, and the next does not go on with a larger one."""
     top = [line.strip() for line in islice(filter(str.strip, lines), 2)]
-    return (
-        len(top) == 2 and top[0].startswith("{") and top[0].endswith("}") and top[1][0] not in ",]}"
-    )
+    if len(top) < 2:
+        return False
+    first, second = top
+    return first.startswith("{") and first.endswith("}") and second[0] not in ",]}"
 
 
 def parse_json(text: str, path: Path, lower_keys: bool = False, lines_before: int = 0) -> Any:
+    """The value of some text that comes after `lines_before` lines of the file `path`."""
+
     def lower(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        tree: dict[str, Any] = {}
+        tree = {}
         for key, value in pairs:
-            if (name := key.strip().lower()) in tree:
+            name = key.strip().lower()
+            if name in tree:
                 raise UserError(f"{path} sets `{name[:40]}` twice in one object. Keep one.")
             tree[name] = value
         return tree

@@ -29,7 +29,7 @@ def read_matrix(
     encoding: str | None = None,
     note: Note = tell,
 ) -> Float[np.ndarray, "rows columns"]:
-    """Titles, a header and a first column that names the rows are left out.
+    """The numbers of a file, without its titles, its header or a first column of row names.
 
     `header` says whether the first row that has numbers is a header, and `row_names` whether the
     first column is no feature. Where a file could be read either way, they must be given.
@@ -39,8 +39,9 @@ def read_matrix(
     else:
         file = TextFile(path, _MAX_BYTES, encoding, note, _MAX_LINES)
         matrix = _from_text(file, header, row_names, note)
-    if len(bad := np.argwhere(~(abs(matrix) <= _LARGEST))):
-        row, column = bad[0]
+    out_of_range = np.argwhere(~(abs(matrix) <= _LARGEST))
+    if len(out_of_range):
+        row, column = out_of_range[0]
         raise UserError(
             f"{path} has {matrix[row, column]} in row {row + 1} of its numbers, column "
             f"{column + 1}. Replace it with a finite number of at most {_LARGEST:g}."
@@ -68,25 +69,30 @@ def _from_npy(path: Path) -> np.ndarray:
 def _from_text(
     file: TextFile, header: bool | None, row_names: bool | None, note: Note
 ) -> np.ndarray:
-    path, rows = file.path, _split(file)
+    path = file.path
+    rows = _split(file)
     widths = Counter(filter(None, (_width(cells) for _, cells in reversed(rows))))
     width = max(widths, key=widths.__getitem__, default=0)
     titles = list(takewhile(lambda row: _is_title(row[1], width), rows))
-    names, rows = titles[-1][1] if titles else [], rows[len(titles) :]
-    named = len(names) >= width and not _width(names)
-    if rows and not named and (_is_header(rows, path, note) if header is None else header):
-        names = rows.pop(0)[1]
+    rows = rows[len(titles) :]
+    names = titles[-1][1] if titles else []
+    is_named = len(names) >= width and not _width(names)
+    if rows and not is_named:
+        has_header = _is_header(rows, path, note) if header is None else header
+        if has_header:
+            _, names = rows.pop(0)
     if not rows:
         raise UserError(f"{path} has no row of numbers. Write one example on each line.")
     kept = max(widths)
-    if named and len(names) > kept:
+    if is_named and len(names) > kept:
         note(f"In {path}, {', '.join(map(repr, names[kept:]))} held no number and was left out.")
-        names, rows = names[:kept], [(line, cells[:kept]) for line, cells in rows]
+        names = names[:kept]
+        rows = [(line, cells[:kept]) for line, cells in rows]
     if row_names is None:
         row_names = width > 1 and _has_row_names(names, rows, path, note)
     if row_names and width == 1:
         raise UserError(f"{path} has one column, so none is left. Leave --row-names out.")
-    return _numbers(rows, int(row_names), path)
+    return _numbers(rows, 1 if row_names else 0, path)
 
 
 def _split(file: TextFile) -> list[Cells]:
@@ -101,16 +107,20 @@ def _split(file: TextFile) -> list[Cells]:
 
     def merit(separator: str) -> int:
         rows = [list(map(_is_number, cells(line, separator))) for line in lines[:SAMPLE_ROWS]]
-        return sum(sum(numeric) - (not all(numeric)) for numeric in rows)
+        numbers = sum(are_numbers.count(True) for are_numbers in rows)
+        rows_with_text = [are_numbers for are_numbers in rows if not all(are_numbers)]
+        return numbers - len(rows_with_text)
 
     csv.field_size_limit(max(csv.field_size_limit(), file.limit))
     separator = max("\t;|, ", key=merit)
-    return [(n, row) for n, line in enumerate(lines, 1) if any(row := cells(line, separator))]
+    rows = ((number, cells(line, separator)) for number, line in enumerate(lines, 1))
+    return [(number, row) for number, row in rows if any(row)]
 
 
 def _numbers(rows: list[Cells], skipped: int, path: Path) -> np.ndarray:
     """The matrix in all but the first `skipped` columns."""
-    first, width = rows[0][0], len(rows[0][1])
+    first, first_cells = rows[0]
+    width = len(first_cells)
     for line, cells in rows:
         if len(cells) != width:
             raise UserError(
@@ -143,7 +153,7 @@ def _width(cells: list[str]) -> int:
 
 
 def _is_title(cells: list[str], width: int) -> bool:
-    """A title may hold a number too, but is neither as wide as the data nor all numbers."""
+    """Whether a line is a title. One may hold a number, but not be like a row of the data."""
     if not _width(cells):
         return True
     has_remarks = _width(cells) == width and all(map(_is_number, cells[1:width]))
@@ -151,6 +161,7 @@ def _is_title(cells: list[str], width: int) -> bool:
 
 
 def _counts(cells: list[str], start: int) -> bool:
+    """Whether the cells count up by one from `start`."""
     return len(cells) > 1 and all(cell == str(n) for n, cell in enumerate(cells, start))
 
 
@@ -173,7 +184,10 @@ def _is_header(rows: list[Cells], path: Path, note: Note) -> bool:
 
 
 def _has_row_names(names: list[str], rows: list[Cells], path: Path, note: Note) -> bool:
-    """R and pandas give their column no name, or one such as `id`, and as a rule count in it."""
+    """Whether the first column only names the rows.
+
+    R and pandas give such a column no name, or one such as `id`, and as a rule count in it.
+    """
     column = [cells[0] for _, cells in rows]
     counted = _counts(column, 0) or _counts(column, 1)
     unnamed = len(rows[0][1]) - len(names)

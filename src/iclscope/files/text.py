@@ -41,7 +41,8 @@ class TextFile:
         lines: int | None = None,
         streamed: bool = False,
     ) -> None:
-        self.path, self.limit = path, limit
+        self.path = path
+        self.limit = limit
         self._streamed = streamed and path.is_file()  # A pipe can be read only once.
         window = _WINDOW if self._streamed else limit
         try:
@@ -66,7 +67,7 @@ class TextFile:
             note(f"{path} was read as {self.encoding}{_example(sample)}. If wrongly, save {_FIX}")
 
     def __iter__(self) -> Iterator[str]:
-        """A Markdown fence around the whole, as it was pasted, counts as two blank lines."""
+        """The lines. A Markdown fence around them all, as it was pasted, is two blank lines."""
         if not _FENCE.fullmatch(next(filter(str.strip, self._lines()), "")):
             return self._lines()
         fences = [n for n, line in enumerate(self._lines()) if _FENCE.fullmatch(line)]
@@ -74,6 +75,7 @@ class TextFile:
         return ("\n" if n in outer else line for n, line in enumerate(self._lines()))
 
     def read(self) -> str:
+        """The whole text, with each line ended by a newline alone."""
         if self._streamed:
             self._check_size(self.path.stat().st_size)
         return "".join(line.rstrip("\r\n") + "\n" for line in self)
@@ -102,6 +104,7 @@ class TextFile:
 
 
 def unreadable(path: Path, error: OSError) -> UserError:
+    """The error for a file that the system will not open."""
     return UserError(f"{path} cannot be read: {error.strerror}. Check the path.")
 
 
@@ -114,7 +117,8 @@ def _detect(content: bytes, window: int) -> str:
 
 def _example(text: str) -> str:
     """The first words that another encoding would read differently."""
-    if not (match := re.search(r"[^\0-\x7f]", text)):
+    match = re.search(r"[^\0-\x7f]", text)
+    if not match:
         return ""
     lines_before = text[: match.start() + 1].splitlines()
     words = lines_before[-1][-30:] + re.split(r"[\r\n]", text[match.end() : match.end() + 40])[0]

@@ -37,7 +37,7 @@ def read_settings(path: Path, encoding: str | None = None) -> dict[str, Any]:
 
     def unfold(node: yaml.MappingNode, depth: int) -> dict[str, Any]:
         nonlocal count
-        tree: dict[str, Any] = {}
+        tree = {}
         for key, value in node.value:
             count += 1
             if depth > _MAX_DEPTH or count > _MAX_KEYS:  # Aliases can repeat without end.

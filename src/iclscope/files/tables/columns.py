@@ -17,6 +17,7 @@ class Stream:
     """A table whose `rows` are read once, as they are asked for. All else is known beforehand.
 
     Attributes:
+        source: What messages call the table.
         columns: From each column's key to its name in the file, in the file's order. The key of a
             wanted column is the name that it was asked by.
         rows: Each row's number in the file, and its cells by key, untrimmed.
@@ -53,6 +54,7 @@ class ColumnSpec:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """All the wanted columns, the required ones first."""
         return (*self.required, *self.optional)
 
     def matches(self, header: Iterable[str]) -> int:
@@ -80,17 +82,21 @@ class ColumnSpec:
         return list(keys)
 
     def missing(self, header: Sequence[str]) -> UserError:
+        """The error for a header that lacks a required column."""
         absent = next(name for name in self.required if name not in map(self.key, header))
         names = [name.strip()[:30] for name in header if name.strip()][:12]
         hint = f" It has {', '.join(map(repr, names))}." if names else ""
-        if (nearest := suggestion(absent, names)).startswith("Did"):
+        nearest = suggestion(absent, names)
+        if nearest.startswith("Did"):
             hint += f" {nearest}"
         return UserError(f"{self.source} has no column named {absent!r}.{hint} {self.remedy}")
 
     def twice(self, name: str) -> UserError:
+        """The error for a header that names a wanted column twice."""
         return UserError(f"{self.source} has two columns named {name!r}. Rename one.")
 
     def several(self, tables: Iterable[str]) -> UserError:
+        """The error for a file in which several tables have the wanted columns."""
         return UserError(
             f"{self.source} has such a table under each of {', '.join(map(repr, tables))}. "
             "Choose one with --sheet, or save it in a file of its own."

@@ -22,6 +22,7 @@ _NUMBER = re.compile(r" *[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?%? *|[-+]", re.ASC
 
 
 def read(file: TextFile, wanted: ColumnSpec) -> Stream:
+    """The table in a file, whose separator and use of quotation marks are worked out."""
     csv.field_size_limit(max(csv.field_size_limit(), file.limit))
     top = islice(filter(str.strip, file), HEADER_ROWS)
     lines = [line[:100_000].replace("\r", "") for line in top]
@@ -44,6 +45,7 @@ def _separator(lines: list[str], wanted: ColumnSpec) -> tuple[str, str]:
     """The separator, and the header's line or else a line that stands for the data."""
 
     def evenness(separator: str) -> tuple[int, bool, int]:
+        """How many lines it splits alike, with what breaks a tie: being a tab, and their width."""
         widths = Counter(map(len, csv.reader(lines, delimiter=separator)))
         unsplit = widths.pop(1, 0)
         times, width = max(((times, width) for width, times in widths.items()), default=(0, 0))
@@ -60,7 +62,8 @@ def _separator(lines: list[str], wanted: ColumnSpec) -> tuple[str, str]:
             borne_out = line is lines[0] or evenness(separator)[0] > 0
             between_cells = borne_out and not _is_spaced(line, separator)
             trusted = between_cells or separator in (_ONE_COLUMN, even)
-            if wanted.matches(cells) >= (1 if trusted else 2):
+            names_needed = 1 if trusted else 2
+            if wanted.matches(cells) >= names_needed:
                 return separator, line
     return even, lines[-1]
 
@@ -84,10 +87,8 @@ def _is_quoted(file: TextFile, separator: str, width: int, notes: list[str]) -> 
     if marks.keys() <= {"inside"}:
         return False
     try:
-        as_text, as_wrapping = (
-            Counter(len(cells) for _, cells in _parse(file, separator, quoted) if cells)
-            for quoted in (False, True)
-        )
+        as_text = _row_widths(file, separator, quoted=False)
+        as_wrapping = _row_widths(file, separator, quoted=True)
     except UserError:
         return False
     joins_lines = as_wrapping.total() < as_text.total()
@@ -104,7 +105,12 @@ def _is_quoted(file: TextFile, separator: str, width: int, notes: list[str]) -> 
     return False
 
 
+def _row_widths(file: TextFile, separator: str, quoted: bool) -> Counter[int]:
+    return Counter(len(cells) for _, cells in _parse(file, separator, quoted) if cells)
+
+
 def _kind_of_marks(cell: str) -> str:
+    """How a cell uses quotation marks. Around it, they are "needed" if a writer had a reason."""
     if '""' in cell[1:] and (cell.startswith('"') or cell.endswith('"')):
         return "doubled"
     if wrapped := re.fullmatch(r'"([^"]*)"', cell):

@@ -5,14 +5,15 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from iclscope.errors import UserError
 from iclscope.files.json_file import is_json_lines, parse_json
-from iclscope.files.tables import delimited, labelled, workbook
-from iclscope.files.tables.columns import ColumnSpec, Stream
+from iclscope.files.tables import delimited, workbook
+from iclscope.files.tables.columns import ColumnSpec, Stream, folded
 from iclscope.files.tables.header import by_number
 from iclscope.files.tables.records import from_json, from_records, named
 from iclscope.files.text import TextFile, unreadable
@@ -23,6 +24,15 @@ MAX_BYTES = 50_000_000
 MAX_ROWS = 200_000
 _MAX_LINES = 2_500_000  # Cells can span lines, and a spreadsheet can save a million blank rows.
 _UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather", ".pkl", ".zip", ".gz")
+
+_THEN_TEXT = r"(?!\t[^\t]+\t\S)\s+(?P<text>\S.*)"  # Three cells are a TSV.
+# A plain word is no label, since it could as well be the start of the text.
+_LABELLED_LINES = [
+    re.compile(rf"\s*(?P<label>-?\d{{1,3}}){_THEN_TEXT}"),  # SST-2
+    re.compile(rf"\s*(?P<label>[A-Z]+):(?P<fine>[a-z]+){_THEN_TEXT}"),  # TREC
+    re.compile(rf"\s*__label__(?P<label>\S+){_THEN_TEXT}"),  # fastText
+    re.compile(r"(?P<text>[^\t]*\S)@(?P<label>\w+) *"),  # Financial PhraseBank
+]
 
 
 @dataclass(frozen=True)
@@ -73,7 +83,8 @@ def _open(
         given = _records(source, wanted)
         records = list(given) if streamed else _within_limit(given, wanted)
         stream = from_records(lambda: enumerate(records, 1), wanted)
-    first = list(islice(stream.rows, 2 * len(stream.rejected) or 1))
+    # So many rows show whether there are any, and whether more than half of them are rejected.
+    first = list(islice(stream.rows, max(1, 2 * len(stream.rejected))))
     if not first:
         raise UserError(f"{wanted.source} has no rows of data. Add one for each text.")
     if len(first) < 2 * len(stream.rejected):
@@ -125,12 +136,38 @@ def _from_text(file: TextFile, wanted: ColumnSpec, key: str | None) -> Stream:
         if is_json_lines(file):
             return from_records(lambda: _json_lines(file), wanted)
         return from_json(parse_json(file.read(), file.path), wanted, key)
-    if suffix != ".csv" and not by_number(wanted) and (stream := labelled.read(file, wanted)):
-        return stream
-    return delimited.read(file, wanted)
+    may_be_labelled = suffix != ".csv" and not by_number(wanted)
+    stream = _from_labelled_lines(file, wanted) if may_be_labelled else None
+    return stream or delimited.read(file, wanted)
+
+
+def _from_labelled_lines(file: TextFile, wanted: ColumnSpec) -> Stream | None:
+    """The table, if every line holds a label and a text in the way of one classic data set."""
+    first = next(filter(str.strip, file))
+    has_header = folded(first) in ("label text", "text@label") and "\t" not in first
+
+    def lines() -> Iterator[tuple[int, str]]:
+        filled = ((n, line.rstrip("\r\n")) for n, line in enumerate(file, 1) if line.strip())
+        return islice(filled, 1 if has_header else 0, None)
+
+    def records(form: re.Pattern[str]) -> Iterator[tuple[int, dict[str, str]]]:
+        for number, line in lines():
+            if line.count("__label__") > 1:
+                raise UserError(
+                    f"{file.path}, line {number} has more than one label, and a prompt chooses "
+                    "one. Keep one on each line, or audit each label by itself as yes or no."
+                )
+            if match := form.fullmatch(line):
+                yield number, match.groupdict()
+
+    for form in _LABELLED_LINES:
+        if all(form.fullmatch(line) for _, line in lines()):
+            return from_records(partial(records, form), wanted)
+    return None
 
 
 def _json_lines(file: TextFile) -> Iterator[tuple[int, Any]]:
+    """Each line's number and value, or the error of a row that cannot be parsed."""
     for before, line in enumerate(map(str.rstrip, file)):
         try:
             if line:

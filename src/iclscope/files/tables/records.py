@@ -13,7 +13,7 @@ _LISTS = (list, tuple, set, frozenset)
 
 
 def from_records(records: Callable[[], Iterable[tuple[int, Any]]], wanted: ColumnSpec) -> Stream:
-    """Every record is a row, and any may bring a new column, so `records` is called twice.
+    """A table of numbered records. Any may bring a new column, so `records` is called twice.
 
     In the place of a record there may be the `UserError` that says why it could not be parsed.
     """
@@ -101,6 +101,7 @@ def _chat(messages: Any) -> dict[str, list[Any]]:
 
 
 def _rows_of(tree: dict[str, Any], wanted: ColumnSpec, key: str | None) -> Any:
+    """The rows in a JSON object, or the object itself if it is the only row."""
     lists = {
         name: rows
         for name, rows in tree.items()
@@ -130,10 +131,10 @@ def _rows_of(tree: dict[str, Any], wanted: ColumnSpec, key: str | None) -> Any:
     return list(tree.values()) if fits(tree.values()) else tree
 
 
-def _transposed(tree: dict[str, Any], wanted: ColumnSpec) -> list[dict[str, Any]]:
+def _transposed(tree: dict[str, Any], wanted: ColumnSpec) -> list[Any]:
     """Rows from columns, each a list or an object with a key for each row. Or else one row."""
     texts = next(cells for name, cells in tree.items() if wanted.key(name) == wanted.names[0])
-    columns: dict[str, Any] = {n: cells for n, cells in tree.items() if type(cells) is type(texts)}
+    columns = {name: cells for name, cells in tree.items() if type(cells) is type(texts)}
     if isinstance(texts, dict):
         return [{name: cells.get(row) for name, cells in columns.items()} for row in texts]
     if not isinstance(texts, list):
