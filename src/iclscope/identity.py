@@ -92,7 +92,7 @@ def dependencies(code: type | FunctionType) -> dict[str, str]:
         for name, value in _named_by(part).items():
             if _is_constant(value):
                 found[f"{part.__qualname__}: {name}"] = fingerprint(value)
-            elif (module := _other_module(value, code.__module__)) is not None:
+            elif module := _other_module(value, code.__module__):
                 found |= _module_digests(module)
     return found
 
@@ -113,6 +113,7 @@ def _pieces(cause: Any) -> Iterator[bytes | memoryview]:
 
 
 def _parts(cause: Any) -> tuple[str, list[Any]]:
+    """The kind of a cause that is neither plain nor a tensor, and the causes that make it up."""
     if isinstance(cause, list | tuple):
         return "list", list(cause)
     if isinstance(cause, Mapping):
@@ -125,7 +126,8 @@ def _parts(cause: Any) -> tuple[str, list[Any]]:
         return "file", [file_digest(cause)]
     if isinstance(cause, nn.Module):
         kinds = dict.fromkeys(type(layer) for layer in cause.modules())
-        return "model", [*kinds, *((name, _state(layer)) for name, layer in cause.named_modules())]
+        layers = [(name, _state(layer)) for name, layer in cause.named_modules()]
+        return "model", [*kinds, *layers]
     if isinstance(cause, ModuleType):
         return "module", [_module_digests(cause)]
     if isinstance(cause, type | FunctionType):
@@ -195,7 +197,9 @@ def _own_parts(code: type | FunctionType) -> list[type | FunctionType]:
 def _named_by(part: type | FunctionType) -> dict[str, object]:
     """A class's bases and attributes, or a function's globals, closure and defaults."""
     if isinstance(part, type):
-        attributes = {name: value for name, value in vars(part).items() if name[:2] != "__"}
+        attributes = {
+            name: value for name, value in vars(part).items() if not name.startswith("__")
+        }
         return attributes | {base.__name__: base for base in part.__bases__}
     names = [name for name in _global_names(part.__code__) if name in part.__globals__]
     named = {name: part.__globals__[name] for name in names}
@@ -227,7 +231,8 @@ def _other_module(value: object, own: str) -> ModuleType | None:
 
 
 def _module_digests(module: ModuleType) -> dict[str, str]:
-    if not (file := getattr(module, "__file__", None)):
+    file = getattr(module, "__file__", None)
+    if not file:
         return {}
     files = {module.__name__: Path(file)} | imported_files(Path(file), module.__package__ or "")
     return {name: source_digest(path) for name, path in files.items()}
@@ -254,11 +259,12 @@ def _imported_names(path: Path, package: str) -> Iterator[str]:
         nodes = ast.walk(ast.parse(path.read_bytes()))
     except (SyntaxError, ValueError):  # It is compiled, or importing it will name the fault.
         return
+    depth = len(package.split(".")) if package else 0
     for node in nodes:
         names: Iterable[str] = ()
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
+        elif isinstance(node, ast.ImportFrom) and node.level <= depth:
             base = resolve_name("." * node.level + (node.module or ""), package)
             names = [f"{base}.{alias.name}" for alias in node.names]
         for name in names:

@@ -1,5 +1,7 @@
-"""What a model's output means: its loss, its scores, a sample from it, and the split of its
-uncertainty. Code that holds a `Likelihood` need not ask whether answers are classes or numbers.
+"""The distributions that a model can predict, each with its loss, its scores and its uncertainty.
+
+Code that holds a `Likelihood` need not ask whether answers are classes or numbers. Which one a
+user's model has is for `calls/meaning.py` to say.
 
 An output is met in three forms. The *outputs* of our models are one tensor, of logits or of a mean
 and a log-variance. A *draw* is the distribution that one set of weights gives: logits, or a pair of
@@ -8,7 +10,7 @@ a mean and a variance. Its *point* is the part that is scored: the logits, or th
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,7 @@ from iclscope.uncertainty import (
     float64,
 )
 
+LikelihoodName = Literal["categorical", "bernoulli", "gaussian"]
 Decomposition = Uncertainty | Variance
 Each = Float[Tensor, "*batch"]  # One value for each answer.
 
@@ -34,14 +37,23 @@ _VARIANCE_WEIGHT = 0.1
 
 
 class Likelihood(ABC):
-    name: str
-    divergence_name: str  # What metrics call `divergence`.
-    real = False  # Whether answers are numbers, so that a draw has a variance.
-    independent = True  # Whether each of a head's outputs answers a question of its own.
+    """The kind of distribution that a model's outputs describe.
+
+    Attributes:
+        name: What a user calls it.
+        divergence_name: What the metrics call its `divergence`.
+        real: Whether answers are numbers, so that a draw has a variance.
+        independent: Whether each of a head's outputs answers a question of its own.
+    """
+
+    name: LikelihoodName
+    divergence_name: Literal["kl", "distance"]
+    real = False
+    independent = True
 
     @abstractmethod
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
-        """The mean over a batch's answers."""
+        """The loss that training minimises, as a mean over a batch's answers."""
 
     @abstractmethod
     def draw(self, outputs: Tensor) -> Any:
@@ -49,7 +61,7 @@ class Likelihood(ABC):
 
     @abstractmethod
     def point(self, prediction: Any) -> Tensor:
-        """Of a draw, or of the mixture of draws that a `Decomposition` describes."""
+        """The logits or the mean of a draw, or of the mixture that a `Decomposition` describes."""
 
     @abstractmethod
     def split(self, draws: Iterable[Any]) -> Decomposition:
@@ -57,14 +69,15 @@ class Likelihood(ABC):
 
     @abstractmethod
     def spread(self, draw: Any) -> Each:
-        """The uncertainty of one draw."""
+        """The uncertainty of one draw: its entropy, or its variance."""
 
     @abstractmethod
     def sample(self, draw: Any, generator: torch.Generator) -> Tensor:
         """One answer from each distribution."""
 
     @abstractmethod
-    def loss(self, point: Tensor, targets: Tensor) -> Each: ...
+    def loss(self, point: Tensor, targets: Tensor) -> Each:
+        """The loss of each prediction: its cross-entropy, or its squared error."""
 
     @abstractmethod
     def divergence(self, exact: Tensor, point: Tensor) -> Each:
@@ -89,14 +102,15 @@ class Likelihood(ABC):
         """
 
     def credit(self, point: Tensor, targets: Tensor) -> Each | None:
-        """The chance that the best guess is right, or None if no guess is ever just right."""
+        """The chance that the likeliest answer is right, or None where answers are numbers."""
         return None
 
 
 class Categorical(Likelihood):
     """Logits over classes, scored by cross-entropy. Uncertainty is entropy, in nats."""
 
-    name, divergence_name = "categorical", "kl"
+    name = "categorical"
+    divergence_name = "kl"
     independent = False
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
@@ -123,7 +137,8 @@ class Categorical(Likelihood):
 
     def divergence(self, exact: Tensor, point: Tensor) -> Each:
         """KL(exact ‖ point)."""
-        log_p, log_q = self._log_probs(exact), self._log_probs(point)
+        log_p = self._log_probs(exact)
+        log_q = self._log_probs(point)
         cross = -torch.where(log_p.isfinite(), log_p.exp() * log_q, 0).sum(-1)
         return (cross - entropy(log_p)).clamp(min=0)
 
@@ -155,7 +170,8 @@ class Categorical(Likelihood):
 class Bernoulli(Categorical):
     """One logit z for each yes-or-no question. A draw has it as two classes, (−z/2, z/2)."""
 
-    name, independent = "bernoulli", True
+    name = "bernoulli"
+    independent = True
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
         return F.binary_cross_entropy_with_logits(outputs, targets.to(outputs).view_as(outputs))
@@ -175,7 +191,8 @@ class Bernoulli(Categorical):
 class Gaussian(Likelihood):
     """A mean and a variance, scored by the mean's squared error. Uncertainty is variance."""
 
-    name, divergence_name = "gaussian", "distance"
+    name = "gaussian"
+    divergence_name = "distance"
     real = True
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Float[Tensor, ""]:
@@ -221,17 +238,21 @@ class Gaussian(Likelihood):
         return diagonal.diag() if dense else diagonal
 
 
-CATEGORICAL, BERNOULLI, GAUSSIAN = Categorical(), Bernoulli(), Gaussian()
-LIKELIHOODS = {likelihood.name: likelihood for likelihood in (CATEGORICAL, BERNOULLI, GAUSSIAN)}
+CATEGORICAL = Categorical()
+BERNOULLI = Bernoulli()
+GAUSSIAN = Gaussian()
+LIKELIHOODS: dict[str, Likelihood] = {own.name: own for own in (CATEGORICAL, BERNOULLI, GAUSSIAN)}
 
 
 def likelihood_named(name: str) -> Likelihood:
+    """The likelihood that a user's argument `likelihood` names."""
     if not isinstance(name, str) or name not in LIKELIHOODS:
         raise UserError(f"likelihood={name!r} is unknown. {suggestion(str(name), LIKELIHOODS)}")
     return LIKELIHOODS[name]
 
 
 def likelihood_of(layout: Layout) -> Likelihood:
+    """The likelihood of our own models, on a task of that layout."""
     return GAUSSIAN if layout.real else CATEGORICAL
 
 

@@ -26,12 +26,18 @@ class Layout:
     answers are real numbers.
 
     Args:
-        vocabulary: Tokens are below this, or with 0 are real numbers.
-        classes: Answers are below this, or with 0 are real numbers.
-        length: Tokens in a prompt. The last has an answer.
-        fields: Numbers in a token, each embedded on its own.
+        vocabulary: The number of values that a field can take, or 0 if fields are real numbers.
+        classes: The number of possible answers, or 0 if answers are real numbers.
+        length: The number of tokens in a prompt. The last one has an answer.
+        fields: The number of values in a token, each of which is embedded on its own.
         first_answer: The first position at which the model answers.
-        answer_stride: Positions from one answer to the next.
+        answer_stride: The number of positions from one answer to the next.
+
+    Example:
+        >>> layout = iclscope.Layout(vocabulary=10, classes=10, length=7, answer_stride=2)
+        >>> tokens = ["x1", "y1", "x2", "y2", "x3", "y3", "query"]
+        >>> tokens[layout.answers]  # The model answers at each input.
+        ['x1', 'x2', 'x3', 'query']
     """
 
     vocabulary: int
@@ -43,10 +49,16 @@ class Layout:
 
     @staticmethod
     def of_numbers(length: int, fields: int, answer_stride: int = 1) -> "Layout":
+        """Describe prompts whose fields and answers are all real numbers.
+
+        Returns:
+            A `Layout` with no vocabulary and no classes.
+        """
         return Layout(0, 0, length, fields, answer_stride=answer_stride)
 
     @property
     def real(self) -> bool:
+        """Whether the answers are real numbers, and not classes."""
         return self.classes == 0
 
     def _covers(self, other: "Layout") -> bool:
@@ -55,6 +67,7 @@ class Layout:
 
     @property
     def answers(self) -> slice:
+        """The positions at which the model answers, as a slice of a prompt."""
         return slice(self.first_answer, None, self.answer_stride)
 
 
@@ -77,12 +90,15 @@ class Prompts:
 class Condition:
     """Prompts to score, with the exact predictors that are right for how they were drawn.
 
-    A reference that knows how its entropy splits gives an `Uncertainty` for the queries alone,
-    and one for real numbers gives a `Variance` at every answer.
-    Where every answer counts, as in a document, `sequence_loss` is the exact predictor's mean loss
-    over all the answers of the first so many prompts.
-    With `compare_early`, a model is placed between the references by all its answers: after a long
-    context they either agree or are not both defined, so the early answers tell them apart.
+    Attributes:
+        prompts: The prompts.
+        references: The exact predictors, by name. One that knows how its entropy splits gives an
+            `Uncertainty` for the queries alone, and one for real numbers gives a `Variance` at
+            every answer.
+        sequence_loss: Where every answer counts, as in a document, it gives the exact predictor's
+            mean loss over all the answers of the first so many prompts.
+        compare_early: Whether to place a model between the references by all its answers. After a
+            long context they either agree or are not both defined, so early ones tell them apart.
     """
 
     prompts: Prompts

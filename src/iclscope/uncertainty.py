@@ -16,11 +16,23 @@ _BLOCK = 2**20  # Logits handled at once. It bounds the float64 working memory.
 
 @dataclass(frozen=True)
 class Uncertainty:
-    """A prediction averaged over weight samples, and its entropy in nats.
+    """A classifier's prediction, averaged over samples of its weights, and its entropy in nats.
 
-    `total` is the entropy of the mean prediction, `aleatoric` the mean entropy of the samples'
-    predictions, and `epistemic` the difference: the mutual information between the answer and
-    the weights. `log_probs` is the mean prediction itself.
+    Attributes:
+        total: The entropy of the mean prediction.
+        aleatoric: The mean entropy of the samples' own predictions.
+        epistemic: The difference of the two, which is the mutual information between the answer
+            and the weights.
+        log_probs: The mean prediction, as the log-probability of each class.
+
+    Example:
+        >>> import torch
+        >>> coin_flips = torch.zeros(8, 2)  # Eight samples, which agree that it is a toss-up.
+        >>> uncertainty = iclscope.decompose(coin_flips)
+        >>> print(f"{uncertainty.aleatoric:.3f} {uncertainty.epistemic:.3f}")
+        0.693 0.000
+        >>> uncertainty.log_probs.exp()
+        tensor([0.5000, 0.5000])
     """
 
     total: Float[Tensor, "*batch"]
@@ -31,10 +43,13 @@ class Uncertainty:
 
 @dataclass(frozen=True)
 class Variance:
-    """A real-valued prediction averaged over weight samples, and its variance.
+    """A regressor's prediction, averaged over samples of its weights, and its variance.
 
-    `aleatoric` is the mean of the samples' variances, `epistemic` the variance of their means, and
-    `total` the sum of the two.
+    Attributes:
+        total: The sum of the two parts.
+        aleatoric: The mean of the samples' variances.
+        epistemic: The variance of the samples' means.
+        mean: The mean prediction.
     """
 
     total: Float[Tensor, "*batch"]
@@ -43,19 +58,32 @@ class Variance:
     mean: Float[Tensor, "*batch"]
 
 
-Split = TypeVar("Split", Uncertainty, Variance)
+OneKind = TypeVar("OneKind", Uncertainty, Variance)
 
 
 def decompose(
     logits: Float[Tensor, "samples *batch classes"] | Iterable[Float[Tensor, "*batch classes"]],
 ) -> Uncertainty:
-    """Split the entropy of the predictions of S weight samples. No label is needed.
+    """Split the entropy of sampled predictions into its aleatoric and epistemic parts.
 
-    `logits` is one tensor with the samples first, or any iterable of one tensor per sample; from
-    a generator, memory does not grow with S. A logit of -inf masks its class.
+    No label is needed. The sums are in float64, so an epistemic part of 1e-6 survives beside an
+    aleatoric part of 2.
 
-    The sums are in float64, so an epistemic part of 1e-6 survives beside an aleatoric part of 2.
-    The result is float64 if the logits are, and float32 otherwise. It carries no gradient.
+    Args:
+        logits: One tensor with the samples first and the classes last, or any iterable of one
+            tensor for each sample. From a generator, memory does not grow with the number of
+            samples. A logit of -inf masks its class.
+
+    Returns:
+        An `Uncertainty` in nats, with a value for each prediction. It is in float64 if the logits
+        are, and otherwise in float32, and it carries no gradient.
+
+    Example:
+        >>> import torch
+        >>> logits = torch.tensor([[20.0, 0.0], [0.0, 20.0]])  # Two sure samples, which disagree.
+        >>> uncertainty = iclscope.decompose(logits)
+        >>> print(f"{uncertainty.aleatoric:.3f} {uncertainty.epistemic:.3f}")
+        0.000 0.693
     """
     if isinstance(logits, Tensor):
         if logits.ndim < 2:
@@ -70,16 +98,18 @@ def decompose(
 
 @torch.no_grad()
 def decompose_blocks(blocks: Iterable[Float[Tensor, "_samples *batch classes"]]) -> Uncertainty:
-    """`decompose` for samples that arrive a few at a time."""
+    """Do as `decompose` does, for samples that arrive a few at a time."""
     count = 0
     for block in blocks:
         if len(block) == 0:
             continue
-        home, dtype = block.device, torch.promote_types(block.dtype, torch.float32)
+        device = block.device
+        dtype = torch.promote_types(block.dtype, torch.float32)
         log_p = float64(block).log_softmax(-1)
         log_block = log_p[0] if len(log_p) == 1 else log_p.logsumexp(0)
         if count == 0:
-            log_sum, entropy_sum = log_block, entropy(log_p).sum(0)
+            log_sum = log_block
+            entropy_sum = entropy(log_p).sum(0)
         elif log_p.shape[1:] != log_sum.shape:
             raise _unlike(log_sum.shape, log_p.shape[1:])
         else:
@@ -94,10 +124,11 @@ def decompose_blocks(blocks: Iterable[Float[Tensor, "_samples *batch classes"]])
             "Check that the model has not diverged, and leave fully masked positions out."
         )
     log_mean = log_sum - math.log(count)
-    total, aleatoric = entropy(log_mean), entropy_sum / count
+    total = entropy(log_mean)
+    aleatoric = entropy_sum / count
     epistemic = (total - aleatoric).clamp(0, math.log(count))
     return Uncertainty(
-        *(part.to(dtype).to(home) for part in (total, aleatoric, epistemic, log_mean))
+        *(part.to(dtype).to(device) for part in (total, aleatoric, epistemic, log_mean))
     )
 
 
@@ -110,7 +141,8 @@ def decompose_variance(samples: Iterable[tuple[Tensor, Tensor | float]]) -> Vari
     count = 0
     for count, (sample, variance) in enumerate(samples, 1):
         if count == 1:
-            home, dtype = sample.device, torch.promote_types(sample.dtype, torch.float32)
+            device = sample.device
+            dtype = torch.promote_types(sample.dtype, torch.float32)
             mean, squares, noise = float64(sample).new_zeros(3, *sample.shape)
         elif sample.shape != mean.shape:
             raise _unlike(mean.shape, sample.shape)
@@ -125,23 +157,23 @@ def decompose_variance(samples: Iterable[tuple[Tensor, Tensor | float]]) -> Vari
             "The predictions hold NaN or inf. Check that the model has not diverged."
         )
     parts = (noise + squares) / count, noise / count, squares / count, mean
-    return Variance(*(part.to(dtype).to(home) for part in parts))
+    return Variance(*(part.to(dtype).to(device) for part in parts))
 
 
-def concatenate(parts: Iterable[Split]) -> Split:
-    """The pieces of one batch, joined on the CPU."""
+def concatenate(parts: Iterable[OneKind]) -> OneKind:
+    """Join the decompositions of several batches into one, on the CPU."""
     pieces = list(parts)
     columns = zip(*(vars(piece).values() for piece in pieces), strict=True)
     return type(pieces[0])(*(torch.cat(column).cpu() for column in columns))
 
 
 def entropy(log_probs: Float[Tensor, "*batch classes"]) -> Float[Tensor, "*batch"]:
-    """-Σ p log p in nats, with 0·log 0 = 0."""
+    """The entropy −Σ p log p in nats, with 0·log 0 = 0."""
     return (log_probs.exp() * -log_probs.clamp(min=torch.finfo(log_probs.dtype).min)).sum(-1)
 
 
 def float64(tensor: Tensor) -> Tensor:
-    """Apple's GPUs have no float64, so their tensors move to the CPU."""
+    """A tensor in float64. Apple's GPUs have no such type, so their tensors move to the CPU."""
     return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
 
 

@@ -31,11 +31,19 @@ _MODULES: dict[Path, tuple[str, ModuleType]] = {}  # Files that were run, with t
 
 
 @dataclass(frozen=True)
-class Source:
-    """`name` finds a file's class again from any working directory, so a worker can be sent it.
+class UserClass:
+    """A user's own task or model, with what it takes to find it and to know it again.
 
-    `imports` has a digest of each module of the user's that the file imports. A class that was
-    given as an object has neither that nor `file_sha256`, since the rest of its script may change.
+    A class that was given as an object has neither `file_sha256` nor `imports`, since the rest of
+    its script may change.
+
+    Attributes:
+        role: What the class is for.
+        name: It finds a file's class again from any working directory, so a worker can be sent it.
+        kind: The class itself.
+        path: The file that defines it.
+        file_sha256: The digest of that file.
+        imports: The digest of each module of the user's that the file imports.
     """
 
     role: Role
@@ -46,85 +54,99 @@ class Source:
     imports: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
-    def digests(self) -> dict[str, Any]:
+    def digests(self) -> dict[str, str | dict[str, str]]:
         """The entries of `setup.json` by which `change_since` knows this code again."""
-        whole = {f"{self.role}_sha256": self.file_sha256} if self.file_sha256 else {}
-        return whole | {
+        of_file = {f"{self.role}_sha256": self.file_sha256} if self.file_sha256 else {}
+        return {
+            **of_file,
             f"{self.role}_class_sha256": code_digest(self.kind),
-            f"{self.role}_dependencies": dict(self.imports) if whole else dependencies(self.kind),
+            f"{self.role}_dependencies": self._dependencies(),
         }
 
     def change_since(self, setup: Mapping[str, Any]) -> str | None:
         """The part of this code that differs from what a run's `setup` records, if any does."""
-        now = self.digests
-        whole, own = f"{self.role}_sha256", f"{self.role}_class_sha256"
-        compared = whole if whole in now and whole in setup else own
         subject = str(self.path) if self.file_sha256 else self.kind.__name__
-        if setup.get(compared, now[compared]) != now[compared]:
+        stored_file = setup.get(f"{self.role}_sha256")
+        stored_class = setup.get(f"{self.role}_class_sha256")
+        if self.file_sha256 and stored_file:
+            if stored_file != self.file_sha256:
+                return subject
+        elif stored_class and stored_class != code_digest(self.kind):
             return subject
-        before = setup.get(f"{self.role}_dependencies", {})
-        for name, digest in now[f"{self.role}_dependencies"].items():
-            if before.get(name, digest) != digest:
+        stored_dependencies = setup.get(f"{self.role}_dependencies", {})
+        for name, digest in self._dependencies().items():
+            if stored_dependencies.get(name, digest) != digest:
                 return f"{name.rpartition(': ')[2]}, which {subject} uses,"
         return None
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        with _blamed_on(self.path, self.role):
-            yield
+    def blamed(self) -> AbstractContextManager[None]:
+        """A context in which an error becomes a message that names the line of the user's file."""
+        return _blamed_on(self.path, self.role)
+
+    def _dependencies(self) -> dict[str, str]:
+        return dict(self.imports) if self.file_sha256 else dependencies(self.kind)
+
+
+Source = UserClass
 
 
 def is_custom(name: object) -> bool:
+    """Whether a task's or a model's name stands for a user's class."""
     return isinstance(name, type) or ":" in str(name)
 
 
 def class_name(code: Code) -> str:
+    """The bare name of a class, without its file or module."""
     return code.__name__ if isinstance(code, type) else code.rpartition(":")[2].strip()
 
 
-def source_of(config: object) -> Source | None:
+def source_of(config: object) -> UserClass | None:
     """The class behind a section of keys, unless it is one of ours."""
     return getattr(config, "__source__", None)
 
 
-def find_source(code: Code, role: Role) -> Source:
-    """From a class, `path/to/file.py:Class`, or `module:Class` for a module here or installed."""
+def find_source(code: Code, role: Role) -> UserClass:
+    """Find a class that is given as itself, as `path/to/file.py:Class` or as `module:Class`."""
     if isinstance(code, type):
         file = getattr(sys.modules.get(code.__module__), "__file__", None)
         path = Path(file or code.__module__)
-        return Source(role, f"{path.resolve() if file else path}:{code.__name__}", code, path)
+        return UserClass(role, f"{path.resolve() if file else path}:{code.__name__}", code, path)
     module, place, path = _find_module(code, role)
     wanted = class_name(code)
-    kind, method = getattr(module, wanted, None), _METHODS[role]
+    kind = getattr(module, wanted, None)
     if not isinstance(kind, type):
+        method = _METHODS[role]
         others = [n for n, k in vars(module).items() if isinstance(k, type) and hasattr(k, method)]
         hint = suggestion(wanted, others) if others else f"Define one with a `{method}` method."
         raise UserError(f"{path} has no class {wanted}. {hint}")
     imported = imported_files(path, module.__package__ or "")
     imports = {name: source_digest(file) for name, file in imported.items()}
-    return Source(role, f"{place}:{wanted}", kind, path, source_digest(path), imports)
+    return UserClass(role, f"{place}:{wanted}", kind, path, source_digest(path), imports)
 
 
 def find_learner(code: str) -> tuple[Any, Callable[[], AbstractContextManager[None]]]:
     """The function or estimator `file.py:name`, and what blames it for its errors."""
     module, _, path = _find_module(code, "learner")
-    if (learner := getattr(module, name := class_name(code), None)) is None:
+    name = class_name(code)
+    learner = getattr(module, name, None)
+    if learner is None:
         others = [own for own, value in vars(module).items() if isinstance(value, FunctionType)]
         raise UserError(f"{path} has no {name}. {suggestion(name, others or ['a function'])}")
     return learner, partial(_blamed_on, path, "learner")
 
 
-def arguments_of(source: Source) -> list[inspect.Parameter]:
-    """The named arguments of its constructor."""
+def arguments_of(source: UserClass) -> list[inspect.Parameter]:
+    """The named arguments of the class's constructor."""
     with source.blamed():
         parameters = inspect.signature(source.kind, eval_str=True).parameters.values()
     return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def key_field(source: Source, argument: inspect.Parameter) -> tuple[str, Any, Any]:
+def key_field(source: UserClass, argument: inspect.Parameter) -> tuple[str, Any, Any]:
     """The dataclass field by which a constructor's argument becomes a key."""
-    name, default, kind = argument.name, argument.default, argument.annotation
-    kind = type(default) if kind is argument.empty else kind
+    name = argument.name
+    default = argument.default
+    kind = type(default) if argument.annotation is argument.empty else argument.annotation
     own = KEYS[source.role].partition(".")[2]
     subject = (
         f"The argument `{name}` of {source.kind.__name__} becomes the key {source.role}.{name}"
@@ -141,7 +163,7 @@ def key_field(source: Source, argument: inspect.Parameter) -> tuple[str, Any, An
     return name, kind, verbatim(default) if str in (kind, *get_args(kind)) else default
 
 
-def config_class(source: Source, fields: list[tuple[str, Any, Any]]) -> type:
+def config_class(source: UserClass, fields: list[tuple[str, Any, Any]]) -> type:
     """The section of keys of a user's class."""
     named = (KEYS[source.role].partition(".")[2], str, verbatim(source.name))
     namespace = {"__source__": source}
@@ -149,8 +171,9 @@ def config_class(source: Source, fields: list[tuple[str, Any, Any]]) -> type:
 
 
 def _find_module(code: str, role: Role) -> tuple[ModuleType, str, Path]:
-    """With the name that finds it again, and its file."""
-    place, wanted = code.rpartition(":")[0].strip(), class_name(code)
+    """The module that `code` names, the name that finds it again, and its file."""
+    place = code.rpartition(":")[0].strip()
+    wanted = class_name(code)
     is_module = not place.endswith(".py") and all(map(str.isidentifier, place.split(".")))
     if not (wanted.isidentifier() and (is_module or place.endswith(".py"))):
         raise UserError(
@@ -159,7 +182,8 @@ def _find_module(code: str, role: Role) -> tuple[ModuleType, str, Path]:
         )
     path = Path(f"{place.replace('.', '/')}.py" if is_module else place).expanduser().resolve()
     if path.is_file():
-        place, module = str(path), _run_file(path, role)
+        place = str(path)
+        module = _run_file(path, role)
     elif is_module:
         module = _import_installed(place, path, role)
         if not getattr(module, "__file__", None):
@@ -200,7 +224,8 @@ def _run_file(path: Path, role: Role) -> ModuleType:
     It is run again only if it has been edited since, or a module of the user's that it imports has.
     """
     folders = list(takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
-    if (root := str(path.parents[len(folders)])) not in sys.path:
+    root = str(path.parents[len(folders)])
+    if root not in sys.path:
         sys.path.append(root)
     package = ".".join(folder.name for folder in reversed(folders))
     imported = imported_files(path, package)
@@ -212,7 +237,8 @@ def _run_file(path: Path, role: Role) -> ModuleType:
         for name in imported:
             sys.modules.pop(name, None)
     module = ModuleType(f"_iclscope_user_{fingerprint(str(path))[:12]}")  # It hides no other.
-    module.__file__, module.__package__ = str(path), package
+    module.__file__ = str(path)
+    module.__package__ = package
     sys.modules[module.__name__] = module
     with _blamed_on(path, role):
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
