@@ -1,7 +1,7 @@
 """`export`: a run's data, as files that other tools read."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, TypedDict
 
 import typer
 
@@ -10,11 +10,22 @@ from iclscope.errors import UserError
 from iclscope.terminal import printable, say
 
 
+class ExportRecord(TypedDict):
+    """The result of `export`: the folder, and the paths of the files in it."""
+
+    dir: str
+    files: list[str]
+
+
 def export(
     source: Annotated[
-        str, typer.Argument(metavar="RECIPE|FILE.yaml", help="ginc, ginc-paper, or your own file.")
+        str,
+        typer.Argument(
+            metavar="RECIPE|FILE.yaml",
+            help="The task to export: ginc, ginc-paper, or your own file.",
+        ),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the files.")],
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -25,17 +36,19 @@ def export(
     from iclscope.tasks.hmm.task import HMMTask
     from iclscope.training.recipes import load_config
 
-    config, out = load_config(source, overrides or ()), out.expanduser()
+    config = load_config(source, overrides or ())
+    out = out.expanduser()
     if config.task.family != "hmm":
         raise UserError(f"{source} is not an HMM task, and only those are exported. Try ginc.")
-    task, files = HMMTask(config.task, config.seed), []
+    task = HMMTask(config.task, config.seed)
+    files = []
     with claim_folder(out, FolderKind("empty")):
         for name, text in export_files(task, config.readings.prompts, config.seed):
             write_atomically(out / name, text)
             files.append(str(out / name))
             say(f"Wrote {name}.")
-    emit(as_json, {"dir": str(out), "files": files}, _print)
+    emit(as_json, ExportRecord(dir=str(out), files=files), _print)
 
 
-def _print(record: dict[str, Any]) -> None:
+def _print(record: ExportRecord) -> None:
     print(printable(f"{len(record['files'])} files in {record['dir']}"))

@@ -1,7 +1,7 @@
 """`theory linear`: delayed generalisation in a Bayesian linear model."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -11,7 +11,10 @@ from iclscope.cli.output import AsJson, emit
 from iclscope.errors import UserError
 from iclscope.terminal import printable
 
-_EVENTS = {
+if TYPE_CHECKING:
+    from iclscope.theory.delay import DelayRecord
+
+_EVENTS: dict[Literal["training_peak", "population_peak", "training_95", "population_95"], str] = {
     "training_peak": "training EU peaks",
     "population_peak": "population EU peaks",
     "training_95": "training accuracy 0.95",
@@ -21,30 +24,48 @@ _EVENTS = {
 
 def linear(
     ratio: Annotated[
-        float | None, typer.Option(metavar="λ", help="d/n, below 1. By default, 0.5.")
+        float | None,
+        typer.Option(
+            metavar="λ", help="The ratio d/n of features to examples, below 1. By default, 0.5."
+        ),
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(metavar="ε", help="A squared residual under this is right.")
+        float,
+        typer.Option(
+            metavar="ε", help="A prediction counts as right if its squared error is under ε."
+        ),
     ] = 1e-3,
     design: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Your own n × d matrix, as CSV or .npy.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Your own n × d design matrix, as CSV or .npy."),
     ] = None,
     header: Annotated[
-        bool | None, typer.Option(help="Whether its first row of numbers is a header.")
+        bool | None,
+        typer.Option(help="Whether the design file's first row of numbers is a header."),
     ] = None,
     row_names: Annotated[
-        bool | None, typer.Option(help="Whether its first column only names the rows.")
+        bool | None,
+        typer.Option(help="Whether the design file's first column only names the rows."),
     ] = None,
     encoding: Encoding = None,
     dim: Annotated[
-        int | None, typer.Option(metavar="D", help="d of the Gaussian design. By default, 400.")
+        int | None,
+        typer.Option(
+            metavar="D", help="The number of features of the Gaussian design. By default, 400."
+        ),
     ] = None,
-    data_precision: Annotated[float, typer.Option(help="n/σ².")] = 1.0,
-    prior_precision: Annotated[float, typer.Option(help="1/τ².")] = 1e-4,
-    seed: Annotated[int, typer.Option(help="For the Gaussian designs.")] = 0,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw the figures here.")] = None,
+    data_precision: Annotated[
+        float, typer.Option(help="The number of examples over their noise variance, n/σ².")
+    ] = 1.0,
+    prior_precision: Annotated[
+        float, typer.Option(help="The precision of the prior on each weight, 1/τ².")
+    ] = 1e-4,
+    seed: Annotated[int, typer.Option(help="The seed of the Gaussian designs.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Draw the figures in this folder.")
+    ] = None,
     beside: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="Also draw this run beside the model.")
+        Path | None, typer.Option(metavar="RUN", help="Also draw this run beside the linear model.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -72,15 +93,17 @@ def linear(
 
         run = RunFolder(beside.expanduser()).read() if beside else None
         files = write_figures(found, seed, run, out.expanduser())
-    emit(as_json, found.record() | {"figures": list(map(str, files))}, _print)
+    emit(as_json, found.record(list(map(str, files))), _print)
 
 
-def _print(record: dict[str, Any]) -> None:
+def _print(record: "DelayRecord") -> None:
+    times = record["times"]
     rows = [
-        (label, *(f"{times[event]:.4g}" for times in record["times"].values()), "")
+        (label, f"{times['sample'][event]:.4g}", f"{times['quadrature'][event]:.4g}", "")
         for event, label in _EVENTS.items()
     ]
-    rows.append(("delay between the peaks", *(f"{gap:.4g}" for gap in record["delay"].values())))
+    sample, quadrature, formula = (f"{delay:.4g}" for delay in record["delay"].values())
+    rows.append(("delay between the peaks", sample, quadrature, formula))
     print_table(
         ("time", "{:,} × {:,} design".format(*record["design"]), "quadrature", "formula"), rows
     )

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,10 @@ from iclscope.errors import UserError
 from iclscope.report.words import metric
 from iclscope.terminal import printable, say
 
+if TYPE_CHECKING:
+    from iclscope.tasks.hmm.oracle import OracleRecord, ScoresByExamples
+    from iclscope.tasks.regression.oracle import EstimatorScores
+
 app = typer.Typer(help="Score data with an exact Bayesian predictor.", no_args_is_help=True)
 
 Concepts = Annotated[Path, typer.Argument(metavar="CONCEPTS", help="A mixture's JSON file.")]
@@ -20,7 +24,10 @@ Smoothing = Annotated[
 ]
 Encoding = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Such as cp1252 or gbk. By default, it is detected."),
+    typer.Option(
+        metavar="NAME",
+        help="The encoding of the text files, such as cp1252. By default, it is detected.",
+    ),
 ]
 
 
@@ -32,7 +39,7 @@ def hmm(
     ],
     smoothing: Smoothing = 0.0,
     restart: Annotated[
-        bool, typer.Option("--restart", help="Begin afresh after each delimiter.")
+        bool, typer.Option("--restart", help="Start every concept afresh after each delimiter.")
     ] = False,
     out: Annotated[
         Path | None,
@@ -53,14 +60,18 @@ def hmm(
     if out:
         OutputFile(out.expanduser()).check()
     exact = Filter(read_mixture(concepts.expanduser(), encoding), smoothing, restart)
-    records = score_documents(
-        exact, read_documents(documents.expanduser(), exact.mixture.vocabulary, encoding)
-    )
+    texts = read_documents(documents.expanduser(), exact.mixture.vocabulary, encoding)
+    scores = score_documents(exact, texts)
     if out:
-        lines = (json.dumps(record, allow_nan=False) + "\n" for record in records)
-        OutputFile(out.expanduser(), fingerprint(records)).write(lines)
-    settings = {"smoothing": smoothing, "restart": restart, "out": out and str(out)}
-    emit(as_json, summarise(records) | settings, _print_documents)
+        lines = (json.dumps(score, allow_nan=False) + "\n" for score in scores)
+        OutputFile(out.expanduser(), fingerprint(scores)).write(lines)
+    record: OracleRecord = {
+        **summarise(scores),
+        "smoothing": smoothing,
+        "restart": restart,
+        "out": str(out) if out else None,
+    }
+    emit(as_json, record, _print_documents)
 
 
 @app.command()
@@ -68,7 +79,8 @@ def regression(
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...", help="The task.* keys, seed and readings.prompts."
+            metavar="[KEY=VALUE]...",
+            help="Settings to change: the task.* keys, seed and readings.prompts.",
         ),
     ] = None,
     as_json: AsJson = False,
@@ -90,7 +102,7 @@ def regression(
     emit(as_json, score_estimators(task, config.readings.prompts, config.seed, say), _print_losses)
 
 
-def _print_losses(record: dict[str, Any]) -> None:
+def _print_losses(record: "EstimatorScores") -> None:
     print_table(
         ("estimator", "loss", "standard error", "predicted variance"),
         (
@@ -108,7 +120,7 @@ def _print_losses(record: dict[str, Any]) -> None:
         paragraph(f"Sampling adds about {record['sampling_error']:.1g} to the laplace loss.")
 
 
-def _print_documents(record: dict[str, Any]) -> None:
+def _print_documents(record: "OracleRecord") -> None:
     paragraph(
         f"Loss: {record['loss']:.5f} nats a token. Documents: {record['documents']:,}. "
         f"Tokens: {record['tokens']:,}.",
@@ -125,17 +137,18 @@ def _print_documents(record: dict[str, Any]) -> None:
     if record["by_examples"]:
         print_table(
             ("examples", "prompts", "accuracy", "95% interval", "concept\nuncertainty", "the rest"),
-            (
-                (
-                    str(row["n_examples"]),
-                    f"{row['prompts']:,}",
-                    metric(row["accuracy"]),
-                    "{:.3f} to {:.3f}".format(*row["accuracy_interval"]),
-                    metric(row["epistemic"]),
-                    metric(row["aleatoric"]),
-                )
-                for row in record["by_examples"]
-            ),
+            map(_examples_row, record["by_examples"]),
         )
     if record["out"]:
         print(printable(f"Each document: {record['out']}"))
+
+
+def _examples_row(scores: "ScoresByExamples") -> tuple[str, ...]:
+    return (
+        str(scores["n_examples"]),
+        f"{scores['prompts']:,}",
+        metric(scores["accuracy"]),
+        " to ".join(f"{end:.3f}" for end in scores["accuracy_interval"] or ()),
+        metric(scores["epistemic"]),
+        metric(scores["aleatoric"]),
+    )

@@ -1,6 +1,6 @@
 """`theory`: the papers' theorems, computed."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -9,9 +9,14 @@ from iclscope.cli.linear import linear
 from iclscope.cli.oracle import Concepts, Encoding, Smoothing
 from iclscope.cli.output import AsJson, emit
 
+if TYPE_CHECKING:
+    from iclscope.theory.records import ConceptFigures, MixtureAnalysis, PairFigures
+    from iclscope.theory.start_state import Counterexample, PredictedAnswer
+
 app = typer.Typer(help="Compute what a theorem says.", no_args_is_help=True)
 
-_MAX_ROWS = 40
+_MAX_CONCEPTS = 5
+_MAX_PAIRS = 40
 _CONSTANTS = {
     **{f"c{i}": f"c{i}" for i in range(1, 9)},
     "epsilon_start": "ε_start",
@@ -30,16 +35,19 @@ _CONSTANTS = {
 @app.command()
 def concepts(
     file: Concepts,
-    length: Annotated[int, typer.Option(metavar="K", help="Tokens in each example.")],
+    length: Annotated[int, typer.Option(metavar="K", help="The number of tokens in each example.")],
     smoothing: Smoothing = 0.0,
     concept: Annotated[
         int | None,
         typer.Option(metavar="I", help="The prompt's concept. By default, each in turn."),
     ] = None,
     samples: Annotated[
-        int, typer.Option(metavar="N", help="List up to N prefixes, and past that sample N.")
+        int,
+        typer.Option(
+            metavar="N", help="Enumerate up to N prefixes of an example, and past that sample N."
+        ),
     ] = 2000,
-    seed: Annotated[int, typer.Option(help="For the sampling.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed for sampling prefixes.")] = 0,
     encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
@@ -62,22 +70,19 @@ def start_state(as_json: AsJson = False) -> None:
 app.command()(linear)
 
 
-def _print_analysis(record: dict[str, Any]) -> None:
-    shown, pairs = record["concepts"][:5], record["pairs"]
+def _print_analysis(record: "MixtureAnalysis") -> None:
+    shown = record["concepts"][:_MAX_CONCEPTS]
+    pairs = record["pairs"]
     print_table(
         ("prompt's concept", *(str(concept["concept"]) for concept in shown)),
-        (
-            (label, *(_number(concept[key]) for concept in shown))
-            for key, label in _CONSTANTS.items()
-            if key in shown[0]
-        ),
+        (_constant_row(key, shown) for key in _CONSTANTS if key in shown[0]),
     )
     if pairs:
         print_table(
             ("θ* against θ", f"ΣKL at k = {record['length']}", "ε", "distinguishable", "least k"),
-            map(_pair_row, pairs[:_MAX_ROWS]),
+            map(_pair_row, pairs[:_MAX_PAIRS]),
         )
-    if len(record["concepts"]) > len(shown) or len(pairs) > _MAX_ROWS:
+    if len(record["concepts"]) > len(shown) or len(pairs) > _MAX_PAIRS:
         paragraph("These tables are cut short. Pass --concept for one concept, or --json for all.")
     broken = [entry for entry in record["assumptions"] if not entry["holds"]]
     for entry in broken:
@@ -85,19 +90,26 @@ def _print_analysis(record: dict[str, Any]) -> None:
     paragraph(record["finding"], style="bold")
 
 
-def _pair_row(pair: dict[str, Any]) -> tuple[str, ...]:
+def _constant_row(key: str, concepts: list["ConceptFigures"]) -> tuple[str, ...]:
+    values = (cast(float | None, concept.get(key)) for concept in concepts)
+    return _CONSTANTS[key], *map(_number, values)
+
+
+def _pair_row(pair: "PairFigures") -> tuple[str, ...]:
+    distinguishable = "yes" if pair["distinguishable"] else "no"
     error = f" ± {pair['kl_sum_error']:.2g}" if pair["kl_sum"] and pair["kl_sum_error"] else ""
     return (
         f"{pair['true']} against {pair['other']}",
         _number(pair["kl_sum"]) + error,
         _number(pair["epsilon"]),
-        "vacuous" if pair["vacuous"] else "yes" if pair["distinguishable"] else "no",
+        "vacuous" if pair["vacuous"] else distinguishable,
         str(pair["least_length"] or "none found"),
     )
 
 
-def _print_counterexample(record: dict[str, Any]) -> None:
-    margin, met = record["margin"], {True: "is met", False: "is not met"}
+def _print_counterexample(record: "Counterexample") -> None:
+    margin = record["margin"]
+    met = {True: "is met", False: "is not met"}
     paragraph(
         "One concept has two start states. The second is 100 times likelier to emit the test "
         f"input x, and leads to the answer b in place of a. The margin Δ is {margin:.3f}."
@@ -111,16 +123,15 @@ def _print_counterexample(record: dict[str, Any]) -> None:
         f"Given x they are {record['posterior_tv']:.3f} apart, against Δ/2 = {margin / 2:.3f}: "
         f"the corrected condition {met[record['corrected_condition']]}."
     )
-    named = [("optimal", record["optimal"])]
-    named += [(f"in context, n = {row['examples']}", row) for row in record["in_context"]]
-    print_table(
-        ("predictor", "p(a)", "p(b)", "answer"),
-        (
-            (name, *(f"{p:.3f}" for p in row["probabilities"].values()), row["answer"])
-            for name, row in named
-        ),
-    )
+    rows = [_answer_row("optimal", record["optimal"])]
+    for answer in record["in_context"]:
+        rows.append(_answer_row(f"in context, n = {answer['examples']}", answer))
+    print_table(("predictor", "p(a)", "p(b)", "answer"), rows)
     paragraph(f"The answer {'flips' if record['flipped'] else 'does not flip'}.", style="bold")
+
+
+def _answer_row(predictor: str, answer: "PredictedAnswer") -> tuple[str, ...]:
+    return predictor, *(f"{p:.3f}" for p in answer["probabilities"].values()), answer["answer"]
 
 
 def _number(value: float | None) -> str:

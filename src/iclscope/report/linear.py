@@ -1,7 +1,7 @@
 """The Bayesian linear model's four panels, and its curves beside a trained model's."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -29,11 +29,15 @@ _RATIOS = np.linspace(0.05, 0.95, 37)
 _SAMPLED = _RATIOS[2::4]
 _COLUMNS = 200  # Of the finite designs that are drawn along the ratios.
 _SIDES = {"training": GREY, "population": BLUE}
+_LEARNED: dict[Literal["training_95", "population_95"], str] = {
+    "training_95": GREY,
+    "population_95": BLUE,
+}
 _DOTS: dict[str, Any] = {"linestyle": "none", "marker": "o", "markersize": 3}
 
 
 def write_figures(delay: Delay, seed: int, run: Results | None, folder: Path) -> list[Path]:
-    """Each as a PDF, which is returned, and a PNG."""
+    """Save each figure as a PDF and a PNG, and return the paths of the PDFs."""
     if run and not run.has("accuracy"):
         raise UserError(f"{run.name} has no accuracy to draw. Pass a run of grok as --beside.")
     with styled():
@@ -46,7 +50,9 @@ def write_figures(delay: Delay, seed: int, run: Results | None, folder: Path) ->
 
 
 def four_panels(delay: Delay, seed: int) -> Figure:
-    figure, precisions = Figure(figsize=(WIDTH, 5.2)), delay.limit.precisions
+    """Accuracy and EU through time, and the times of the transitions at each ratio d/n."""
+    figure = Figure(figsize=(WIDTH, 5.2))
+    precisions = delay.limit.precisions
     accuracy, uncertainty, times, gaps = figure.subplots(2, 2).flatten()
     _curves(accuracy, uncertainty, delay)
     accuracy.set(title=f"Accuracy at λ = {delay.ratio:.3g}", xlabel="Time")
@@ -56,10 +62,8 @@ def four_panels(delay: Delay, seed: int) -> Figure:
     samples = [linear.even_modes(gaussian_design(r, _COLUMNS, seed), precisions) for r in _SAMPLED]
     for ratios, spectra, style in ((_RATIOS, limits, {}), (_SAMPLED, samples, _DOTS)):
         found = [transitions(modes, delay.tolerance) for modes in spectra]
-        for side, colour in _SIDES.items():
-            times.plot(
-                ratios, np.array([t[f"{side}_95"] for t in found], float), color=colour, **style
-            )
+        for event, colour in _LEARNED.items():
+            times.plot(ratios, np.array([t[event] for t in found], float), color=colour, **style)
         gaps.plot(ratios, np.array(list(map(peak_delay, found)), float), color="#333333", **style)
     gaps.plot(_RATIOS, [linear.delay_formula(r, precisions) for r in _RATIOS], color=RED, **DASHED)
     times.set(title="Time to an accuracy of 0.95", ylabel="Time")
@@ -80,18 +84,21 @@ def four_panels(delay: Delay, seed: int) -> Figure:
 
 
 def beside(delay: Delay, run: Results) -> Figure:
-    """Only the shapes compare: the two have different clocks, and different meanings of EU."""
-    figure, task = Figure(figsize=(WIDTH, 4.6)), run.setup["task"]
+    """A trained model's curves beside the linear model's.
+
+    Only the shapes compare: the two have different clocks, and different meanings of EU.
+    """
+    figure = Figure(figsize=(WIDTH, 4.6))
     (ours, theirs), (our_eu, their_eu) = figure.subplots(2, 2, sharex="col")
-    for role, colour in zip(("seen", "held_out"), _SIDES.values(), strict=True):
-        for panel, metric in ((ours, "accuracy"), (our_eu, "epistemic")):
-            panel.plot(run.series(task[role], "step"), run.series(task[role], metric), color=colour)
+    for split, colour in zip((run.seen, run.held_out), _SIDES.values(), strict=True):
+        ours.plot(run.steps, run.series(split, "accuracy"), color=colour)
+        our_eu.plot(run.steps, run.series(split, "epistemic"), color=colour)
     _curves(theirs, their_eu, delay)
     step_axis(our_eu, run)
     ours.set(title="Trained model", ylabel="Accuracy", ylim=theirs.get_ylim())
     our_eu.set(xlabel="Training step", ylabel="EU (nats)", ylim=(0, None))
     theirs.set_title(f"Linear model, λ = {delay.ratio:.3g} and ε = {delay.tolerance:g}")
-    labels = "training", f"{task['held_out']}, or the population"
+    labels = "training", f"{run.held_out}, or the population"
     keys = [key(label, color=colour) for label, colour in zip(labels, _SIDES.values(), strict=True)]
     figure.legend(
         handles=[*keys, key("finite design", **_DOTS)], loc="outside upper center", ncols=3
@@ -101,10 +108,11 @@ def beside(delay: Delay, run: Results) -> Figure:
 
 def _curves(accuracy: Axes, uncertainty: Axes, delay: Delay) -> None:
     """The quadrature as lines and the finite design as dots, until all of them have settled."""
-    ends = [
-        t for m in (delay.limit, delay.sample) for t in transitions(m, delay.tolerance).values()
-    ]
-    times = np.geomspace(min(filter(None, ends)) / 30, 2 * max(filter(None, ends)), 240)
+    events: list[float] = []
+    for modes in (delay.limit, delay.sample):
+        found = transitions(modes, delay.tolerance).values()
+        events += [time for time in found if isinstance(time, float)]
+    times = np.geomspace(min(events) / 30, 2 * max(events), 240)
     for modes, at, style in ((delay.limit, times, {}), (delay.sample, times[::6], _DOTS)):
         for side, colour in _SIDES.items():
             right = getattr(modes, side).accuracy(at, delay.tolerance)

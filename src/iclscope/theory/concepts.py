@@ -3,8 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import Any
 
 import torch
 
@@ -13,74 +11,116 @@ from iclscope.intervals import Z
 from iclscope.seeds import stream
 from iclscope.tasks.hmm.mixture import Mixture
 from iclscope.theory import assumptions, fisher
-from iclscope.theory.constants import constants
+from iclscope.theory.constants import Constants, constants
 from iclscope.theory.divergence import Divergence, divergences
 from iclscope.theory.prefixes import Prefixes, grow
+from iclscope.theory.records import (
+    ConceptFigures,
+    MixtureAnalysis,
+    PairFigures,
+    StartStateFigures,
+    finite_or_none,
+)
 from iclscope.theory.start_state import shift
 
 LONGEST = 128  # The search for the least distinguishing length ends here.
 _MAX_CELLS = 2**25  # Samples × concepts × states: a quarter of a gigabyte a tensor.
 _MAX_WORK = 2e12  # Multiplications: a few minutes.
-_LEAST = ("margin", "median_margin", "enumerated")  # The worst of any other figure is the greatest.
 
 
 def analyse(
     mixture: Mixture, length: int, samples: int = 2000, true: int | None = None, seed: int = 0
-) -> dict[str, Any]:
-    """Take each concept, or only `true`, as the prompt's. Each figure is for the worst of the
-    mixture's prompt starts. In the result, None stands for infinity."""
+) -> MixtureAnalysis:
+    """Check the theorems with each concept, or only `true`, as the prompt's.
+
+    Each figure is for the worst of the mixture's prompt starts.
+    """
     chosen = range(mixture.concepts) if true is None else [true]
     _check(mixture, length, samples, chosen)
-    concepts, pairs = [], []
+    concepts = []
+    pairs = []
     for concept in chosen:
-        own, bounds = mixture.only(concept), constants(mixture, concept, length)
+        own = mixture.only(concept)
+        bounds = constants(mixture, concept, length)
         basis = fisher.directions(mixture, concept)
-        curves, inputs = [], []
+        curves = []
+        by_start = []
         for index, start in enumerate(mixture.prompt_starts):
             growing = grow(own, start, samples, stream(seed, "theory", concept, index))
             levels = list(itertools.islice(growing, length))
             terms = divergences(mixture, itertools.chain(levels, growing))
             curves.append(_until_distinguished(terms, concept, length, bounds.error))
-            inputs.append(_test_inputs(own, start, basis, levels))
-        concepts.append(
-            {
-                "concept": concept,
-                **asdict(bounds),
-                "epsilon_start": bounds.start_error,
-                "epsilon_delim": bounds.delimiter_error,
-                **{
-                    key: (min if key in _LEAST else max)(i[key] for i in inputs)
-                    for key in inputs[0]
-                },
-            }
-        )
+            by_start.append(_start_state_figures(own, start, basis, levels))
+        concepts.append(_concept_figures(concept, bounds, _worst(by_start)))
         others = (other for other in range(mixture.concepts) if other != concept)
-        pairs += [_pair(concept, other, curves, length, bounds.error) for other in others]
+        pairs += [_pair_figures(concept, other, curves, length, bounds.error) for other in others]
     checked = assumptions.check(mixture, concepts, pairs)
-    record = {"length": length, "concepts": concepts, "pairs": pairs, "assumptions": checked}
-    return _strict(record | {"finding": assumptions.finding(checked)})
+    return {
+        "length": length,
+        "concepts": concepts,
+        "pairs": pairs,
+        "assumptions": checked,
+        "finding": assumptions.finding(checked),
+    }
 
 
-def _test_inputs(
+def _concept_figures(
+    concept: int, bounds: Constants, start_state: StartStateFigures
+) -> ConceptFigures:
+    return {
+        "concept": concept,
+        "c1": bounds.c1,
+        "c2": bounds.c2,
+        "c3": bounds.c3,
+        "c4": bounds.c4,
+        "c5": bounds.c5,
+        "c6": bounds.c6,
+        "c7": bounds.c7,
+        "c8": bounds.c8,
+        "epsilon_start": finite_or_none(bounds.start_error),
+        "epsilon_delim": finite_or_none(bounds.delimiter_error),
+        **start_state,
+    }
+
+
+def _start_state_figures(
     own: Mixture, start: torch.Tensor, basis: torch.Tensor, levels: Sequence[Prefixes]
-) -> dict[str, Any]:
+) -> StartStateFigures:
     inputs = levels[-1]
-    found = shift(own, start, inputs.tokens)
-    margins, order = found.margin.sort()
-    record = {
+    shifts = shift(own, start, inputs.tokens)
+    margins, order = shifts.margin.sort()
+    middle = torch.searchsorted(inputs.weights[order].cumsum(0), 0.5)
+    figures: StartStateFigures = {
         "margin": margins[0].item(),
-        "median_margin": margins[torch.searchsorted(inputs.weights[order].cumsum(0), 0.5)].item(),
-        "prior_tv": found.prior_tv,
-        "posterior_tv": found.posterior_tv.max().item(),
-        "published_fails": inputs.mean((~found.published).double()).item(),
-        "corrected_fails": inputs.mean((~found.corrected).double()).item(),
-        "flips": inputs.mean(found.flipped.double()).item(),
+        "median_margin": margins[middle].item(),
+        "prior_tv": shifts.prior_tv,
+        "posterior_tv": shifts.posterior_tv.max().item(),
+        "published_fails": inputs.mean((~shifts.published).double()).item(),
+        "corrected_fails": inputs.mean((~shifts.corrected).double()).item(),
+        "flips": inputs.mean(shifts.flipped.double()).item(),
         "enumerated": inputs.enumerated,
     }
     if len(basis):
         matrices = fisher.information(own, start, basis, levels)
-        record["fisher_condition"] = fisher.condition_number(matrices)
-    return record
+        figures["fisher_condition"] = finite_or_none(fisher.condition_number(matrices))
+    return figures
+
+
+def _worst(by_start: Sequence[StartStateFigures]) -> StartStateFigures:
+    worst: StartStateFigures = {
+        "margin": min(own["margin"] for own in by_start),
+        "median_margin": min(own["median_margin"] for own in by_start),
+        "prior_tv": max(own["prior_tv"] for own in by_start),
+        "posterior_tv": max(own["posterior_tv"] for own in by_start),
+        "published_fails": max(own["published_fails"] for own in by_start),
+        "corrected_fails": max(own["corrected_fails"] for own in by_start),
+        "flips": max(own["flips"] for own in by_start),
+        "enumerated": all(own["enumerated"] for own in by_start),
+    }
+    if "fisher_condition" in by_start[0]:
+        conditions = (own["fisher_condition"] or math.inf for own in by_start)
+        worst["fisher_condition"] = finite_or_none(max(conditions))
+    return worst
 
 
 def _until_distinguished(
@@ -97,34 +137,36 @@ def _until_distinguished(
 
 
 def _passes(term: Divergence, other: int, error: float) -> bool:
-    """A sampled sum must pass with the lower end of its 95% interval."""
+    """Whether the sum exceeds `error`. If it is sampled, its whole 95% interval must."""
     return bool(term.total[other] - Z * term.total_error[other] > error)
 
 
-def _pair(
+def _pair_figures(
     true: int, other: int, curves: Sequence[Sequence[Divergence]], length: int, error: float
-) -> dict[str, Any]:
-    index = min(range(len(curves)), key=lambda i: curves[i][length - 1].total[other].item())
-    terms = curves[index][:length]
-    total = terms[-1].total[other].item()
-    least = max(
-        next((k for k, term in enumerate(curve, 1) if _passes(term, other, error)), math.inf)
-        for curve in curves
-    )
+) -> PairFigures:
+    totals = [curve[length - 1].total[other].item() for curve in curves]
+    worst_start = totals.index(min(totals))
+    terms = curves[worst_start][:length]
+    least_length = max(_least_length(curve, other, error) for curve in curves)
     return {
         "true": true,
         "other": other,
-        "prompt_start": index,
-        "kl": [term.kl[other].item() for term in terms],
-        "kl_error": [term.kl_error[other].item() for term in terms],
-        "enumerated": sum(term.enumerated for term in terms),
-        "kl_sum": total,
-        "kl_sum_error": terms[-1].total_error[other].item(),
-        "epsilon": error,
+        "prompt_start": worst_start,
+        "kl": [finite_or_none(term.kl[other].item()) for term in terms],
+        "kl_error": [finite_or_none(term.kl_error[other].item()) for term in terms],
+        "enumerated": len([term for term in terms if term.enumerated]),
+        "kl_sum": finite_or_none(totals[worst_start]),
+        "kl_sum_error": finite_or_none(terms[-1].total_error[other].item()),
+        "epsilon": finite_or_none(error),
         "vacuous": math.isinf(error),
         "distinguishable": all(_passes(curve[length - 1], other, error) for curve in curves),
-        "least_length": max(least, 2),
+        "least_length": None if math.isinf(least_length) else max(int(least_length), 2),
     }
+
+
+def _least_length(curve: Sequence[Divergence], other: int, error: float) -> float:
+    """The number of tokens after which the sum first passes `error`, or infinity."""
+    return next((k for k, term in enumerate(curve, 1) if _passes(term, other, error)), math.inf)
 
 
 def _check(mixture: Mixture, length: int, samples: int, chosen: Sequence[int]) -> None:
@@ -144,19 +186,9 @@ def _check(mixture: Mixture, length: int, samples: int, chosen: Sequence[int]) -
     cells = samples * mixture.concepts * max(mixture.states, len(mixture.vocabulary))
     delimiters = int(mixture.delimiter_states.sum())
     per_token = (3 * cells + samples * delimiters * mixture.states) * max(mixture.states, 50)
-    if (
-        cells > _MAX_CELLS
-        or per_token * length * len(chosen) * len(mixture.prompt_starts) > _MAX_WORK
-    ):
+    work = per_token * length * len(chosen) * len(mixture.prompt_starts)
+    if cells > _MAX_CELLS or work > _MAX_WORK:
         raise UserError(
             f"{mixture.concepts:,} concepts of {mixture.states:,} states at --length {length} are "
             "past the limit on work. Lower --samples, or pick one prompt concept with --concept."
         )
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_strict(item) for item in value]
-    return None if value == math.inf else value

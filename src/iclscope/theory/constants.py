@@ -8,6 +8,8 @@ from iclscope.tasks.hmm.mixture import Mixture
 
 @dataclass(frozen=True)
 class Constants:
+    """The bounds on a mixture's probabilities, with θ* as the prompt's concept."""
+
     c1: float  # The least transition into a delimiter state, under θ*.
     c2: float  # The greatest, under any other concept.
     c3: float  # The least start probability of a delimiter state, under any concept.
@@ -37,11 +39,13 @@ class Constants:
 
 
 def constants(mixture: Mixture, true: int, length: int) -> Constants:
-    """For the prompt's concept θ* = `true`, and examples of `length` tokens."""
-    own, delimiters = mixture.only(true), mixture.delimiter_states
-    into, starts = mixture.transition[..., delimiters], mixture.start[:, delimiters]
+    """The constants for the prompt's concept θ* = `true`, and examples of `length` tokens."""
+    own = mixture.only(true)
+    into = mixture.transition[..., mixture.delimiter_states]
+    starts = mixture.start[:, mixture.delimiter_states]
     others = [into[other].max().item() for other in range(mixture.concepts) if other != true]
-    c5, c6 = own.transition.min().item(), own.emission[0].amax(0).min().item()
+    c5 = own.transition.min().item()
+    c6 = own.emission[0].amax(0).min().item()
     return Constants(
         c1=into[true].min().item(),
         c2=max(others, default=0.0),

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from jaxtyping import Float
@@ -13,36 +13,77 @@ from iclscope.seeds import derive
 from iclscope.theory import linear
 from iclscope.theory.linear import LEARNED, PEAK, Modes, Precisions
 
-_MAX_ENTRIES, _MAX_COLUMNS = 2**24, 4096
+_MAX_ENTRIES = 2**24
+_MAX_COLUMNS = 4096
 _RATIOS = 1e-4, 0.999
 _SCALES = 1e-30, 1e30
 
-Times = dict[str, float | None]
+
+class TransitionTimes(TypedDict):
+    """When each EU peaks, and when each accuracy reaches 0.95. None if it starts above that."""
+
+    training_peak: float | None
+    training_95: float | None
+    population_peak: float | None
+    population_95: float | None
+
+
+class TimesByMethod(TypedDict):
+    """The times on the finite design, and by quadrature for a large Gaussian one."""
+
+    sample: TransitionTimes
+    quadrature: TransitionTimes
+
+
+class DelayByMethod(TypedDict):
+    """The time between the two EU peaks, by those two methods and by the limiting formula."""
+
+    sample: float | None
+    quadrature: float | None
+    formula: float
+
+
+class DelayRecord(TypedDict):
+    """The result of `theory linear`. `design` is the shape n × d, and `figures` has their paths."""
+
+    ratio: float
+    tolerance: float
+    data_precision: float
+    prior_precision: float
+    design: list[int]
+    delay: DelayByMethod
+    times: TimesByMethod
+    figures: list[str]
 
 
 @dataclass(frozen=True)
 class Delay:
+    """The modes of a finite design of that `shape`, and of the Gaussian limit at d/n = `ratio`."""
+
     ratio: float
     tolerance: float
     shape: tuple[int, ...]
     sample: Modes
     limit: Modes
 
-    def record(self) -> dict[str, Any]:
+    def record(self, figures: list[str]) -> DelayRecord:
+        """The times and the delays, with the paths of any figures that were drawn of them."""
         precisions = self.limit.precisions
-        times = {
-            "sample": transitions(self.sample, self.tolerance),
-            "quadrature": transitions(self.limit, self.tolerance),
-        }
-        delays = {name: peak_delay(found) for name, found in times.items()}
+        sample = transitions(self.sample, self.tolerance)
+        quadrature = transitions(self.limit, self.tolerance)
         return {
             "ratio": self.ratio,
             "tolerance": self.tolerance,
             "data_precision": precisions.data,
             "prior_precision": precisions.prior,
             "design": list(self.shape),
-            "delay": delays | {"formula": linear.delay_formula(self.ratio, precisions)},
-            "times": times,
+            "delay": {
+                "sample": peak_delay(sample),
+                "quadrature": peak_delay(quadrature),
+                "formula": linear.delay_formula(self.ratio, precisions),
+            },
+            "times": {"sample": sample, "quadrature": quadrature},
+            "figures": figures,
         }
 
 
@@ -52,7 +93,7 @@ def study_delay(
     precisions: Precisions,
     ratio: float | None = None,
 ) -> Delay:
-    """`ratio` is that of the quadrature and the formula. By default it is the design's own d/n."""
+    """Set a design beside the Gaussian limit at d/n = `ratio`, which by default is its own."""
     scales = {
         "tolerance": tolerance,
         "data-precision": precisions.data,
@@ -67,7 +108,8 @@ def study_delay(
     _check_ratio(ratio)
     sample = linear.even_modes(design, precisions)
     start = min(0.5, sample.training(np.zeros(1))[0])
-    if tolerance >= (loosest := 4 * erfinv(PEAK) ** 2 * start):
+    loosest = 4 * erfinv(PEAK) ** 2 * start
+    if tolerance >= loosest:
         raise UserError(
             f"At --tolerance {tolerance:g} the accuracy is over ½ from the start, so EU only falls "
             f"and has no peak to delay. Choose a tolerance below {loosest:.2g}."
@@ -76,7 +118,7 @@ def study_delay(
 
 
 def gaussian_design(ratio: float, columns: int | None, seed: int) -> Float[np.ndarray, "n d"]:
-    """By default with 400 columns, or as many as fit."""
+    """A standard normal design with d/n = `ratio`. By default d is 400, or the most that fit."""
     _check_ratio(ratio)
     most = min(_MAX_COLUMNS, math.isqrt(int(_MAX_ENTRIES * ratio)))
     columns = min(400, most) if columns is None else columns
@@ -88,17 +130,20 @@ def gaussian_design(ratio: float, columns: int | None, seed: int) -> Float[np.nd
     return np.random.default_rng(derive(seed, "design")).standard_normal((rows, columns))
 
 
-def transitions(modes: Modes, tolerance: float) -> Times:
+def transitions(modes: Modes, tolerance: float) -> TransitionTimes:
     """When each EU peaks, and when each accuracy reaches 0.95."""
     return {
-        f"{name}_{event}": risk.time_to(accuracy, tolerance)
-        for name, risk in (("training", modes.training), ("population", modes.population))
-        for event, accuracy in (("peak", PEAK), ("95", LEARNED))
+        "training_peak": modes.training.time_to(PEAK, tolerance),
+        "training_95": modes.training.time_to(LEARNED, tolerance),
+        "population_peak": modes.population.time_to(PEAK, tolerance),
+        "population_95": modes.population.time_to(LEARNED, tolerance),
     }
 
 
-def peak_delay(times: Times) -> float | None:
-    early, late = times["training_peak"], times["population_peak"]
+def peak_delay(times: TransitionTimes) -> float | None:
+    """The time from the peak of the training EU to the population's, if both have one."""
+    early = times["training_peak"]
+    late = times["population_peak"]
     return None if early is None or late is None else late - early
 
 

@@ -29,7 +29,8 @@ def divergences(mixture: Mixture, levels: Iterable[Prefixes]) -> Iterator[Diverg
     The prefix comes from the prompt distribution, and θ begins at its own start distribution.
     """
     exact = Filter(mixture)
-    belief, total = exact.begin(1), mixture.prior.new_zeros(mixture.concepts)
+    belief = exact.begin(1)
+    total = mixture.prior.new_zeros(mixture.concepts)
     sampled = total[None]  # Each sampled prefix's sum so far, since its terms are correlated.
     for level in levels:
         belief = exact(level.tokens[:, -1:], belief[level.parents])

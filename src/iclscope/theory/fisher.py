@@ -31,17 +31,23 @@ def information(
     The derivatives ride along the forward recursion. I_j is infinite if a step along the basis
     makes an impossible token possible.
     """
-    transition, emission = concept.transition[0], concept.emission[0]
-    states, slopes, matrices = start[None], start.new_zeros(1, len(basis), len(start)), []
+    transition = concept.transition[0]
+    emission = concept.emission[0]
+    states = start[None]
+    slopes = start.new_zeros(1, len(basis), len(start))
+    matrices = []
     for level in levels[1:]:
         emitted = emission.T[level.tokens[:, -1]]
-        states, slopes = states[level.parents] * emitted, slopes[level.parents] * emitted[:, None]
+        states = states[level.parents] * emitted
+        slopes = slopes[level.parents] * emitted[:, None]
         total = states.sum(-1, keepdim=True)
-        states, slopes = states / total, slopes / total[:, None]
+        states = states / total
+        slopes = slopes / total[:, None]
         slopes = slopes - states[:, None] * slopes.sum(-1, keepdim=True)
         slopes = slopes @ transition + torch.einsum("ns,dst->ndt", states, basis)
         states = states @ transition
-        gradient, impossible = slopes @ emission, level.next[:, None] == 0
+        gradient = slopes @ emission
+        impossible = level.next[:, None] == 0
         scaled = torch.where(impossible, 0, gradient / level.next[:, None].sqrt())
         matrix = level.mean(scaled @ scaled.mT)
         opens = (impossible & (gradient.abs() > _NEGLIGIBLE)).any()

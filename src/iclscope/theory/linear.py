@@ -19,16 +19,29 @@ from numpy import ndarray
 from scipy.optimize import brentq
 from scipy.special import entr, erf, erfinv, logsumexp
 
-PEAK, LEARNED = 0.5, 0.95  # The accuracy at which EU peaks, and at which a transition is over.
+PEAK = 0.5  # The accuracy at which EU peaks.
+LEARNED = 0.95  # The accuracy at which a transition is over.
 _NODES = 20_000
 
 
 @dataclass(frozen=True)
 class Precisions:
-    data: float = 1.0  # n/σ²
-    prior: float = 1e-4  # 1/τ²
+    """How much the data and the prior weigh in the Bayesian linear model.
+
+    Args:
+        data: n/σ², the number of examples over the variance of their noise.
+        prior: 1/τ², the precision of the Gaussian prior on each weight.
+    """
+
+    data: float = 1.0
+    prior: float = 1e-4
 
     def rates(self, eigenvalues: Float[ndarray, " modes"]) -> Float[ndarray, " modes"]:
+        """Compute how fast the flow settles along each eigenvector of XᵀX/n.
+
+        Returns:
+            The rate (n/σ²)ν + 1/τ² for each eigenvalue ν.
+        """
         return self.data * eigenvalues + self.prior
 
 
@@ -72,17 +85,26 @@ class Modes:
 
     @property
     def training(self) -> Risk:
+        """The excess risk on the training inputs."""
         return Risk(self.eigenvalues * self.excess, self.precisions.rates(self.eigenvalues))
 
     @property
     def population(self) -> Risk:
-        """For inputs of identity covariance."""
+        """The excess risk on new inputs of identity covariance."""
         return Risk(self.excess, self.precisions.rates(self.eigenvalues))
 
 
 @dataclass(frozen=True)
 class Flow:
-    """The flow for one design matrix, from N(`mean`, `covariance`)."""
+    """The path on which variational inference takes a Gaussian to a linear model's posterior.
+
+    Args:
+        design: X, with one row of d inputs for each of n examples.
+        targets: The target of each example.
+        mean: μ₀, the mean of the Gaussian at the start.
+        covariance: Σ₀, its covariance at the start.
+        precisions: The weights of the data and of the prior.
+    """
 
     design: Float[ndarray, "n d"]
     targets: Float[ndarray, " n"]
@@ -91,21 +113,30 @@ class Flow:
     precisions: Precisions
 
     def at(self, time: float) -> tuple[Float[ndarray, " d"], Float[ndarray, "d d"]]:
-        """μ∞ + e^(−At)(μ₀ − μ∞), and A⁻¹ + e^(−At)(Σ₀ − A⁻¹)e^(−At)."""
-        (_, basis, rates), (mean, covariance) = self._spectrum, self.posterior
+        """Follow the flow to a given time.
+
+        Returns:
+            The mean μ∞ + e^(−At)(μ₀ − μ∞), and the covariance A⁻¹ + e^(−At)(Σ₀ − A⁻¹)e^(−At).
+        """
+        _, basis, rates = self._spectrum
+        mean, covariance = self.posterior
         decay = basis * np.exp(-rates * time) @ basis.T
         left = decay @ (self.covariance - covariance) @ decay
         return mean + decay @ (self.mean - mean), covariance + left
 
     @cached_property
     def posterior(self) -> tuple[Float[ndarray, " d"], Float[ndarray, "d d"]]:
+        """The mean μ∞ and the covariance A⁻¹ of the exact posterior, at which the flow ends."""
         _, basis, rates = self._spectrum
-        covariance, scale = basis / rates @ basis.T, self.precisions.data / len(self.design)
-        return covariance @ self.design.T @ self.targets * scale, covariance
+        covariance = basis / rates @ basis.T
+        noise_precision = self.precisions.data / len(self.design)
+        return covariance @ self.design.T @ self.targets * noise_precision, covariance
 
     @property
     def modes(self) -> Modes:
-        (values, basis, _), (mean, covariance) = self._spectrum, self.posterior
+        """The flow along each eigenvector, whose `training` and `population` are its two risks."""
+        values, basis, _ = self._spectrum
+        mean, covariance = self.posterior
         spread = (basis * ((self.covariance - covariance) @ basis)).sum(0)
         return Modes(values, ((self.mean - mean) @ basis) ** 2 + spread, self.precisions)
 
@@ -117,7 +148,7 @@ class Flow:
 
 
 def even_modes(design: Float[ndarray, "n d"], precisions: Precisions) -> Modes:
-    """Those of any flow whose excess is 1, spread evenly. Its targets then change nothing."""
+    """The modes of any flow whose excess is 1, spread evenly. Its targets then change nothing."""
     values = np.linalg.eigvalsh(design.T @ design / len(design)).clip(min=0)
     return Modes(values, np.full(len(values), 1 / len(values)), precisions)
 
@@ -128,7 +159,8 @@ def marchenko_pastur(ratio: float, precisions: Precisions) -> Modes:
     With ν = 1 + λ − 2√λ·cos θ the density is (2/π)·sin²θ/ν. That is smooth and periodic in θ, so
     the midpoint rule converges quickly, and its nodes crowd at the slow edge.
     """
-    angles, root = (np.arange(_NODES) + 0.5) * math.pi / _NODES, math.sqrt(ratio)
+    angles = (np.arange(_NODES) + 0.5) * math.pi / _NODES
+    root = math.sqrt(ratio)
     values = (1 - root) ** 2 + 4 * root * np.sin(angles / 2) ** 2
     return Modes(values, 2 * np.sin(angles) ** 2 / values / _NODES, precisions)
 

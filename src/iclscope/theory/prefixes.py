@@ -26,6 +26,7 @@ class Prefixes:
     enumerated: bool
 
     def mean(self, values: Float[Tensor, "n *rest"]) -> Float[Tensor, "*rest"]:
+        """The expectation of values that are given for each prefix."""
         return (self.weights * values.movedim(0, -1)).sum(-1)
 
     def error(self, values: Float[Tensor, "n *rest"]) -> Float[Tensor, "*rest"]:
@@ -43,8 +44,10 @@ def grow(
     They are all listed while there are at most `samples` of positive probability.
     """
     exact = Filter(concept)
-    belief, enumerated = exact.begin(1, start), True
-    tokens, parents = torch.empty(1, 0, dtype=torch.long), torch.zeros(1, dtype=torch.long)
+    belief = exact.begin(1, start)
+    enumerated = True
+    tokens = torch.empty(1, 0, dtype=torch.long)
+    parents = torch.zeros(1, dtype=torch.long)
     weights = start.new_ones(1)
     while True:
         following = belief.conditionals[:, 0]
@@ -59,6 +62,7 @@ def grow(
         else:
             parents = torch.multinomial(weights, samples, replacement=True, generator=generator)
             last = torch.multinomial(following[parents], 1, generator=generator)[:, 0]
-            weights, enumerated = start.new_full((samples,), 1 / samples), False
+            weights = start.new_full((samples,), 1 / samples)
+            enumerated = False
         tokens = torch.cat([tokens[parents], last[:, None]], 1)
         belief = exact(last[:, None], belief[parents])

@@ -6,7 +6,7 @@ unlikely input can pull those far apart.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -22,7 +22,16 @@ _TIE = 1e-12
 
 @dataclass(frozen=True)
 class Shift:
-    """For each test input. Distances are in total variation, at the worst delimiter state."""
+    """How far the start after a delimiter is from the prompt's, for each test input.
+
+    Distances are in total variation, at the worst delimiter state.
+
+    Attributes:
+        margin: The lead Δ of the optimal answer over the next.
+        prior_tv: The distance between the two start distributions.
+        posterior_tv: The distance between them, given the input.
+        flipped: Whether the answer after a delimiter is not the optimal one.
+    """
 
     margin: Float[Tensor, " inputs"]
     prior_tv: float
@@ -31,18 +40,50 @@ class Shift:
 
     @property
     def published(self) -> Bool[Tensor, " inputs"]:
+        """Whether the published condition is met."""
         return self.prior_tv < self.margin / 4
 
     @property
     def corrected(self) -> Bool[Tensor, " inputs"]:
+        """Whether the corrected condition is met."""
         return self.posterior_tv < self.margin / 2
+
+
+class PredictedAnswer(TypedDict):
+    """A predictor's likeliest token, and the probabilities that it gives to the two answers."""
+
+    answer: str
+    probabilities: dict[str, float]
+
+
+class InContextAnswer(PredictedAnswer):
+    """The in-context predictor's answer after so many examples."""
+
+    examples: int
+
+
+class Counterexample(TypedDict):
+    """The result of `theory start-state`: the figures of `Shift`, and both predictors' answers."""
+
+    prior_tv: float
+    posterior_tv: float
+    margin: float
+    published_condition: bool
+    corrected_condition: bool
+    flipped: bool
+    optimal: PredictedAnswer
+    in_context: list[InContextAnswer]
 
 
 def shift(
     concept: Mixture, start: Float[Tensor, " states"], inputs: Int[Tensor, "inputs length"]
 ) -> Shift:
-    """An input that cannot follow a delimiter state is at distance 1, and counts as flipped."""
-    exact, likelihood = Filter(concept), _likelihood_by_start(concept, inputs)
+    """Compare a prompt's `start` with the start after each delimiter state, on these test inputs.
+
+    An input that cannot follow a delimiter state is at distance 1, and counts as flipped.
+    """
+    exact = Filter(concept)
+    likelihood = _likelihood_by_start(concept, inputs)
 
     def given_input(prior: Tensor) -> tuple[Tensor, Tensor]:
         joint = prior * likelihood
@@ -52,7 +93,8 @@ def shift(
     posterior, optimal = given_input(start)
     best, second = torch.nn.functional.pad(optimal, (0, 1)).topk(2).values.T
     after = concept.transition[0, concept.delimiter_states]
-    distances, flips = [], []
+    distances = []
+    flips = []
     for row in after:
         shifted, answers = given_input(row)
         distances.append(((shifted - posterior).abs().sum(-1) / 2).nan_to_num(1))
@@ -67,7 +109,7 @@ def shift(
 
 
 def counterexample() -> Mixture:
-    """One concept. Its second start state is 100 times likelier to emit `x`, and leads to `b`.
+    """A concept whose second start state is 100 times likelier to emit `x`, and leads to `b`.
 
     A trace of smoothing makes every transition positive, so that it meets all the assumptions.
     """
@@ -91,18 +133,21 @@ def counterexample() -> Mixture:
     ).smoothed(1e-8)
 
 
-def demonstrate() -> dict[str, Any]:
+def demonstrate() -> Counterexample:
     """The counterexample's distances, and both predictors' answers to `x` after real prompts."""
     mixture = counterexample()
-    exact, words, start = Filter(mixture), mixture.vocabulary, mixture.prompt_starts[0]
+    exact = Filter(mixture)
+    words = mixture.vocabulary
+    start = mixture.prompt_starts[0]
     test = torch.tensor([[words.index("x")]])
-    optimal, found = exact(test, exact.begin(1, start)).conditionals[0], shift(mixture, start, test)
+    optimal = exact(test, exact.begin(1, start)).conditionals[0]
+    found = shift(mixture, start, test)
 
-    def answer(p: Float[Tensor, "1 tokens"]) -> dict[str, Any]:
+    def answer(p: Float[Tensor, "1 tokens"]) -> PredictedAnswer:
         chances = {word: p[0, words.index(word)].item() for word in "ab"}
         return {"answer": words[int(p.argmax())], "probabilities": chances}
 
-    in_context = []
+    in_context: list[InContextAnswer] = []
     for n in (1, 16, 256):
         drawn = draw_prompts(mixture, 1, n, 2, stream(0, "counterexample"))
         text = FewShot(drawn.concepts, drawn.examples, test, optimal).text(words.index("/"))
@@ -124,7 +169,8 @@ def _likelihood_by_start(
     concept: Mixture, inputs: Int[Tensor, "inputs length"]
 ) -> Float[Tensor, "inputs states"]:
     """p(input | first state), up to a factor for each input: the backward recursion."""
-    transition, emitted = concept.transition[0], concept.emission[0].T
+    transition = concept.transition[0]
+    emitted = concept.emission[0].T
     likelihood = emitted[inputs[:, -1]]
     for token in inputs.T.flip(0)[1:]:
         likelihood = emitted[token] * (likelihood @ transition.T)

@@ -1,9 +1,10 @@
 """A mixture's JSON file, in GINC's form or the general one. `docs/reference/files.md` has both."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar, cast
 
 import torch
 from jaxtyping import Float
@@ -18,14 +19,59 @@ from iclscope.tasks.hmm.mixture import Mixture
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**26
 _SLACK = 1e-4  # Rounded decimals may miss a sum of one by this much. Such rows are rescaled.
-_KEYS = ("vocabulary", "concepts", "memory", "emission", "delimiter", "prompt_start")
-_NOTES = ("format_version", "name", "description", "comment")
-_GINC = ("start", "weight", "entity_transition", "property_transition")
-_GENERAL = ("start", "weight", "transition", "emission")
+_NOTES = ("format_version", "name", "description", "comment")  # Keys that any object may have.
+
+Matrix = list[list[float]]
+Record = TypeVar("Record")
+
+
+class GincConcept(TypedDict):
+    """A concept in GINC's form, whose states pair an entity with a property."""
+
+    weight: NotRequired[float]
+    start: list[float]
+    entity_transition: Matrix
+    property_transition: Matrix
+
+
+class GeneralConcept(TypedDict):
+    """A concept as any hidden Markov model. Without an `emission` it has the file's."""
+
+    weight: NotRequired[float]
+    start: list[float]
+    transition: Matrix
+    emission: NotRequired[Matrix]
+
+
+class ConceptFile(TypedDict):
+    """A mixture's file. It is in GINC's form if it has a `memory`.
+
+    `_entries` checks the keys of these records, and each value is checked as it is converted, so
+    that a message can name the very entry at fault.
+    """
+
+    format_version: NotRequired[int]
+    vocabulary: list[str]
+    memory: NotRequired[list[list[str | int]]]
+    emission: NotRequired[Matrix]
+    delimiter: NotRequired[str | None]
+    prompt_start: NotRequired[list[float] | Matrix | None]
+    concepts: list[GincConcept | GeneralConcept]
 
 
 def read_mixture(path: str | Path, encoding: str | None = None) -> Mixture:
-    """Read and check a mixture. Every message names the entry at fault."""
+    """Read a mixture of hidden Markov models from a JSON file, and check it.
+
+    A fault in the file raises a `ValueError` that names the entry at fault.
+
+    Args:
+        path: A file in GINC's form or the general one, such as the `concepts.json` that
+            `iclscope export` writes.
+        encoding: The file's encoding, such as "cp1252". By default it is detected.
+
+    Returns:
+        The mixture, from which `Filter` makes the exact Bayesian predictor.
+    """
     tree = read_json(Path(path), _MAX_BYTES, encoding)
     try:
         return _parse(tree)
@@ -35,62 +81,71 @@ def read_mixture(path: str | Path, encoding: str | None = None) -> Mixture:
 
 def mixture_json(mixture: Mixture) -> str:
     """The text of a file that `read_mixture` reads back as the same mixture."""
-    count, memory = mixture.concepts, mixture.memory
-    tree: dict[str, Any] = {"format_version": FORMAT_VERSION, "vocabulary": mixture.vocabulary}
-    own = {"weight": mixture.prior, "start": mixture.start}
-    if memory is None:
-        own |= {"transition": mixture.transition, "emission": mixture.emission}
-    else:
-        tree["memory"] = memory.tolist()
-        own |= dict(zip(_GINC[2:], mixture.factors, strict=True))
+    file: ConceptFile = {
+        "format_version": FORMAT_VERSION,
+        "vocabulary": list(mixture.vocabulary),
+        "prompt_start": mixture.prompt_starts.tolist(),
+        "concepts": [_concept_record(mixture, index) for index in range(mixture.concepts)],
+    }
+    if mixture.memory is not None:
+        file["memory"] = mixture.memory.tolist()
     if mixture.delimiter is not None:
-        tree["delimiter"] = mixture.vocabulary[mixture.delimiter]
-    tree["prompt_start"] = mixture.prompt_starts.tolist()
-    tree["concepts"] = [
-        {key: value[index % len(value)].tolist() for key, value in own.items()}
-        for index in range(count)
-    ]
-    return json.dumps(tree) + "\n"
+        file["delimiter"] = mixture.vocabulary[mixture.delimiter]
+    in_order = {key: file.get(key) for key in ConceptFile.__annotations__ if key in file}
+    return json.dumps(in_order) + "\n"
 
 
-def _parse(tree: Any) -> Mixture:
-    top = _entries(tree, "the file", _KEYS, ("vocabulary", "concepts"))
-    if str(top.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+def _concept_record(mixture: Mixture, index: int) -> GincConcept | GeneralConcept:
+    def own(values: Tensor) -> Any:
+        """This concept's values, of which the mixture may hold one copy for all concepts."""
+        return values[index % len(values)].tolist()
+
+    if mixture.memory is None:
+        return GeneralConcept(
+            weight=own(mixture.prior),
+            start=own(mixture.start),
+            transition=own(mixture.transition),
+            emission=own(mixture.emission),
+        )
+    entity_transition, property_transition = mixture.factors
+    return GincConcept(
+        weight=own(mixture.prior),
+        start=own(mixture.start),
+        entity_transition=own(entity_transition),
+        property_transition=own(property_transition),
+    )
+
+
+def _parse(tree: object) -> Mixture:
+    file = _entries(tree, "the file", ConceptFile)
+    if str(file.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise UserError(
-            f"its format_version is {top['format_version']}, and this release reads "
+            f"its format_version is {file['format_version']}, and this release reads "
             f"{FORMAT_VERSION}. Upgrade iclscope to open it."
         )
-    vocabulary = _vocabulary(top["vocabulary"])
-    if not isinstance(top["concepts"], list) or not top["concepts"]:
+    vocabulary = _vocabulary(file["vocabulary"])
+    if not isinstance(file["concepts"], list) or not file["concepts"]:
         raise UserError("`concepts` is not a list of concepts. Give at least one, inside [ ].")
-    keys, needed = (_GINC, _GINC[2:]) if "memory" in top else (_GENERAL, ("transition",))
-    concepts = [
-        _entries(concept, f"concepts[{index}]", keys, ("start", *needed))
-        for index, concept in enumerate(top["concepts"])
-    ]
-    delimiter = _delimiter(top, vocabulary)
-    build = _ginc_form if "memory" in top else _general_form
-    mixture = build(top, concepts, vocabulary, delimiter)
-    if delimiter is not None and not mixture.delimiter_states.any():
+    build = _ginc_form if "memory" in file else _general_form
+    mixture = build(file, vocabulary)
+    if mixture.delimiter is not None and not mixture.delimiter_states.any():
         raise UserError(
-            f"no state emits the delimiter {vocabulary[delimiter]!r}. Give it a state, or set "
-            "`delimiter` to another token or to null."
+            f"no state emits the delimiter {vocabulary[mixture.delimiter]!r}. Give it a state, or "
+            "set `delimiter` to another token or to null."
         )
     starts = mixture.prompt_starts
-    if (given := top.get("prompt_start")) is not None:
-        nested = isinstance(given, list) and given and isinstance(given[0], list)
-        shape = (len(given), mixture.states) if nested else (mixture.states,)
+    given = file.get("prompt_start")
+    if given is not None:
+        are_several = isinstance(given, list) and given and isinstance(given[0], list)
+        shape = (len(given), mixture.states) if are_several else (mixture.states,)
         starts = _distributions(given, "prompt_start", shape).view(-1, mixture.states)
-    return replace(mixture, prior=_prior(concepts), prompt_starts=starts)
+    return replace(mixture, prior=_prior(file["concepts"]), prompt_starts=starts)
 
 
-def _ginc_form(
-    top: dict[str, Any],
-    concepts: list[dict[str, Any]],
-    vocabulary: tuple[str, ...],
-    delimiter: int | None,
-) -> Mixture:
-    rows = top["memory"]
+def _ginc_form(file: ConceptFile, vocabulary: tuple[str, ...]) -> Mixture:
+    concepts = _concepts(file, GincConcept)
+    delimiter = _delimiter(file, vocabulary)
+    rows = file["memory"]
     entities = _length(rows, "memory")
     properties = _length(rows[0], "memory[0]")
     _check_size(len(concepts), entities * properties, len(vocabulary))
@@ -106,34 +161,35 @@ def _ginc_form(
                     f"token, or its position from 0 to {len(vocabulary) - 1}."
                 )
             memory[e, p] = index
-    start, entity, moves = (
-        _stack(concepts, "start", (entities * properties,)),
-        _stack(concepts, "entity_transition", (entities, entities)),
-        _stack(concepts, "property_transition", (properties, properties)),
-    )
-    return factorial(vocabulary, memory, start, entity, moves, delimiter)
+    start = _stack(concepts, "start", (entities * properties,))
+    entity_transition = _stack(concepts, "entity_transition", (entities, entities))
+    property_transition = _stack(concepts, "property_transition", (properties, properties))
+    return factorial(vocabulary, memory, start, entity_transition, property_transition, delimiter)
 
 
-def _general_form(
-    top: dict[str, Any],
-    concepts: list[dict[str, Any]],
-    vocabulary: tuple[str, ...],
-    delimiter: int | None,
-) -> Mixture:
-    """A concept with fewer states than the largest has its last state cloned to fill the gap.
-    The clones share that state's probability, so the concept's documents are unchanged."""
+def _general_form(file: ConceptFile, vocabulary: tuple[str, ...]) -> Mixture:
+    """A mixture whose concepts all have as many states as the largest.
+
+    A smaller one has its last state cloned to fill the gap. The clones share that state's
+    probability, so the concept's documents are unchanged.
+    """
+    concepts = _concepts(file, GeneralConcept)
+    delimiter = _delimiter(file, vocabulary)
     sizes = [_length(c["start"], f"concepts[{i}].start") for i, c in enumerate(concepts)]
-    states, tokens = max(sizes), len(vocabulary)
+    states = max(sizes)
+    tokens = len(vocabulary)
     _check_size(len(concepts), states, tokens * len(concepts))
     parts = []
     for index, (concept, size) in enumerate(zip(concepts, sizes, strict=True)):
         name = f"concepts[{index}]"
-        if "emission" not in concept | top:
+        if "emission" in concept:
+            emission = _distributions(concept["emission"], f"{name}.emission", (size, tokens))
+        elif "emission" in file:
+            emission = _distributions(file["emission"], "emission", (size, tokens))
+        else:
             raise UserError(
                 f"{name} has no `emission`. Give it one, or give the file a shared `emission`."
             )
-        emits = (concept, f"{name}.") if "emission" in concept else (top, "")
-        emission = _distributions(emits[0]["emission"], f"{emits[1]}emission", (size, tokens))
         start = _distributions(concept["start"], f"{name}.start", (size,))
         moves = _distributions(concept["transition"], f"{name}.transition", (size, size))
         clone = torch.arange(states).clamp(max=size - 1)
@@ -147,9 +203,14 @@ def _general_form(
     return replace(mixture, prompt_starts=(ordinary / ordinary.sum())[None])
 
 
-def _entries(
-    tree: Any, name: str, keys: tuple[str, ...], needed: tuple[str, ...]
-) -> dict[str, Any]:
+def _concepts(file: ConceptFile, kind: type[Record]) -> list[Record]:
+    return [_entries(tree, f"concepts[{i}]", kind) for i, tree in enumerate(file["concepts"])]
+
+
+def _entries(tree: object, name: str, kind: type[Record]) -> Record:
+    """`tree`, once it is seen to be an object with the keys of the TypedDict `kind`."""
+    keys = tuple(key for key in kind.__annotations__ if key not in _NOTES)
+    needed = [key for key in keys if key in getattr(kind, "__required_keys__", ())]
     listed = ", ".join(f"`{key}`" for key in needed)
     if not isinstance(tree, dict):
         raise UserError(f"{name} is not a JSON object. Write one, inside {{ }}, with {listed}.")
@@ -159,7 +220,7 @@ def _entries(
     for key in needed:
         if key not in tree:
             raise UserError(f"{name} has no `{key}`. It needs {listed}.")
-    return tree
+    return cast(Record, tree)
 
 
 def _vocabulary(words: Any) -> tuple[str, ...]:
@@ -179,8 +240,8 @@ def _vocabulary(words: Any) -> tuple[str, ...]:
     return tuple(seen)
 
 
-def _delimiter(top: dict[str, Any], vocabulary: tuple[str, ...]) -> int | None:
-    word = top.get("delimiter", "/" if "/" in vocabulary else None)
+def _delimiter(file: ConceptFile, vocabulary: tuple[str, ...]) -> int | None:
+    word = file.get("delimiter", "/" if "/" in vocabulary else None)
     if word is not None and str(word) not in vocabulary:
         raise UserError(
             f"the delimiter {_shown(word)} is not in the vocabulary. Name a token of it."
@@ -188,7 +249,7 @@ def _delimiter(top: dict[str, Any], vocabulary: tuple[str, ...]) -> int | None:
     return None if word is None else vocabulary.index(str(word))
 
 
-def _prior(concepts: list[dict[str, Any]]) -> Float[Tensor, " concepts"]:
+def _prior(concepts: Sequence[GincConcept | GeneralConcept]) -> Float[Tensor, " concepts"]:
     weighed = ["weight" in concept for concept in concepts]
     if any(weighed) and not all(weighed):
         raise UserError(
@@ -204,7 +265,11 @@ def _prior(concepts: list[dict[str, Any]]) -> Float[Tensor, " concepts"]:
     return weights / weights.max() / (weights / weights.max()).sum()
 
 
-def _stack(concepts: list[dict[str, Any]], key: str, shape: tuple[int, ...]) -> Tensor:
+def _stack(
+    concepts: list[GincConcept],
+    key: Literal["start", "entity_transition", "property_transition"],
+    shape: tuple[int, ...],
+) -> Tensor:
     named = enumerate(concepts)
     return torch.stack([_distributions(c[key], f"concepts[{i}].{key}", shape) for i, c in named])
 
@@ -245,8 +310,9 @@ def _check_shape(value: Any, name: str, shape: tuple[int, ...]) -> None:
             f"{name} has {len(value):,} {kind}, where the rest of the file needs {shape[0]:,}. "
             "Give it one for each state, or in a row of `emission` one for each token."
         )
-    for index, row in enumerate(value if len(shape) > 1 else ()):
-        _check_shape(row, f"{name}[{index}]", shape[1:])
+    if len(shape) > 1:
+        for index, row in enumerate(value):
+            _check_shape(row, f"{name}[{index}]", shape[1:])
 
 
 def _check_size(concepts: int, states: int, emissions: int) -> None:

@@ -20,7 +20,15 @@ _MAX_LINES = 1_100_000
 
 @dataclass(frozen=True)
 class Document:
-    """A prompt is a document with a `label`. `concept` is the true one, where the file says."""
+    """One document or prompt of a file.
+
+    Attributes:
+        place: Where it stands, for messages.
+        tokens: Its tokens, as positions in the vocabulary.
+        label: The token that should follow, if it is a prompt.
+        examples: A prompt's number of examples, if the file says.
+        concept: The true concept, if the file says.
+    """
 
     place: str
     tokens: Int[Tensor, " length"]
@@ -32,7 +40,7 @@ class Document:
 def read_documents(
     path: Path, vocabulary: Sequence[str], encoding: str | None = None
 ) -> list[Document]:
-    """JSON Lines, a JSON list of the same objects, or plain text with a document on each line."""
+    """Read JSON Lines, a JSON list of the same objects, or text with a document on each line."""
     file = TextFile(path, _MAX_BYTES, encoding, lines=_MAX_LINES)
     positions = {token: index for index, token in enumerate(vocabulary)}
     for form in ("NFC", "NFD"):  # An accent may be part of its letter, or a character after it.
@@ -44,7 +52,8 @@ def read_documents(
     if not (is_json or path.suffix.lower().startswith(".json")):
         records = ((n, {"text": line}) for n, line in enumerate(file, 1) if line.strip())
     elif first.startswith("["):
-        unit, records = "item", enumerate(parse_json(file.read(), path, lower_keys=True), 1)
+        unit = "item"
+        records = enumerate(parse_json(file.read(), path, lower_keys=True), 1)
     else:
         records = JsonLines(file, path, lower_keys=True)
     documents = [_document(f"{path}, {unit} {n}", record, positions) for n, record in records]
@@ -68,20 +77,21 @@ def _document(place: str, record: Any, positions: dict[str, int]) -> Document:
     label = record.get("label")
     if label is not None and str(label).strip() not in positions:
         raise _unknown(f"{place}, `label`", str(label), positions)
+    concept_key = "hmm_idx" if "hmm_idx" in record else "hmm_id"
     return Document(
         place,
         tokens,
         None if label is None else positions[str(label).strip()],
-        _count(place, record, "n_examples"),
-        _count(place, record, "hmm_idx" if "hmm_idx" in record else "hmm_id"),
+        _count(place, "n_examples", record.get("n_examples")),
+        _count(place, concept_key, record.get(concept_key)),
     )
 
 
-def _count(place: str, record: dict[str, Any], key: str) -> int | None:
-    """A table's export writes whole numbers as 3, 3.0 or "3"."""
-    if record.get(key) is None:
+def _count(place: str, key: str, value: object) -> int | None:
+    """The whole number under `key`. A table's export writes one as 3, 3.0 or "3"."""
+    if value is None:
         return None
-    text = str(record[key]).strip().removesuffix(".0")
+    text = str(value).strip().removesuffix(".0")
     if not (text.isdecimal() and len(text) < 10):
         raise UserError(f"{place} has {text[:40]!r} as `{key}`. Write a whole number from 0.")
     return int(text)

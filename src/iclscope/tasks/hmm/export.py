@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from jaxtyping import Int
 from torch import Tensor
@@ -11,7 +11,27 @@ from iclscope.seeds import stream
 from iclscope.tasks.hmm.concept_file import mixture_json
 from iclscope.tasks.hmm.task import EXAMPLES, LENGTHS, HMMTask
 
-_VALIDATION = 100, 1024  # Documents, and tokens in each.
+_VALIDATION_DOCUMENTS = 100
+_VALIDATION_LENGTH = 1024
+
+
+class ExportedDocument(TypedDict):
+    """A line of `train.jsonl` or `val.jsonl`. Text from the mixture has its concept and states."""
+
+    text: str
+    hmm_idx: NotRequired[int]
+    hmm_type: NotRequired[str]
+    hiddens: NotRequired[list[int]]
+
+
+class ExportedPrompt(TypedDict):
+    """A line of `prompts_k*.jsonl`. `hmm_id` is the prompt's concept."""
+
+    text: str
+    label: str
+    n_examples: int
+    hmm_id: int
+    hmm_type: str
 
 
 def export_files(task: HMMTask, prompts: int, seed: int) -> Iterator[tuple[str, str]]:
@@ -20,8 +40,8 @@ def export_files(task: HMMTask, prompts: int, seed: int) -> Iterator[tuple[str, 
     if not task.config.corpus:
         yield "train.jsonl", _lines(_documents(task, *task.draw_corpus()))
     generator = stream(seed, "validation")
-    concepts = task.pretraining.draw_concepts(_VALIDATION[0], generator)
-    drawn = task.pretraining.sample(concepts, _VALIDATION[1], generator)
+    concepts = task.pretraining.draw_concepts(_VALIDATION_DOCUMENTS, generator)
+    drawn = task.pretraining.sample(concepts, _VALIDATION_LENGTH, generator)
     yield "val.jsonl", _lines(_documents(task, concepts, *drawn))
     for length in LENGTHS:
         yield f"prompts_k{length}.jsonl", _lines(_prompts(task, prompts, length, seed))
@@ -32,20 +52,20 @@ def _documents(
     concepts: Int[Tensor, " documents"],
     tokens: Int[Tensor, "documents length"],
     states: Int[Tensor, "documents length"],
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[ExportedDocument]:
     for concept, text, hiddens in zip(concepts.tolist(), tokens, states, strict=True):
-        record = {"text": _spell(task, text)}
+        document: ExportedDocument = {"text": _spell(task, text)}
         if task.pretraining is task.mixture:
-            yield record | {"hmm_idx": concept, "hmm_type": "ID", "hiddens": hiddens.tolist()}
-        else:
-            yield record
+            document.update({"hmm_idx": concept, "hmm_type": "ID", "hiddens": hiddens.tolist()})
+        yield document
 
 
-def _prompts(task: HMMTask, size: int, length: int, seed: int) -> Iterator[dict[str, Any]]:
+def _prompts(task: HMMTask, size: int, length: int, seed: int) -> Iterator[ExportedPrompt]:
     words = task.mixture.vocabulary
     for examples in EXAMPLES:
         drawn = task.prompts("id_val", size, examples, length, stream(seed, "readings", "id_val"))
-        texts, labels = drawn.text(task.delimiter), drawn.labels.tolist()
+        texts = drawn.text(task.delimiter)
+        labels = drawn.labels.tolist()
         for text, label, concept in zip(texts, labels, drawn.concepts.tolist(), strict=True):
             yield {
                 "text": _spell(task, text),
@@ -60,5 +80,5 @@ def _spell(task: HMMTask, tokens: Int[Tensor, " length"]) -> str:
     return " ".join(map(task.mixture.vocabulary.__getitem__, tokens.tolist()))
 
 
-def _lines(records: Iterable[dict[str, Any]]) -> str:
+def _lines(records: Iterable[ExportedDocument | ExportedPrompt]) -> str:
     return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
