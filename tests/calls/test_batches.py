@@ -9,7 +9,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from iclscope import IVON, Ensemble, LastLayerLaplace, Monitor
-from iclscope.calls.batches import call, is_one_batch, supervised
+from iclscope.calls.batches import call, is_one_batch
+from iclscope.calls.labels import supervised
 from iclscope.prompts import Query
 from tests.architectures import adapted, classifier
 

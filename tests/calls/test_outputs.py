@@ -135,6 +135,7 @@ def test_a_posterior_that_was_stored_without_the_scale_is_refused():
         del state[key]
     (laplace := LastLayerLaplace(model, model.head)).load_state_dict(state)
     assert laplace.predict(X).epistemic.min() > 0
+    laplace.load_state_dict(laplace.state_dict())  # Storing it again does not make it whole.
     model.finish = lambda z: z / 4
     with pytest.raises(ValueError, match="Fit and save it again"):
         laplace.predict(X)

@@ -188,7 +188,7 @@ def test_eu_at_its_ceiling_warns():
 def test_a_prediction_in_pieces_is_the_whole_one(monkeypatch):
     laplace = fitted(Sequences())
     whole = laplace.predict(TOKENS, 20_000)
-    monkeypatch.setattr("iclscope.posteriors.laplace._PIECE", 7 * C)
+    monkeypatch.setattr("iclscope.posteriors.laplace_predictive._PIECE", 7 * C)
     assert_close(vars(laplace.predict(TOKENS, 20_000)), vars(whole), atol=0.03, rtol=0.03)
 
 
@@ -244,6 +244,27 @@ def test_a_wrong_file_is_named(tmp_path):
     safetensors.torch.save_file({"format_version": torch.tensor(2)}, path)
     with pytest.raises(ValueError, match="Upgrade"):
         fitted(model).load(path)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    [
+        (lambda m: LastLayerLaplace(m.forward, m.head), "model is a method. Pass an nn.Module"),
+        (lambda m: LastLayerLaplace(m, "head"), "get_submodule"),
+        (lambda m: fitted(m, prior="1e-3"), "prior_precision='1e-3' is out of range"),
+        (lambda m: fitted(m, prior=torch.ones(3)), "prior_precision=.* is out of range"),
+        (lambda m: fitted(m, total="all"), "total='all' is not a number of positions"),
+        (lambda m: fitted(m, forward="logits"), "Pass forward=lambda"),
+        (lambda m: fitted(m).fit(TOKENS, MASK), "Pass mask=lambda"),
+        (lambda m: fitted(m).predict(TOKENS, samples=2.5), "samples=2.5 is out of range"),
+        (lambda m: fitted(m).predict(TOKENS, samples=None), "samples=None is out of range"),
+        (lambda m: fitted(m).load_state_dict("posterior.safetensors"), "not a Laplace posterior"),
+        (lambda m: fitted(m).load_state_dict(m.state_dict()), "not a Laplace posterior"),
+    ],
+)
+def test_a_wrong_argument_is_named(misuse, words):
+    with pytest.raises(ValueError, match=words):
+        misuse(Sequences())
 
 
 def test_misuse_is_named():

@@ -13,7 +13,7 @@ from iclscope.seeds import global_generators_kept
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without DDP, whose forward pass waits for other processes, or the compiler's wrapper."""
+    """The model inside the compiler's wrapper, or inside DDP, which waits for other processes."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
     original = dict(model.named_children()).get("_orig_mod")
@@ -22,7 +22,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode with no gradients. Afterwards each submodule has its own mode back."""
+    """Run in evaluation mode with no gradients, and then give each submodule its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -41,7 +41,7 @@ def isolated_eval(model: nn.Module) -> Iterator[None]:
     The caller's autocast stays on only for half-precision weights, which may depend on it.
     """
     weights = [weight for weight in model.parameters() if not weight.is_meta]
-    half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
+    is_half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
     buffers = [(b, b.clone()) for b in model.buffers() if not (b.is_sparse or b.is_meta)]
     with ExitStack() as stack:
         stack.enter_context(global_generators_kept())
@@ -51,7 +51,7 @@ def isolated_eval(model: nn.Module) -> Iterator[None]:
         for device in {weight.device for weight in weights}:
             if device.type != "cpu":
                 stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-            if not half:
+            if not is_half:
                 stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(evaluating(model))
         try:
@@ -63,7 +63,7 @@ def isolated_eval(model: nn.Module) -> Iterator[None]:
 
 
 def uncompiled() -> AbstractContextManager[Any]:
-    """Compiled code would skip new hooks, or compile again for them."""
+    """Run compiled models eagerly, since compiled code skips new hooks or compiles again."""
     if "torch._dynamo" in sys.modules:
         return torch.compiler.set_stance("force_eager")
     return nullcontext()

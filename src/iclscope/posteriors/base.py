@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from iclscope.calls.batches import Forward
 from iclscope.likelihoods import Decomposition, Likelihood
@@ -14,7 +13,7 @@ from iclscope.likelihoods import Decomposition, Likelihood
 
 @runtime_checkable
 class Posterior(Protocol):
-    """A distribution over a model's weights, which splits a prediction's uncertainty."""
+    """A distribution over a model's weights, which decomposes a prediction's uncertainty."""
 
     def fit(self, batches: Iterable[Any]) -> Self:
         """Catch up with the model's present weights, on training inputs. No label is needed."""
@@ -35,20 +34,28 @@ class Posterior(Protocol):
         """Figures that describe the fit. Every reading stores them."""
         ...
 
-    def state_dict(self) -> dict[str, Any]:
-        """Nested dicts of tensors and JSON values."""
+    def state_dict(self) -> Mapping[str, Any]:
+        """All that `fit` has found, as nested dicts of tensors and JSON values."""
         ...
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Take the place of `fit` with what `state_dict` gave."""
+        ...
 
 
 @dataclass(frozen=True)
 class Training:
-    """What a run gives its posterior. `forward(model, batch)` gives a draw of `likelihood`, and
-    each model's read-out is its `head`. `optimizers` are the first model's."""
+    """What a run gives its posterior.
+
+    Attributes:
+        models: The models that are trained. Each one's read-out is its `head`.
+        optimizers: The first model's optimisers, by name.
+        forward: `forward(model, batch)` gives a draw of `likelihood`.
+        likelihood: What the models' outputs mean.
+    """
 
     models: Sequence[nn.Module]
-    optimizers: Mapping[str, Optimizer]
+    optimizers: Mapping[str, object]
     forward: Forward
     likelihood: Likelihood
 
@@ -64,8 +71,9 @@ class PosteriorConfig(ABC):
 
     @property
     def passes(self) -> int:
-        """Forward passes that a prediction costs."""
+        """How many forward passes a prediction costs."""
         return self.members
 
     @abstractmethod
-    def build(self, training: Training) -> Posterior: ...
+    def build(self, training: Training) -> Posterior:
+        """The posterior of a run's models, not yet fitted."""

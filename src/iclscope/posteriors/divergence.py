@@ -6,10 +6,10 @@ good model under a weak prior can be as large and as noisy. So the loss must agr
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -35,35 +35,50 @@ class DivergenceError(UserError, NonFiniteError):
     """Training has run away, and the model is no longer of use."""
 
 
+class TrainingStart(TypedDict, total=False):
+    """The size of the weights and the losses at the start of training, as far as they are known."""
+
+    first_size: float | None
+    first_losses: list[float]
+
+
 class DivergenceWatch:
-    """Follows one optimiser, and changes nothing in training. `stored` is an earlier `state`."""
+    """Follows one optimiser from its `start`, and changes nothing in training."""
 
-    def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
-        stored = stored or {}
+    def __init__(self, start: TrainingStart | None = None) -> None:
+        start = start or {}
         # Numbers stay on their device until they are needed.
-        self._first_size: Tensor | float | None = stored.get("first_size")
-        self._first_losses: list[Tensor | float] = list(stored.get("first_losses", ()))
+        self._first_size: Tensor | float | None = start.get("first_size")
+        self._first_losses: list[Tensor | float] = list(start.get("first_losses", ()))
         self._latest_losses: list[Tensor | float] = []
-        self._grown = False
+        self._has_grown = False
 
-    def state(self) -> dict[str, Any]:
+    def start(self) -> TrainingStart:
         """What it knows of the start of training, as JSON values."""
-        sizes = _finite([] if self._first_size is None else [self._first_size])
-        return {"first_size": next(iter(sizes), None), "first_losses": _finite(self._first_losses)}
+        size = math.nan if self._first_size is None else float(self._first_size)
+        return {
+            "first_size": size if math.isfinite(size) else None,
+            "first_losses": _finite(self._first_losses),
+        }
 
     def before_draw(self, gaussians: Gaussians) -> None:
-        """Weights that start at zero are measured by their noise."""
-        if self._first_size is None and (parts := gaussians()):
-            self._first_size = torch.maximum(*map(_root_mean_square, zip(*parts, strict=True)))
+        """Note the first size of the weights. Those that start at zero have their noise's."""
+        parts = gaussians() if self._first_size is None else ()
+        if parts:
+            means, deviations = zip(*parts, strict=True)
+            sizes = _root_mean_square(means), _root_mean_square(deviations)
+            self._first_size = torch.maximum(*sizes)
 
     @contextmanager
     def seeing_losses(self, steps_taken: int) -> Iterator[None]:
-        """Around a training block. An optimiser is not given the loss, so in the first steps, and
-        once the weights have grown, this notes the number that `backward` is called on."""
-        if steps_taken >= _FIRST_STEPS and not self._grown:
+        """Note the losses of a training block, in the first steps and once the weights have grown.
+
+        An optimiser is not given the loss, so this takes the number that `backward` is called on.
+        """
+        if steps_taken >= _FIRST_STEPS and not self._has_grown:
             yield
             return
-        losses = self._latest_losses if self._grown else self._first_losses
+        losses = self._latest_losses if self._has_grown else self._first_losses
         backward = torch.autograd.backward
 
         def noting(tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -78,14 +93,19 @@ class DivergenceWatch:
             torch.autograd.backward = backward
 
     def after_step(self, step: int, gaussians: Gaussians) -> None:
-        """Raises `DivergenceError` if training has diverged."""
-        if step % _CHECK_EVERY or self._first_size is None or not (parts := gaussians()):
+        """Raise a `DivergenceError` if a check is due and training has diverged."""
+        if step % _CHECK_EVERY or self._first_size is None:
+            return
+        parts = gaussians()
+        if not parts:
             return
         require_finite(parts)
         growth = float(_root_mean_square([mean for mean, _ in parts]) / self._first_size)
-        first, latest = _finite(self._first_losses), _finite(self._latest_losses)
-        self._grown, self._latest_losses = growth > _GROWN, []
-        if self._grown and first and latest and _is_lost(median(latest), median(first), parts):
+        self._has_grown = growth > _GROWN
+        first = _finite(self._first_losses)
+        latest = _finite(self._latest_losses)
+        self._latest_losses = []
+        if self._has_grown and first and latest and _is_lost(median(latest), median(first), parts):
             raise DivergenceError(
                 f"IVON has diverged by step {step:,}: the weights are {growth:,.0f} times their "
                 f"first size, and the loss has gone from {median(first):.3g} to "
@@ -94,6 +114,7 @@ class DivergenceWatch:
 
 
 def require_finite(parts: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Raise a `DivergenceError` if a mean or a standard deviation is not a number."""
     if not all(mean.isfinite().all() and not std.isnan().any() for mean, std in parts):
         raise DivergenceError(f"IVON has diverged: the weights hold NaN or inf. {_REMEDY}")
 

@@ -16,39 +16,49 @@ class IdenticalDrawsWarning(UserWarning):
     """The draws all give one prediction, so EU is 0 whatever the data."""
 
 
-def split_draws(
+def decompose_draws(
     likelihood: Likelihood, draws: Iterable[Any], cause: str
 ) -> tuple[Tensor, Decomposition]:
-    """The first draw's point, and the split over all. `cause` says why they might not differ."""
-    points: list[Tensor] = []
-    count, differ = 0, False
+    """The first draw's logits or mean, and the decomposition over all the draws.
+
+    If they are all the same, it warns, with `cause` as the likely reason.
+    """
+    first_point: Tensor | None = None
+    count = 0
+    differ = False
 
     def compared() -> Iterator[Any]:
-        nonlocal count, differ
+        nonlocal first_point, count, differ
         for draw in draws:
-            count, point = count + 1, likelihood.point(draw)
-            points[:] = points or [point]
-            differ = differ or not torch.equal(point, points[0])
+            count += 1
+            if first_point is None:
+                first_point = likelihood.point(draw)
+            elif not differ:
+                differ = not torch.equal(likelihood.point(draw), first_point)
             yield draw
 
-    split = likelihood.split(compared())
-    if count > 1 and not differ and points[0].numel():
+    decomposition = likelihood.split(compared())
+    assert first_point is not None
+    if count > 1 and not differ and first_point.numel():
         message = f"Every sample gives the same prediction, so EU is 0. {cause}"
         warnings.warn(message, IdenticalDrawsWarning, stacklevel=4)
-    return points[0], split
+    return first_point, decomposition
 
 
-def joined(predictions: Iterable[tuple[Tensor, Decomposition]]) -> tuple[Tensor, Decomposition]:
-    """Those of several batches become one, on the CPU."""
+def join_batches(
+    predictions: Iterable[tuple[Tensor, Decomposition]],
+) -> tuple[Tensor, Decomposition]:
+    """The predictions of several batches as one, on the CPU. One batch's stays where it is."""
     parts = list(predictions)
     if not parts:
         raise UserError("x is empty. Pass at least one batch. A generator is empty after one use.")
     if len(parts) == 1:
         return parts[0]
-    points, splits = zip(*parts, strict=True)
-    if len(shapes := {tuple(split.total.shape[1:]) for split in splits}) > 1:
+    points, decompositions = zip(*parts, strict=True)
+    shapes = sorted({tuple(part.total.shape[1:]) for part in decompositions})
+    if len(shapes) > 1:
         raise UserError(
-            f"The batches have predictions at {' and at '.join(map(str, sorted(shapes)[:2]))} "
-            "positions, which cannot be joined. Pad them to one length, or predict on each alone."
+            f"The batches have predictions at {shapes[0]} and at {shapes[1]} positions, which "
+            "cannot be joined. Pad them to one length, or predict on each alone."
         )
-    return torch.cat([point.cpu() for point in points]), concatenate(splits)
+    return torch.cat([point.cpu() for point in points]), concatenate(decompositions)

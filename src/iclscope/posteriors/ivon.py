@@ -6,27 +6,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, Literal, cast
 
+import msgspec
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
+from iclscope.calls.arguments import require_model, whole_number
 from iclscope.calls.batches import Forward, batches_to_predict, call
 from iclscope.calls.isolation import isolated_eval
-from iclscope.calls.outputs import OutputForm, checked_options, output_form
+from iclscope.calls.meaning import asked_likelihood
+from iclscope.calls.outputs import OutputForm, output_form
 from iclscope.errors import UserError
-from iclscope.likelihoods import GAUSSIAN, Decomposition, Likelihood
-from iclscope.posteriors.divergence import DivergenceWatch, require_finite
-from iclscope.posteriors.draws import joined, split_draws
-from iclscope.posteriors.packs import Flat, Pack, alike, wide
+from iclscope.likelihoods import Decomposition, Likelihood
+from iclscope.posteriors.divergence import DivergenceWatch, TrainingStart, require_finite
+from iclscope.posteriors.draws import decompose_draws, join_batches
+from iclscope.posteriors.ivon_step import PackedWeights, ParamGroup, check_group, standard_normal
+from iclscope.posteriors.packs import Flat, packable_runs, state_dtype
 from iclscope.posteriors.processes import in_group
-from iclscope.seeds import stream
 from iclscope.uncertainty import Variance
-
-FORMAT_VERSION = 1
-
-Group = dict[str, Any]
 
 _UNUSED = (
     "Either the weights that IVON holds take no part in the forward pass, as when an adapter is "
@@ -38,41 +38,32 @@ class UnlearnedCurvatureWarning(UserWarning):
     """The posterior's width still comes from `hess_init`, so EU says little about the data."""
 
 
-@dataclass(eq=False)
-class _Part:
-    """Weights of one group with their state. `states`, the optimiser's own entries for them, hold
-    views of `momentum` and `hess`."""
+class IVONState(TrainingStart):
+    """The entry "ivon" of the optimiser's state: where its random streams have got to."""
 
-    group: Group
-    pack: Pack
-    states: list[dict[str, Any]]
-    momentum: Flat
-    hess: Flat
-
-    def inverse_std(self) -> Flat:
-        return (self.hess + self.group["weight_decay"]).mul_(self.group["ess"]).sqrt_()
-
-    def singly(self, *flats: Flat) -> Iterator[tuple["_Part", list[Flat]]]:
-        """A part for each weight, with its stretch of each of `flats`."""
-        columns = (self.pack.split(flat) for flat in (self.momentum, self.hess, *flats))
-        for weight, state, *views in zip(self.pack.weights, self.states, *columns, strict=True):
-            momentum, hess, *rest = (view.flatten() for view in views)
-            yield _Part(self.group, Pack([weight]), [state], momentum, hess), rest
+    format_version: Literal[1]
+    seed: int
+    steps: int
+    test_draws: int
 
 
 @dataclass
 class _Pending:
-    """What the sampling blocks since the last step have left for the next one."""
+    """What the training blocks since the last step have left for the next one.
+
+    Attributes:
+        blocks: How many there were.
+        scores: (θ − m)/σ² of the latest draw. Its product with ĝ estimates the curvature.
+        sums: With several draws a step, each weight's sums of ĝ and of ĥ.
+    """
 
     blocks: int = 0
-    # (θ − m)/σ² of the latest draw: its product with the gradient estimates the curvature.
-    scores: dict[_Part, Flat] = field(default_factory=dict)
-    # With several draws a step: each weight's sums of gradients and of curvature estimates.
+    scores: dict[PackedWeights, Flat] = field(default_factory=dict)
     sums: dict[Tensor, tuple[Flat, Flat]] = field(default_factory=dict)
 
 
 class IVON(torch.optim.Optimizer):
-    """The improved variational online Newton optimiser.
+    """The improved variational online Newton optimiser, which learns a posterior as it trains.
 
     The parameters hold the posterior mean m. With curvature h, `weight_decay` δ and effective
     sample size `ess` λ, step t is
@@ -87,6 +78,7 @@ class IVON(torch.optim.Optimizer):
     It raises a `ValueError` once training has diverged.
 
     Args:
+        params: The parameters to train, or dicts that define groups of them.
         lr: The learning rate.
         ess: λ, usually the number of training examples. A larger one means less noise.
         hess_init: h₀, the curvature at the start.
@@ -94,7 +86,8 @@ class IVON(torch.optim.Optimizer):
         beta2: β₂. The curvature forgets h₀ over about 1/(1 − β₂) steps. As it falls the noise
             grows, so a lower β₂ can make training diverge.
         weight_decay: δ. The prior's precision is λδ.
-        mc_samples: Draws a step. Above 1, each block is a draw of its own and they are averaged.
+        mc_samples: The number of draws in a step. Above 1, each block is a draw of its own, and
+            they are averaged.
         hess_approx: "price" for ĥ as above, or "gradsq" for ĥ = λĝ².
         clip_radius: The bound on each weight's Newton step.
         sync: Give each distributed process its own draw, and average ĝ and ĥ over processes.
@@ -103,6 +96,21 @@ class IVON(torch.optim.Optimizer):
         rescale_lr: Whether to multiply the learning rate by h₀ + δ.
         seed: Fixes the noise. The default follows `torch.manual_seed`, and draws nothing from it.
             In a process group the default is rank 0's, which the first training block sends round.
+
+    Example:
+        >>> import torch
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> model = torch.nn.Linear(2, 2)
+        >>> optimizer = iclscope.IVON(model.parameters(), lr=0.5, ess=len(x), beta2=0.99)
+        >>> for _ in range(200):
+        ...     optimizer.zero_grad()
+        ...     with optimizer.sampled_params(train=True):
+        ...         torch.nn.functional.cross_entropy(model(x), y).backward()
+        ...     optimizer.step()
+        >>> inside, on_the_boundary = optimizer.predict(model, torch.eye(2) * 3).epistemic
+        >>> bool(inside < on_the_boundary)
+        True
     """
 
     def __init__(
@@ -140,26 +148,33 @@ class IVON(torch.optim.Optimizer):
         super().__init__(params, defaults)
         # Schedulers look here for a momentum, and then set it in each group under this name.
         self.defaults["momentum"] = beta1
-        self._mc_samples, self._sync = mc_samples, sync
+        self._mc_samples = mc_samples
+        self._sync = sync
         self._seed = torch.initial_seed() if seed is None else seed
         self._seed_agreed = seed is not None
-        self._steps = self._test_draws = 0
+        self._steps = 0
+        self._test_draws = 0
         self._sampling = False
         self._pending = _Pending()
         self._watch = DivergenceWatch()
-        self._packed: tuple[list[object], list[_Part]] = [], []
+        self._packed: list[PackedWeights] = []
+        self._packed_layout: list[object] = []
 
-    def add_param_group(self, param_group: Group) -> None:
-        _check({**self.defaults, **param_group})
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters to train, under the key "params", with any settings of their own."""
+        check_group(cast(ParamGroup, self.defaults | param_group))
         super().add_param_group(param_group)
         self.param_groups[-1].pop("momentum", None)
 
     @contextmanager
     def sampled_params(self, train: bool = False) -> Iterator[None]:
-        """Hold a draw from the posterior in the parameters, and restore the mean however it ends.
+        """Hold a draw from the posterior in the parameters, for the length of a `with` block.
 
         With `train=True` the block's gradients go to the next `step`. Other blocks take their
         noise from a separate stream, so predicting never changes the course of training.
+
+        Returns:
+            A context manager, which puts the mean back however the block ends.
         """
         if not train:
             self._warn_if_unlearned()
@@ -174,7 +189,7 @@ class IVON(torch.optim.Optimizer):
         if not self._seed_agreed and in_group():
             self._agree_on_seed()
         draw = self._pending.blocks if self._mc_samples > 1 else 0
-        rank = torch.distributed.get_rank() if self._distributed else 0
+        rank = torch.distributed.get_rank() if self._averages_processes else 0
         self._watch.before_draw(self._gaussians)
         perturbed = self._perturbed(self._seed, "train", self._steps, draw, rank)
         with perturbed as scores, self._watch.seeing_losses(self._steps):
@@ -182,34 +197,30 @@ class IVON(torch.optim.Optimizer):
         self._pending.scores = scores
         self._pending.blocks += 1
         if self._mc_samples > 1:
-            self._bank()
+            self._accumulate_draw()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the mean and the curvature. A closure is run once for each draw."""
-        loss = None
-        if closure is not None and self._sampling:
-            with torch.enable_grad():  # A trainer's callback holds the draw, and ends it in here.
-                loss = closure()
-        elif closure is not None:
-            losses = []
-            for _ in range(self._mc_samples):
-                with torch.enable_grad(), self.sampled_params(train=True):
-                    losses.append(closure())
-            loss = None if losses[0] is None else sum(losses) / len(losses)
+        """Update the mean and the curvature. A `closure` is run once at each draw.
+
+        Returns:
+            The mean of the closure's losses, or None if there is no closure.
+        """
+        loss = None if closure is None else self._run_closure(closure)
         if self._sampling or not self._pending.blocks:
             raise RuntimeError(
                 "IVON needs a gradient at sampled weights. Call backward() inside "
                 "`with optimizer.sampled_params(train=True):`, and step() after that block."
             )
         with torch.no_grad():
-            for part, score in self._with_gradients():
-                _update(part, *self._estimates(part, score))
+            for packed, score in self._with_gradients():
+                packed.update(*self._estimates(packed, score))
         self._steps += 1
         self._pending = _Pending()
         self._watch.after_step(self._steps, self._gaussians)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients, with a warning if that throws away a draw that no step has used."""
         if self._pending.blocks and self._mc_samples == 1:
             grads = [weight.grad for _, weight in self._trainable() if weight.grad is not None]
             if grads and all(grad.to_dense().isfinite().all() for grad in grads):
@@ -230,14 +241,22 @@ class IVON(torch.optim.Optimizer):
         forward: Forward | None = None,
         likelihood: str | None = None,
     ) -> Decomposition:
-        """`decompose` over `samples` draws. The same `seed` gives the same noise.
+        """Average the model's predictions over draws of its weights.
 
-        The model may end in a softmax or a sigmoid. `likelihood` is as for `Ensemble`.
+        Args:
+            model: The model whose parameters IVON trains. It may end in a softmax or a sigmoid.
+            x: A batch, or several.
+            samples: The number of draws. Each costs a forward pass.
+            seed: The same seed gives the same draws.
+            forward: `forward(model, batch)` runs the model, if passing on the batch will not do.
+            likelihood: "categorical", "bernoulli" for yes-or-no logits, or "gaussian" for a (mean,
+                variance) pair. With None, one logit or a final sigmoid means "bernoulli".
+
+        Returns:
+            An `Uncertainty`, or under the "gaussian" likelihood a `Variance`.
         """
-        asked, run = checked_options(likelihood, None)[0], forward or call
-        return self._predict(
-            model, x, run, lambda batch: output_form(model, run, batch, asked), samples, seed
-        )
+        form_of = partial(output_form, model, forward or call, asked=asked_likelihood(likelihood))
+        return self._predict(model, x, forward or call, form_of, samples, seed)
 
     def predict_variance(
         self,
@@ -249,43 +268,63 @@ class IVON(torch.optim.Optimizer):
         seed: int = 0,
         forward: Forward | None = None,
     ) -> Variance:
-        """`predict` for real-valued outputs.
+        """Average the predictions of a model that gives real numbers, as `predict` does.
 
-        With `noise_variance`, one number or one for each output, the model gives the mean. Without
-        it, the model gives a pair: the mean and its own variance.
+        With `noise_variance`, one number or one for each output, the model gives a mean. Without
+        it, the model gives a (mean, variance) pair.
+
+        Returns:
+            The `mean`, with its `total`, `aleatoric` and `epistemic` variance.
         """
-        form = OutputForm(GAUSSIAN, checked_options(None, noise_variance, zero=True)[1])
-        split = self._predict(model, x, forward or call, lambda _: form, samples, seed)
-        assert isinstance(split, Variance)
-        return split
+        form = OutputForm.of_regressor(noise_variance)
+        variance = self._predict(model, x, forward or call, lambda _: form, samples, seed)
+        assert isinstance(variance, Variance)
+        return variance
 
     def initial_share(self) -> float:
-        """The share of the curvature that is still `hess_init`: the median of β₂ᵗh₀/h."""
+        """Measure how much of the curvature is still `hess_init`, and so was not learned.
+
+        Returns:
+            The median of β₂ᵗh₀/h over the weights, from 0 to 1.
+        """
         shares = []
         for group, weight in self._trainable():
-            if (state := self.state.get(weight)) and state["step"]:
+            state = self.state.get(weight)
+            if state and state["step"]:
                 left = group["beta2"] ** state["step"] * group["hess_init"]
                 shares.append((left / state["hess"].abs()).nan_to_num(0).flatten().cpu())
         return min(1.0, torch.cat(shares).median().item()) if shares else 1.0
 
-    def state_dict(self) -> dict[str, Any]:
-        counters = {"seed": self._seed, "steps": self._steps, "test_draws": self._test_draws}
-        counters |= self._watch.state()
-        own = super().state_dict()
-        # Formats such as safetensors refuse tensors that share their memory.
-        own["state"] = {
-            index: {name: _unshared(value) for name, value in state.items()}
-            for index, state in own["state"].items()
-        }
-        return {**own, "ivon": {"format_version": FORMAT_VERSION, **counters}}
+    def state_dict(self) -> StateDict:
+        """Collect all that it takes to resume bit for bit, but for the model's own weights.
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        own = state_dict.get("ivon", {})
-        if own.get("format_version") != FORMAT_VERSION:
-            raise ValueError(
-                f"This is not an IVON state of format {FORMAT_VERSION}. Load one from "
-                "iclscope.IVON.state_dict(), and upgrade iclscope if a newer release wrote it."
-            )
+        Returns:
+            PyTorch's "state" and "param_groups", and under "ivon" a dict of JSON values.
+        """
+        state_dict = super().state_dict()
+        # Formats such as safetensors refuse tensors that share their memory.
+        state_dict["state"] = {
+            index: {name: _unshared(value) for name, value in state.items()}
+            for index, state in state_dict["state"].items()
+        }
+        own: IVONState = {
+            "format_version": 1,
+            "seed": self._seed,
+            "steps": self._steps,
+            "test_draws": self._test_draws,
+            **self._watch.start(),
+        }
+        return state_dict | {"ivon": own}
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Resume from what `state_dict` gave, on the devices that the parameters are on."""
+        try:
+            own = msgspec.convert(state_dict.get("ivon"), IVONState)
+        except msgspec.ValidationError as error:
+            raise UserError(
+                "This is not an IVON state of format 1. Load one from iclscope.IVON.state_dict(), "
+                "and upgrade iclscope if a newer release wrote it."
+            ) from error
         super().load_state_dict(state_dict)
         # The base class rounds the state to each parameter's type, and may share its memory.
         indices = (index for group in state_dict["param_groups"] for index in group["params"])
@@ -293,21 +332,34 @@ class IVON(torch.optim.Optimizer):
         for index, weight in zip(indices, weights, strict=True):
             for name, value in state_dict["state"].get(index, {}).items():
                 if isinstance(value, Tensor):
-                    self.state[weight][name] = value.to(weight.device, wide(weight), copy=True)
-        self._seed, self._steps, self._test_draws = own["seed"], own["steps"], own["test_draws"]
+                    dtype = state_dtype(weight)
+                    self.state[weight][name] = value.to(weight.device, dtype, copy=True)
+        self._seed = own["seed"]
+        self._steps = own["steps"]
+        self._test_draws = own["test_draws"]
         self._watch = DivergenceWatch(own)
         self._pending = _Pending()
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The base class keeps only its own attributes in a deep copy."""
-        own = ["_mc_samples", "_sync", "_seed", "_seed_agreed"]
-        own += ["_steps", "_test_draws", "_sampling", "_pending", "_watch"]
-        kept = {name: getattr(self, name) for name in own}
-        return {**super().__getstate__(), **kept, "_packed": ([], [])}
+    def __getstate__(self) -> StateDict:
+        """The attributes to copy or pickle. The base class would keep only its own."""
+        names = ["_mc_samples", "_sync", "_seed", "_seed_agreed", "_steps", "_test_draws"]
+        names += ["_sampling", "_pending", "_watch"]
+        own = {name: getattr(self, name) for name in names}
+        return super().__getstate__() | own | {"_packed": [], "_packed_layout": []}
 
     @property
-    def _distributed(self) -> bool:
+    def _averages_processes(self) -> bool:
         return self._sync and in_group()
+
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        if self._sampling:  # A trainer's callback holds the draw, and ends it within the closure.
+            with torch.enable_grad():
+                return closure()
+        losses = []
+        for _ in range(self._mc_samples):
+            with torch.enable_grad(), self.sampled_params(train=True):
+                losses.append(closure())
+        return None if losses[0] is None else sum(losses) / len(losses)
 
     def _predict(
         self,
@@ -318,80 +370,85 @@ class IVON(torch.optim.Optimizer):
         samples: int,
         seed: int,
     ) -> Decomposition:
-        """Every batch meets the same draws of the weights."""
+        """Predict on each batch of `x`, at the same draws of the weights."""
+        require_model(model, forward)
+        samples = whole_number("samples", samples)
         require_held(self, model)
         require_finite(self._gaussians())
         self._warn_if_unlearned()
-        form, parts = None, []
+
+        def draw(form: OutputForm, batch: Any) -> Any:
+            return form(forward(model, batch))
+
+        form = None
+        parts = []
         with isolated_eval(model):
             for batch in batches_to_predict(x, model, forward):
                 form = form or form_of(batch)
-                run = partial(_drawn, form, forward, model, batch)
+                run = partial(draw, form, batch)
                 parts.append(predictive(self, form.likelihood, run, samples, seed))
-        return joined(parts)[1]
+        return join_batches(parts)[1]
 
     def _agree_on_seed(self) -> None:
-        """DDP averages ĝ but not ĥ, so processes with different noise would drift apart."""
+        """Take rank 0's seed. DDP averages ĝ but not ĥ, so different noise would drift apart."""
         device = self.param_groups[0]["params"][0].device
         digits = torch.tensor(list(self._seed.to_bytes(8, "little")), device=device)
         torch.distributed.broadcast(digits, 0)
-        self._seed, self._seed_agreed = int.from_bytes(digits.tolist(), "little"), True
+        self._seed = int.from_bytes(digits.tolist(), "little")
+        self._seed_agreed = True
 
-    def _trainable(self) -> list[tuple[Group, Tensor]]:
-        return [(g, w) for g in self.param_groups for w in g["params"] if w.requires_grad]
+    def _trainable(self) -> list[tuple[ParamGroup, Tensor]]:
+        groups = cast(list[ParamGroup], self.param_groups)
+        return [(group, w) for group in groups for w in group["params"] if w.requires_grad]
 
-    def _parts(self) -> list[_Part]:
-        """Packed anew whenever a weight is frozen, moved or added, or its state is replaced."""
-        if self._packed[0] != self._fingerprint():
-            parts = [
-                self._pack(group, weights)
-                for group in self.param_groups
-                for weights in alike([w for w in group["params"] if w.requires_grad])
-            ]
-            self._packed = self._fingerprint(), parts
-        return self._packed[1]
+    def _packs(self) -> list[PackedWeights]:
+        """The trainable weights, packed anew if one was frozen, moved or added, or its state was
+        replaced."""
+        if self._packed_layout != self._layout():
+            self._packed = []
+            for group in cast(list[ParamGroup], self.param_groups):
+                trainable = [weight for weight in group["params"] if weight.requires_grad]
+                for weights in packable_runs(trainable):
+                    states = [self.state[weight] for weight in weights]
+                    self._packed.append(PackedWeights.of(group, weights, states))
+            self._packed_layout = self._layout()
+        return self._packed
+
+    def _layout(self) -> list[object]:
+        """All that must stay the same for the packs to remain valid."""
+        layout: list[object] = []
+        for group, weight in self._trainable():
+            state = self.state.get(weight, {})
+            buffers = id(state.get("momentum")), id(state.get("hess"))
+            layout.append((id(group), id(weight), weight.dtype, weight.device, buffers))
+        return layout
 
     @torch.no_grad()
     def _gaussians(self) -> list[tuple[Flat, Flat]]:
-        """The means and the standard deviations of each part's weights."""
+        """The means and the standard deviations of each pack's weights."""
         return [
-            (part.pack.gather(part.pack.weights), part.inverse_std().reciprocal_())
-            for part in self._parts()
+            (packed.pack.gather(packed.pack.weights), packed.inverse_std().reciprocal_())
+            for packed in self._packs()
         ]
-
-    def _fingerprint(self) -> list[object]:
-        return [
-            (id(group), id(w), w.dtype, w.device, *map(id, _buffers(self.state.get(w, {}))))
-            for group, w in self._trainable()
-        ]
-
-    @torch.inference_mode(False)  # The first draw may be a prediction.
-    @torch.no_grad()
-    def _pack(self, group: Group, weights: list[Tensor]) -> _Part:
-        pack, states, flats = Pack(weights), [self.state[weight] for weight in weights], []
-        for name, start in (("momentum", 0.0), ("hess", group["hess_init"])):
-            flats.append(torch.full([pack.size], start, device=pack.device, dtype=pack.dtype))
-            for state, view in zip(states, pack.split(flats[-1]), strict=True):
-                state.setdefault("step", 0)
-                state[name] = view.copy_(state[name]) if name in state else view
-        return _Part(group, pack, states, *flats)
 
     @contextmanager
-    def _perturbed(self, seed: int, *name: str | int) -> Iterator[dict[_Part, Flat]]:
-        """Add σ·noise from the named stream to the weights, and yield noise/σ for each part."""
+    def _perturbed(self, seed: int, *name: str | int) -> Iterator[dict[PackedWeights, Flat]]:
+        """Add σ·noise from the named stream to the weights, and yield noise/σ for each pack."""
         if self._sampling:
             raise RuntimeError("The weights already hold a sample. Leave the outer block first.")
-        parts, means, scores = self._parts(), {}, {}
+        packs = self._packs()
+        means = {}
+        scores = {}
         self._sampling = True
         try:
-            noises = _standard_normal([part.pack for part in parts], seed, name)
+            noises = standard_normal([packed.pack for packed in packs], seed, name)
             with torch.no_grad():
-                for part, noise in zip(parts, noises, strict=True):
-                    pack, inverse_std = part.pack, part.inverse_std()
-                    with pack.editing() as weights:
-                        means[pack] = weights.clone()
+                for packed, noise in zip(packs, noises, strict=True):
+                    inverse_std = packed.inverse_std()
+                    with packed.pack.editing() as weights:
+                        means[packed.pack] = weights.clone()
                         weights.addcdiv_(noise, inverse_std)
-                    scores[part] = noise.mul_(inverse_std)
+                    scores[packed] = noise.mul_(inverse_std)
             torch.clear_autocast_cache()  # Its casts are of the weights as they were.
             yield scores
         finally:
@@ -401,53 +458,62 @@ class IVON(torch.optim.Optimizer):
                     pack.assign(mean)
             self._sampling = False
 
-    def _with_gradients(self) -> Iterator[tuple[_Part, Flat]]:
-        """The latest draw's parts and scores. A part comes apart where its weights differ in
-        having a gradient or in their age, and where each has sums of its own."""
-        for part, score in self._pending.scores.items():
-            ready = [w.requires_grad and w.grad is not None for w in part.pack.weights]
-            if all(ready) and self._mc_samples == len({s["step"] for s in part.states}) == 1:
-                yield part, score
+    def _with_gradients(self) -> Iterator[tuple[PackedWeights, Flat]]:
+        """The latest draw's packs that have a gradient, with their scores.
+
+        A pack comes apart where its weights differ in having a gradient or in their number of
+        updates, and where each has sums over several draws.
+        """
+        for packed, score in self._pending.scores.items():
+            have_gradients = [w.requires_grad and w.grad is not None for w in packed.pack.weights]
+            are_in_step = len({state["step"] for state in packed.states}) == 1
+            if all(have_gradients) and are_in_step and self._mc_samples == 1:
+                yield packed, score
             else:
-                singles = zip(part.singly(score), ready, strict=True)
-                yield from ((one, own) for (one, (own,)), due in singles if due)
+                yield from compress(packed.singly(score), have_gradients)
 
     @torch.no_grad()
-    def _bank(self) -> None:
+    def _accumulate_draw(self) -> None:
         """Add this draw to the step's sums, and leave their mean gradient in `.grad`."""
-        pending = self._pending
-        for part, score in self._with_gradients():
-            (weight,), grad = part.pack.weights, _gradient(part)
-            grads, curvatures = pending.sums.get(weight, (0, 0))
-            pending.sums[weight] = grads + grad, curvatures + _curvature(part, grad, score)
-        for weight, (grads, _) in pending.sums.items():
-            weight.grad = torch.empty_like(weight).copy_(
-                (grads / pending.blocks).view(weight.shape)
-            )
+        sums = self._pending.sums
+        for packed, score in self._with_gradients():
+            (weight,) = packed.pack.weights
+            gradient = packed.gradient()
+            gradients, curvatures = sums.get(weight, (0, 0))
+            sums[weight] = gradients + gradient, curvatures + packed.curvature(gradient, score)
+        for weight, (gradients, _) in sums.items():
+            mean = gradients / self._pending.blocks
+            weight.grad = torch.empty_like(weight).copy_(mean.view(weight.shape))
 
-    def _estimates(self, part: _Part, score: Flat) -> tuple[Flat, Flat]:
-        """ĝ and ĥ."""
-        grad = _gradient(part)
-        if sums := self._pending.sums.get(part.pack.weights[0]):
+    def _estimates(self, packed: PackedWeights, score: Flat) -> tuple[Flat, Flat]:
+        """ĝ and ĥ of one pack, averaged over this step's draws and processes."""
+        gradient = packed.gradient()
+        if sums := self._pending.sums.get(packed.pack.weights[0]):
             # Whatever has scaled `.grad` since the last block scales the curvature too.
-            (grads, curvatures), blocks = sums, self._pending.blocks
-            scale = (blocks * grad.norm() / grads.norm()).nan_to_num(1.0, 1.0)
-            power = 2 if part.group["hess_approx"] == "gradsq" else 1
+            gradients, curvatures = sums
+            blocks = self._pending.blocks
+            scale = (blocks * gradient.norm() / gradients.norm()).nan_to_num(1.0, 1.0)
+            power = 2 if packed.group["hess_approx"] == "gradsq" else 1
             curvature = curvatures * scale**power / blocks
         else:
-            curvature = _curvature(part, grad, score)
-        if self._distributed:
-            both = torch.stack([grad, curvature])
-            torch.distributed.all_reduce(both)
-            own, (grad, curvature) = grad, both / torch.distributed.get_world_size()
-            if self._steps == 0 and own.count_nonzero() > 1 and torch.allclose(own, grad, atol=0):
-                warnings.warn(
-                    "The processes' gradients were averaged before IVON(sync=True) saw them, so "
-                    "the curvature comes out too small. Under DDP leave sync out, or call "
-                    "backward() inside `with model.no_sync():`.",
-                    stacklevel=2,
-                )
-        return grad, curvature
+            curvature = packed.curvature(gradient, score)
+        if self._averages_processes:
+            return self._mean_over_processes(gradient, curvature)
+        return gradient, curvature
+
+    def _mean_over_processes(self, gradient: Flat, curvature: Flat) -> tuple[Flat, Flat]:
+        both = torch.stack([gradient, curvature])
+        torch.distributed.all_reduce(both)
+        mean_gradient, mean_curvature = both / torch.distributed.get_world_size()
+        can_compare = self._steps == 0 and gradient.count_nonzero() > 1
+        if can_compare and torch.allclose(gradient, mean_gradient, atol=0):
+            warnings.warn(
+                "The processes' gradients were averaged before IVON(sync=True) saw them, so "
+                "the curvature comes out too small. Under DDP leave sync out, or call "
+                "backward() inside `with model.no_sync():`.",
+                stacklevel=3,
+            )
+        return mean_gradient, mean_curvature
 
     def _warn_if_unlearned(self) -> None:
         if self.initial_share() > 0.5:
@@ -463,7 +529,7 @@ class IVON(torch.optim.Optimizer):
 def predictive(
     optimizer: IVON, likelihood: Likelihood, run: Callable[[], Any], samples: int, seed: int
 ) -> tuple[Tensor, Decomposition]:
-    """`split_draws` of `run()` under each of so many draws of the weights."""
+    """`decompose_draws` of what `run()` gives at each of so many draws of the weights."""
 
     def draws() -> Iterator[Any]:
         for index in range(samples):
@@ -471,7 +537,7 @@ def predictive(
                 draw = run()
             yield draw
 
-    return split_draws(likelihood, draws(), _UNUSED)
+    return decompose_draws(likelihood, draws(), _UNUSED)
 
 
 def require_held(optimizer: IVON, model: nn.Module) -> None:
@@ -490,74 +556,6 @@ def require_held(optimizer: IVON, model: nn.Module) -> None:
     )
 
 
-def _drawn(form: OutputForm, forward: Forward, model: nn.Module, batch: Any) -> Any:
-    return form(forward(model, batch))
-
-
-def _buffers(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
-    return state.get("momentum"), state.get("hess")
-
-
 def _unshared(value: Any) -> Any:
-    packed = isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes
-    return value.clone() if packed else value
-
-
-def _gradient(part: _Part) -> Flat:
-    grads = (weight.grad for weight in part.pack.weights)
-    return part.pack.gather([g.to_dense() if g.is_sparse else g for g in grads if g is not None])
-
-
-def _curvature(part: _Part, grad: Flat, score: Flat) -> Flat:
-    if part.group["hess_approx"] == "gradsq":
-        return grad.square().mul_(part.group["ess"])
-    return grad * score
-
-
-def _update(part: _Part, grad: Flat, curvature: Flat) -> None:
-    """One step of the class's equations. The two estimates serve as its working memory."""
-    group, pack, momentum, hess = part.group, part.pack, part.momentum, part.hess
-    decay, step = group["weight_decay"], part.states[0]["step"] + 1
-    for state in part.states:
-        state["step"] = step
-    beta1 = group["momentum" if "momentum" in group else "beta1"]
-    momentum.lerp_(grad, 1 - beta1)
-    change = curvature.sub_(hess).mul_(1 - group["beta2"])
-    hess.addcdiv_(change * change, torch.add(hess, decay, out=grad), value=0.5).add_(change)
-    debias = 1 - beta1**step if group["debias"] else 1
-    rate = group["lr"] * (group["hess_init"] + decay if group["rescale_lr"] else 1)
-    with pack.editing() as mean:
-        newton = torch.div(momentum, debias, out=change).add_(mean, alpha=decay)
-        newton.div_(torch.add(hess, decay, out=grad))
-        if group["clip_radius"] < math.inf:
-            newton.clamp_(-group["clip_radius"], group["clip_radius"])
-        mean.sub_(newton, alpha=rate)
-
-
-def _standard_normal(packs: list[Pack], seed: int, name: tuple[str | int, ...]) -> list[Flat]:
-    """Noise for each pack from one flat draw, so that it does not depend on the packing."""
-    if not packs:
-        return []
-    sizes, device = [pack.size for pack in packs], packs[0].device
-    generator = stream(seed, *name, device=device)
-    flat = torch.randn(sum(sizes), generator=generator, device=device, dtype=packs[0].dtype)
-    return [
-        noise.to(pack.device, pack.dtype)
-        for noise, pack in zip(flat.split(sizes), packs, strict=True)
-    ]
-
-
-def _check(group: Group) -> None:
-    rules = {
-        "lr": (group["lr"] >= 0, "at least 0"),
-        "ess": (0 < group["ess"] < math.inf, "above 0 and finite"),
-        "hess_init": (group["hess_init"] > 0, "above 0"),
-        "beta1": (0 <= group["beta1"] < 1, "at least 0 and below 1"),
-        "beta2": (0 <= group["beta2"] <= 1, "from 0 to 1"),
-        "weight_decay": (group["weight_decay"] >= 0, "at least 0"),
-        "hess_approx": (group["hess_approx"] in ("price", "gradsq"), "'price' or 'gradsq'"),
-        "clip_radius": (group["clip_radius"] > 0, "above 0"),
-    }
-    for name, (holds, rule) in rules.items():
-        if not holds:
-            raise ValueError(f"{name}={group[name]!r} is out of range. It must be {rule}.")
+    is_view = isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes
+    return value.clone() if is_view else value

@@ -22,6 +22,11 @@ class Factors:
     feature_values: Float[Tensor, " d"]
     feature_basis: Float[Tensor, "d d"]
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """C and d."""
+        return len(self.class_values), len(self.feature_values)
+
     def class_blocks(self) -> list[Float[Tensor, "_classes 1"]]:
         """G's eigenvalues in blocks, each small enough to multiply out with all of F's."""
         return list(self.class_values[:, None].split(max(1, _BLOCK // len(self.feature_values))))
@@ -31,7 +36,8 @@ class Curvature:
     """Running sums for F = Σφφᵀ and for G, the likelihood's mean curvature, or G's diagonal."""
 
     def __init__(self, likelihood: Likelihood, classes: int, width: int, diagonal: bool) -> None:
-        self.likelihood, self.positions = likelihood, 0
+        self.likelihood = likelihood
+        self.positions = 0
         self._dense = not (diagonal or likelihood.independent)
         self.features = torch.zeros(width, width, dtype=torch.float64)
         self.classes = torch.zeros((classes, classes) if self._dense else (classes,)).double()
@@ -42,12 +48,13 @@ class Curvature:
         outputs: Float[Tensor, "n classes"],
         slopes: Float[Tensor, "n classes"],
     ) -> None:
+        """Add some positions, with the `slopes` of their outputs against the head's result."""
         self.positions += len(features)
         self.features += (features.T @ features).cpu()
         self.classes += self.likelihood.curvature(outputs, slopes, self._dense).cpu()
 
     def factors(self) -> Factors:
-        """Both matrices are singular in ordinary use, so rounding below zero is clamped."""
+        """The eigendecompositions. Both matrices can be singular, so values are clamped at 0."""
         g = self.classes / self.positions
         class_values, class_basis = (g, None) if g.ndim == 1 else torch.linalg.eigh(g)
         feature_values, feature_basis = torch.linalg.eigh(self.features)

@@ -12,23 +12,23 @@ Flat = Float[Tensor, " size"]
 _LARGEST = 2**18  # Beyond this many weights, a call's overhead is less than the cost of packing.
 
 
-def wide(weight: Tensor) -> torch.dtype:
-    """The type of a weight's optimiser state."""
+def state_dtype(weight: Tensor) -> torch.dtype:
+    """The type of a weight's optimiser state: its own, or float32 if that is wider."""
     return torch.promote_types(weight.dtype, torch.float32)
 
 
-def alike(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def packable_runs(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Cut `weights` into runs that can share a pack, in order. A large weight stands alone."""
     run: list[Tensor] = []
     size = 0
     for weight in weights:
-        size += weight.numel()
-        if run and (
-            size > _LARGEST or (weight.dtype, weight.device) != (run[0].dtype, run[0].device)
-        ):
+        is_alike = not run or (weight.dtype, weight.device) == (run[0].dtype, run[0].device)
+        if run and (size + weight.numel() > _LARGEST or not is_alike):
             yield run
-            run, size = [], weight.numel()
+            run = []
+            size = 0
         run.append(weight)
+        size += weight.numel()
     if run:
         yield run
 
@@ -40,7 +40,9 @@ class Pack:
     """
 
     def __init__(self, weights: list[Tensor]) -> None:
-        self.weights, self.device, self.dtype = weights, weights[0].device, wide(weights[0])
+        self.weights = weights
+        self.device = weights[0].device
+        self.dtype = state_dtype(weights[0])
         self._sizes = [weight.numel() for weight in weights]
         self.size = sum(self._sizes)
         self._buffer: Flat | None = None
@@ -54,14 +56,14 @@ class Pack:
         return [part.view(w.shape) for part, w in zip(parts, self.weights, strict=True)]
 
     def gather(self, tensors: list[Tensor]) -> Flat:
-        """A copy, which the caller may keep."""
+        """A flat copy of tensors that are shaped like the weights. The caller may keep it."""
         if self._buffer is None:
             return tensors[0].to(self.device, self.dtype, copy=True).flatten()
         torch._foreach_copy_(self._views, tensors)
         return self._buffer.clone()
 
     def assign(self, flat: Flat) -> None:
-        """Overwrite the weights."""
+        """Overwrite the weights with the values of `flat`."""
         if self._buffer is None:
             self.weights[0].copy_(flat.view(self.weights[0].shape))
         else:
@@ -79,5 +81,6 @@ class Pack:
         elif first.dtype == self.dtype and first.is_contiguous():
             yield first.view(-1)
         else:
-            yield (flat := self.gather(self.weights))
+            flat = self.gather(self.weights)
+            yield flat
             self.assign(flat)
