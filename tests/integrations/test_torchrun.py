@@ -38,7 +38,7 @@ def ranks(tmp_path_factory):
     """Rank 0's and rank 1's mean and curvature, for a way of training."""
     folder = tmp_path_factory.mktemp("ranks")
     torchrun(Path(__file__).with_name("loops.py"), folder)
-    assert RunFolder(folder / "run").read().series("seen", "step") == [0, 2, 4, 6]
+    assert RunFolder(folder / "run").read().steps == [0, 2, 4, 6]
     stored = [safetensors.torch.load_file(folder / f"{rank}.safetensors") for rank in (0, 1)]
     return lambda way: [{k: own[f"{way}/{k}"] for k in ("mean", "curvature")} for own in stored]
 
@@ -56,7 +56,7 @@ def test_a_draw_for_each_process_is_one_process_with_two_draws(ranks, loops):
 
     model = loops.Net()
     model.optimizer = optimizer = loops.ivon(model, mc_samples=2)
-    with patch("iclscope.posteriors.ivon.stream", as_rank):
+    with patch("iclscope.posteriors.ivon_step.stream", as_rank):
         for batch in torch.utils.data.DataLoader(loops.ROWS, loops.BATCH):
             for draw in (0, 1):
                 with optimizer.sampled_params(train=True):

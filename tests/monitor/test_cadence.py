@@ -54,15 +54,12 @@ def watched(stop_at=None):
     return monitor.state_dict() | {"seconds": None}, model.weight.tolist()
 
 
-@pytest.mark.parametrize("jumps", [[0], [3600], [0, 0, 90, 0.001, 7]])
-def test_the_readings_are_the_same_however_the_clock_runs(monkeypatch, jumps):
-    expected, clock = watched(), itertools.accumulate(itertools.cycle(jumps))
+def test_the_readings_are_the_same_however_the_clock_runs_and_wherever_it_resumes(monkeypatch):
+    expected = watched()
+    assert len(expected[0]["rows"]) == 2 * 11
+    assert watched(stop_at=35) == expected
+    clock = itertools.accumulate(itertools.cycle([0, 0, 3600, 0.001, 7]))
     with monkeypatch.context() as patch:
         for name in ("monotonic", "perf_counter", "process_time", "time"):
             patch.setattr(time, name, lambda: next(clock))
         assert watched() == expected
-    assert len(expected[0]["rows"]) == 2 * 11
-
-
-def test_a_resumed_run_is_read_at_the_same_steps():
-    assert watched(stop_at=35) == watched()

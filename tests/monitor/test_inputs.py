@@ -8,8 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from iclscope import IVON, LastLayerLaplace, Monitor
-from iclscope.monitor.cases import Cases, collect
-from iclscope.monitor.reading import Sampling, measure
+from iclscope.monitor.cases import Cases, fitted_and_scored
+from iclscope.monitor.collecting import collect
+from iclscope.monitor.measuring import Sampling, measure
 
 
 class Wrapped(nn.Module):
@@ -24,8 +25,12 @@ class Wrapped(nn.Module):
         return self.finish(self, self.body(x).tanh())
 
 
+def positions(cases):
+    return fitted_and_scored(*cases.both())
+
+
 def count(cases):
-    return [len(positions.prompts) for positions in cases.positions()]
+    return list(map(len, positions(cases)))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +50,7 @@ def count(cases):
 )
 def test_every_container_gives_all_its_prompts(classifier, hold):
     x, y = torch.randn(48, 4), torch.randint(3, (48,))
-    fitted, seen, _ = Cases(classifier, None, hold(x, y), x).positions()
+    fitted, seen, _ = positions(Cases(classifier, None, hold(x, y), x))
     kept = torch.cat([fitted.features, seen.features]).sum(1).sort().values
     torch.testing.assert_close(kept, classifier.eval()[:-1](x).sum(1).sort().values)
     assert not set(fitted.prompts.tolist()) & set(seen.prompts.tolist())
@@ -73,7 +78,7 @@ def test_the_head_is_found(finish, prompts):
 
 def test_only_the_position_that_the_model_returns_counts():
     model, x = Wrapped(lambda m, h: m.head(h)[:, -1]), torch.randn(20, 5, 4)
-    _, _, held_out = Cases(model, None, x.repeat(2, 1, 1), x).positions()
+    _, _, held_out = positions(Cases(model, None, x.repeat(2, 1, 1), x))
     expected = model.body(x[:, -1]).tanh()
     torch.testing.assert_close(held_out.features.sum(0), expected.sum(0))
 
@@ -100,7 +105,7 @@ def test_a_language_model_is_read_at_its_unmasked_positions(gpt2):
 
 def test_eu_is_that_of_laplace_on_the_fitted_half(classifier, prompts):
     cases = Cases(classifier, None, **prompts)
-    fitted, _, held_out = cases.positions()
+    fitted, _, held_out = positions(cases)
     laplace = LastLayerLaplace(classifier[-1], classifier[-1]).fit(fitted.features)
     expected = laplace.predict(held_out.features, 2000, seed=1).epistemic.mean().item()
     assert measure(cases, Sampling(samples=2000))[0]["held_out"]["epistemic"] == pytest.approx(
@@ -177,6 +182,8 @@ def test_other_precisions_agree(classifier, prompts, dtype, device):
         (lambda m: {"posterior": IVON(nn.Linear(1, 1).parameters(), 1, 1)}, "holds none of"),
         (lambda m: {"stop_on": "generalizing"}, "Did you mean generalising"),
         (lambda m: {"every": 0}, "every=0 is out of range"),
+        (lambda m: {"patience": "3"}, "patience='3' is out of range"),
+        (lambda m: {"forward": "logits"}, "Pass forward=lambda"),
         (lambda m: {"log": "tensorboard"}, "together with a folder as out"),
         (lambda m: {"posterior": "ivon"}, "Pass that optimiser"),
     ],

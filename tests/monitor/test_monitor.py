@@ -150,20 +150,19 @@ def test_show_and_the_report_work_on_its_folder(prompts, tmp_path, ask, cli, ref
 
 
 def test_a_resumed_monitor_goes_on_and_a_new_one_loses_nothing(classifier, prompts, tmp_path):
-    def steps(path):
-        return RunFolder(path).read().series("seen", "step")
-
     first, resumed, new = (Monitor(classifier, **prompts, out=tmp_path, every=2) for _ in range(3))
     for step in range(4):
         first.tick(step)
     resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert [resumed.tick(step) is None for step in (3, 4)] == [True, False]
     assert resumed.history[:2] == first.history
-    assert (steps(tmp_path), (tmp_path / "earlier").exists()) == ([0, 2, 4], False)
+    assert (stored_steps(tmp_path), (tmp_path / "earlier").exists()) == ([0, 2, 4], False)
     new.observe(1)
-    assert (steps(tmp_path), steps(tmp_path / "earlier/1")) == ([1], [0, 2, 4])
-    with pytest.raises(ValueError, match="not a Monitor's state"):
-        new.load_state_dict({"format_version": 2, "rows": []})
+    assert (stored_steps(tmp_path), stored_steps(tmp_path / "earlier/1")) == ([1], [0, 2, 4])
+    state = first.state_dict()
+    for wrong in ({"format_version": 2}, {"rows": [{"step": "one"}]}, {"seconds": None}):
+        with pytest.raises(ValueError, match="not a Monitor's state"):
+            new.load_state_dict(state | wrong)
 
 
 def test_it_keeps_out_of_other_folders(classifier, prompts, finished):
@@ -232,7 +231,7 @@ def test_other_formats_go_to_the_users_own_loader(classifier, prompts, tmp_path)
 
 
 def stored_steps(path):
-    return RunFolder(path).read().series("seen", "step")
+    return RunFolder(path).read().steps
 
 
 def test_its_folder_survives_a_chdir_and_being_moved_away(

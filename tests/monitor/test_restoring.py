@@ -101,6 +101,18 @@ def test_a_users_files_among_the_weights_are_kept(tmp_path):
     assert len([*tmp_path.glob("weights/*.safetensors")]) == len(theirs) + 2
 
 
+def test_damaged_weights_are_named_and_never_loaded(tmp_path):
+    run = begin(out=tmp_path)
+    run.train(30)
+    run.monitor.observe(30)
+    (path,) = tmp_path.glob("weights/*")
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    run.model.weight.data.zero_()
+    with pytest.raises(ValueError, match=f"{path.name} is truncated or damaged"):
+        run.monitor.restore_best()
+    assert not run.model.weight.any()
+
+
 @pytest.mark.parametrize("taken_over", [False, True])
 def test_a_folder_and_a_state_of_format_2_restore_and_go_on(tmp_path, ask, undrawn, taken_over):
     out = shutil.copytree(FORMAT_2 / "run", tmp_path / "run")
@@ -119,4 +131,4 @@ def test_a_folder_and_a_state_of_format_2_restore_and_go_on(tmp_path, ask, undra
     monitor.observe(310)
     assert monitor.restore_best() == best < 300
     assert_close(model.state_dict(), load_file(out / f"weights/step-{best:08d}.safetensors"))
-    assert RunFolder(out).read().series("seen", "step") == [0, 20, 300, 310]
+    assert RunFolder(out).read().steps == [0, 20, 300, 310]

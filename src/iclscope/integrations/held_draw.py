@@ -11,13 +11,14 @@ from iclscope.posteriors.ivon import IVON
 
 
 class HeldDraw:
-    """It does nothing for any other optimiser."""
+    """Keeps one draw of IVON's in the weights between two hooks. Other optimisers have none."""
 
     def __init__(self) -> None:
         self._block = ExitStack()
         self._versions: dict[Tensor, int] = {}
 
     def hold(self, optimizer: Any) -> None:
+        """Put this step's draw in the weights, unless it is there. `optimizer` may be wrapped."""
         while not isinstance(optimizer, IVON) and hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
         if not isinstance(optimizer, IVON) or self._versions:
@@ -25,7 +26,8 @@ class HeldDraw:
         if optimizer._mc_samples > 1:
             raise UserError("This callback draws once a step. Leave mc_samples out of IVON.")
         self._block.enter_context(optimizer.sampled_params(train=True))
-        self._versions = {w: w._version for g in optimizer.param_groups for w in g["params"]}
+        for group in optimizer.param_groups:
+            self._versions |= {weight: weight._version for weight in group["params"]}
 
     def release(self) -> None:
         """Put the posterior mean back in the weights."""

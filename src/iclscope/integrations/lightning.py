@@ -1,6 +1,6 @@
 """A Lightning callback that runs a `Monitor`, and lets IVON train."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from iclscope.files.extras import require
 from iclscope.integrations.held_draw import HeldDraw
@@ -8,6 +8,7 @@ from iclscope.integrations.watching import Watch
 from iclscope.monitor.kept_weights import checksums
 from iclscope.monitor.monitor import Monitor
 from iclscope.monitor.reading import Reading
+from iclscope.monitor.state import MonitorState
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -18,7 +19,9 @@ _UNCOUNTED = "uncounted_steps"
 
 
 class MonitorCallback(Callback):
-    """Ticks `monitor` after each optimiser step, logs its readings, and stops when it asks.
+    """A Lightning callback that runs a `Monitor`, and lets `IVON` train.
+
+    It ticks the monitor after each optimiser step, logs its readings, and stops when it asks.
 
     A step is one of Lightning's `global_step`, or a batch that moved the weights without one, as
     when the optimiser is stepped outside Lightning's wrapper. The last reading is of the weights
@@ -26,12 +29,16 @@ class MonitorCallback(Callback):
 
     Its history goes into Lightning's checkpoints. Under automatic optimisation with IVON, every
     batch runs at that step's draw of the weights. For that alone, leave `monitor` out.
+
+    Args:
+        monitor: A `Monitor` of the module that is trained, or of a part of it.
     """
 
     def __init__(self, monitor: Monitor | None = None) -> None:
         self.monitor = monitor
-        self._draw, self._watch = HeldDraw(), Watch()
-        self._step: int | None = None  # Of the last tick.
+        self._draw = HeldDraw()
+        self._watch = Watch()
+        self._step: int | None = None  # The step of the last tick.
         self._uncounted = 0  # Steps that `global_step` has missed.
         self._weights: dict[str, int] = {}  # Their checksums, under manual optimisation.
 
@@ -66,11 +73,17 @@ class MonitorCallback(Callback):
             self.on_train_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.monitor.state_dict() | {_UNCOUNTED: self._uncounted} if self.monitor else {}
+        """Collect the monitor's history, which Lightning stores in its checkpoints.
+
+        Returns:
+            A dict of plain JSON values, which is empty if there is no monitor.
+        """
+        return {**self.monitor.state_dict(), _UNCOUNTED: self._uncounted} if self.monitor else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Give the monitor the history from a checkpoint. Lightning calls this on resuming."""
         if self.monitor and state_dict:
-            self.monitor.load_state_dict(state_dict)
+            self.monitor.load_state_dict(cast(MonitorState, state_dict))
             self._uncounted = state_dict.get(_UNCOUNTED, 0)
 
     def _step_of(self, trainer: Any) -> int:
@@ -81,7 +94,8 @@ class MonitorCallback(Callback):
         if not self.monitor or pl_module.automatic_optimization:
             return False
         trainable = (item for item in pl_module.named_parameters() if item[1].requires_grad)
-        before, self._weights = self._weights, checksums(trainable)
+        before = self._weights
+        self._weights = checksums(trainable)
         return self._weights != before
 
     def _tick(self, trainer: Any, pl_module: Any) -> None:
@@ -91,5 +105,6 @@ class MonitorCallback(Callback):
             trainer.should_stop |= self.monitor.should_stop
 
     def _log(self, trainer: Any, reading: Reading | None) -> None:
-        for logger in trainer.loggers if reading and not reading.error else ():
-            logger.log_metrics(reading.scalars(), reading.step)  # type: ignore[union-attr]
+        if reading and not reading.error:
+            for logger in trainer.loggers:
+                logger.log_metrics(reading.scalars(), reading.step)

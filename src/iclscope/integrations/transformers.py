@@ -6,6 +6,7 @@ from iclscope.files.extras import require
 from iclscope.integrations.held_draw import HeldDraw
 from iclscope.integrations.watching import Watch
 from iclscope.monitor.monitor import Monitor
+from iclscope.monitor.reading import Reading
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -16,18 +17,23 @@ _KEY = "iclscope.Monitor"
 
 
 class MonitorCallback(TrainerCallback):
-    """Ticks `monitor` after each optimiser step, and stops when it asks.
+    """A `transformers.Trainer` callback that runs a `Monitor`, and lets `IVON` train.
 
-    Its history goes into each checkpoint's `trainer_state.json`. With IVON, all the batches of a
-    step run at one draw of the weights. For that alone, leave `monitor` out.
+    It ticks the monitor after each optimiser step, and stops when it asks. The history goes into
+    each checkpoint's `trainer_state.json`. With IVON, all the batches of a step run at one draw of
+    the weights. For that alone, leave `monitor` out.
 
     `Trainer` tells no callback of an exception, which can therefore leave a draw in the weights
     until training starts again. `with callback: trainer.train()` takes it out at once.
+
+    Args:
+        monitor: A `Monitor` of the model that is trained, or of a part of it.
     """
 
     def __init__(self, monitor: Monitor | None = None) -> None:
         self.monitor = monitor
-        self._draw, self._watch = HeldDraw(), Watch()
+        self._draw = HeldDraw()
+        self._watch = Watch()
 
     def __enter__(self) -> Self:
         return self
@@ -64,15 +70,15 @@ class MonitorCallback(TrainerCallback):
             self._read_if_stopping(state, control)
 
     def _read_if_stopping(self, state: Any, control: Any) -> None:
-        """As soon as it is known, since the best model may be loaded before training ends."""
+        """Take the last reading at once, since the best model may be loaded before the end."""
         if control.should_training_stop:
-            self._keep(state, self._watch.read_last(self.monitor, state.global_step))
+            self._store_history(state, self._watch.read_last(self.monitor, state.global_step))
 
     def _tick(self, state: Any, trained: Any) -> None:
         if self.monitor:
-            self._keep(state, self._watch.tick(self.monitor, state.global_step, trained))
+            self._store_history(state, self._watch.tick(self.monitor, state.global_step, trained))
 
-    def _keep(self, state: Any, reading: object) -> None:
+    def _store_history(self, state: Any, reading: Reading | None) -> None:
         if self.monitor and reading:
             # `Trainer` copies it when it saves a checkpoint.
             state.stateful_callbacks[_KEY] = self.monitor._shared_state()

@@ -18,8 +18,9 @@ class Watch:
         self._weights: dict[str, int] = {}
 
     def tick(self, monitor: Monitor, step: int, trained: nn.Module) -> Reading | None:
-        """`trained` is the trainer's model. The monitor's may be a part of it, or its average."""
-        if (reading := monitor.tick(step)) is None:
+        """Tick the monitor, and warn if its model is neither a part of `trained` nor follows it."""
+        reading = monitor.tick(step)
+        if reading is None:
             return None
         weights = _checksums(monitor)
         shared = set(monitor._cases.model.parameters()) & set(trained.parameters())
@@ -29,17 +30,19 @@ class Watch:
                 "not moved since the last reading. Make the Monitor on the trainer's own model.",
                 stacklevel=2,
             )
-        self._step, self._weights = step, weights
+        self._step = step
+        self._weights = weights
         return reading
 
     def read_last(self, monitor: Monitor | None, step: int) -> Reading | None:
         """Read the model whatever the cadence, unless these weights were read at this step."""
         if monitor is None or not leads():
             return None
-        present = step, _checksums(monitor)
-        if present == (self._step, self._weights):
+        weights = _checksums(monitor)
+        if step == self._step and weights == self._weights:
             return None
-        self._step, self._weights = present
+        self._step = step
+        self._weights = weights
         return monitor.observe(step)
 
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from iclscope.calls.isolation import isolated_eval
 from iclscope.evaluation import phases, skill
 from iclscope.evaluation.skill import Means
-from iclscope.monitor.cases import FEWEST, Cases
+from iclscope.monitor.cases import FEWEST, Cases, Positions
 
-_ROWS = 1024
-_VALUES = 4096  # In an input that is compared as it stands.
+_MOST_ROWS = 1024
+_MOST_VALUES = 4096  # In an input that is compared as it stands.
 _NARROWER = (0.5, 0.25, 0.25)  # The kernel's width in each fit after the first.
 _ROWS_A_COLUMN = 10
 _RIDGES = 10 ** torch.arange(-4, 3.1, 0.5)
@@ -30,7 +30,7 @@ class Baseline:
     """A fitted baseline, and how far a model's held-out predictions are from its own.
 
     Attributes:
-        skill: Its leave-one-out skill on the training labels.
+        skill: Its leave-one-out skill score on the training labels.
         variance: The variance of the training answers.
         means: Its held-out predictions: a probability for each of `classes`, or one number.
         classes: The classes among the training answers, or None for a regressor.
@@ -60,45 +60,35 @@ class Baseline:
 
 
 def fit_baseline(cases: Cases) -> Baseline | None:
-    """For labelled prompts of one answer each. It compares their inputs, or the model's present
-    features if those do better, as a pretrained model's may. Features that already fit the training
-    labels may have memorised them, and are passed over."""
+    """The baseline for labelled prompts of one answer each, or None for any others.
+
+    It works from their inputs, or from the model's present features if those do better, as a
+    pretrained model's may.
+    """
     if not cases.one_answer_each():
         return None
     seen, held_out = cases.both()
-    seen = seen[~seen.answers.isnan().any(1)][:_ROWS]
+    seen = seen[~seen.answers.isnan().any(1)][:_MOST_ROWS]
     if min(len(seen), len(held_out)) < FEWEST or (seen.answers == seen.answers[0]).all():
         return None
-    views = {}
-    x, new = (cases.inputs(name, _VALUES) for name in ("seen", "held_out"))
-    if x is not None and new is not None and x.shape[1] == new.shape[1]:
-        views["inputs"] = x[seen.prompts], new[held_out.prompts]
-    if (skill.skill(cases.means(cases.readout(), seen), seen.answers) or 0) < phases.CLEAR:
-        views["features"] = seen.features.cpu().float(), held_out.features.cpu().float()
+    is_regression = cases.likelihood.real
     classes, index = seen.answers.long().unique(return_inverse=True)
-    real = cases.likelihood.real
-    targets = seen.answers if real else F.one_hot(index).flatten(1).double()
+    targets = seen.answers if is_regression else F.one_hot(index).flatten(1).double()
     with isolated_eval(cases.model):
-        fits = {
-            view: kernel_ridge(x, targets, new)
-            for view, (x, new) in views.items()
-            if x.isfinite().all()
-        }
-        if real and "inputs" in fits:
-            x, new = views["inputs"]
-            fits["inputs"] = _on_relevant_columns(fits["inputs"], x, targets, new)
+        on_inputs = _fit_on_inputs(cases, seen, held_out, targets)
+        on_features = _fit_on_features(cases, seen, held_out, targets)
+    fits = [fit for fit in (on_inputs, on_features) if fit]
     if not fits:
         return None
-    error, predicted, *_ = min(fits.values(), key=lambda fit: fit.error)
-    means = predicted.unflatten(1, (-1, 1 if real else len(classes)))
+    best = min(fits, key=lambda fit: fit.error)
     variance = targets.var(0, correction=0).sum().item()
-    inputs_error = fits["inputs"].error if "inputs" in fits else variance
+    error_on_inputs = on_inputs.error if on_inputs else variance
     return Baseline(
-        skill=1 - error / variance,
+        skill=1 - best.error / variance,
         variance=variance,
-        means=means,
-        classes=None if real else classes,
-        pretrained=(inputs_error - error) / variance >= phases.CLEAR,
+        means=best.predicted.unflatten(1, (-1, 1 if is_regression else len(classes))),
+        classes=None if is_regression else classes,
+        pretrained=(error_on_inputs - best.error) / variance >= phases.CLEAR,
     )
 
 
@@ -122,21 +112,51 @@ def kernel_ridge(
     The kernel is exp(−‖a − b‖²/s), with s `width` times the mean squared distance. With
     A = (K + λI)⁻¹, the residual of row i when it is left out is (Ay)ᵢ/Aᵢᵢ.
     """
-    x, new, centre = x - x.mean(0), new - x.mean(0), y.mean(0)
+    new = new - x.mean(0)
+    x = x - x.mean(0)
+    centre = y.mean(0)
     squares = torch.cdist(x, x).double().square()
     scale = width * squares.mean().clamp(min=1e-30)
     kernel = (-squares / scale).exp()
     values, basis = torch.linalg.eigh(kernel)
-    turned, shares = basis.T @ (y - centre), basis.square()
+    rotated_targets = basis.T @ (y - centre)
+    squared_basis = basis.square()
 
     def solve(ridge: Tensor) -> tuple[float, Tensor]:
         inverse = 1 / (values.clamp(min=0) + ridge)
-        weights = basis @ (inverse[:, None] * turned)
-        return (weights / (shares @ inverse)[:, None]).square().sum(1).mean().item(), weights
+        weights = basis @ (inverse[:, None] * rotated_targets)
+        left_out_residuals = weights / (squared_basis @ inverse)[:, None]
+        return left_out_residuals.square().sum(1).mean().item(), weights
 
     error, weights = min(map(solve, _RIDGES), key=lambda fit: fit[0])
     predicted = (-torch.cdist(new, x).double().square() / scale).exp() @ weights + centre
     return RidgeFit(error, predicted, weights, kernel)
+
+
+def _fit_on_inputs(
+    cases: Cases, seen: Positions, held_out: Positions, targets: Float[Tensor, "n outputs"]
+) -> RidgeFit | None:
+    x = cases.inputs("seen", _MOST_VALUES)
+    new = cases.inputs("held_out", _MOST_VALUES)
+    if x is None or new is None or x.shape[1] != new.shape[1]:
+        return None
+    x = x[seen.prompts]
+    new = new[held_out.prompts]
+    if not x.isfinite().all():
+        return None
+    fit = kernel_ridge(x, targets, new)
+    return _on_relevant_columns(fit, x, targets, new) if cases.likelihood.real else fit
+
+
+def _fit_on_features(
+    cases: Cases, seen: Positions, held_out: Positions, targets: Float[Tensor, "n outputs"]
+) -> RidgeFit | None:
+    """None if the model already fits the labels, since its features may have memorised them."""
+    own_skill = skill.skill(cases.means(cases.readout(), seen), seen.answers) or 0
+    x = seen.features.cpu().float()
+    if own_skill >= phases.CLEAR or not x.isfinite().all():
+        return None
+    return kernel_ridge(x, targets, held_out.features.cpu().float())
 
 
 def _on_relevant_columns(
@@ -156,7 +176,8 @@ def _on_relevant_columns(
         return plain
     fits = [plain]
     for width in _NARROWER:
-        last, wide = fits[-1], x.double()
+        last = fits[-1]
+        wide = x.double()
         # Up to a constant, each output's gradient at row i is Σⱼ wⱼ·Kᵢⱼ·(xᵢ − xⱼ).
         gradients = (
             (last.kernel @ w)[:, None] * wide - last.kernel @ (w[:, None] * wide)

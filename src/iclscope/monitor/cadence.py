@@ -33,12 +33,14 @@ class Cadence:
 
     @property
     def last_tick(self) -> int:
+        """The last step that `tick` was given, as it was counted."""
         return self.ticks.get("last", 0) + self.ticks["offset"]
 
     def counted(self, step: int) -> int:
-        """Record a tick. If `step` has started again, it is counted on from the last."""
+        """Record a tick, and return its step, counted on from the last if it has started again."""
         ticks = self.ticks
-        first, last = ticks.setdefault("first", step), ticks.get("last", step)
+        first = ticks.setdefault("first", step)
+        last = ticks.get("last", step)
         if step <= first and step < last:
             if not ticks["offset"]:
                 warnings.warn(

@@ -1,52 +1,48 @@
-"""One reading of a `Monitor`: the evaluator's figures on its cases, and what the user is told."""
+"""`Reading`: what a user is told of one evaluation by a `Monitor`."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, get_args
+from typing import get_args
 
-from torch import Tensor, nn
-
-from iclscope.calls.heads import Readout
-from iclscope.calls.isolation import isolated_eval
-from iclscope.calls.outputs import moments_of
-from iclscope.errors import NonFiniteError
-from iclscope.evaluation import skill
-from iclscope.evaluation.evaluator import Case, Evaluator
-from iclscope.evaluation.metrics import skill_metrics
-from iclscope.evaluation.phases import Phase
-from iclscope.monitor import doubt
-from iclscope.monitor.cases import Cases, Positions
-from iclscope.posteriors.base import Posterior
-from iclscope.posteriors.ivon import IVON
-from iclscope.posteriors.ivon_posterior import IVONPosterior
-from iclscope.posteriors.laplace import LastLayerLaplace
-
-# With many classes fewer are scored: as many as have so many logits, but no fewer than so many.
-_BROAD, _SAMPLED = (2**22, 1024), (2**17, 64)
-_FITTED_AT_ONCE = 2**23  # Logits.
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """Where EU comes from: `ivon`, or with None last-layer Laplace. See `Monitor`'s arguments."""
-
-    ivon: IVON | None = None
-    samples: int = 16
-    prior_precision: float | None = None
-    total: float | None = None
+from iclscope.evaluation.records import Phase, ReadingRow, number_of
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A phase with its reason, and means over held-out prompts, or over seen ones where the name
-    says so. `skill` is an estimate unless held-out labels were given. It is NaN where the evidence
-    is too weak for one, and `reason` then says how many labelled rows would settle it.
+    """One evaluation of a model by a `Monitor`: its phase, the reason, and the figures behind it.
 
-    Only with those labels can `label_free_phase` differ from `phase`.
-    `doubt` is the share of the answer's entropy or variance that the prompt leaves open, and
-    `shift` how far held-out features lie from the training features. If the reading failed,
-    `error` says why, the numbers are NaN and the phase is the last one known.
+    The figures are means over the held-out prompts, or over the seen ones where the name says so.
+    Uncertainty is in nats for a classifier, and is a variance for a regressor.
+
+    Attributes:
+        step: The training step.
+        phase: "untrained", "learning", "memorising" or "generalising".
+        total: The uncertainty of the prediction that is averaged over the posterior.
+        aleatoric: The part of that which the draws from the posterior have in common.
+        epistemic: The part of it which is their disagreement.
+        doubt: The share of the answer's entropy or variance that the prompt leaves open.
+        shift: How far held-out features lie from the training features.
+        seen_aleatoric: `aleatoric` on the seen prompts.
+        seen_epistemic: `epistemic` on the seen prompts.
+        seen_doubt: `doubt` on the seen prompts.
+        error: Why the evaluation failed, if it did. The figures are then NaN, and the phase is the
+            last one known.
+        reason: Why it is this phase, in a sentence or two.
+        label_free_phase: The phase by all but the held-out labels. Without them, it is `phase`.
+        skill: The held-out skill score, 0 at chance and 1 at best. Without held-out labels it is an
+            estimate, or NaN where the evidence is too weak for one. `reason` then says how many
+            labelled rows would settle it.
+        seen_skill: The skill score on the seen prompts.
+
+    Example:
+        >>> import torch
+        >>> x, new = torch.randn(2, 100, 4)
+        >>> y = torch.randint(3, (100,))
+        >>> reading = iclscope.Monitor(torch.nn.Linear(4, 3), seen=(x, y), held_out=new).observe(0)
+        >>> print(reading)
+        step 0: untrained. ...
+        >>> reading.scalars()["monitor/epistemic"] == reading.epistemic
+        True
     """
 
     step: int
@@ -66,7 +62,12 @@ class Reading:
     seen_skill: float = math.nan
 
     def scalars(self) -> dict[str, float]:
-        """For a logger: `monitor/NAME` for each known number, and 0 or 1 for each phase."""
+        """Collect the figures for a logger.
+
+        Returns:
+            A dict with `monitor/NAME` for each figure that is known, and `monitor/PHASE` as 0 or 1
+            for each phase.
+        """
         numbers = {
             name: value
             for name, value in asdict(self).items()
@@ -85,111 +86,30 @@ class Reading:
     def __str__(self) -> str:
         if self.error:
             return f"step {self.step:,}: no reading. {self.error}"
-        other = self.label_free_phase
-        beside = f" Without held-out labels: {other}." if other not in (None, self.phase) else ""
-        return f"step {self.step:,}: {self.phase}. {self.reason}{beside}"
+        text = f"step {self.step:,}: {self.phase}. {self.reason}"
+        if self.label_free_phase in (None, self.phase):
+            return text
+        return f"{text} Without held-out labels: {self.label_free_phase}."
 
 
-def reading_of(seen: Mapping[str, Any], held_out: Mapping[str, Any]) -> Reading:
-    """From the two rows that are stored for a step. Those of earlier releases have no reason."""
-    shared = ("aleatoric", "epistemic", "doubt")
-    fields = {k: held_out[k] for k in ("step", "phase", "total", "shift", *shared)}
-    if "reason" in held_out:
-        fields |= {k: held_out[k] for k in ("reason", "label_free_phase")}
-        figure = held_out["estimated_skill" if held_out["skill"] is None else "skill"]
-        fields["skill"] = math.nan if figure is None else figure
-        fields["seen_skill"] = held_out["training_skill"]
-    return Reading(**fields, **{f"seen_{name}": seen[name] for name in shared})
-
-
-def measure(
-    cases: Cases, sampling: Sampling | None = None
-) -> tuple[dict[str, dict[str, Any]], skill.Means]:
-    """The figures of each split at the model's present weights, and its held-out predictions."""
-    sampling, likelihood = sampling or Sampling(), cases.likelihood
-    with isolated_eval(cases.model):
-        readout, both = cases.readout(), cases.both()
-        fitted, seen, held_out = cases.positions(both)
-        readout, classes = readout.to(fitted.features.device), len(readout.link.scale)
-        broad, few = (max(fewest, logits // classes) for logits, fewest in (_BROAD, _SAMPLED))
-        sets = {"seen": seen, "held_out": held_out}
-        posterior = _posterior(cases, sampling, readout, _noise(cases, fitted))
-        rows = max(1, _FITTED_AT_ONCE // classes)
-        figures: dict[str, Any] = Evaluator(likelihood, None, posterior, sampling.samples).read(
-            {name: Case([(name, own[:few])], own[:few].prompts) for name, own in sets.items()},
-            [("fitted", fitted[start : start + rows]) for start in range(0, len(fitted), rows)],
-        )
-        shift = skill.feature_shift(fitted.features, seen.features, held_out.features)
-        for (name, own), whole in zip(sets.items(), both, strict=True):
-            outputs, plain = readout(own[:broad].features), figures[name]["aleatoric"] or 0
-            if likelihood.real:
-                left = doubt.real_doubt(outputs, plain)
-            else:
-                left, plain = doubt.class_doubt(likelihood.draw(outputs))
-            whole = whole[:broad]
-            means = cases.means(readout, whole)
-            figures[name] |= skill_metrics(means, whole.answers, whole.prompts)
-            figures[name] |= {"plain": plain, "doubt": left, "shift": shift}
-            figures[name] |= {"prompts": len(whole.prompts.unique()), "loss": None}
-            figures[name]["accuracy"] = None
-            if not likelihood.real:
-                figures[name] |= _class_figures(means, whole.answers)
-        return figures, means
-
-
-def _class_figures(means: skill.Means, answers: skill.Answers) -> dict[str, float | None]:
-    """With no labels, the model's own likeliest classes stand in for the `class_variance`."""
-    guesses, known = skill.guesses(means), ~answers.isnan().any(1)
-    if not known.any():
-        return {"class_variance": skill.class_variance(guesses).mean().item()}
-    if not known.all():
-        means, guesses, answers = means[known], guesses[known], answers[known]
-    return {
-        "accuracy": (guesses == answers).double().mean().item(),
-        "recalibrated_skill": skill.recalibrated_skill(means, answers),
-        "class_variance": skill.class_variance(answers).mean().item(),
-    }
-
-
-def _noise(cases: Cases, fitted: Positions) -> Tensor | None:
-    """A regressor's variance, if one serves for all positions."""
-    if not cases.likelihood.real or cases.noise is not None:
-        return cases.noise
-    if not 0 <= (noise := fitted.noise.mean()) < math.inf:
-        raise NonFiniteError(
-            f"The model's variance or squared error is {noise.item()}. Check that it has not "
-            "diverged, and that no target is NaN."
-        )
-    return None if cases.varies else noise.clamp(min=1e-12)
-
-
-def _posterior(
-    cases: Cases, sampling: Sampling, readout: Readout, noise: Tensor | None
-) -> Posterior:
-    """Of batches that are the name of a set, and some of its positions."""
-    likelihood = cases.likelihood
-
-    def from_features(readout: nn.Module, batch: tuple[str, Positions]) -> Any:
-        outputs, own = readout(batch[1].features), batch[1].noise[:, None]
-        return (outputs, own.to(outputs).expand_as(outputs)) if cases.varies else outputs
-
-    def from_inputs(_: nn.Module, batch: tuple[str, Positions]) -> Any:
-        """Under IVON every draw has features and a head of its own."""
-        name, scored = batch
-        again = cases.to_score(name)[: len(scored)]
-        output = from_features(
-            cases.head.readout(check=False).to(again.features.device), (name, again)
-        )
-        return moments_of(output, noise) if likelihood.real else likelihood.draw(output)
-
-    if sampling.ivon:
-        return IVONPosterior(sampling.ivon, cases.model, from_inputs, likelihood)
-    return LastLayerLaplace(
-        readout,
-        readout.linear,
-        sampling.prior_precision,
-        noise_variance=noise,
-        forward=from_features,
-        likelihood=likelihood.name,
-        total=sampling.total,
+def reading_of(seen: ReadingRow, held_out: ReadingRow) -> Reading:
+    """The `Reading` of the two rows that are stored for a step."""
+    skill = held_out.get("skill")
+    if skill is None:
+        skill = held_out.get("estimated_skill")
+    return Reading(
+        step=held_out["step"],
+        phase=held_out["phase"],
+        total=number_of(held_out, "total"),
+        aleatoric=number_of(held_out, "aleatoric"),
+        epistemic=number_of(held_out, "epistemic"),
+        doubt=held_out["doubt"],
+        shift=held_out["shift"],
+        seen_aleatoric=number_of(seen, "aleatoric"),
+        seen_epistemic=number_of(seen, "epistemic"),
+        seen_doubt=seen["doubt"],
+        reason=held_out["reason"],
+        label_free_phase=held_out["label_free_phase"],
+        skill=math.nan if skill is None else skill,
+        seen_skill=held_out.get("training_skill", math.nan),
     )

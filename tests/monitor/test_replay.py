@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from iclscope import Monitor
-from iclscope.monitor.stored_weights import load_weights
+from iclscope.monitor.replay import load_weights
 from tests.architectures import ADAPTERS, NEED_TASK_IDS, VOCABULARY, adapted, causal_lm, classifier
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:The first checkpoint")
