@@ -109,7 +109,7 @@ class Likelihood(ABC):
 class Categorical(Likelihood):
     """Logits over classes, scored by cross-entropy. Uncertainty is entropy, in nats."""
 
-    name = "categorical"
+    name: LikelihoodName = "categorical"
     divergence_name = "kl"
     independent = False
 
