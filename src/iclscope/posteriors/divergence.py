@@ -75,15 +75,14 @@ class DivergenceWatch:
 
         An optimiser is not given the loss, so this takes the number that `backward` is called on.
         """
-        if steps_taken >= _FIRST_STEPS and not self._has_grown:
+        if not self._wants_losses(steps_taken):
             yield
             return
-        losses = self._latest_losses if self._has_grown else self._first_losses
         backward = torch.autograd.backward
 
         def noting(tensors: Any, *args: Any, **kwargs: Any) -> None:
             if isinstance(tensors, Tensor) and tensors.numel() == 1:
-                losses.append(tensors.detach().clone())
+                self.note_loss(tensors.detach().clone(), steps_taken)
             backward(tensors, *args, **kwargs)
 
         torch.autograd.backward = noting
@@ -91,6 +90,12 @@ class DivergenceWatch:
             yield
         finally:
             torch.autograd.backward = backward
+
+    def note_loss(self, loss: Tensor | float, steps_taken: int) -> None:
+        """Keep the loss of a training block, if it is one of those that are compared."""
+        if self._wants_losses(steps_taken):
+            losses = self._latest_losses if self._has_grown else self._first_losses
+            losses.append(loss)
 
     def after_step(self, step: int, gaussians: Gaussians) -> None:
         """Raise a `DivergenceError` if a check is due and training has diverged."""
@@ -111,6 +116,9 @@ class DivergenceWatch:
                 f"first size, and the loss has gone from {median(first):.3g} to "
                 f"{median(latest):.3g}. {_REMEDY}"
             )
+
+    def _wants_losses(self, steps_taken: int) -> bool:
+        return steps_taken < _FIRST_STEPS or self._has_grown
 
 
 def require_finite(parts: Sequence[tuple[Tensor, Tensor]]) -> None:

@@ -540,6 +540,11 @@ def predictive(
     return decompose_draws(likelihood, draws(), _UNUSED)
 
 
+def note_loss(optimizer: IVON, loss: float) -> None:
+    """Tell the check for divergence of a loss whose gradient was made without `backward`."""
+    optimizer._watch.note_loss(loss, optimizer._steps)
+
+
 def require_held(optimizer: IVON, model: nn.Module) -> None:
     """Refuse a model that the optimiser's draws would leave as it is."""
     own = set(model.parameters())
