@@ -90,3 +90,10 @@ def test_answers_through_a_real_llama_server_equal_the_local_ones(trained, tmp_p
                 assert_agree(sum(counts[1:], counts[0]))
                 long = (("user", "a film " * 300),) if chat else "a film " * 300
                 assert served.overflow(Request(long, ("yes", "no")))
+            with open_model(ModelSpec("tiny", server=url, replies=32), chat=chat) as sampled:
+                shares = sampled.score(batches[0]).counts[:, :2] / 32
+                expected = local.score(batches[0]).log_probs.exp()
+                likeliest = expected == expected.amax(-1, keepdim=True)
+                for part in (likeliest, ~likeliest):  # Each mean has a deviation of at most 0.05.
+                    assert shares[part].mean() == pytest.approx(expected[part].mean(), abs=0.15)
+                assert sampled.overflow(Request(long, ("yes", "no")))

@@ -207,6 +207,20 @@ def test_room_to_think_never_makes_a_prompt_too_long_and_a_cut_prompt_is(serve, 
         assert model.score([ask(model, SENTIMENT, t) for t in texts]).unscored == (None, "too long")
 
 
+def test_a_reply_that_llama_cpp_cannot_parse_is_one_miss_and_is_not_retried(serve, connect):
+    model = connect(server := speaking(serve("no-logprobs"), mostly("positive", "positive")))
+    garbled, failed = (500, {"error": {"message": "Failed to parse input at pos 0: \ufffd"}}), []
+
+    def fault(_, body):
+        if "film" in str(body) and len(failed) < 2:
+            failed.append(body.get("n", 1))
+            return garbled
+
+    server.fault = fault
+    assert model.score([ask(model, SENTIMENT)]).counts.tolist() == [[7, 0, 1, 0, 0, 0]]
+    assert failed == [8, 1]
+
+
 def test_a_filtered_prompt_stops_no_other_and_a_failing_server_stops_all(serve, connect):
     server = speaking(serve("anthropic", filters=True), mostly("positive", "positive"))
     model = connect(server, replies=1)

@@ -401,7 +401,8 @@ class SampledModel(ServedModel[_Votes]):
             tokens = sampling.THINKING_TOKENS if thinks else sampling.CHAT_TOKENS
             return ReplyQuestion(request.prompt, tokens)
         # The last character of `after` stands for the start of the next example.
-        stop = request.after[:-1]
+        ending, line_break, _ = request.after[:-1].partition("\n")
+        stop = ending + line_break
         if request.after and not stop.strip(" "):
             raise UserError(
                 "A sampled reply would not show where its label ends, since only spaces follow a "

@@ -20,6 +20,8 @@ _RETRIES = 6
 _FIRST_RETRIES = 2  # Until the server has once been heard from.
 _DEADLINES = 3  # How often one request may run out of time.
 _LONGEST_REASON = 200
+# How llama.cpp fails when its model has written what it cannot read, such as half a character.
+_UNPARSED = re.compile("Failed to parse input at pos|model produced output that does not match")
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|too (long|many tokens)|maximum.{0,30}(length|tokens)"
     r"|`inputs`.{0,40}tokens",
@@ -59,6 +61,11 @@ class StatusError(UserError):
     def ran_out_of_tokens(self) -> bool:
         """Whether this is OpenAI's error for a model that reached the limit while it thought."""
         return self.blames_token_limit and "limit was reached" in self.reason
+
+    @property
+    def reply_was_garbled(self) -> bool:
+        """Whether the server could not read a reply that its own model wrote."""
+        return self.status == 500 and bool(_UNPARSED.search(self.reason))
 
     def as_reason(self, server_is_well: Callable[[], bool]) -> str:
         """Say why the one request is unscored, or raise this error if the server is at fault."""
@@ -178,7 +185,7 @@ def dig(tree: Any, *path: str | int) -> Any:
 
 
 def _http_client(openai: Any, timeout: float) -> Any:
-    """A client that follows no redirect, and gives up a reply that is not whole by `timeout`.
+    """Return a client that follows no redirect, and gives up a reply not whole by `timeout`.
 
     An HTTP client's own timeout starts again with each byte, so a trickle would never meet it.
     """
@@ -188,7 +195,10 @@ def _http_client(openai: Any, timeout: float) -> Any:
         async def send(self, request: Any, **options: Any) -> Any:
             for _ in range(_DEADLINES):
                 with anyio.move_on_after(timeout):
-                    return await super().send(request, **options)
+                    response = await super().send(request, **options)
+                    if response.status_code == 500 and _UNPARSED.search(response.text):
+                        response.headers["x-should-retry"] = "false"  # Its seed would repeat it.
+                    return response
             raise openai.APITimeoutError(request)
 
     return DeadlineClient(follow_redirects=False)

@@ -141,7 +141,12 @@ class Sampler:
         is_first: bool = False,
     ) -> list[Reply]:
         """Send one request. The first for a prompt also shows whether the server cut it."""
-        response = _post(self.endpoint, way, question, count, seed)
+        try:
+            response = _post(self.endpoint, way, question, count, seed)
+        except StatusError as error:
+            if not error.reply_was_garbled:
+                raise
+            response = _post(self.endpoint, way, question, 1, seed)  # One spoilt all the others.
         if is_first and self._truncation.was_cut(question.prompt, prompt_tokens(response)):
             raise UnscoredError(TOO_LONG)
         replies = read_replies(response)
@@ -205,7 +210,7 @@ def _first_reply(endpoint: Endpoint, chat: bool) -> _Attempt | str:
         way = SamplingCapabilities(chat, limit)
         question = _short_question(way)
         try:
-            response = endpoint.connection.post(path_of(chat), _body(endpoint, way, question))
+            response = _send(endpoint, chat, _body(endpoint, way, question))
         except StatusError as error:
             if not error.invalid:
                 raise
@@ -290,7 +295,7 @@ def _open_question(way: SamplingCapabilities) -> ReplyQuestion:
 
 def _short_question(way: SamplingCapabilities) -> ReplyQuestion:
     if not way.chat:
-        return ReplyQuestion(probe(False), _LEAST_TOKENS, stop="\n\n")
+        return ReplyQuestion(probe(False), _LEAST_TOKENS, stop="\n")
     return ReplyQuestion(
         _ONE_WORD, _THINKING_PROBE_TOKENS if way.thinking_tokens else _PROBE_TOKENS
     )
@@ -325,12 +330,24 @@ def _post(
     limit may be more than the model writes at once, or than the prompt leaves of its window."""
     body = _body(endpoint, way, question, count, seed)
     try:
-        return endpoint.connection.post(path_of(way.chat), body, retries)
+        return _send(endpoint, way.chat, body, retries)
     except StatusError as error:
         if not (way.chat and (error.too_long or error.blames_token_limit)):
             raise
     del body[way.limit]
-    return endpoint.connection.post(path_of(way.chat), body, retries)
+    return _send(endpoint, way.chat, body, retries)
+
+
+def _send(
+    endpoint: Endpoint, chat: bool, body: dict[str, object], retries: int | None = None
+) -> object:
+    """Return the response. One reply that the server could not read is a reply with no label."""
+    try:
+        return endpoint.connection.post(path_of(chat), body, retries)
+    except StatusError as error:
+        if not error.reply_was_garbled or "n" in body:
+            raise
+    return {"choices": [{"text": "", "finish_reason": "stop"}]}
 
 
 def _body(
