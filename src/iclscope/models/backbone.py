@@ -22,7 +22,7 @@ from iclscope.models.embedding import Stream, make_embedding
 from iclscope.prompts import Layout, Tokens
 from iclscope.seeds import seeded_globals, stream
 from iclscope.settings import bounded
-from iclscope.user_code import Source, arguments_of, config_class, key_field, source_of
+from iclscope.user_code import UserClass, arguments_of, config_class, key_field, source_of
 
 _LEAK = 1e-4  # Of the outputs' size. Rounding in a convolution by FFT stays well below it.
 
@@ -36,7 +36,7 @@ class _Surround(NamedTuple):
 
 
 @cache
-def backbone_config(source: Source) -> type:
+def backbone_config(source: UserClass) -> type:
     """Its keys are `width`, the class's own, and those of `_Surround` that it leaves free."""
     if not issubclass(source.kind, nn.Module):
         raise UserError(f"{source.kind.__name__} is not a model. Derive it from torch.nn.Module.")
@@ -83,7 +83,7 @@ def check_backbone(config: Any, length: int, device: str) -> None:
 
 
 def check_causal(
-    source: Source, build: Callable[[], nn.Module], shape: tuple[int, int], device: str
+    source: UserClass, build: Callable[[], nn.Module], shape: tuple[int, int], device: str
 ) -> None:
     """Raise unless `build` gives a causal map that can be trained, on prompts of length × width."""
     name = source.kind.__name__
@@ -167,7 +167,7 @@ def _leaks(outputs: Callable[[Stream], Stream], x: Stream, other: Stream) -> Ite
             )
 
 
-def source_behind(config: Any) -> Source:
+def source_behind(config: Any) -> UserClass:
     """The user's class whose keys these are."""
     source = source_of(config)
     assert source is not None
@@ -184,7 +184,7 @@ def _construct(config: Any, seed: int) -> nn.Module:
     return module
 
 
-def _width_argument(source: Source) -> str:
+def _width_argument(source: UserClass) -> str:
     """The one of that name, or else the first."""
     names = [argument.name for argument in arguments_of(source)]
     if not names:
@@ -195,7 +195,7 @@ def _width_argument(source: Source) -> str:
     return "width" if "width" in names else names[0]
 
 
-def _own_fields(source: Source) -> list[tuple[str, Any, Any]]:
+def _own_fields(source: UserClass) -> list[tuple[str, Any, Any]]:
     """An argument that cannot be a key, such as an activation function, keeps its default."""
     found, width = [], _width_argument(source)
     for argument in arguments_of(source):
@@ -205,6 +205,6 @@ def _own_fields(source: Source) -> list[tuple[str, Any, Any]]:
     return found
 
 
-def _own_keys(config: Any, source: Source) -> dict[str, Any]:
+def _own_keys(config: Any, source: UserClass) -> dict[str, Any]:
     own = {name for name, *_ in _own_fields(source)}
     return {f.name: getattr(config, f.name) for f in fields(config) if f.name in own}

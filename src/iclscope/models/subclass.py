@@ -13,13 +13,13 @@ from iclscope.models.embedding import Stream
 from iclscope.models.transformer import Transformer
 from iclscope.prompts import Layout
 from iclscope.seeds import seeded_globals, stream
-from iclscope.user_code import Source, config_class
+from iclscope.user_code import UserClass, config_class
 
 _KEYS = [key for key in fields(ModelConfig) if key.name != "kind"]
 
 
 @cache
-def subclass_config(source: Source) -> type:
+def subclass_config(source: UserClass) -> type:
     """The dataclass of its keys."""
     keys = [(k.name, k.type, field(default=k.default, metadata=k.metadata)) for k in _KEYS]
     return config_class(source, keys)

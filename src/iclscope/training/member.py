@@ -17,7 +17,7 @@ from iclscope.models import build_model
 from iclscope.models.lstm import LSTM
 from iclscope.models.quick.kernels import threads_for_kernels_alone
 from iclscope.models.quick.transformer import QuickTransformer
-from iclscope.posteriors.ivon import IVON
+from iclscope.posteriors.ivon import IVON, note_loss
 from iclscope.prompts import Predictor, Prompts, Tokens
 from iclscope.seeds import derive, seeded_globals, stream
 from iclscope.tasks.base import Task
@@ -87,6 +87,8 @@ class Member:
                 gradient = self.model.backward_in_c(tokens, targets, share)
             if gradient:
                 loss = torch.tensor(gradient.loss)
+                if isinstance(ivon, IVON):  # It watches for divergence, and saw no backward pass.
+                    note_loss(ivon, gradient.loss)
             else:
                 loss = self._backward_in_micro_batches(tokens, targets, len(batch.tokens))
         self._flat_grad = gradient.flat if gradient and ivon is None else None
