@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 from iclscope import make_task
@@ -79,7 +78,7 @@ def test_the_regression_posterior_and_evidence_are_those_of_scikit_learns_ridge(
     task = make_task("regression", dim=3, examples=9, tasks=5)
     tokens = episodes(task, 1).tokens
     inputs, answers = (part[0].double() for part in task.examples(tokens))
-    ridge = Ridge(alpha=0.25, fit_intercept=False)
+    ridge = pytest.importorskip("sklearn.linear_model").Ridge(alpha=0.25, fit_intercept=False)
     beliefs = task.posterior(tokens)
     weights = ridge.fit(inputs[:-1], answers).coef_
     assert_close(beliefs["posterior"][0, -1], torch.from_numpy(weights))

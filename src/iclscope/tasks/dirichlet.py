@@ -86,7 +86,7 @@ class UrnTask(Task):
 
     phrases = MappingProxyType(
         {
-            "task": "the urn's true shares",
+            "task": "the true urn",
             "posterior": "the posterior mean of the urn's shares",
             "seen_posterior": "the posterior mean over the seen urns",
             "evidence": "the draws so far",
@@ -285,7 +285,7 @@ class MarkovTask(UrnTask):
     exchangeable = "transitions"
     phrases = MappingProxyType(
         {
-            "task": "the chain's true rows",
+            "task": "the true chain",
             "posterior": "the posterior mean of the chain's rows",
             "seen_posterior": "the posterior mean over the seen chains",
             "evidence": "the states that followed the present one before",

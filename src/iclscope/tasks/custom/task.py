@@ -25,7 +25,7 @@ from iclscope.tasks.base import (
 )
 from iclscope.tasks.custom import contract
 from iclscope.uncertainty import Variance
-from iclscope.user_code import Source, arguments_of, config_class, key_field, source_of
+from iclscope.user_code import UserClass, arguments_of, config_class, key_field, source_of
 
 _SPLITS = {"train": "seen tasks", "held_out": "new tasks"}
 _PREDICTORS = {
@@ -37,7 +37,7 @@ _FEW = 3  # The number of prompts on which the class is tried.
 
 
 @cache
-def custom_config(source: Source) -> type:
+def custom_config(source: UserClass) -> type:
     """Make the dataclass of a user's `task.*` keys, which are the arguments of the constructor."""
     return config_class(source, [key_field(source, argument) for argument in arguments_of(source)])
 

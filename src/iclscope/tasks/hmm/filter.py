@@ -114,9 +114,12 @@ class Filter:
         self._floor = 10.0 ** min(1, self._stride * lost - _DIGITS)
 
     def begin(self, batch: int, start: Float[Tensor, "*rows states"] | None = None) -> Belief:
-        """Return the belief before any token.
+        """Start `batch` sequences.
 
         `start`, for all sequences or for each, replaces the concepts' own start distributions.
+
+        Returns:
+            The `Belief` before any token.
         """
         mixture = self.mixture
         states = mixture.start if start is None else start[..., None, :]
@@ -124,10 +127,15 @@ class Filter:
         return Belief(mixture, evidence, states.expand(*evidence.shape, -1))
 
     def __call__(self, tokens: Text, belief: Belief | None = None) -> Belief:
+        """Return the belief that `read` does, alone."""
         return self.read(tokens, belief)[0]
 
     def read(self, tokens: Text, belief: Belief | None = None) -> tuple[Belief, Likelihoods]:
-        """Return the belief after `tokens`, and each one's log p(token | those before it, θ)."""
+        """Read a batch of sequences, from their start or on from a `belief`.
+
+        Returns:
+            The `Belief` after them, and log p(token | those before it, θ) for each token.
+        """
         tokens = tokens.cpu().long()
         belief = belief or self.begin(len(tokens))
         if tokens.numel() == 0:
@@ -152,7 +160,11 @@ class Filter:
         return Belief(self.mixture, belief.log_evidence + logs.sum(1), states, log_states), logs
 
     def pieces(self, tokens: Text) -> Iterator[Belief]:
-        """Yield the beliefs after any number of long sequences, a few at a time, to save memory."""
+        """Read any number of long sequences in bounded memory.
+
+        Returns:
+            An iterator over the `Belief` after each few of them.
+        """
         mixture = self.mixture
         rows = max(1, _WORKING // (mixture.concepts * max(mixture.states, len(mixture.vocabulary))))
         for batch in tokens.split(rows):

@@ -55,9 +55,9 @@ class RegressionTask(Task):
 
     phrases = MappingProxyType(
         {
-            "task": "the true weights",
-            "posterior": "ridge's weights",
-            "ridge": "ridge's weights",
+            "task": "the true weight vector",
+            "posterior": "ridge's weight vector",
+            "ridge": "ridge's weight vector",
             "seen_posterior": "the posterior mean over the seen tasks",
             "evidence": "the examples that weigh most in ridge's answer",
         }

@@ -1,0 +1,1 @@
+"""`iclscope explain`: what a model's heads and activations do, beside what Bayes' rule does."""

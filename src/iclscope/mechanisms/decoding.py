@@ -1,0 +1,178 @@
+"""Linear probes: ridge regression from a site to the exact posterior, with two controls.
+
+A probe is fitted on two thirds of the prompts, and scored by R² on the rest. Its features are
+standardised, and its penalty is chosen for each target on a quarter of the fitting prompts. All the
+positions of a prompt go to the same side of each divide.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from iclscope.mechanisms.estimates import Search, ends
+from iclscope.mechanisms.network import Network, Outputs
+from iclscope.mechanisms.records import DecodingRow
+from iclscope.mechanisms.sample import Sample, take
+
+Features = Float[Tensor, "prompts places width"]
+Targets = dict[str, Float[Tensor, "prompts places values"]]
+# The squared error of a probe on each of the prompts that it is scored on.
+Errors = Float[Tensor, " scored"]
+# Those of a model's probes, by kind of position, by site and by target.
+ProbeErrors = dict[str, dict[str, dict[str, Errors]]]
+
+_PENALTIES = tuple(10.0**power for power in range(-6, 3))  # For each fitted row.
+
+
+class Ridge:
+    """Ridge regression with an intercept on standardised features, for any penalty at once."""
+
+    def __init__(self, x: Float[Tensor, "rows width"], y: Float[Tensor, "rows values"]) -> None:
+        self._centre = x.mean(0)
+        deviation = x.std(0, correction=0)
+        self._scale = torch.where(deviation > 1e-9, deviation, 1)
+        self._intercept = y.mean(0)
+        standard = (x - self._centre) / self._scale
+        if len(x) >= x.shape[1]:
+            self._spectrum, self._basis = torch.linalg.eigh(standard.T @ standard)
+        else:
+            _, singular, directions = torch.linalg.svd(standard, full_matrices=False)
+            self._spectrum = singular.square()
+            self._basis = directions.T
+        self._moments = self._basis.T @ (standard.T @ (y - self._intercept))
+
+    def predict(
+        self, x: Float[Tensor, "rows width"], penalties: Float[Tensor, "fits #values"]
+    ) -> Float[Tensor, "fits rows values"]:
+        """Predict with each row of `penalties`, which has one for all values or one for each."""
+        coordinates = (x - self._centre) / self._scale @ self._basis
+        weights = self._moments / (self._spectrum[:, None] + penalties[:, None])
+        return coordinates @ weights + self._intercept
+
+
+def fitting_prompts(prompts: int) -> int:
+    """Return how many of the prompts, counted from the first, a probe is fitted on."""
+    return 2 * prompts // 3
+
+
+def probe_errors(features: Features, targets: Targets) -> dict[str, Errors]:
+    """Fit a probe for each target, and return its errors on the prompts that it has not seen."""
+    x = features.double()
+    y = torch.cat(list(targets.values()), -1)
+    widths = [target.shape[-1] for target in targets.values()]
+    fitted = fitting_prompts(len(x))
+    trial = 3 * fitted // 4
+
+    def squared_errors(end_of_fit: int, end: int, penalties: Tensor) -> Tensor:
+        rows = x[:end_of_fit].flatten(0, 1)
+        ridge = Ridge(rows, y[:end_of_fit].flatten(0, 1))
+        predicted = ridge.predict(x[end_of_fit:end].flatten(0, 1), len(rows) * penalties)
+        expected = y[end_of_fit:end]
+        return (predicted.unflatten(1, expected.shape[:2]) - expected).square().sum(2)
+
+    penalties = torch.tensor(_PENALTIES, dtype=torch.float64)
+    on_trial = squared_errors(trial, fitted, penalties[:, None]).sum(1)
+    best = torch.stack([own.sum(1).argmin() for own in on_trial.split(widths, 1)])
+    chosen = penalties[best].repeat_interleave(torch.tensor(widths))
+    errors = squared_errors(fitted, len(x), chosen[None])[0]
+    return {name: own.sum(1) for name, own in zip(targets, errors.split(widths, 1), strict=True)}
+
+
+def total_squares(target: Float[Tensor, "prompts places values"]) -> Errors:
+    """Return each scored prompt's squared distance from the mean, which R² is a share of."""
+    scored = target[fitting_prompts(len(target)) :]
+    return (scored - scored.mean((0, 1))).square().sum((1, 2))
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What is kept of one pass over the decoded prompts.
+
+    Attributes:
+        features: By kind of position and by site, the values at the sample's places.
+        means: Each site's mean over the prompts, at every position.
+        outputs: The model's outputs.
+    """
+
+    features: dict[str, dict[str, Features]]
+    means: dict[str, Float[Tensor, "length width"]]
+    outputs: Outputs
+
+
+def record(network: Network, sample: Sample, sites: list[str]) -> Recording:
+    """Run the model on the decoded prompts, a few at a time."""
+    tokens = sample.decoded.tokens
+    in_sites = network.places(tokens.shape[1])
+    averaged = [*sites, *(layer.site for layer in network.head_layers)]
+    pieces: dict[tuple[str, str], list[Tensor]] = {}
+    means: dict[str, Tensor] = {}
+    outputs = []
+    for rows in network.passes(tokens):
+        output, values = network.read(tokens[rows], averaged)
+        outputs.append(output)
+        for site, value in values.items():
+            means[site] = means.get(site, 0) + value.sum(0) / len(tokens)
+        for kind, places in sample.places.items():
+            for site in sites:
+                piece = take(values[site], in_sites[places[rows]])
+                pieces.setdefault((kind, site), []).append(piece)
+    features = {
+        kind: {site: torch.cat(pieces.pop((kind, site))) for site in sites}
+        for kind in sample.places
+    }
+    return Recording(features, means, torch.cat(outputs))
+
+
+def site_errors(recording: Recording, sample: Sample) -> ProbeErrors:
+    """Fit a probe from every site, at every kind of position, to every target."""
+    return {
+        kind: {site: probe_errors(x, targets) for site, x in recording.features[kind].items()}
+        for kind, targets in sample.targets.items()
+    }
+
+
+def decode(
+    recording: Recording, sample: Sample, untrained: ProbeErrors, step: int | None, search: Search
+) -> list[DecodingRow]:
+    """Score each probe beside the untrained model's, and beside one from the model's output."""
+    trained = site_errors(recording, sample)
+    search = search.times(sum(len(own) for by_site in trained.values() for own in by_site.values()))
+    found: list[DecodingRow] = []
+    for kind, targets in sample.targets.items():
+        latest = take(recording.outputs, sample.answer_at(sample.places[kind]))
+        from_output = probe_errors(_output_features(latest, sample.layout.real), targets)
+        for name, target in targets.items():
+            total = total_squares(target).clamp(min=1e-30)
+            control = min((own[name] for own in untrained[kind].values()), key=torch.sum)
+            for site, by_target in trained[kind].items():
+                errors = by_target[name]
+                r2 = search.ratio(total - errors, total).within(-torch.inf, 1)
+                row: DecodingRow = {
+                    "step": step,
+                    "site": site,
+                    "position": kind,
+                    "target": name,
+                    "r2": r2.value,
+                    "interval": ends(r2),
+                    "untrained": r_squared(untrained[kind][site][name], total),
+                    "untrained_best": r_squared(control, total),
+                    "from_output": r_squared(from_output[name], total),
+                    "over_untrained": ends(search.ratio(control - errors, total)),
+                    "over_output": ends(search.ratio(from_output[name] - errors, total)),
+                }
+                found.append(row)
+    return found
+
+
+def r_squared(errors: Errors, total: Errors) -> float:
+    """Return the share of a target's variance, over all its values, that a probe explains."""
+    return 1 - (errors.sum() / total.sum()).item()
+
+
+def _output_features(outputs: Features, is_real: bool) -> Features:
+    """Give the prediction on both of its scales, since the posterior may be linear in either."""
+    if is_real:
+        return torch.cat([outputs, outputs[..., 1:].clamp(max=30).exp()], -1)
+    return torch.cat([outputs.softmax(-1), outputs.log_softmax(-1)], -1)
