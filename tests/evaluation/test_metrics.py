@@ -1,11 +1,13 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from scipy.stats import spearmanr
 
 from iclscope import decompose
-from iclscope.evaluation.metrics import AnswerKey, Prediction, memorisation
+from iclscope.evaluation.metrics import AnswerKey, Prediction, memorisation, rank_correlation
 from iclscope.likelihoods import CATEGORICAL
 from iclscope.prompts import Condition, Prompts
 
@@ -58,6 +60,12 @@ def test_the_two_epistemic_parts_are_compared_by_rank(theirs, expected):
         for values in ([1, 2, 3], theirs)
     )
     assert grade(logits, ours, a=exact)["epistemic_correlation_a"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("distinct", [2, 5, 10**6])
+def test_the_rank_correlation_is_scipys_to_the_bit_with_or_without_ties(distinct):
+    a, b = np.random.default_rng(0).integers(distinct, size=(2, 200)).astype(np.float32)
+    assert rank_correlation(a, a + b) == spearmanr(a, a + b).statistic
 
 
 @pytest.mark.parametrize(("along", "expected"), [(0, 0), (0.3, 0.3), (1, 1), (-2, 0), (3, 1)])

@@ -75,3 +75,13 @@ def test_a_seed_fixes_a_sample(regression):
 def test_a_mistake_is_named(modular, call, cause):
     with pytest.raises(UserError, match=cause):
         call(modular)
+
+
+def test_a_log_variance_in_place_of_a_variance_is_refused():
+    task = make_task("regression", dim=2, examples=4)
+
+    def with_log_variance(tokens):
+        return task.exact["generalising"](tokens)[..., 0], torch.tensor(-1.0)
+
+    with pytest.raises(UserError, match="negative variance"):
+        evaluate(with_log_variance, task, prompts=4)

@@ -173,7 +173,7 @@ def test_a_horizon_past_the_window_is_shortened_or_refused(finished):
 def test_a_run_reports_it_and_can_read_it_without_changing_its_training(tiny, finished, tmp_path):
     run = iclscope.run("grok", [*tiny, "readings.task_uncertainty=true"], out=tmp_path / "run")
     assert [row["examples"] for row in run.summary["task_uncertainty"]["rows"]] == [0, 2, 4]
-    assert "Uncertainty about the task" in (run.path / "report.html").read_text(encoding="utf-8")
+    assert "Task uncertainty" in (run.path / "report.html").read_text(encoding="utf-8")
     rows = run.readings
     assert [row["step"] for row in rows if row.pop("task_epistemic", 0) > 0] == [0, 4, 8, 12]
     assert rows == finished.read().rows

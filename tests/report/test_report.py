@@ -11,7 +11,7 @@ import iclscope
 from iclscope.evaluation.records import SHOWN, Metric, Metrics, Shown
 from iclscope.intervals import wilson_interval
 from iclscope.progress import duration
-from iclscope.report.figures import position, trajectory
+from iclscope.report.figures import figures_of, position, trajectory
 from iclscope.report.findings import departures_of, finding
 from iclscope.report.page import render_report, write_report
 from iclscope.report.style import logarithmic, styled
@@ -108,7 +108,7 @@ def test_the_page_shows_a_prompt_with_the_models_own_answer(tiny, ask, undrawn, 
     assert re.search(r"<figcaption>[^<]*(<code>[^<]*</code>[^<]*)*Departs from the paper", page)
 
 
-def test_the_page_is_whole_offline_and_keeps_text_as_text(finished, unprinted):
+def test_the_page_is_whole_offline_and_keeps_text_as_text(finished, undrawn):
     write_report(replace(finished.read(), name="<script>alert(1)</script>"), finished)
     page = finished.report.read_text(encoding="utf-8")
     assert "<script" not in page
@@ -117,6 +117,14 @@ def test_the_page_is_whole_offline_and_keeps_text_as_text(finished, unprinted):
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "<td><code>task.p</code></td><td>5</td><td>29</td>" in page
     assert (finished.figures / "trajectory.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_figures_that_were_drawn_elsewhere_are_not_drawn_again(finished, monkeypatch):
+    run = finished.read()
+    monkeypatch.setattr("iclscope.report.page.save_figure", pytest.fail)
+    drawn = {name: dict.fromkeys(("svg", "pdf", "png"), name.encode()) for name in figures_of(run)}
+    write_report(run, finished, drawn)
+    assert (finished.figures / "splits.pdf").read_bytes() == b"splits"
 
 
 def test_the_names_of_metrics_are_those_of_their_table():

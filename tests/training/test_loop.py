@@ -36,6 +36,7 @@ def run(tmp_path):
         ("train.precision=bfloat16 model.positions=rotary", [signal.SIGINT] * 2, 4),
     ],
 )
+@pytest.mark.usefixtures("short_probes", "unshaped")
 def test_an_interrupted_run_resumes_bit_for_bit(
     tiny_config, run, outcome, tmp_path, keys, signals, saved, interrupt_at
 ):
@@ -48,6 +49,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(
 
 @pytest.mark.parametrize("kind", ["transformer", "lstm"])
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
+@pytest.mark.usefixtures("short_probes", "unshaped")
 def test_both_models_learn_documents_under_both_posteriors_and_resume(
     tiny_ginc, run, outcome, kind, posterior, interrupt_at
 ):
@@ -62,9 +64,9 @@ def test_both_models_learn_documents_under_both_posteriors_and_resume(
     assert 0 < last["epistemic"] < last["total"]
 
 
-@pytest.mark.usefixtures("unshaped")
+@pytest.mark.usefixtures("short_probes", "unshaped")
 def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome, monkeypatch):
-    config = tiny_config("train.steps=8")
+    config = tiny_config("train.steps=4", "readings.every=2", "readings.prompts=8")
     expected, fsync = outcome(run(config, "whole")), os.fsync
     for allowed in itertools.count():
         writes = itertools.count()

@@ -237,11 +237,17 @@ def standard_error(values: Float[Tensor, " n"], groups: Int[Tensor, " n"]) -> fl
 
 def rank_correlation(a: Real[np.ndarray, " n"], b: Real[np.ndarray, " n"]) -> float | None:
     """Return Spearman's correlation, or None if either side has one value only."""
-    from scipy.stats import spearmanr  # Slow to import, and some runs have no use for it.
-
     if min(len(np.unique(a)), len(np.unique(b))) < 2:
         return None
-    return float(spearmanr(a, b).statistic)
+    ranks = np.column_stack([_ranks(a), _ranks(b)])
+    return float(np.corrcoef(ranks, rowvar=False)[1, 0])
+
+
+def _ranks(values: Real[np.ndarray, " n"]) -> Real[np.ndarray, " n"]:
+    """Ranks from 1, which ties share. SciPy has them too, but takes half a second to import."""
+    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+    ranks = (counts.cumsum() - (counts - 1) / 2)[groups]
+    return np.where(np.isnan(values), np.nan, ranks)
 
 
 def rank_correlation_with_exact(values: Tensor | None, exact: Tensor | None) -> float | None:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from iclscope.calls.isolation import evaluating
+from iclscope.calls.meaning import as_logits, require_variance
 from iclscope.errors import UserError
 from iclscope.evaluation.cases import TaskCases
 from iclscope.evaluation.evaluator import Evaluator
 from iclscope.evaluation.metrics import Prediction
 from iclscope.evaluation.records import Metrics
-from iclscope.likelihoods import Decomposition, likelihood_of
+from iclscope.likelihoods import GAUSSIAN, Decomposition, likelihood_of
 from iclscope.posteriors.base import Posterior
 from iclscope.prompts import Layout, Query
 from iclscope.tasks.base import Task
@@ -108,9 +109,7 @@ def _logits(output: Any, shapes: list[tuple[int, ...]], classes: int) -> Tensor:
     logits = _tensor(output, [(*shape, classes) for shape in shapes])
     if (logits.isnan() | logits.isposinf()).any():
         raise UserError("The predictor gave a NaN or +inf. Return logits or probabilities.")
-    sums = logits.sum(-1)
-    probabilities = (logits >= 0).all() and sums.any() and ((sums - 1).abs() * sums < 1e-2).all()
-    return logits.log() if probabilities else logits
+    return as_logits(logits)
 
 
 def _moments(output: Any, shapes: list[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
@@ -118,11 +117,12 @@ def _moments(output: Any, shapes: list[tuple[int, ...]]) -> tuple[Tensor, Tensor
     if isinstance(output, tuple) and len(output) == 2:
         mean = _tensor(output[0], shapes)
         variance = torch.as_tensor(output[1]).to(mean).expand_as(mean)
+        require_variance(variance, "The predictor")
     else:
         given = _tensor(output, [*shapes, (*shapes[0], 2)])
         has_log_variance = given.ndim == 3
-        mean = given[..., 0] if has_log_variance else given
-        variance = given[..., 1].exp() if has_log_variance else torch.full_like(mean, math.nan)
+        unknown = torch.full_like(given, math.nan)
+        mean, variance = GAUSSIAN.draw(given) if has_log_variance else (given, unknown)
     if not mean.isfinite().all():
         raise UserError("The predictor gave a NaN or an infinity. Return finite numbers.")
     return mean, variance

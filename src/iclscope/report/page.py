@@ -3,8 +3,9 @@
 There is one report. What it shows follows from the kind of run, and from the table of metrics.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
@@ -16,9 +17,12 @@ from iclscope.files.atomic import write_atomically
 from iclscope.report import words
 from iclscope.report.figures import figures_of
 from iclscope.report.findings import departures_of, finding
-from iclscope.report.style import render, save_figure, showable, styled
+from iclscope.report.second_core import EncodedFigure
+from iclscope.report.style import render, save_figure, showable, store_figure, styled
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.results import Results
+
+_NONE_DRAWN: Mapping[str, EncodedFigure] = MappingProxyType({})
 
 
 class TableLine(NamedTuple):
@@ -29,15 +33,28 @@ class TableLine(NamedTuple):
     is_count: bool = False
 
 
-def write_report(run: Results, folder: RunFolder) -> None:
-    """Write the page and its figures into the run's folder."""
-    write_atomically(folder.report, render_report(run, folder.figures))
+def write_report(
+    run: Results, folder: RunFolder, drawn: Mapping[str, EncodedFigure] = _NONE_DRAWN
+) -> None:
+    """Write the page and its figures into the run's folder. `drawn` is as for `render_report`."""
+    write_atomically(folder.report, render_report(run, folder.figures, drawn))
 
 
-def render_report(run: Results, files: Path | None = None) -> str:
-    """Return the page. Its figures are also saved in the folder `files`."""
+def render_report(
+    run: Results, files: Path | None = None, drawn: Mapping[str, EncodedFigure] = _NONE_DRAWN
+) -> str:
+    """Return the page. Its figures are also saved in the folder `files`.
+
+    `drawn` has the figures that another process has drawn, and may grow while this runs.
+    """
+    images = {}
     with styled():
-        images = {name: save_figure(draw(), files, name) for name, draw in figures_of(run).items()}
+        # From the last backwards, since whatever fills `drawn` begins with the first.
+        for name, draw in reversed(figures_of(run).items()):
+            if name in drawn:
+                images[name] = store_figure(drawn[name], files, name)
+            else:
+                images[name] = save_figure(draw(), files, name)
     return render(
         "report/page.html.jinja",
         run=run,

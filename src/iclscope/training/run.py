@@ -4,7 +4,7 @@ import errno
 import html
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -104,13 +104,22 @@ def train_and_report(
     origin: Origin | None = None,
 ) -> None:
     """Finish a run as `train` does, and write its report. The caller holds the folder's lock."""
+    from iclscope.report.second_core import figures_drawn_meanwhile
     from iclscope.training.distributed import SINGLE
     from iclscope.training.loop import measure_for_report, train
 
     trainer = train(config, folder, callback, group=group or SINGLE, origin=origin)
-    if trainer:
-        measure_for_report(trainer, folder)
-    _draw_report(folder)
+    has_second_core = trainer is not None and trainer.hardware.threads > 1
+    with (
+        figures_drawn_meanwhile(folder.config_file.parent)
+        if has_second_core
+        else nullcontext({}) as drawn
+    ):
+        if trainer:
+            measure_for_report(trainer, folder)
+        from iclscope.report.page import write_report
+
+        write_report(folder.read(), folder, drawn)
 
 
 def load_run(folder: PathLike, *, model: Code | None = None, task: Code | None = None) -> "Run":
@@ -153,9 +162,9 @@ class Run:
         self, folder: PathLike, *, model: Code | None = None, task: Code | None = None
     ) -> None:
         self.path = Path(folder).expanduser()
-        self.folder = self._folder = RunFolder(self.path)
-        self.model_code = self._model = model
-        self.task_code = self._task = task
+        self.folder = RunFolder(self.path)
+        self.model_code = model
+        self.task_code = task
 
     @property
     def summary(self) -> RunSummary:
@@ -235,8 +244,6 @@ class Run:
         from iclscope.training.stored import reopen
 
         return reopen(self.folder, step, self.task_code, self.model_code, device)
-
-    _trainer = trainer
 
     def activations(self, tokens: "Tensor", step: int | None = None) -> "dict[str, Tensor]":
         """Read every site of the model on some tokens, at a kept step, by default the last.
