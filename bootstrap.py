@@ -132,7 +132,8 @@ def extra_for(arguments):
         return "server"
     if arguments[0] == "reproduce" and "monitors" in map(str.lower, arguments):
         return "studies"
-    on_draws = arguments[0] == "bayes" and any(word.startswith("--model") for word in arguments)
+    names_model = any(word.startswith("--model") for word in arguments)
+    on_draws = arguments[0] in ("bayes", "explain") and names_model
     return "llm" if arguments[0] in ("audit", "predict") or on_draws or pretrained else ""
 
 

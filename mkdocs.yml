@@ -28,6 +28,7 @@ nav:
       - docs/extending.md
       - docs/sweeps.md
       - docs/bayes.md
+      - docs/explain.md
       - docs/audit.md
       - docs/predict.md
       - docs/servers.md

@@ -135,7 +135,8 @@ def finished(_finished, tmp_path):
 @pytest.fixture
 def undrawn(monkeypatch):
     """Saving the figures takes most of a tiny run's time."""
-    monkeypatch.setattr("iclscope.report.page.save_figure", lambda *_: "")
+    for page in ("report.page", "mechanisms.page"):
+        monkeypatch.setattr(f"iclscope.{page}.save_figure", lambda *_: "")
 
 
 @pytest.fixture

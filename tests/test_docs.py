@@ -36,6 +36,7 @@ TEACHING = [
             "tutorial",
             "training",
             "bayes",
+            "explain",
             "audit",
             "predict",
             "sweeps",
@@ -264,6 +265,7 @@ def shrunk(tiny_untasked, tiny_ginc):
             return [*arguments, *added]
         quick = {"audit": ["--sets", 2, "--orders", 2], "regression": ["readings.prompts=16"]}
         quick["bayes"] = ["--prompts", 8, "--rollouts", 2, "--horizon", 2]
+        quick["explain"] = ["--prompts", 24]
         return [*arguments, *quick.get(name, ())]
 
     return shrink
@@ -354,6 +356,16 @@ def test_auditing(follow, page):
 def test_bayes(follow, page):
     assert follow(page)["result"].summary["prior"]["mean"] == pytest.approx([0.75, 0.25])
     assert len(list(Path("runs").glob("bayes-*/report.html"))) == 2
+
+
+@follows("docs/explain.md")
+@pytest.mark.usefixtures("distilgpt2")
+def test_explaining(follow, page):
+    names = follow(page)
+    assert names["patterns"][0].ndim == 4
+    pytest.importorskip("nnsight")
+    traced = runpy.run_path("trace_mlp.py")["trace_mlp"](names["model"], names["tokens"])
+    assert traced.shape == names["sites"]["blocks.0.mlp"].shape
 
 
 @follows("docs/predict.md")

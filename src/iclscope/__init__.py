@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from iclscope.bayes_test.bayes import Diagnosis, bayes, task_uncertainty
     from iclscope.comparing.compare import compare
     from iclscope.evaluation.predictors import evaluate
+    from iclscope.mechanisms.explain import Explanation, explain
     from iclscope.monitor.monitor import Monitor
     from iclscope.monitor.reading import Reading
     from iclscope.posteriors.ensemble import Ensemble
@@ -26,6 +27,7 @@ __all__ = [
     "Audit",
     "Diagnosis",
     "Ensemble",
+    "Explanation",
     "LastLayerLaplace",
     "Layout",
     "Monitor",
@@ -38,6 +40,7 @@ __all__ = [
     "compare",
     "decompose",
     "evaluate",
+    "explain",
     "load_model",
     "load_readings",
     "load_run",
@@ -52,6 +55,7 @@ _HOMES = {
     "Audit": "auditing.audit",
     "Diagnosis": "bayes_test.bayes",
     "Ensemble": "posteriors.ensemble",
+    "Explanation": "mechanisms.explain",
     "IVON": "posteriors.ivon",
     "LastLayerLaplace": "posteriors.laplace",
     "Layout": "prompts",
@@ -65,6 +69,7 @@ _HOMES = {
     "compare": "comparing.compare",
     "decompose": "uncertainty",
     "evaluate": "evaluation.predictors",
+    "explain": "mechanisms.explain",
     "load_model": "training.run",
     "load_readings": "training.run",
     "load_run": "training.run",

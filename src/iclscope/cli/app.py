@@ -15,6 +15,7 @@ from iclscope.cli import oracle, theory
 from iclscope.cli.audit import audit
 from iclscope.cli.bayes import bayes
 from iclscope.cli.check import check
+from iclscope.cli.explain import explain
 from iclscope.cli.export import export
 from iclscope.cli.predict import predict
 from iclscope.cli.reproduce import reproduce
@@ -51,6 +52,7 @@ app.command()(run)
 app.command()(show)
 app.command()(probe)
 app.command()(bayes)
+app.command()(explain)
 app.command()(sweep)
 app.command()(audit)
 app.command()(predict)
