@@ -1,19 +1,23 @@
 """Whether the promises of `audit` and `predict` hold, on populations whose truth is known.
 
-python benchmarks/bounds.py [--trials 200] [POPULATION ...]
+python benchmarks/bounds.py [--trials 200] [--power] [POPULATION ...]
 
-A population is 400 kinds of row, each with a share, a label and a simulated model's scores. Each
-trial draws a file from it and audits that. `predict` then labels one row of every kind, without
-labels, which gives the true error, cover and accuracy exactly. The script fails if a promise is
-broken more often than chance explains.
+A population is 400 kinds of row, each with a share, a label, some words and a simulated model's
+scores. Each trial draws a file from it and audits that. `predict` then labels one row of every
+kind, without labels, which gives the true error, cover and accuracy exactly. The script fails if a
+promise is broken more often than chance explains.
+
+With --power it instead compares the share of rows that is answered with that of ten tests at a
+tenth of the chance each, on 250 test rows.
 """
 
 import argparse
 import re
 import zlib
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from string import ascii_lowercase
 from unittest import mock
 
 import numpy as np
@@ -22,18 +26,27 @@ from scipy import special, stats
 
 import iclscope
 from iclscope.llm.interface import Scores
-from iclscope.llm.spec import ModelSpec
 
 KINDS = 400
 COVERAGE = 0.9
-SEED = 4  # The seeds below it are for trying things out.
+SEED = 5  # The seeds below it are for trying things out.
 MAY_BREAK = {"bound": 0.1, "interval": 0.05}
 SIGNIFICANCE = 0.01
+PROMPTS = 16  # The different ways in which a simulated model can behave.
+UNSEEN = 20_000  # The serial number of a new row, which no file reaches.
 
 
 @dataclass
 class Population:
-    """Rows of a `stock` kind all have one text. `copies` says how often a file repeats each row."""
+    """The kinds of row, and how a file of them is drawn and audited.
+
+    Attributes:
+        stock: Marks the kinds whose rows all have one text.
+        copies: How often a file repeats each row of a kind.
+        noise: By which a kind's logits differ from one prompt to another.
+        cues: Some words for each kind, from which a rival can learn.
+        replies: The number of sampled replies that stand in for log-probabilities.
+    """
 
     labels: np.ndarray
     logits: np.ndarray
@@ -44,14 +57,22 @@ class Population:
     copies: np.ndarray | None = None
     refused: np.ndarray | None = None
     rejected: np.ndarray | None = None
-    noise: float = 0.3  # By which a kind's logits differ from one prompt to another.
+    noise: float = 0.3
+    cues: list[str] | None = None
+    replies: int | None = None
+    ship: str | None = "prompt"
+    per_class: bool = False
+
+    def text(self, kind, serial=UNSEEN):
+        """The serial number is one rare character, so that a rival sees only the kind."""
+        is_stock = self.stock is not None and self.stock[kind]
+        mark = "" if is_stock else chr(0x4E00 + serial)
+        return f"{self.cues[kind] if self.cues else ''} kind {kind} {mark}".strip()
 
     def file(self, generator):
         rows = []
         for serial, kind in enumerate(generator.choice(KINDS, self.rows, p=self.shares)):
-            is_stock = self.stock is not None and self.stock[kind]
-            row = {"text": f"kind {kind} #{0 if is_stock else serial}"}
-            row["label"] = name(self.labels[kind])
+            row = {"text": self.text(kind, serial), "label": name(self.labels[kind])}
             rows += [row] * (1 if self.copies is None else self.copies[kind])
         return rows
 
@@ -59,17 +80,24 @@ class Population:
 class SimulatedModel:
     """A language model that knows a row by its kind. Each prompt has its own bias and noise."""
 
-    name, chat, fingerprint = "simulated", False, "simulated"
+    name = "simulated"
+    fingerprint = "simulated"
+    chat = False
     literal = staticmethod(str)
 
     def __init__(self, population):
         self.population = population
         generator = np.random.default_rng(0)
         shape = population.logits.shape
-        noise = generator.normal(size=(16, *shape)) + generator.normal(size=(16, 1, shape[1]))
+        noise = generator.normal(size=(PROMPTS, *shape))
+        noise += generator.normal(size=(PROMPTS, 1, shape[1]))
         self.log_probs = special.log_softmax(population.logits + population.noise * noise, -1)
         if population.refused is not None:
             self.log_probs[:, population.refused] += np.log(1e-4)
+        # A last kind stands for the empty inputs.
+        even = np.full((PROMPTS, 1, shape[1]), -np.log(shape[1]))
+        self.log_probs = np.concatenate([self.log_probs, even], axis=1)
+        self.asked = 0
 
     def text(self, request):
         return request.prompt
@@ -80,34 +108,62 @@ class SimulatedModel:
     def overflow(self, request):
         return None
 
+    def cost(self, requests):
+        return None
+
     def describe(self):
-        return {"name": self.name, "server": None, "device": "cpu", "dtype": "float32"}
+        if not self.population.replies:
+            return {"name": self.name, "server": None, "device": "cpu", "dtype": "float32"}
+        sampling = {"replies": self.population.replies, "options": {}, "thinks": False}
+        return {"name": self.name, "server": "none", "route": "completions", "sampling": sampling}
 
     def export(self, request):
         return {"prompt": request.prompt, "scoring": ""}
 
-    def score(self, requests, advance=None):
-        found, reasons = [], []
-        rejected, classes = self.population.rejected, self.log_probs.shape[-1]
-        for request in requests:
-            examples, _, row = request.prompt.rpartition("Text:")
-            kind = (match := re.search(r"kind (\d+)", row)) and int(match[1])
-            is_rejected = kind is not None and rejected is not None and rejected[kind]
-            reasons.append("rejected: filtered" if is_rejected else None)
-            if is_rejected or kind is None:
-                found.append(np.full(classes, 0 if is_rejected else -np.log(classes)))
-            else:
-                found.append(self.log_probs[zlib.crc32(examples.encode()) % 16, kind])
-        log_probs = torch.tensor(np.array(found), dtype=torch.float32)
-        exact = torch.tensor([why is None for why in reasons])[:, None].expand_as(log_probs)
-        return Scores(log_probs, exact, exact[:0], torch.empty(0, 0), tuple(reasons))
+    def score(self, requests, advance=None, *, draw=0):
+        prompts, kinds = np.array([self._place(request.prompt) for request in requests]).T
+        self.asked += len(kinds)
+        is_rejected = np.zeros(len(kinds), bool)
+        if self.population.rejected is not None:
+            is_rejected = np.append(self.population.rejected, False)[kinds]
+        reasons = tuple("rejected: filtered" if rejected else None for rejected in is_rejected)
+        if self.population.replies:
+            return Scores.from_counts(torch.tensor(self._counts(draw)[prompts, kinds]), reasons)
+        found = np.where(is_rejected[:, None], 0, self.log_probs[prompts, kinds])
+        log_probs = torch.tensor(found, dtype=torch.float32)
+        exact = torch.tensor(~is_rejected)[:, None].expand_as(log_probs)
+        return Scores(log_probs, exact, exact[:0], torch.empty(0, 0), reasons)
+
+    def _place(self, prompt):
+        examples, _, row = prompt.rpartition("Text:")
+        match = re.search(r"kind (\d+)", row)
+        return zlib.crc32(examples.encode()) % PROMPTS, min(
+            int(match[1]), KINDS
+        ) if match else KINDS
+
+    def _counts(self, draw):
+        """The replies of each kind under each prompt, of which a tenth give no label.
+
+        A draw is the same for all rows of a kind, so that the truth is known exactly.
+        """
+        misses = np.broadcast_to([0.1, 0, 0, 0], (PROMPTS, KINDS + 1, 4))
+        outcomes = np.concatenate([0.9 * np.exp(self.log_probs), misses], axis=-1)
+        generator = np.random.default_rng([1, self.asked] if draw is None else draw)
+        return generator.multinomial(self.population.replies, outcomes)
 
 
 @contextmanager
+def standing_in(model):
+    """Within this, every language model that is opened is this one."""
+    with (
+        mock.patch("iclscope.auditing.audit.open_model", return_value=nullcontext(model)),
+        mock.patch("iclscope.auditing.predict.open_model", return_value=nullcontext(model)),
+    ):
+        yield model
+
+
 def simulating(population):
-    """Within this, every model that is opened is the population's."""
-    with mock.patch.object(ModelSpec, "local", return_value=SimulatedModel(population)):
-        yield
+    return standing_in(SimulatedModel(population))
 
 
 def name(label):
@@ -151,7 +207,8 @@ def stock_text(share):
 def common_texts():
     """Every text recurs, with the frequencies of Zipf's law, and the commonest have errors."""
     population = surely_wrong(ordinary(skill=4, stock=first(1), max_error=0.2), [3, 8, 20])
-    population.shares = (weights := 1 / np.arange(3, KINDS + 3)) / weights.sum()
+    weights = 1 / np.arange(3, KINDS + 3)
+    population.shares = weights / weights.sum()
     return population
 
 
@@ -171,6 +228,50 @@ def ties():
     return population
 
 
+def with_cues(population, strength=0.75, ship=None):
+    """Give each kind five words, each of which is one of its label's with the chance `strength`."""
+    generator = np.random.default_rng(3)
+    classes = population.logits.shape[1]
+    owners = generator.integers(classes, size=(KINDS, 5))
+    is_own = generator.random((KINDS, 5)) < (strength - 1 / classes) / (1 - 1 / classes)
+    owners = np.where(is_own, population.labels[:, None], owners)
+    words = 8 * owners + generator.integers(8, size=(KINDS, 5))
+    spellings = ["".join(generator.choice(list(ascii_lowercase), 5)) for _ in range(8 * classes)]
+    population.cues = [" ".join(spellings[word] for word in own) for own in words]
+    population.ship = ship
+    return population
+
+
+def one_weak_label():
+    """Just over a tenth of one label's answers are wrong, however sure they are."""
+    population = ordinary(skill=4, classes=3, rows=1200, per_class=True)
+    population.logits[population.labels == 2] += [0, 0, 1]
+    wrong = np.flatnonzero(population.labels == 0)[:16]
+    population.logits[wrong] = population.logits[population.labels == 2][:16]
+    return population
+
+
+def just_past_the_bound():
+    """Rows of every risk are wrong a little more often than the bound allows."""
+    population = ordinary(noise=0)
+    is_wrong = np.arange(KINDS) % 19 < 2
+    leads = np.linspace(6, 1, KINDS)[:, None]
+    population.logits = leads * np.eye(2)[population.labels ^ is_wrong]
+    return population
+
+
+def ranked(error=0.11, auroc=0.83):
+    """The doubts of wrong rows and of right ones are normal, as far apart as gives the AUROC."""
+    population = ordinary(noise=0, rows=375, max_error=0.05)
+    wrong = round(error * KINDS)
+    doubts = np.concatenate(
+        [stats.norm.ppf((np.arange(count) + 0.5) / count) for count in (wrong, KINDS - wrong)]
+    )
+    doubts[:wrong] += np.sqrt(2) * stats.norm.ppf(auroc)
+    population.logits = (5 - doubts)[:, None] * np.eye(2)[population.labels ^ first(error)]
+    return population
+
+
 POPULATIONS: dict[str, Callable[[], Population]] = {
     "ordinary": ordinary,
     "ten labels": lambda: ordinary(skill=3, classes=10),
@@ -187,30 +288,82 @@ POPULATIONS: dict[str, Callable[[], Population]] = {
     "filtered rows": lambda: ordinary(rejected=first(0.1)),
     "60 rows": lambda: ordinary(rows=60, max_error=0.4),
     "20 rows": lambda: ordinary(rows=20, max_error=0.5),
+    "just past the bound": just_past_the_bound,
+    "a rival": lambda: with_cues(ordinary(skill=0.5)),
+    "a blend": lambda: with_cues(ordinary(skill=1.5), strength=0.7, ship="blend"),
+    "a rival, every text recurs": lambda: with_cues(common_texts(), ship="rival"),
+    "per class": lambda: ordinary(skill=2.5, classes=3, rows=1200, per_class=True),
+    "per class, one weak label": one_weak_label,
+    "per class, a rival": lambda: with_cues(ordinary(skill=0.5, per_class=True)),
+    "sampled replies": lambda: ordinary(skill=2, replies=8),
+    "one sampled reply": lambda: ordinary(skill=3.5, replies=1),
 }
+
+
+def audited(population, seed, number, **options):
+    """The audit of one file. By default it is a quick one, of two small sets of examples."""
+    rows = population.file(np.random.default_rng([seed, number]))
+    settings = {"shots": 2, "sets": 2, "quick": True, "ship": population.ship} | options
+    return iclscope.audit(rows, "simulated", **settings)
+
+
+def every_kind(population, audit, **options):
+    """The rows that `predict` gives for one row of each kind, under the audit's thresholds."""
+    new = [{"text": population.text(kind)} for kind in range(KINDS)]
+    # Such a file is no random sample, and the promises are tested here whether or not that shows.
+    with mock.patch("iclscope.auditing.drift.drift_tests", return_value=[]):
+        return iclscope.predict(audit, new, model="simulated", **options).rows
 
 
 def trial(population, seed, number, **options):
     """Which promises one audit broke, its cover, and the share of rows that it answers."""
-    rows = population.file(np.random.default_rng([seed, number]))
-    new = [{"text": f"kind {kind} #0"} for kind in range(KINDS)]
-    audit = iclscope.audit(rows, "simulated", **{"sets": 2, "orders": 1} | options)
-    result = iclscope.predict(audit, new, max_error=population.max_error, coverage=COVERAGE)
-
-    def share(test):
-        truth = map(name, population.labels)
-        return population.shares @ list(map(test, result.rows, truth))
-
-    answered = share(lambda row, _: row["prediction"] is not None)
-    wrong = share(lambda row, label: row["prediction"] not in (None, label))
-    accuracy = share(lambda row, label: row["guess"] == label)
+    audit = audited(population, seed, number, **options)
+    asked = {"max_error": population.max_error, "per_class": population.per_class}
+    rows = every_kind(population, audit, coverage=COVERAGE, **asked)
+    truth = np.array(list(map(name, population.labels)))
+    answers = np.array([row["prediction"] or "" for row in rows])
+    groups = [answers != ""]
+    if population.per_class:
+        groups = [answers == label for label in audit.summary["labels"]]
+    shares = population.shares
+    excess = shares * ((answers != truth) - population.max_error)
+    accuracy = shares @ (np.array([row["guess"] for row in rows]) == truth)
     low, high = audit.summary["chosen"]["interval"]
     return {
-        "bound": answered > 0 and wrong / answered > result.summary["guarantee"]["bound"],
+        "bound": any(excess[group].sum() > 1e-9 for group in groups),
         "interval": not low <= round(accuracy, 9) <= high,
-        "cover": share(lambda row, label: label in row["label_set"]),
-        "answered": answered,
+        "cover": shares
+        @ [label in row["label_set"] for row, label in zip(rows, truth, strict=True)],
+        "answered": shares @ (answers != ""),
     }
+
+
+def power(population, count, seed=SEED):
+    """The mean share answered by `predict`, and by ten tests at a tenth of the chance each."""
+    found = []
+    with simulating(population):
+        for number in range(count):
+            audit = audited(population, seed, number, shots=0)
+            rows = every_kind(population, audit, max_error=population.max_error)
+            levels = audit.predictor["calibration"]["levels"]
+            passed = [one["threshold"] for one in levels if one["bound"] <= population.max_error]
+            by_sequence = [row["prediction"] is not None for row in rows]
+            by_ten = [row["risk"] <= max(passed, default=-1) for row in rows]
+            found.append([population.shares @ by_sequence, population.shares @ by_ten])
+    assert audit.summary["chosen"]["tested_on"] == 250
+    return np.mean(found, axis=0), stats.sem(found, axis=0)
+
+
+def print_power(count):
+    print("| Error | AUROC | A fixed sequence | Ten tests | Ratio |")
+    ratios = []
+    for error, auroc in ((0.11, 0.83), (0.11, 0.9), (0.05, 0.83)):
+        means, errors = power(ranked(error, auroc), count)
+        shares = [f"{mean:.0%} ± {1.96 * sem:.0%}" for mean, sem in zip(means, errors, strict=True)]
+        ratios.append(means[0] / means[1])
+        print(f"| {error:.0%} | {auroc} | {' | '.join(shares)} | {ratios[-1]:.1f} |", flush=True)
+    if ratios[0] < 2:
+        raise SystemExit("A fixed sequence answers under twice as many rows.")
 
 
 def measure(population, count, seed=SEED, **options):
@@ -222,7 +375,8 @@ def measure(population, count, seed=SEED, **options):
 
 def broken(found):
     """The promises that were broken more often than chance explains."""
-    count, cover = len(found["cover"]), found["cover"]
+    cover = found["cover"]
+    count = len(cover)
     too_often = [
         promise
         for promise, allowed in MAY_BREAK.items()
@@ -236,12 +390,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("populations", nargs="*", default=list(POPULATIONS))
     parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--power", action="store_true")
     options = parser.parse_args()
+    if options.power:
+        print_power(options.trials)
+        return
 
     print("| Population | Rows | Asked for | Answered | Bound broken | Cover | Interval missed |")
     failures = []
     for title in options.populations:
-        found = measure(population := POPULATIONS[title](), options.trials)
+        population = POPULATIONS[title]()
+        found = measure(population, options.trials)
         print(
             f"| {title} | {population.rows} | {population.max_error:.0%} "
             f"| {found['answered'].mean():.0%} | {found['bound'].mean():.1%} "

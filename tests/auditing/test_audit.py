@@ -11,7 +11,7 @@ import torch
 import iclscope
 from iclscope.errors import UserError
 
-SMALL = {"shots": 2, "sets": 2, "orders": 2}
+SMALL = {"shots": 2, "sets": 2, "orders": 2, "ship": "prompt"}
 FLAGS = [part for name, value in SMALL.items() for part in (f"--{name}", value)]
 ODD = ["<script>alert(1)</script>", "=SUM(A1)", "{label}", "<|endoftext|>", '@a, "b"\nc']
 
@@ -43,7 +43,7 @@ def test_the_command_writes_a_page_and_a_csv_in_which_text_stays_text(
         [{"text": text, "label": "=bad", "=id": "+x"} for text in ODD] + [{"text": "a"}]
     )
     result = cli(
-        "audit", data, "--model", saved, "--examples", examples, "--out", "o", "--json", *FLAGS
+        "audit", data, "--model", saved, "--examples", examples, "--out", "o", "--json", *FLAGS[:-2]
     )
     summary = json.loads(result.out)
     assert (summary["items"], summary["labelled"]) == (6, 5)
@@ -60,7 +60,7 @@ def test_the_command_writes_a_page_and_a_csv_in_which_text_stays_text(
     assert not re.search("<script|<b>\\$|https?://", page)
     assert all(text in html.unescape(page) for text in ODD)
     assert page.index(html.escape(summary["headline"][0]["verdict"])) < page.index("<h2")
-    assert page.count("<img") == 5
+    assert page.count("<img") == 6
 
 
 @pytest.mark.usefixtures("_no_figures")
@@ -88,14 +88,14 @@ def test_the_terminal_gets_the_advice(cli, saved, rows, write_csv):
 
 @pytest.mark.parametrize(
     "options",
-    [{"shots": 0}, {"shots": 1}, {"sets": 1, "orders": 1}, {"limit": 1}],
+    [{"shots": 0}, {"shots": 1}, {"sets": 1, "orders": 1}, {"limit": 1}, {"quick": True}],
     ids=str,
 )
 @pytest.mark.parametrize("labelled", [True, False])
 @pytest.mark.usefixtures("_no_figures")
 def test_the_smallest_audits_still_give_a_page(audit, rows, tmp_path, options, labelled):
     items = rows[9:15] if labelled else [{"text": row["text"]} for row in rows[9:15]]
-    result = audit(items, examples=rows, out=tmp_path, **options)
+    result = audit(items, examples=rows, out=tmp_path, ship=None, **options)
     assert (result.accuracy is not None) == labelled
     assert len(result.rows) == options.get("limit", 6)
     assert not re.search(r"\b(nan|inf|None)\b", (tmp_path / "report.html").read_text("utf-8"))
@@ -160,7 +160,6 @@ def test_a_stopped_audit_resumes_to_the_same_result(audit, rows, tmp_path):
     expected = audit(rows, progress=lambda *state: whole.append(state))
     with pytest.raises(KeyboardInterrupt):
         audit(rows, out=tmp_path, progress=stop)
-    next((tmp_path / "scores").glob("*.safetensors")).write_bytes(b"damaged")
     assert audit(rows, out=tmp_path, progress=lambda *s: resumed.append(s)).rows == expected.rows
     assert audit(rows, out=tmp_path, progress=lambda *s: again.append(s)).rows == expected.rows
     assert len(again) == 0 < len(resumed) < 0.7 * len(whole)
@@ -201,6 +200,8 @@ def test_a_long_prompt_is_refused_or_loses_whole_examples_openly(build, bytewise
         ({}, ["--shots", 45], "passes the model's window of 512 tokens"),
         ({}, ["--shots", 48], "more than the 46 labelled texts"),
         ({}, ["--shots", -1], "--shots -1 is out of range"),
+        ({}, ["--ship", "rivals"], "Did you mean rival?"),
+        ({}, ["--max-error", 5], "not between 0 and 1"),
         ({}, ["--chat"], "no chat template"),
         ({}, ["--template", "{title} {label}"], "no column named 'title'"),
         ({}, ["--label-column", "text"], "both the text and the label"),

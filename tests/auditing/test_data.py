@@ -70,12 +70,53 @@ def test_labels_become_the_words_that_were_meant(typed, names, expected):
         ("8 20 8|20", None, "row 4 has the label '8|20', which seems to be a list"),
         ("['joy'] ['fear']", None, "a list of labels"),
         ("0 1", "bad,", "empty name"),
-        (" ".join(map(str, range(201))), None, "the limit is 200"),
+        (" ".join(map(str, [*range(201)] * 3)), None, "the limit is 200"),
     ],
 )
 def test_unclear_labels_are_refused(typed, names, message):
     with pytest.raises(UserError, match=message):
         named(typed.split(), names)
+
+
+ANSWERS = [f"answer {letter}{number}" for letter in "abcd" for number in range(25)]
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        (ANSWERS, "free text"),
+        (ANSWERS[:12], "free text"),
+        ([f"a reply, which is a whole {one}" for one in ANSWERS] * 2, "free text"),
+        (["yes", "no"] * 30 + ANSWERS[:40], "free text"),
+        ([f"{n / 7:.2f}" for n in range(30)] * 10, "measurements"),
+        ([f"${n},99" for n in range(20)], "measurements"),
+        ([str(n) for n in range(100)], "measurements"),
+        ([str(n) for n in range(18, 60)] * 3, "measurements"),
+    ],
+)
+def test_free_text_and_measurements_are_not_classes(typed, cause):
+    with pytest.raises(UserError, match=f"seem to be {cause}"):
+        named(typed)
+    assert named(typed, list(dict.fromkeys(typed))) == typed
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        [str(n) for n in range(77)] * 2,
+        [str(n) for n in range(100, 3100, 100)] * 6,
+        ["200", "404", "500"],
+        [f"{n / 2:g}" for n in range(1, 11)] * 3,
+        ANSWERS[:77] * 2,
+    ],
+)
+def test_codes_scales_and_many_names_are_classes(typed):
+    assert named(typed) == typed
+
+
+def test_examples_may_show_each_class_once():
+    examples = [{"text": f"text {n}", "label": label} for n, label in enumerate(ANSWERS)]
+    assert len(read([{"text": "a"}], examples).labels) == 100
 
 
 def test_a_test_split_of_minus_ones_has_no_labels():

@@ -1,63 +1,75 @@
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 
 from iclscope.auditing import guarantee
 from iclscope.auditing.answers import Answers
-from iclscope.auditing.choice import Candidate, Choice, ScoredPrompt
-from iclscope.auditing.data import read_dataset
 from iclscope.auditing.estimates import exact_share
-from iclscope.auditing.split import draw_split
-from iclscope.llm.interface import Scores
-
-
-def candidate(logits):
-    log_probs = torch.as_tensor(logits).log_softmax(-1)
-    exact = torch.ones_like(log_probs, dtype=torch.bool)
-    scores = Scores(log_probs, exact, exact, torch.empty(0, 0))
-    answers = Answers(scores, np.zeros(logits.shape[1]))
-    return Candidate(ScoredPrompt([], scores, scores), False, answers)
+from iclscope.auditing.guarantee import FixedSequence, GradedRows
 
 
 def noisy(generator, truth, skill, classes=3):
     return generator.normal(size=(len(truth), classes)) + skill * np.eye(classes)[truth]
 
 
-def split_of(truth, seed=0):
-    rows = [{"text": f"row {n}", "label": label} for n, label in enumerate(truth.tolist())]
-    return draw_split(
-        read_dataset(rows, None, {"text": "text"}, None, None, None), 0, 0, None, seed
-    )
+def graded(generator, count, skill=2):
+    truth = generator.integers(3, size=count)
+    return GradedRows.of(Answers.from_logits(noisy(generator, truth, skill)), truth)
 
 
-def test_the_bounds_and_the_interval_are_clopper_and_pearsons():
+def clean(count):
+    return GradedRows(np.zeros(count, int), np.full(count, 0.1), np.zeros(count, bool))
+
+
+def test_the_levels_and_the_interval_are_clopper_and_pearsons():
     generator = np.random.default_rng(0)
-    truth = generator.integers(3, size=400)
-    answers = candidate(noisy(generator, truth, 2)).answers
-    for level in guarantee.calibrate(answers, split_of(truth))["levels"]:
+    choosing = graded(generator, 100)
+    for level in FixedSequence([graded(generator, 300)], choosing, choosing).levels():
         test = stats.binomtest(level["errors"], level["answered"], alternative="less")
         assert level["bound"] == pytest.approx(test.proportion_ci(0.99).high)
-    assert guarantee.rows_needed(0.05) == 90
     for hits in (0, 7, 20):
         expected = stats.binomtest(hits, 20).proportion_ci()
         assert exact_share(np.arange(20) < hits)[1:] == pytest.approx(expected)
 
 
-def test_the_best_of_many_equal_prompts_is_not_reported_as_better():
-    generator, reported = np.random.default_rng(0), []
-    for seed in range(30):
-        truth = generator.integers(2, size=100)
-        offered = [candidate(noisy(generator, truth, 0, 2)) for _ in range(40)]
-        reported.append(Choice(offered, split_of(truth, seed)).summary("ab")["accuracy"])
-    assert np.mean(reported) == pytest.approx(0.5, abs=0.04)  # On the choosing rows it is 0.65.
+def test_a_bound_of_five_percent_takes_45_clean_rows_in_each_sample():
+    def sequence(*counts):
+        return FixedSequence(list(map(clean, counts)), clean(50), clean(50))
+
+    assert sequence(45).rows_needed(0.05) == 45
+    assert sequence(45, 45).select_threshold(0.05) == 1
+    assert sequence(500, 44).select_threshold(0.05) is None
+    assert sequence(45).lowest_error() == 0.05
+    assert sequence(59).given(0, 2).select_threshold(0.05) == 1
+    assert sequence(58).given(0, 2).select_threshold(0.05) is None
 
 
-def test_a_better_prompt_is_found():
+def test_the_first_threshold_does_not_depend_on_the_calibration_rows():
     generator = np.random.default_rng(0)
-    truth = generator.integers(3, size=300)
-    offered = [candidate(noisy(generator, truth, skill)) for skill in (0.5, 0.5, 2, 0.5)]
-    assert Choice(offered, split_of(truth)).best is offered[2]
+    choosing = graded(generator, 100)
+    sequences = [FixedSequence([graded(generator, 250, s)], choosing, choosing) for s in (0, 2, 9)]
+    assert len({sequence.first_step(0.05) for sequence in sequences}) == 1
+
+
+def test_the_fixed_sequence_is_mapies():
+    control = pytest.importorskip("mapie.risk_control.fwer_control").control_fwer
+    p_value = pytest.importorskip("mapie.risk_control.methods").compute_hoeffding_bentkus_p_value
+    generator = np.random.default_rng(0)
+    outcomes = set()
+    for max_error in [0.03, 0.05, 0.1, 0.2] * 8:
+        choosing, tested = graded(generator, 100), graded(generator, 250)
+        sequence = FixedSequence([tested], choosing, choosing)
+        thresholds = sequence.thresholds[sequence.first_step(max_error) :]
+        answered = tested.risks <= thresholds[:, None]
+        counts = answered.sum(1)
+        # MAPIE rounds the errors up, which a rounding error in their rate must not add one to.
+        rates = (1 - 1e-12) * (answered & tested.wrong).sum(1) / counts
+        p_values = p_value(rates, counts, max_error, binary=True)[:, 0]
+        passed = control(p_values, 0.1, "fixed_sequence")
+        expected = thresholds[passed.max()] if len(passed) else None
+        assert sequence.select_threshold(max_error) == expected
+        outcomes.add(expected if expected in (None, 1) else "some")
+    assert outcomes == {None, "some", 1}
 
 
 def test_true_label_sets_are_seldom_withdrawn_though_one_calibration_may_be_unlucky():
@@ -81,6 +93,6 @@ def test_label_sets_are_mapies(count, coverage):
     model = LogisticRegression().fit(x, truth)
     peer = mapie.SplitConformalClassifier(model, coverage, "lac", prefit=True)
     expected = peer.conformalize(x[:count], truth[:count]).predict_set(x[count:])[1][..., 0]
-    answers = candidate(model.predict_log_proba(x)).answers
-    scores = 1 - np.exp(answers.log_probs[range(count), truth[:count]])
+    answers = Answers.from_logits(model.predict_log_proba(x))
+    scores = guarantee.conformity(answers.subset(np.arange(count)), truth[:count])
     assert (answers.sets(guarantee.set_threshold(scores, coverage))[count:] == expected).all()

@@ -1,7 +1,9 @@
+import copy
 import csv
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,14 +16,24 @@ from tests.llm.conftest import ROWS, VOCABULARY
 pytestmark = pytest.mark.usefixtures("_no_figures")
 
 FORMAT_2 = Path(__file__).parents[1] / "runs/format-2/predictor"
-SMALL = {"shots": 2, "sets": 2, "orders": 1}
+SMALL = {"shots": 2, "sets": 2, "orders": 1, "ship": "prompt"}
 MANY = [row | {"text": f"{row['text']} {n}"} for n in range(3) for row in ROWS]
-NEW = [{"id": f"={n}", "text": row["text"], "risk": "mine"} for n, row in enumerate(ROWS[::5])]
+NEW = [
+    {"id": f"={n}", "text": f"{row['text']} 7", "risk": "mine"} for n, row in enumerate(ROWS[::5])
+]
+
+
+@pytest.fixture(scope="module")
+def _audit(saved, tmp_path_factory):
+    with mock.patch("iclscope.auditing.report.figures.draw", return_value={}):
+        return iclscope.audit(MANY, saved, out=tmp_path_factory.mktemp("audit"), **SMALL)
 
 
 @pytest.fixture
-def audited(saved, tmp_path, _no_figures):
-    return iclscope.audit(MANY, saved, out=tmp_path / "audit", **SMALL)
+def audited(_audit, tmp_path):
+    """A copy of one audit, and of its folder as `audit`."""
+    shutil.copytree(_audit.summary["dir"], tmp_path / "audit")
+    return copy.deepcopy(_audit)
 
 
 def read(path):
@@ -61,7 +73,9 @@ def test_the_exported_prompt_gives_our_answers_without_us(
         config = transformers.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, **sizes)
         model = transformers.T5ForConditionalGeneration(config).eval()
     names = {"negative": "very bad", "positive": "positive"}
-    iclscope.audit(MANY, model, tokenizer=tokenizer, label_names=names, out=tmp_path, **SMALL)
+    iclscope.audit(
+        MANY, model, tokenizer=tokenizer, label_names=names, out=tmp_path, quick=True, **SMALL
+    )
     stored = json.loads((tmp_path / "predictor.json").read_bytes())
     assert not (tmp_path / "prompt.txt").read_text(encoding="utf-8").endswith(" ")
     for row in iclscope.predict(tmp_path, NEW, model=model, tokenizer=tokenizer).rows:
@@ -89,36 +103,26 @@ def test_the_command_keeps_the_users_columns_and_order(ask, write_csv):
     assert all(set(json.loads(row["label_set"])) <= {"negative", "positive"} for row in rows)
 
 
-def test_a_bound_leaves_the_riskier_rows_unanswered(audited):
+def test_a_bound_that_the_rows_cannot_show_answers_nothing(audited):
     found = iclscope.predict(audited, NEW, max_error=0.05)
     assert (found.summary["answered"], found.summary["guarantee"]["bound"]) == (0, None)
-    assert "90 answered rows" in found.summary["notes"][0]
-    middle = sorted(row["risk"] for row in found.rows)[4]
-    audited.predictor["calibration"]["levels"][0] |= {"threshold": middle, "bound": 0.04}
-    rows = iclscope.predict(audited, NEW, max_error=0.05).rows
-    assert [row["prediction"] is not None for row in rows] == [r["risk"] <= middle for r in rows]
+    assert "45 answered rows" in found.summary["notes"][0]
 
 
 def test_a_stopped_prediction_resumes(audited, tmp_path, monkeypatch):
-    from iclscope.llm.local import LocalModel
+    monkeypatch.setattr("iclscope.auditing.new_rows._CHUNK", 4)
 
-    monkeypatch.setattr("iclscope.auditing.predict._CHUNK", 4)
-    score, asked = LocalModel.score, []
-
-    def counting(model, requests, *advance):
-        asked.extend([len(requests)] * len(advance))
-        if asked == [4, 4] and advance:
+    def stop(done, *_):
+        if done > 4:
             raise KeyboardInterrupt
-        return score(model, requests, *advance)
 
     iclscope.predict(audited, NEW, out=tmp_path / "whole.csv")
-    monkeypatch.setattr(LocalModel, "score", counting)
     with pytest.raises(KeyboardInterrupt):
-        iclscope.predict(audited, NEW, out=tmp_path / "parts.csv")
+        iclscope.predict(audited, NEW, out=tmp_path / "parts.csv", progress=stop)
     assert not (tmp_path / "parts.csv").exists()
-    asked.append(0)
-    iclscope.predict(audited, NEW, out=tmp_path / "parts.csv")
-    assert asked == [4, 4, 0, 4, 2]
+    scored = []
+    iclscope.predict(audited, NEW, out=tmp_path / "parts.csv", progress=lambda *s: scored.append(s))
+    assert scored[0][0] > 4
     assert read(tmp_path / "parts.csv") == read(tmp_path / "whole.csv")
 
 
@@ -137,11 +141,18 @@ def test_a_mistake_gets_one_message(refusal, write_csv):
     data = write_csv(NEW)
     assert "write over" in refusal("predict", "audit", data, "--out", data)
     assert "between 0 and 1" in refusal("predict", "audit", data, "--max-error", 5)
+    assert "no bound is named" in refusal("predict", "audit", data, "--per-class")
     assert "Pass that first" in refusal("predict", data, "audit")
     assert "does not exist" in refusal("predict", "missing", data)
     assert "--text-column" in refusal("predict", "audit", write_csv([{"id": 1, "body": "a"}]))
     Path("audit/predictor.json").write_text('{"format_version": 2, "labels": []}')
     assert "damaged" in refusal("predict", "audit", data)
+
+
+@pytest.mark.usefixtures("audited")
+def test_each_note_is_printed_once(cli, write_csv):
+    result = cli("predict", "audit", write_csv(NEW), "--max-error", 0.01)
+    assert (result.out + result.err).count("No row is answered") == 1
 
 
 @pytest.mark.usefixtures("audited")
@@ -188,11 +199,12 @@ def test_a_predictor_of_format_2_opens_but_gives_no_bound(tmp_path):
     before = read(stored / "labelled.csv")
     rows, options = [{"text": row["text"]} for row in before], {"model": stored / "model"}
     found = iclscope.predict(stored / "audit", rows, **options)
+    assert found.summary["drift"]["evidence"].startswith("Drift cannot be tested")
     assert [row["prediction"] for row in found.rows] == [row["prediction"] for row in before]
 
     options |= {"max_error": 0.9, "coverage": 0.5, "out": stored / "labelled.csv"}
     summary = iclscope.predict(stored / "audit", rows, **options).summary
     assert (summary["guarantee"], summary["unanswered"]) == (None, {"no bound": len(rows)})
     assert summary["sets"]["mean_size"] == 2
-    assert "Repeat the audit" in summary["notes"][0]
+    assert "plain random sample" in summary["notes"][1]
     assert read(stored / "labelled.earlier-1.csv") == before

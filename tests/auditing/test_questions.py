@@ -54,7 +54,10 @@ def summary_of(predictor, truth=TRUTH, sets=5):
         torch.rand(len(X)),
         0,
     )
-    summary = Questions(measured, truth, 8).summary() | {
+    known = np.array([-1 if label is None else label for label in truth])
+    summary = Questions(measured, known, 8).findings() | {
+        "quick": False,
+        "server": None,
         "labels": ["no", "yes"],
         "orders": 3,
         "items": len(X),

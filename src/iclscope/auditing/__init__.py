@@ -1,1 +1,1 @@
-"""The audit of a few-shot prompt on a user's own table."""
+"""The audit of a few-shot prompt and its trained rivals, and labelling rows with the winner."""

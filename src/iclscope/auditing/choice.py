@@ -1,180 +1,253 @@
-"""Choosing a prompt on some of the labelled rows, and testing it on the others."""
+"""Choosing what to ship: a prompt, a trained rival or their blend. No test row has a say."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
+from jaxtyping import Float
 from scipy.special import log_softmax, logsumexp
 
-from iclscope.auditing import guarantee
-from iclscope.auditing.answers import Answers, label_mass, least_mass
-from iclscope.auditing.design import Prompt
-from iclscope.auditing.estimates import (
-    FEWEST_TO_RANK,
-    Estimate,
-    auroc,
-    balanced_share,
-    exact_share,
-    share,
-    share_difference,
+from iclscope.auditing.answers import Answers, Rows, label_mass, refusal_mass
+from iclscope.auditing.data import Item, shuffled
+from iclscope.auditing.features import SentenceEncoder, text_of
+from iclscope.auditing.measuring import ScoredPrompt
+from iclscope.auditing.rivals import (
+    BlendRecord,
+    Labels,
+    Rival,
+    Training,
+    blended,
+    fit_blend,
+    folds,
+    row_weights,
 )
-from iclscope.auditing.split import FEWEST, Rows, Split
-from iclscope.intervals import StoredEstimate
+from iclscope.auditing.split import FEWEST_TO_CHOOSE, Split
 from iclscope.llm.interface import Scores
 
-_DOMINANT = 2 / 3  # The share of one label, past which plain accuracy rewards always giving it.
-_TESTED = (
-    *("accuracy", "interval", "balanced", "majority", "over_majority", "over_first"),
-    *("unanswered", "only_answer", "missed", "risk_auroc", "selective"),
-)
-_ERRORS = (0.05, 0.1, 0.2)  # The bounds for which the share answered is reported.
+Kind = Literal["prompt", "rival", "blend"]
+
+_MOST_TRAINING_ROWS = 20_000
+_CLEAR_LEAD = 1.645  # Standard errors by which a blend must lead, since it costs the most to run.
 
 
 @dataclass(frozen=True)
-class ScoredPrompt:
-    """A prompt's scores on the items, and on the empty inputs."""
+class PromptCandidate:
+    """A prompt as it could be shipped.
 
-    prompt: Prompt
-    items: Scores
-    empty: Scores
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A prompt as it could be shipped. `calibrated` says whether its bias is divided out."""
+    Attributes:
+        calibrated: Whether `bias` is its prediction for empty inputs, or else nothing.
+        least_mass: The model has refused a row if its labels together have less than this.
+        choosing: Its answers to the choosing rows.
+    """
 
     scored: ScoredPrompt
     calibrated: bool
-    answers: Answers
+    bias: Float[np.ndarray, " labels"]
+    least_mass: float
+    choosing: Answers
+
+    def answers(self, scores: Scores) -> Answers:
+        return Answers.from_scores(scores, self.bias, self.least_mass)
 
 
-def candidates(prompts: Sequence[ScoredPrompt], split: Split) -> Iterator[Candidate]:
-    """Each prompt as it is, and with its prediction for empty inputs divided out."""
-    ordinary = split.choosing if len(split.choosing) else split.distinct
-    for scored in prompts:
-        items, empty = scored.items, scored.empty
-        least = least_mass(label_mass(items)[ordinary][items.scored.numpy()[ordinary]])
-        yield Candidate(scored, False, Answers(items, np.zeros(items.log_probs.shape[1]), least))
-        if empty.exact.all():
-            each = log_softmax(empty.log_probs.double().numpy(), axis=-1)
-            bias = log_softmax(logsumexp(each, axis=0))
-            yield Candidate(scored, True, Answers(items, bias, least))
+@dataclass(frozen=True)
+class Contender:
+    """A predictor that could be shipped.
 
-
-class Choice:
-    """The candidate that does best on the choosing rows, as judged by the test rows.
-
-    Args:
-        offered: The first is taken if the rows are too few to choose.
-        split: The part that each item plays.
+    Attributes:
+        answers: To every item, as `predict` would give them.
+        held_out: Its answers to the choosing rows, each from a version that had not seen the row.
+        rival: The rival that it is, or that it blends.
     """
 
-    def __init__(self, offered: Sequence[Candidate], split: Split) -> None:
-        self._split, self._truth, self._offered = split, split.truth, offered
-        self._counts = np.bincount(self._truth[split.choosing], minlength=1)
-        self._balanced = bool(self._counts.max() > _DOMINANT * len(split.choosing))
-        self.best = max(offered, key=self._merit) if len(split.choosing) else offered[0]
-        self._right = self.best.answers.labels == self._truth
-        self.calibration = guarantee.calibrate(self.best.answers, split)
+    kind: Kind
+    name: str
+    answers: Answers
+    held_out: Answers
+    rival: Rival | None = None
+    blend: BlendRecord | None = None
 
-    def summary(self, labels: Sequence[str]) -> dict[str, Any]:
-        """`accuracy` and all that follows it are of the test rows, and None without any.
 
-        A row with no answer counts as wrong.
-        """
-        split = self._split
-        found = {
-            "shots": len(self.best.scored.prompt),
-            "calibrated": self.best.calibrated,
-            "candidates": len(self._offered) if len(split.choosing) else 1,
-            "chosen_by": "balanced accuracy" if self._balanced else "accuracy",
-            "chosen_on": len(split.choosing),
-            "tested_on": len(split.test_rows),
-            "tested_texts": len(split.test_texts),
-            "rows_needed": FEWEST,
-        }
-        if not len(split.test_rows):
-            return found | dict.fromkeys(_TESTED)
+def prompt_candidates(prompts: Sequence[ScoredPrompt], rows: Rows) -> Iterator[PromptCandidate]:
+    """Yield each prompt as it is, and with its prediction for empty inputs divided out.
 
-        truth, right = self._truth, self._right
-        tested = truth[split.test_rows]
-        commonest = truth == np.bincount(tested).argmax()
-        first = self._offered[0].answers.labels == truth
-        given = set(self.best.answers.labels[split.test_rows].tolist()) - {-1}
-        accuracy = self._tested(lambda rows: exact_share(right[rows]))
-        majority = self._tested(lambda rows: exact_share(commonest[rows]))
-        balanced = self._tested(lambda rows: balanced_share(right[rows], truth[rows]))
-        return found | {
-            "accuracy": accuracy.value,
-            "interval": [accuracy.low, accuracy.high],
-            "balanced": {**balanced.record(), "chance": 1 / len(set(tested))},
-            "majority": majority.value,
-            "over_majority": self._lead_over(commonest),
-            "over_first": self._lead_over(first),
-            "unanswered": float(np.mean(self.best.answers.labels[split.test_rows] < 0)),
-            "only_answer": labels[given.pop()] if len(given) == 1 else None,
-            "missed": [labels[k] for k in np.unique(tested) if self._misses(k)],
-            "risk_auroc": self._risk_auroc(),
-            "selective": {
-                "confidence": guarantee.CONFIDENCE,
-                "levels": [level | {"share": self._share(level)} for level in self._levels],
-                "at": [self._at(error, 1 - majority.high) for error in _ERRORS],
-            },
-        }
+    Args:
+        rows: The places of the choosing rows among those that the prompts scored.
+    """
+    for scored in prompts:
+        items = scored.items
+        ordinary = rows if len(rows) else np.arange(len(items.log_probs))
+        least_mass = refusal_mass(label_mass(items)[ordinary][items.scored.numpy()[ordinary]])
+        biases = {False: np.zeros(items.log_probs.shape[1])}
+        if scored.shows_bias:
+            each = log_softmax(scored.empty.log_probs.double().numpy(), axis=-1)
+            biases[True] = log_softmax(logsumexp(each, axis=0))
+        for calibrated, bias in biases.items():
+            choosing = Answers.from_scores(items, bias, least_mass).subset(rows)
+            yield PromptCandidate(scored, calibrated, bias, least_mass, choosing)
 
-    @property
-    def _levels(self) -> list[guarantee.Level]:
-        return self.calibration["levels"]
 
-    def _tested(self, estimate: Callable[[Rows], Estimate], least: float = 0) -> Estimate:
-        """The estimate on the test rows, with an interval that also holds on the test texts."""
-        by_rows = estimate(self._split.test_rows)
-        if not len(self._split.test_texts):
-            return Estimate(by_rows.value, least, 1)
-        return by_rows.widened_to(estimate(self._split.test_texts))
+def best_prompt(
+    candidates: Sequence[PromptCandidate], truth: Labels, rows: Rows | slice = slice(None)
+) -> PromptCandidate:
+    """Return the best on these of the choosing rows, whose labels are `truth`, or with none the
+    first."""
+    if not len(truth):
+        return candidates[0]
+    return max(candidates, key=lambda candidate: _merit(candidate.choosing, truth, rows))
 
-    def _lead_over(self, rival: np.ndarray) -> StoredEstimate:
-        """The gain in accuracy over a rival that is right on these items."""
-        lead = self._tested(lambda rows: share_difference(self._right[rows], rival[rows]), -1)
-        return lead.record()
 
-    def _misses(self, label: int) -> bool:
-        """Whether the test rows show that most rows of this label are given another."""
-        answers = self.best.answers.labels
-        counted = (self._truth == label) & (answers >= 0)
-        return self._tested(lambda rows: exact_share(self._right[rows][counted[rows]])).high < 0.5
+class TrainingRows:
+    """The rows that rivals learn from, in a random order: the choosing rows and the examples.
 
-    def _risk_auroc(self) -> StoredEstimate | None:
-        """How well the risk ranks the errors among the answered test texts."""
-        answers, rows = self.best.answers, self._split.test_texts
-        rows = rows[answers.labels[rows] >= 0]
-        wrong = ~self._right[rows]
-        if min(wrong.sum(), (~wrong).sum()) < FEWEST_TO_RANK:
+    Attributes:
+        choosing: The place among them of each choosing row.
+        trainings: One for each kind of rival. There are none with too few rows or labels.
+    """
+
+    def __init__(
+        self, split: Split, labels: int, encoder: SentenceEncoder | None, seed: int
+    ) -> None:
+        choosing = [split.items[index] for index in split.choosing]
+        examples = shuffled(split.examples, seed, "training examples")
+        kept = [*choosing, *examples][:_MOST_TRAINING_ROWS]
+        order = shuffled(range(len(kept)), seed, "training")
+        self.items: list[Item] = [kept[place] for place in order]
+        self.choosing = np.argsort(order)[: len(choosing)]
+
+        texts = [text_of(item.fields) for item in self.items]
+        truth = np.array([item.label for item in self.items], int)
+        self.trainings: list[Training] = []
+        if len(texts) >= FEWEST_TO_CHOOSE and len(set(truth)) > 1:
+            self.trainings.append(Training(texts, truth, labels, None))
+            if encoder:
+                self.trainings.append(Training(texts, truth, labels, encoder))
+
+
+class Contest:
+    """The best prompt, each rival and their blend, and the winner on the choosing rows.
+
+    Args:
+        candidates: Every prompt that was tried.
+        scores: Those of the best of them, on every item.
+        rows: What the rivals are trained on.
+        ship: The kind that must win, or None for the best. With a prompt, no rival is trained.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        candidates: Sequence[PromptCandidate],
+        scores: Scores,
+        rows: TrainingRows,
+        ship: Kind | None,
+    ) -> None:
+        self.split = split
+        self.candidates = candidates
+        self.scores = scores
+        self.rows = rows
+        self.trainings = [] if ship == "prompt" else rows.trainings
+        self._truth = split.truth[split.choosing]
+        self._ship = ship
+
+    @cached_property
+    def best_prompt(self) -> PromptCandidate:
+        return best_prompt(self.candidates, self._truth)
+
+    @cached_property
+    def prompt(self) -> Contender:
+        """The best prompt. Each held-out answer is that of the best on other rows, since the best
+        of many looks better than it is on the rows that chose it."""
+        held_out = self.best_prompt.choosing
+        for _, held, candidate in self._prompt_folds:
+            held_out = held_out.replaced(held, candidate.choosing.subset(held))
+        return Contender("prompt", "prompt", self.best_prompt.answers(self.scores), held_out)
+
+    @cached_property
+    def rivals(self) -> list[Contender]:
+        """A rival for each training, in the same order."""
+        texts = [text_of(item.fields) for item in self.split.items]
+        return [
+            Contender(
+                "rival",
+                training.rival.name,
+                training.rival.answers(texts),
+                training.held_out.subset(self.rows.choosing),
+                training.rival,
+            )
+            for training in self.trainings
+        ]
+
+    @cached_property
+    def best_rival(self) -> Contender | None:
+        """The rival that does best on all the training rows, each of them held out."""
+        if not self.rivals:
             return None
-        return auroc(answers.risks[rows], wrong).record()
+        merits = [_merit(training.held_out, training.truth) for training in self.trainings]
+        return self.rivals[merits.index(max(merits))]
 
-    def _share(self, level: guarantee.Level) -> StoredEstimate:
-        """The share of rows that a level answers. The test rows pick it, so others measure it."""
-        split = self._split
-        rows = split.untested if len(split.choosing) else split.test_rows
-        return share(self.best.answers.risks[rows] <= level["threshold"]).record()
+    @cached_property
+    def blend(self) -> Contender | None:
+        """The blend of the best rival and the best prompt, if there are rows to fit it on."""
+        rival = self.best_rival
+        if rival is None or not len(self._truth):
+            return None
+        blend = fit_blend(rival.held_out, self.best_prompt.choosing, self._truth)
+        held_out = self.prompt.held_out
+        for fitting, held, candidate in self._prompt_folds:
+            prompt = candidate.choosing
+            truth = self._truth[fitting]
+            fitted = fit_blend(rival.held_out.subset(fitting), prompt.subset(fitting), truth)
+            held_out = held_out.replaced(held, blended(fitted, rival.held_out, prompt).subset(held))
+        answers = blended(blend, rival.answers, self.prompt.answers)
+        return Contender("blend", "blend", answers, held_out, rival.rival, blend)
 
-    def _at(self, max_error: float, baseline_error: float) -> dict[str, Any]:
-        """`trivial` says whether always giving the commonest label might keep this bound too."""
-        level = guarantee.select_level(self._levels, max_error)
-        return {
-            "max_error": max_error,
-            "rows_needed": guarantee.rows_needed(max_error),
-            "share": self._share(level) if level else None,
-            "trivial": baseline_error <= max_error,
-        }
+    @cached_property
+    def winner(self) -> Contender:
+        """What is shipped. Of two that are as accurate, it is the cheaper to run."""
+        asked = {"prompt": self.prompt, "rival": self.best_rival, "blend": self.blend}
+        if self._ship:
+            return asked[self._ship] or self.prompt
+        if self.best_rival is None or self.blend is None:
+            return self.prompt
+        is_prompt_better = self._gains(self.prompt, self.best_rival).sum() > 1e-9
+        single = self.prompt if is_prompt_better else self.best_rival
+        gains = self._gains(self.blend, single)
+        return self.blend if gains.sum() > _CLEAR_LEAD * np.linalg.norm(gains) else single
 
-    def _merit(self, candidate: Candidate) -> tuple[float, float, float]:
-        """Balanced or plain accuracy. Among equals, plain accuracy and then the log-likelihood."""
-        rows, answers = self._split.choosing, candidate.answers
-        truth = self._truth[rows]
-        weights = 1 / self._counts[truth] if self._balanced else np.ones(len(rows))
-        right = answers.labels[rows] == truth
-        likelihood = float(weights @ answers.log_probs[rows, truth])
-        return round(float(weights @ right), 9), float(right.mean()), likelihood
+    @cached_property
+    def unseen_answers(self) -> Answers:
+        """The winner's answers to every item, with held-out ones to the texts that trained it."""
+        winner = self.winner
+        if winner.rival is None:
+            return winner.answers
+        items = self.split.items
+        places = {items[index].key: place for place, index in enumerate(self.split.choosing)}
+        seen = np.flatnonzero([item.key in places for item in items])
+        held_out = winner.held_out.subset(np.array([places[items[n].key] for n in seen], int))
+        return winner.answers.replaced(seen, held_out)
+
+    @cached_property
+    def _prompt_folds(self) -> list[tuple[Rows, Rows, PromptCandidate]]:
+        """Each fold of the choosing rows, with the best prompt on those that it fits on."""
+        return [
+            (fitting, held, best_prompt(self.candidates, self._truth, fitting))
+            for fitting, held in folds(len(self._truth))
+        ]
+
+    def _gains(self, first: Contender, second: Contender) -> Float[np.ndarray, " rows"]:
+        """What each choosing row adds to the first one's lead in plain or balanced accuracy."""
+        right = [(one.held_out.guesses == self._truth).astype(float) for one in (first, second)]
+        return row_weights(self._truth) * (right[0] - right[1])
+
+
+def _merit(
+    answers: Answers, truth: Labels, rows: Rows | slice = slice(None)
+) -> tuple[float, float, float]:
+    """Balanced or plain accuracy. Among equals, plain accuracy and then the log-likelihood."""
+    weights = row_weights(truth)[rows]
+    right = (answers.guesses == truth)[rows]
+    log_probs = answers.log_probs[np.arange(len(truth)), truth][rows]
+    return round(float(weights @ right), 9), float(right.mean()), float(weights @ log_probs)

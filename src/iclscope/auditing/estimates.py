@@ -3,22 +3,32 @@
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import special, stats
 
-from iclscope.intervals import Estimate, Z, wilson_interval
+from iclscope.intervals import Estimate, StoredEstimate, Z, wilson_interval
 
 FEWEST_TO_RANK = 5  # Errors, and right answers, below which an AUROC is not given.
 
 
+def from_stored(estimate: StoredEstimate) -> Estimate:
+    """Return the estimate that JSON held. An end that is missing bounds nothing."""
+    return Estimate(
+        np.nan if estimate["value"] is None else estimate["value"],
+        -np.inf if estimate["low"] is None else estimate["low"],
+        np.inf if estimate["high"] is None else estimate["high"],
+    )
+
+
 def crossed_mean(values: ArrayLike) -> Estimate:
-    """The mean of a sets × items table, for new sets of examples and new items alike.
+    """Estimate the mean of a sets × items table, for new sets of examples and new items alike.
 
     In the two-way random-effects model the mean has variance σ²_set/S + σ²_item/n + σ²/(Sn). The
     spread of the sets' means estimates the first and last terms, and the analysis of variance the
     second. The degrees of freedom are Satterthwaite's. With one set, only the items vary.
     """
     x = np.atleast_2d(np.asarray(values, float))
-    (sets, items), mean = x.shape, x.mean()
+    sets, items = x.shape
+    mean = x.mean()
     if items < 2:
         return Estimate(float(mean), -np.inf, np.inf)
     terms = [(x.mean(0).var(ddof=1) / items, items - 1)]
@@ -33,11 +43,11 @@ def crossed_mean(values: ArrayLike) -> Estimate:
     if variance < 1e-30:
         return _around(mean, 0)
     freedom = variance**2 / sum(term**2 / degrees for term, degrees in terms)
-    return _around(mean, stats.t.ppf(0.975, freedom) * np.sqrt(variance))
+    return _around(mean, special.stdtrit(freedom, 0.975) * np.sqrt(variance))
 
 
 def share(values: ArrayLike) -> Estimate:
-    """Wilson's interval for the items, widened to `crossed_mean`'s if there are several sets."""
+    """Estimate a share by Wilson's interval, widened to `crossed_mean`'s with several sets."""
     table = np.atleast_2d(np.asarray(values, float))
     mean, low, high = crossed_mean(table)
     bounds = wilson_interval(mean, table.shape[1])
@@ -47,32 +57,33 @@ def share(values: ArrayLike) -> Estimate:
 
 
 def exact_share(values: Bool[np.ndarray, " items"]) -> Estimate:
-    """Clopper and Pearson's interval, which covers at least 95% of the time at every size."""
-    hits, count = int(values.sum()), len(values)
-    low = stats.beta.ppf(0.025, hits, count - hits + 1) if hits else 0
-    high = stats.beta.ppf(0.975, hits + 1, count - hits) if hits < count else 1
+    """Estimate a share by Clopper and Pearson's interval, which covers 95% at every size."""
+    hits = int(values.sum())
+    count = len(values)
+    low = special.betaincinv(hits, count - hits + 1, 0.025) if hits else 0
+    high = special.betaincinv(hits + 1, count - hits, 0.975) if hits < count else 1
     return Estimate(hits / max(count, 1), float(low), float(high))
 
 
 def balanced_share(
     right: Bool[np.ndarray, " items"], labels: Int[np.ndarray, " items"]
 ) -> Estimate:
-    """The mean over labels of the share that is right.
+    """Estimate the mean over labels of the share that is right.
 
     Each side of the interval adds the labels' own Wilson margins in quadrature, as in Newcombe's
     interval for a difference.
     """
     counts = np.bincount(labels)
     shares = np.bincount(labels, right)[counts > 0] / counts[counts > 0]
-    below, above = (
-        np.linalg.norm(end - shares) for end in wilson_interval(shares, counts[counts > 0])
-    )
+    lows, highs = wilson_interval(shares, counts[counts > 0])
+    below = np.linalg.norm(shares - lows)
+    above = np.linalg.norm(highs - shares)
     mean = float(shares.mean())
     return Estimate(mean, float(mean - below / len(shares)), float(mean + above / len(shares)))
 
 
 def share_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
-    """The paired difference of two shares. A set that both have, or an item, cancels."""
+    """Estimate the paired difference of two shares. What a set or an item adds to both cancels."""
     differences = np.asarray(first, float) - np.asarray(second, float)
     return _at_least_three(crossed_mean(differences), differences.shape[-1])
 
@@ -80,14 +91,16 @@ def share_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
 def clustered_difference(
     first: Bool[np.ndarray, " items"], second: Bool[np.ndarray, " items"], clusters: ArrayLike
 ) -> Estimate:
-    """The same where each item has one set of examples, which it shares with its cluster.
+    """Estimate the paired difference of two shares, where a cluster's items share their examples.
 
     The variance is the cluster-robust one, or that of independent items if that is larger.
     """
     differences = first.astype(float) - second
-    mean, items = differences.mean(), len(differences)
+    mean = differences.mean()
+    items = len(differences)
     sums = np.bincount(clusters, differences - mean)
-    if (groups := len(sums)) < 2:
+    groups = len(sums)
+    if groups < 2:
         return Estimate(float(mean), -1, 1)
     variance = max(groups / (groups - 1) * np.square(sums).sum(), items * differences.var(ddof=1))
     half = stats.t.ppf(0.975, groups - 1) * np.sqrt(variance) / items
@@ -99,7 +112,7 @@ def auroc(
     wrong: Bool[np.ndarray, " items"],
     baseline: Float[np.ndarray, " items"] | None = None,
 ) -> Estimate:
-    """The chance that an error scores above a right answer, with DeLong's interval.
+    """Estimate the chance that an error scores above a right answer, with DeLong's interval.
 
     With a `baseline`, it is the paired difference from that score's AUROC.
     """
@@ -124,6 +137,6 @@ def _around(value: float, half: float) -> Estimate:
 
 
 def _at_least_three(estimate: Estimate, items: int) -> Estimate:
-    """That none of n items differs leaves room for a true share of 3/n: the rule of three."""
+    """The estimate widened by the rule of three: if none of n items differs, 3/n of all may."""
     half = max(estimate.high - estimate.value, 3 / items)
     return _around(estimate.value, half).within(-1, 1)

@@ -2,36 +2,39 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import product, starmap
 
 from iclscope.auditing.data import Item
-from iclscope.auditing.design import Design
-from iclscope.auditing.measuring import empty_inputs
+from iclscope.auditing.design import PromptDesign, empty_inputs
 from iclscope.errors import UserError
-from iclscope.llm.interface import TOO_LONG, LanguageModel, Request
-from iclscope.llm.served import ServedModel
+from iclscope.llm.interface import MISSES, TOO_LONG, LanguageModel, Request
 from iclscope.llm.templates import Fields, Prompter
 
 
 def usable_examples(
     pool: Sequence[Item],
-    draw: Callable[[Sequence[Item]], Design],
+    draw: Callable[[Sequence[Item]], PromptDesign],
     prompter: Prompter,
     model: LanguageModel,
 ) -> list[Item]:
-    """The pool, less each example that would spoil every prompt that it is drawn into.
+    """Return the pool, less each example that would spoil every prompt that it is drawn into.
 
     A server is asked about single examples only if it turns down a prompt that holds them.
     """
 
+    is_served = model.describe()["server"] is not None
+
     def objection(request: Request) -> str | None:
-        if isinstance(model, ServedModel):
-            return model.score([request]).unscored[0]
-        return model.overflow(request) and TOO_LONG
+        if not is_served:
+            return TOO_LONG if model.overflow(request) else None
+        reason = model.score([request]).unscored[0]
+        return None if reason in MISSES else reason  # A reply with no label is no fault of theirs.
 
     def alone(fields: Fields) -> Request:
         return prompter.request([], fields)
 
-    usable, empty = list(pool), empty_inputs(prompter.template.fields)[0]
+    usable = list(pool)
+    empty = empty_inputs(prompter.template.fields)[0]
     while True:
         suspects: list[Fields] = []
         for first, *_ in draw(usable).grid:
@@ -48,13 +51,13 @@ def usable_examples(
 
 
 def fit_to_window(
-    draw: Callable[[int], Design],
+    draw: Callable[[int], PromptDesign],
     shots: int,
     items: Sequence[Item],
     prompter: Prompter,
     model: LanguageModel,
-) -> tuple[Design, str | None]:
-    """The design with the most examples that fit, up to `shots`, and why if that is fewer.
+) -> tuple[PromptDesign, str | None]:
+    """Return the design with the most examples that fit, up to `shots`, and why if it is fewer.
 
     An item that passes the window even with no example has no say, and will be left unanswered.
     """
@@ -62,10 +65,11 @@ def fit_to_window(
     inputs = [item.fields, *empty_inputs(item.fields)]
 
     def overflow(count: int) -> str | None:
-        requests = (prompter.request(p, fields) for p in draw(count).prompts() for fields in inputs)
+        requests = starmap(prompter.request, product(draw(count).prompts(), inputs))
         return model.overflow(max(requests, key=model.size))
 
-    if not (window := overflow(shots)):
+    window = overflow(shots)
+    if not window:
         return draw(shots), None
     fitting = max(0, bisect_left(range(shots), True, key=lambda n: bool(overflow(n))) - 1)
     return draw(fitting), (
@@ -79,7 +83,8 @@ def _longest_that_fits(items: Sequence[Item], prompter: Prompter, model: Languag
         return prompter.request([], item.fields)
 
     by_size = sorted(items, key=lambda item: model.size(bare(item)))
-    if not (window := model.overflow(bare(by_size[-1]))):
+    window = model.overflow(bare(by_size[-1]))
+    if not window:
         return by_size[-1]
     fitting = bisect_left(by_size, True, key=lambda item: bool(model.overflow(bare(item))))
     if not fitting:

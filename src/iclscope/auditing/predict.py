@@ -1,46 +1,74 @@
-"""Labelling new rows with an audit's chosen prompt, a few at a time."""
+"""Labelling new rows with what an audit shipped: read, score, test for drift, and then write."""
 
+import json
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
-from iclscope.auditing.audit import Audit
-from iclscope.auditing.new_rows import NewRow, NewRows, Spool
-from iclscope.auditing.policy import AbstentionPolicy
-from iclscope.auditing.predictor import Predictor
-from iclscope.auditing.report.page import csv_lines
-from iclscope.auditing.rows import Row, renamed
-from iclscope.auditing.totals import Totals
+from iclscope.auditing.answers import Answers
+from iclscope.auditing.columns import TableRow, csv_text
+from iclscope.auditing.features import SentenceEncoder, text_of
+from iclscope.auditing.new_rows import NewRows
+from iclscope.auditing.output import RowWriter, Totals
+from iclscope.auditing.policy import AbstentionPolicy, Guarantee
+from iclscope.auditing.predictor import Predictor, PromptRecord, ShippedPrompt
+from iclscope.auditing.review import DriftSummary, Review
+from iclscope.auditing.rivals import Rival, blended
+from iclscope.auditing.summary import Audit
+from iclscope.cache import Cache
 from iclscope.errors import UserError
-from iclscope.files.tables import Source, unused
+from iclscope.files.tables import Source
 from iclscope.identity import fingerprint
-from iclscope.llm.interface import Advance, LanguageModel, Scores
-from iclscope.llm.served import ServedModel
-from iclscope.llm.spec import ModelSpec
-from iclscope.llm.store import Store
+from iclscope.llm.interface import Advance, unheeded
+from iclscope.llm.spec import ModelSpec, open_model
+from iclscope.llm.templates import Fields
 from iclscope.outputs import OutputFile
-from iclscope.progress import Progress, Tally
+from iclscope.progress import Progress, Say, Tally
 from iclscope.threads import sharing_cores
 
-_CHUNK = 200  # Rows in memory, and so the most work that an interruption loses.
+
+class PredictionSummary(Totals):
+    """What `predict` did, and what it promises.
+
+    Attributes:
+        model: The language model, or the name of a rival that needs none.
+        guarantee: Null if no bound was asked for, or if none can be given for these rows.
+    """
+
+    model: str
+    kind: str
+    data: str
+    guarantee: Guarantee | None
+    drift: DriftSummary
+    notes: list[str]
+    csv: str | None
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """`summary` is what `iclscope predict --json` prints.
+    """The result of `predict`.
 
-    `rows` are in the data's order. They are None if they went to a file, which may be of any size.
+    Attributes:
+        summary: What `iclscope predict --json` prints.
+        rows: The data's rows in their order, with the predictions beside them. They are None if
+            they went to a file, which may be of any size.
+
+    Example:
+        >>> audited = iclscope.audit("examples/reviews.csv", "distilgpt2", shots=2, quick=True)
+        >>> result = iclscope.predict(audited, "examples/reviews.csv")
+        >>> result.summary["items"], result.summary["drift"]["detected"]
+        (72, False)
     """
 
-    summary: dict[str, Any]
-    rows: list[Row] | None = field(repr=False)
+    summary: PredictionSummary
+    rows: list[TableRow] | None = field(repr=False)
 
 
 @sharing_cores()
@@ -49,7 +77,9 @@ def predict(
     data: Source,
     *,
     max_error: float | None = None,
+    per_class: bool = False,
     coverage: float | None = None,
+    accept_drift: bool = False,
     out: str | os.PathLike[str] | None = None,
     text_column: str | None = None,
     label_column: str | None = None,
@@ -57,6 +87,7 @@ def predict(
     encoding: str | None = None,
     model: Any = None,
     tokenizer: Any = None,
+    encoder: str | os.PathLike[str] | None = None,
     server: str | None = None,
     device: str = "auto",
     batch_size: int | None = None,
@@ -64,9 +95,12 @@ def predict(
     concurrency: int = 8,
     timeout: float = 120,
     progress: Progress | None = None,
-    say: Callable[[str], None] | None = None,
+    say: Say | None = None,
 ) -> Predictions:
-    """Label rows with the prompt that an audit chose, and leave the unsafe ones to a person.
+    """Label rows with the predictor that an audit shipped, and leave the unsafe ones to a person.
+
+    If the rows have drifted from the audit's, none is answered, unless some have labels that give a
+    new bound, or `accept_drift` is set.
 
     The arguments are the flags of `iclscope predict`, which `docs/predict.md` describes, and these:
 
@@ -74,37 +108,44 @@ def predict(
         audit: What `audit` returned, its folder, or its `predictor.json`.
         data: A file, dictionaries, or a pandas data frame.
         out: A CSV file, with which the same call resumes. With None, the rows are returned.
-        model: The audited model, by default under the name that it had then. It may be loaded.
+        model: The audited model, by default under the name that it had then. It may be loaded. A
+            trained rival does not use it.
         tokenizer: Needed with a loaded model.
         progress: Called with the rows scored, their total, and the seconds left.
         say: Called with a line at each stage.
 
+    Returns:
+        `Predictions`, with the rows, what is promised of them, and any sign of drift.
+
     Raises:
         ValueError: For a mistake in the input, or another model, with the cause and the fix.
+
+    Example:
+        >>> audited = iclscope.audit("examples/reviews.csv", "distilgpt2", shots=2, quick=True)
+        >>> (row,) = iclscope.predict(audited, [{"text": "A warm film."}], max_error=0.05).rows
+        >>> row["prediction"], row["unanswered"]  # So few rows cannot show so low an error.
+        (None, 'too risky')
     """
     say = say or (lambda _: None)
     if isinstance(audit, Audit):
-        predictor = Predictor.of(audit.predictor or {}, "The audit's predictor")
+        predictor = Predictor.of(audit.predictor, Path("The audit's predictor"))
     else:
         predictor = Predictor.read(Path(audit).expanduser())
-    policy = AbstentionPolicy(predictor, max_error, coverage)
-    audited = predictor.record["model"]
-    if audited["server"] and server is None and model is None:
-        raise UserError(
-            f"{audited['name']} was audited through a server, and one that only a file names is "
-            "never called. To send it your rows and your key, pass --server "
-            + shlex.quote(audited["server"])
+    policy = AbstentionPolicy(predictor.record, max_error, coverage, per_class, accept_drift)
+    spec = (
+        None
+        if predictor.prompt is None
+        else ModelSpec(
+            model=_model_to_open(predictor.prompt, model, server),
+            tokenizer=tokenizer,
+            server=server,
+            device=device,
+            dtype="auto" if server else predictor.prompt["model"].get("dtype", "auto"),
+            batch_size=batch_size,
+            trust_remote_code=trust_remote_code,
+            concurrency=concurrency,
+            timeout=timeout,
         )
-    access = ModelSpec(
-        audited["name"] if model is None else model,
-        tokenizer,
-        server,
-        device,
-        "auto" if server else str(audited.get("dtype", "auto")),
-        batch_size,
-        trust_remote_code,
-        concurrency,
-        timeout,
     )
     path = None if out is None else Path(out).expanduser()
     if path:
@@ -112,86 +153,116 @@ def predict(
 
     with ExitStack() as held:
         new = held.enter_context(
-            closing(NewRows(data, predictor, text_column, label_column, sheet, encoding))
+            NewRows(data, predictor.record, text_column, label_column, sheet, encoding)
         )
-        for note in (*new.notes, *policy.notes):
+        for note in (*new.notes, *policy.notes):  # These are best known before the wait.
             say(note)
-        chat = predictor.record["recipe"]["chat"]
-        local = None if server else access.local(chat, None, predictor.today)
-        store = held.enter_context(closing(_store_beside(path)))
-        scorer = _Scorer(predictor, local or held.enter_context(access.served(chat, store)), store)
-        if isinstance(scorer.model, ServedModel):
-            say(scorer.model.cost(scorer.request(row.fields) for row in new if not row.unscored))
-
+        cache = held.enter_context(Cache(_cache_path(path) if path else None))
+        rival = predictor.load_rival(str(encoder) if encoder else None, device, trust_remote_code)
+        prompt = _open_prompt(predictor, spec, cache, held)
+        scorer = _PredictorScorer(predictor, prompt, rival, cache)
+        if cost := scorer.cost(new):
+            say(cost)
+        samples = new.score(partial(scorer.answers, advance=Tally(new.readable, progress)))
         # A promise can be withdrawn only once every row is seen, so none is written until then.
-        decided = held.enter_context(closing(Spool()))
-        tally, found = Tally(new.readable, progress), Totals()
-        for chunk in new.chunks(_CHUNK):
-            for row, ours in zip(chunk, policy.apply(scorer.score(chunk, tally)), strict=True):
-                found.add(ours, row.label)
-                decided.append(ours)
-        policy.review(found)
-
-        totals, names = Totals(), _names(new.columns, policy.columns)
-
-        def labelled() -> Iterator[Row]:
-            for row, ours in zip(new, map(policy.revised, decided), strict=True):
-                totals.add(ours, row.label)
-                yield {name: row.cells.get(key, "") for key, name in names.items()} | ours
-
-        rows, notes = None, [*new.notes, *policy.notes]
-        if path is None:
-            rows = list(labelled())
-        else:
+        drift = policy.review(Review(predictor.record, *samples))
+        writer = RowWriter(new, policy, predictor.labels, has_sets=coverage is not None)
+        notes = [*new.notes, *policy.notes]
+        rows = None if path else list(writer.rows())
+        if path:
             output = OutputFile(path, fingerprint(new.fingerprint, scorer.fingerprint))
-            if kept := output.write(csv_lines(labelled())):
+            if kept := output.write(csv_text(writer.rows())):
                 notes.append(f"{path} held other results, which are kept as {kept.name}.")
-    summary = {
-        "model": scorer.model.name,
+    summary: PredictionSummary = {
+        "model": scorer.name,
+        "kind": predictor.record["kind"],
         "data": new.source,
-        **totals.summary(),
+        **writer.totals(),
         "guarantee": policy.guarantee,
-        "sets": {"coverage": policy.coverage, **totals.set_summary()} if coverage else None,
+        "drift": drift,
         "notes": notes,
-        "csv": path and str(path),
+        "csv": str(path) if path else None,
     }
     return Predictions(summary, rows)
 
 
-class _Scorer:
-    """Scores new rows under the predictor's prompt. `store` sees that none is scored twice."""
+@dataclass(frozen=True)
+class _PredictorScorer:
+    """Gets a predictor's answers from its prompt, its rival or both."""
 
-    def __init__(self, predictor: Predictor, model: LanguageModel, store: Store) -> None:
-        self.model, self._store, self._labels = model, store, len(predictor.labels)
-        self.fingerprint = predictor.verify(model)
-        self.request = partial(predictor.prompter(model).request, predictor.shots)
+    predictor: Predictor
+    prompt: ShippedPrompt | None
+    rival: Rival | None
+    cache: Cache
 
-    def score(self, rows: Sequence[NewRow], advance: Advance) -> Scores:
-        questions = [[self.fingerprint, row.fields] for row in rows]
-        stored = [self._store.get(question) for question in questions]
-        unscored = [row.unscored for row in rows]
-        new = [n for n, found in enumerate(stored) if found is None and not unscored[n]]
-        advance(unscored.count(None) - len(new), True)
-        if new:
-            scores = self.model.score([self.request(rows[n].fields) for n in new], advance)
-            pairs = zip(scores.log_probs.tolist(), scores.exact.tolist(), strict=True)
-            for n, pair, reason in zip(new, pairs, scores.unscored, strict=True):
-                stored[n], unscored[n] = pair, reason
-            # A server keeps its own replies, and knows which of them may be asked for again.
-            if not isinstance(self.model, ServedModel):
-                self._store.put((questions[n], stored[n]) for n in new if not unscored[n])
-        unknown = [0.0] * self._labels, [False] * self._labels
-        known = (unknown if why else pair for pair, why in zip(stored, unscored, strict=True))
-        log_probs, exact = map(torch.tensor, zip(*known, strict=True))
-        return Scores(log_probs, exact, exact[:0], torch.empty(0, 0), tuple(unscored))
+    @property
+    def name(self) -> str:
+        return self.prompt.model.name if self.prompt else self.predictor.record["rival"]["name"]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything that changes an answer."""
+        record = self.predictor.record
+        stored = self.predictor.prompt
+        prompt = [stored["recipe"], stored["bias"]] if stored else None
+        parts = json.dumps([record["labels"], prompt, record.get("rival"), record.get("blend")])
+        return fingerprint(parts, self.prompt.model.fingerprint if self.prompt else None)
+
+    def cost(self, new: NewRows) -> str | None:
+        """Say what scoring the rows would send to a server, if anything."""
+        if self.prompt is None:
+            return None
+        rows = (row.fields for chunk in new.chunks() for row in chunk if not row.unscored)
+        return self.prompt.model.cost(map(self.prompt.request, rows))
+
+    def answers(self, rows: Sequence[Fields], advance: Advance) -> Answers:
+        if self.prompt is None:
+            return self._rival_answers(rows, advance)
+        answers = self.prompt.answers(rows, advance)
+        if self.rival is None:
+            return answers
+        return blended(self.predictor.record["blend"], self._rival_answers(rows, unheeded), answers)
+
+    def _rival_answers(self, rows: Sequence[Fields], advance: Advance) -> Answers:
+        """An encoder's scores are cached. N-grams take no longer to score than to look up."""
+        assert self.rival
+        texts = list(map(text_of, rows))
+        if not isinstance(self.rival.reader, SentenceEncoder):
+            advance(len(rows), False)
+            return self.rival.answers(texts)
+        key = ["rival", self.fingerprint, texts]
+        logits = self.cache.get(key)
+        is_stored = logits is not None
+        if not is_stored:
+            logits = self.rival.logits(texts).tolist()
+            self.cache.put([(key, logits)])
+        advance(len(rows), is_stored)
+        return Answers.from_logits(np.array(logits))
 
 
-def _names(columns: Mapping[str, str], ours: Sequence[str]) -> dict[str, str]:
-    """For each of the data's columns, its own name unless another has it."""
-    keys: dict[str, str] = {}
-    for key, name in columns.items():
-        keys[unused(name or key, keys)] = key
-    return {key: name for name, key in renamed(keys, ours).items()}
+def _model_to_open(prompt: PromptRecord, model: object, server: str | None) -> object:
+    """The model that the caller named, or else the audited one, unless that is on a server."""
+    audited = prompt["model"]
+    if model is not None:
+        return model
+    if audited["server"] and server is None:
+        raise UserError(
+            f"{audited['name']} was audited through a server, and one that only a file names is "
+            "never called. To send it your rows and your key, pass --server "
+            + shlex.quote(audited["server"])
+        )
+    return audited["name"]
+
+
+def _open_prompt(
+    predictor: Predictor, spec: ModelSpec | None, cache: Cache, held: ExitStack
+) -> ShippedPrompt | None:
+    """The predictor's prompt on its model, which `held` closes. A rival opens no model."""
+    stored = predictor.prompt
+    if stored is None or spec is None:
+        return None
+    opening = open_model(spec, cache, chat=stored["recipe"]["chat"], like=stored["model"])
+    return ShippedPrompt(predictor, stored, held.enter_context(opening))
 
 
 def _check_output(path: Path, data: Source) -> None:
@@ -200,16 +271,9 @@ def _check_output(path: Path, data: Source) -> None:
     read = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if read and read.resolve() == path.resolve():
         raise UserError(f"This would write over the data, {path}. Pass another --out.")
-    OutputFile(path).check(ours=_store_path(path).exists())
+    OutputFile(path).check(ours=_cache_path(path).exists())
 
 
-def _store_path(path: Path) -> Path:
+def _cache_path(path: Path) -> Path:
+    """Where the scores behind an output are kept."""
     return path.with_name(f".{path.name}.scores")
-
-
-def _store_beside(path: Path | None) -> Store:
-    """The scores behind the output, or with no output a temporary store."""
-    if path is None:
-        return Store(None)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return Store(_store_path(path))

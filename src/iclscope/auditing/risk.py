@@ -9,19 +9,19 @@ from torch import Tensor
 
 from iclscope.calls.heads import Readout
 from iclscope.llm.interface import Scores
-from iclscope.llm.tokens import Query, Tokens
+from iclscope.llm.tokens import TokenIds, TokenQuery
 from iclscope.posteriors.laplace import LastLayerLaplace
 from iclscope.uncertainty import decompose, entropy
 
 _SAMPLES = 2048  # EU's Monte Carlo error is then about 3% of it.
 
-Fork = tuple[Tokens, Tokens]  # The tokens of a label so far, and those that can come next.
+Fork = tuple[TokenIds, TokenIds]  # The tokens of a label so far, and those that can come next.
 
 
 def prompt_risks(
     log_probs: Float[Tensor, "sets orders items labels"],
 ) -> dict[str, Float[Tensor, " items"]]:
-    """Scores for the answers of the first prompt, from treating the prompts as posterior samples.
+    """Return scores for the first prompt's answers, with the prompts as posterior samples.
 
     `consensus_risk` is the probability that the mean prediction gives to the other labels. The
     epistemic part of its entropy splits exactly:
@@ -44,19 +44,19 @@ def prompt_risks(
 
 def laplace_epistemic(
     readout: Readout,
-    queries: Sequence[Query],
+    queries: Sequence[TokenQuery],
     scores: Scores,
-    known_queries: Sequence[Query],
+    known_queries: Sequence[TokenQuery],
     known_scores: Scores,
     seed: int,
 ) -> Float[Tensor, " items"]:
-    """EU under a Laplace posterior on the output layer's rows for the label tokens.
+    """Return EU under a Laplace posterior on the output layer's rows for the label tokens.
 
-    The queries are those of the scored requests. It is fitted to the `known` inputs.
+    The queries are those of the scored requests. The posterior is fitted to the `known` inputs.
 
-    Labels of several tokens form a tree, and each fork of it
-    is a softmax with a posterior of its own. By the chain rule of mutual information, a label's EU
-    is the sum of the forks' EU, each weighted by the probability of reaching it.
+    Labels of several tokens form a tree, and each fork of it is a softmax with a posterior of its
+    own. By the chain rule of mutual information, a label's EU is the sum of the forks' EU, each
+    weighted by the probability of reaching it.
     """
     probs = scores.log_probs[scores.scored].double().softmax(-1)
     known = _rows_by_fork(known_queries)
@@ -69,12 +69,16 @@ def laplace_epistemic(
         posterior.fit(known_scores.features[rows] if rows else features)
         epistemic = posterior.predict(features, _SAMPLES, seed=seed).epistemic
         items = [item for item, _ in places]
-        reaches = [[a[: len(stem)] == stem for a in queries[item].answers] for item in items]
+        reaches = [_begin_with(queries[item].answers, stem) for item in items]
         total[items] += (probs[items] * torch.tensor(reaches)).sum(-1) * epistemic
     return total
 
 
-def _rows_by_fork(queries: Iterable[Query]) -> dict[Fork, list[tuple[int, int]]]:
+def _begin_with(answers: Iterable[TokenIds], stem: TokenIds) -> list[bool]:
+    return [answer[: len(stem)] == stem for answer in answers]
+
+
+def _rows_by_fork(queries: Iterable[TokenQuery]) -> dict[Fork, list[tuple[int, int]]]:
     """The queries that have each fork, and the rows of `Scores.features` that are theirs."""
     found = defaultdict(list)
     forks = ((item, query, stem) for item, query in enumerate(queries) for stem in query.forks)

@@ -1,4 +1,4 @@
-"""Parting the rows into those that test a prompt, those that choose it, and its examples.
+"""Parting the rows into those that test a predictor, those that choose it, and the examples.
 
 Every promise rests on the test rows being a plain random sample, so they are drawn first, with no
 look at their labels or texts. Whatever else needs rows gives way to them.
@@ -15,13 +15,14 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Int
 
+from iclscope.auditing.answers import Rows
 from iclscope.auditing.data import Dataset, Item, shuffled
 
-FEWEST = 40  # Labelled items, below which no prompt is chosen and all of them test the first.
+FEWEST = 40  # Labelled items, below which nothing is chosen and all test the first prompt.
+FEWEST_TO_CHOOSE = FEWEST // 4  # Texts, below which nothing is chosen or trained on them.
 
-Rows = Int[np.ndarray, " rows"]  # Places among the items.
-
-_ENOUGH, _PLENTY = 100, 500  # Rows to choose on. Past the first, a third are taken.
+_ENOUGH_TO_CHOOSE = 100  # Up to so many rows, half of the items choose, and past it a third.
+_MOST_TO_CHOOSE = 500
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Split:
         examples: Labelled rows, of which no two, and none with an item, share a text.
         test_rows: The plain random sample of the labelled rows.
         test_texts: The plain random sample of their different texts.
-        choosing: Labelled items that choose the prompt, one for each text that no test row has.
+        choosing: Labelled items that choose the predictor, one for each text that no test row has.
         untested: The labelled items that are not test rows, with their copies.
         shortage: Why there are fewer examples than the rows would allow, if there are.
         notes: What the user should know of the split.
@@ -79,7 +80,8 @@ def draw_split(data: Dataset, most: int, least: int, limit: int | None, seed: in
     tested = _texts([*test_rows, *test_texts])
     others = _distinct(item for item in _labelled(drawn) if item.key not in tested)
 
-    offered, scored = _labelled(data.examples or data.items), _texts(drawn)
+    scored = _texts(drawn)
+    offered = _labelled(data.examples or data.items)
     examples = _distinct(item for item in offered if item.key not in scored)
     unlabelled = _texts(item for item in drawn if item.label is None)
     lent = _lend([item for item in others if item.key not in unlabelled], examples, spare, least)
@@ -87,16 +89,7 @@ def draw_split(data: Dataset, most: int, least: int, limit: int | None, seed: in
     items = sorted((item for item in drawn if item.key not in shown), key=lambda item: item.row)
     choosing = [item for item in others if item.key not in shown]
 
-    shortage = None
-    if data.examples and not offered:
-        shortage = "No row of the examples has a label."
-    elif data.examples and (shared := sum(item.key in scored for item in offered)):
-        shortage = f"Examples left out because their text is also an item's: {shared:,}."
-    elif len(examples) + len(lent) < spare:
-        shortage = (
-            f"Since texts have copies among the scored rows, only {len(examples) + len(lent):,} "
-            "were left to be examples. If the copies are a slip, remove them."
-        )
+    shortage = _shortage(data, scored, len(examples) + len(lent), spare)
     notes = [shortage] if shortage else []
     if len(items) < len(order):
         rest = " The examples come from the rest." if spare else ""
@@ -112,11 +105,27 @@ def draw_split(data: Dataset, most: int, least: int, limit: int | None, seed: in
         examples=examples + lent,
         test_rows=places(test_rows),
         test_texts=places(test_texts),
-        choosing=places(choosing if len(choosing) >= FEWEST // 4 else []),
+        choosing=places(choosing if len(choosing) >= FEWEST_TO_CHOOSE else []),
         untested=np.setdiff1d(places(_labelled(items)), places(test_rows)),
         shortage=shortage,
         notes=notes,
     )
+
+
+def _shortage(data: Dataset, scored: set[tuple[str, ...]], examples: int, spare: int) -> str | None:
+    """Why there are fewer examples than the rows would allow, given the texts that are `scored`."""
+    offered = _labelled(data.examples or [])
+    shared = sum(item.key in scored for item in offered)
+    if data.examples and not offered:
+        return "No row of the examples has a label."
+    if shared:
+        return f"Examples left out because their text is also an item's: {shared:,}."
+    if examples < spare:
+        return (
+            f"Since texts have copies among the scored rows, only {examples:,} were left to be "
+            "examples. If the copies are a slip, remove them."
+        )
+    return None
 
 
 def _spare_count(rows: Sequence[Item], most: int, least: int) -> int:
@@ -129,15 +138,15 @@ def _spare_count(rows: Sequence[Item], most: int, least: int) -> int:
 def _draw_tests(
     drawn: Sequence[Item], rows: Sequence[Item], needed: int
 ) -> tuple[list[Item], list[Item]]:
-    """The two samples, from labelled items that are in a random order.
+    """The sample of rows and the sample of texts, from labelled items in a random order.
 
     If every text has many copies, a large sample of rows holds them all. It is then halved until
     `needed` texts of the file's `rows` are left to be examples. That loses little, since the
     evidence is limited by the number of texts.
     """
     count = len(drawn)
-    choosing = min(count // 2, max(_ENOUGH, count // 3), _PLENTY) if count >= FEWEST else 0
-    test_rows = list(drawn[: count - choosing])
+    choosing = min(count // 2, max(_ENOUGH_TO_CHOOSE, count // 3), _MOST_TO_CHOOSE)
+    test_rows = list(drawn[: count - choosing] if count >= FEWEST else drawn)
 
     firsts = {item.key: item.row for item in reversed(_labelled(rows))}
     test_texts = [item for item in test_rows if firsts[item.key] == item.row]

@@ -1,16 +1,22 @@
 """`iclscope predict`."""
 
 import re
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from iclscope.cli import display, scoring
+from iclscope.cli.audit import SaidOnce
 from iclscope.cli.output import AsJson, emit, resumable
 from iclscope.cli.scoring import DATA, MODEL, option
 from iclscope.progress import ProgressDisplay
-from iclscope.terminal import printable, say
+from iclscope.terminal import printable
+
+if TYPE_CHECKING:
+    from iclscope.auditing.predict import PredictionSummary
 
 
 def predict(
@@ -22,12 +28,20 @@ def predict(
         float | None,
         typer.Option(metavar="R", help="Answer only as many rows as keeps the error under R."),
     ] = None,
+    per_class: Annotated[
+        bool, typer.Option("--per-class", help="Keep to --max-error for each label's answers.")
+    ] = False,
     coverage: Annotated[
         float | None,
         typer.Option(metavar="C", help="Add sets that hold the true label in a share C of rows."),
     ] = None,
+    accept_drift: Annotated[
+        bool,
+        typer.Option("--accept-drift", help="Answer rows unlike the audit's, with no promise."),
+    ] = False,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A CSV file. By default, one under runs/.")
+        Path | None,
+        typer.Option(metavar="FILE", help="The CSV to write. By default, one under runs/."),
     ] = None,
     text_column: Annotated[
         str | None, option(DATA, "The column of texts. By default, the audit's.", "NAME")
@@ -38,7 +52,10 @@ def predict(
     sheet: scoring.Sheet = None,
     encoding: scoring.Encoding = None,
     model: Annotated[
-        str | None, option(MODEL, "The audited model, if it goes by another name now.", "NAME")
+        str | None, option(MODEL, "The audited model, if it has moved.", "NAME")
+    ] = None,
+    encoder: Annotated[
+        str | None, option(MODEL, "The audited sentence encoder, if it has moved.", "NAME")
     ] = None,
     device: scoring.Device = "auto",
     batch_size: scoring.BatchSize = None,
@@ -48,7 +65,7 @@ def predict(
     timeout: scoring.Timeout = 120,
     as_json: AsJson = False,
 ) -> None:
-    """Label new rows with the prompt that an audit chose. The same command again resumes."""
+    """Label new rows with what an audit shipped, unless they have drifted. A repeat resumes."""
     from iclscope.auditing import predict as predicting
     from iclscope.hardware import keep_freed_memory
     from iclscope.identity import fingerprint
@@ -57,18 +74,22 @@ def predict(
     folder = audit.resolve().parent if audit.is_file() else audit.resolve()
     name = re.sub(r"[^\w.]+", "-", f"predict-{data.name}-{folder.name}")[:80]
     places = fingerprint(str(data.resolve()), str(folder))[:6]  # Two folders may have a new.csv.
+    lines = SaidOnce()
     with resumable(), ProgressDisplay() as progress:
         result = predicting.predict(
             audit,
             data,
             max_error=max_error,
+            per_class=per_class,
             coverage=coverage,
+            accept_drift=accept_drift,
             out=out or Path("runs") / f"{name}-{places}.csv",
             text_column=text_column,
             label_column=label_column,
             sheet=sheet,
             encoding=encoding,
             model=model,
+            encoder=encoder,
             server=server,
             device=device,
             batch_size=batch_size,
@@ -76,29 +97,40 @@ def predict(
             concurrency=concurrency,
             timeout=timeout,
             progress=progress.scored,
-            say=say,
+            say=lines.say,
         )
-    emit(as_json, result.summary, _print)
+    emit(as_json, result.summary, partial(_print, lines=lines))
 
 
-def _print(summary: dict[str, Any]) -> None:
-    items, answered = summary["items"], summary["answered"]
-    lines = [f"Answered {answered:,} of {items:,} rows ({answered / items:.0%})."]
-    if left := ", ".join(f"{count:,} {why}" for why, count in summary["unanswered"].items()):
-        lines.append(f"Left unanswered: {left}.")
-    if (promise := summary["guarantee"]) and promise["bound"]:
-        lines.append(
-            f"With {promise['confidence']:.0%} confidence, the error on rows like the answered "
-            f"ones is at most {promise['bound']:.1%}."
+def _print(summary: "PredictionSummary", lines: SaidOnce) -> None:
+    for line in _findings(summary):
+        display.paragraph(line)
+    lines.print_notes(summary["notes"])
+    print(printable(f"Predictions: {summary['csv']}"))
+
+
+def _findings(summary: "PredictionSummary") -> Iterator[str]:
+    answered = summary["answered"]
+    yield f"Answered {answered:,} of {summary['items']:,} rows ({answered / summary['items']:.0%})."
+    if left := [f"{count:,} {reason}" for reason, count in summary["unanswered"].items()]:
+        yield f"Left unanswered: {', '.join(left)}."
+    promise = summary["guarantee"]
+    if promise and promise["bound"]:
+        rows = "rows like the answered ones"
+        if promise["per_class"]:
+            rows += ", for each label that is given,"
+        yield (
+            f"With {promise['confidence']:.0%} confidence, the error on {rows} is at most "
+            f"{100 * promise['bound']:g}%."
         )
     if summary["accuracy"] is not None:
-        lines.append(
+        yield (
             f"Of the {summary['graded']:,} answered rows with a label, {summary['accuracy']:.1%} "
             "are right."
         )
-    if (sets := summary["sets"]) and sets["coverage"] and sets["mean_size"] is not None:
+    sets = summary["sets"]
+    if sets and sets["coverage"] and sets["mean_size"] is not None:
         held = "" if sets["covered"] is None else f", and {sets['covered']:.1%} hold the true one"
-        lines.append(f"Sets have {sets['mean_size']:.2f} labels on average{held}.")
-    for line in (*lines, *(f"Note: {note}" for note in summary["notes"])):
-        display.paragraph(line)
-    print(printable(f"Predictions: {summary['csv']}"))
+        yield f"Sets have {sets['mean_size']:.2f} labels on average{held}."
+    if summary["drift"]["tests"] and not summary["drift"]["detected"]:
+        yield summary["drift"]["evidence"]

@@ -1,48 +1,23 @@
-"""An audit's findings in plain words. A difference counts only if its interval excludes zero."""
+"""How the model uses its examples, in words. A difference counts if its interval excludes 0."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
-Record = Mapping[str, Any]
+from iclscope.auditing.estimates import from_stored
+from iclscope.auditing.questions import BiasResult, Change, ShotsResult
+from iclscope.auditing.report.words import points, sign, written
+from iclscope.auditing.summary import Advice, AuditFigures
 
-RISKS = {
-    "consensus_risk": "Consensus risk",
-    "entropy": "Plain entropy",
-    "total": "Total entropy",
-    "aleatoric": "Aleatoric part",
-    "epistemic": "Epistemic part",
-    "epistemic_sets": "Epistemic part from sets",
-    "epistemic_order": "Epistemic part from order",
-    "laplace": "Laplace EU",
-}
-LOW_MASS = 0.1  # A model whose labels have less than this together would rather write other words.
+Answer = tuple[str, str]  # A verdict, and the evidence for it.
 
 _NOTABLE = 0.05  # The share of answers whose change is worth acting on.
 _BIASED = 0.15  # How far above its due share a label may be, for no input or among the answers.
 _NEARLY_ALL = 0.9  # The share of answers that is a lean even where the due share is unknown.
 _FEWEST_ANSWERS = 30
-_ROUNDING = 1e-3  # Nats.
-_NOTHING = 1e-4  # A difference in a share or a loss that rounding alone can make.
 _BEST_OF_EIGHT = 2.73 / 1.96  # Bonferroni's widening of an interval that was picked as the best.
 
 
-def written(estimate: Record | None, form: str = ".0%", scale: float = 1) -> str:
-    """An estimate with its interval, such as `71% (64% to 77%)`."""
-    if estimate is None:
-        return "–"
-    value, low, high = (estimate[key] for key in ("value", "low", "high"))
-    if low is None or high is None:
-        return f"{value * scale:{form}}"
-    text = f"{value * scale:{form}} ({low * scale:{form}} to {high * scale:{form}})"
-    return text.replace("-", "−")
-
-
-def points(estimate: Record | None) -> str:
-    """A difference of shares, in percentage points."""
-    return written(estimate, "+z.1f", 100)
-
-
-def advice(summary: Record) -> list[dict[str, str]]:
+def advice(figures: AuditFigures) -> list[Advice]:
+    """Answer the five questions, unless the audit was a quick one."""
     questions = {
         "Do more examples help?": _examples,
         "Does their order matter?": _order,
@@ -50,209 +25,180 @@ def advice(summary: Record) -> list[dict[str, str]]:
         "Is it biased to a label?": _bias,
         "Which answers are unsafe?": _risk,
     }
-    return answered(questions, summary)
+    return [] if figures["quick"] else answered(questions, figures)
 
 
 def answered(
-    questions: Mapping[str, Callable[[Record], tuple[str, str]]], summary: Record
-) -> list[dict[str, str]]:
+    questions: Mapping[str, Callable[[AuditFigures], Answer | None]], figures: AuditFigures
+) -> list[Advice]:
+    """Return each question that has an answer, with it."""
+    answers = {question: answer(figures) for question, answer in questions.items()}
     return [
-        dict(zip(("question", "verdict", "evidence"), (question, *answer(summary)), strict=True))
-        for question, answer in questions.items()
+        {"question": question, "verdict": answer[0], "evidence": answer[1]}
+        for question, answer in answers.items()
+        if answer
     ]
 
 
-def cautions(summary: Record) -> list[str]:
-    notes = []
-    counts = zip(summary["labels"], summary["label_counts"], strict=True)
-    if summary["labelled"] and (absent := [label for label, count in counts if not count]):
-        some = ", ".join(map(repr, absent[:8])) + ", …" * (len(absent) > 8)
-        notes.append(f"No item has the label {some}, so no figure says how well it is found.")
-    if server := summary["server"]:
-        notes += _server_notes(server, summary["chat"])
-    elif summary["laplace_inputs"] is None:
-        notes.append("There is no Laplace EU: the logits are not those of one linear output layer.")
-    if summary["label_mass"] < LOW_MASS:
-        notes.append(
-            f"All the labels together have a probability of {summary['label_mass']:.1%}, "
-            "so the model would rather write something else. Try another template or other names."
-        )
-    if all(label.lstrip("-").isdigit() for label in summary["labels"]):
-        notes.append(
-            "The labels are numbers, whose meaning only the examples can give. "
-            "Try words, with --label-names."
-        )
-    return notes
-
-
-def _server_notes(server: Record, chat: bool) -> list[str]:
-    notes = ["There is no Laplace EU: it needs the model's weights, which a server does not give."]
-    if not chat:
-        notes.append("The prompts were sent as plain text. For a model tuned to chat, add --chat.")
-    if server["bounded"]:
-        notes.append(
-            f"In {_rare(server['bounded'])} of the replies the server left some label's score "
-            "open, and it was given the most that it could have. That could have changed the "
-            f"answer in {_rare(server['undecided'])}, by which accuracies may be off. Log-losses "
-            "and probabilities rest on those bounds."
-        )
-    if server["noise"] > _ROUNDING:
-        notes.append(
-            f"Repeats of one request differ by {server['noise']:.3f} nats, and in "
-            f"{written(server['changed_by_repeat'])} of their answers."
-        )
-    return notes
-
-
-def _rare(share: float) -> str:
-    return "none" if not share else "under 0.1%" if share < 0.001 else f"{share:.1%}"
-
-
-def _sign(estimate: Record) -> int:
-    if estimate["low"] is None:
-        return 0
-    return (estimate["low"] > _NOTHING) - (estimate["high"] < -_NOTHING)
-
-
-def _effect(change: Record) -> str:
+def _effect(change: Change | None) -> str:
+    assert change
     return (
         f"accuracy changes by {points(change['accuracy'])} points and log-loss by "
         f"{written(change['loss'], '+z.2f')}"
     )
 
 
-def _gain(change: Record) -> int:
-    """Accuracy decides. Where it cannot, log-loss does, unless the two point opposite ways."""
-    by_loss = -_sign(change["loss"])
-    return _sign(change["accuracy"]) or by_loss * (by_loss * change["accuracy"]["value"] >= 0)
+def _gain(change: Change | None) -> int:
+    """1 for a gain, −1 for a loss, and 0 if neither is clear.
+
+    Accuracy decides. Where it cannot, log-loss does, unless the two point opposite ways.
+    """
+    assert change
+    if by_accuracy := sign(change["accuracy"]):
+        return by_accuracy
+    by_loss = -sign(change["loss"])
+    return by_loss if by_loss * from_stored(change["accuracy"]).value >= 0 else 0
 
 
-def _examples(summary: Record) -> tuple[str, str]:
-    none, most = summary["examples"][0], summary["examples"][-1]
+def _accuracy(result: ShotsResult) -> float:
+    assert result["accuracy"]
+    return from_stored(result["accuracy"]).value
+
+
+def _examples(figures: AuditFigures) -> Answer:
+    *fewer, most = figures["examples"]
     shots = most["shots"]
     if shots == 0:
         return "No examples were tried.", "Pass labelled rows, and --shots above 0."
-    if not summary["labelled"]:
-        return "Without labels, the gain from examples cannot be measured.", (
-            f"Going from none to {shots} changes {written(none['changed'])} of the answers."
-        )
+    none = fewer[0]
+    if not figures["labelled"]:
+        evidence = f"Going from none to {shots} changes {written(none['changed'])} of the answers."
+        return "Without labels, the gain from examples cannot be measured.", evidence
     evidence = (
-        f"A typical prompt scores {none['accuracy']['value']:.0%} with none and "
-        f"{most['accuracy']['value']:.0%} with {shots}: {_effect(most['over_none'])}."
+        f"A typical prompt scores {_accuracy(none):.0%} with none and {_accuracy(most):.0%} with "
+        f"{shots}: {_effect(most['over_none'])}."
     )
-    fewer = summary["examples"][:-1]
-    if better := [row for row in fewer if _gain(row["over_most"]) > 0]:
-        best = max(better, key=lambda row: row["accuracy"]["value"])
+    if better := [result for result in fewer if _gain(result["over_most"]) > 0]:
+        best = max(better, key=_accuracy)
         if best is none:
             return "These examples do harm: use none, or try another template.", evidence
-        return f"Use fewer examples: {best['shots']} did better than {shots}.", (
-            f"{evidence} From {shots} to {best['shots']}, {_effect(best['over_most'])}."
-        )
+        evidence += f" From {shots} to {best['shots']}, {_effect(best['over_most'])}."
+        return f"Use fewer examples: {best['shots']} did better than {shots}.", evidence
     if _gain(most["over_none"]) <= 0:
         return "No gain from examples stands out from the noise.", evidence
-    worse = max((row["shots"] for row in fewer if _gain(row["over_most"]) < 0), default=0)
-    if enough := [row["shots"] for row in fewer if row["shots"] > worse]:
-        return f"Examples help: use at least {enough[0]}.", (
-            f"{evidence} This audit cannot tell {enough[0]} from {shots}."
-        )
+    worse = max((one["shots"] for one in fewer if _gain(one["over_most"]) < 0), default=0)
+    if enough := [result["shots"] for result in fewer if result["shots"] > worse]:
+        evidence += f" This audit cannot tell {enough[0]} from {shots}."
+        return f"Examples help: use at least {enough[0]}.", evidence
     return f"Examples help: use {shots}, and try more.", evidence
 
 
-def _order(summary: Record) -> tuple[str, str]:
-    if not (order := summary["order"]):
+def _order(figures: AuditFigures) -> Answer:
+    order = figures["order"]
+    if not order:
         return "Order was not tested.", "That needs at least two examples and two orders."
+    changed = from_stored(order["changed"])
     evidence = (
         f"Two orders of the same examples disagree on {written(order['changed'])} of the items; "
         "an exchangeable Bayesian predictor would on none."
     )
     if order["range"]:
-        gap = 100 * order["range"]["value"]
-        evidence += f" The best and worst of {summary['orders']} orders are {gap:.0f} points apart."
-    if order["changed"]["high"] < _NOTABLE:
+        gap = 100 * from_stored(order["range"]).value
+        evidence += f" The best and worst of {figures['orders']} orders are {gap:.0f} points apart."
+    if changed.high < _NOTABLE:
         return "Order changes few answers.", evidence
-    if (repeats := (summary.get("server") or {}).get("changed_by_repeat")) and repeats["value"]:
+    repeats = figures["server"]["changed_by_repeat"] if figures["server"] else None
+    if repeats and repeats["value"]:
         evidence += f" Two repeats of one request disagree on {written(repeats)}."
-        if order["changed"]["low"] <= repeats["high"]:
+        if changed.low <= from_stored(repeats).high:
             return "No effect of order stands out from the server's own noise.", evidence
-    if order["changed"]["low"] > _NOTABLE:
+    if changed.low > _NOTABLE:
         return "Order matters: keep it fixed, or average over several.", evidence
     return "This audit cannot tell whether order matters: try more items or --sets.", evidence
 
 
-def _labels(summary: Record) -> tuple[str, str]:
-    if not summary["corruption"]:
+def _labels(figures: AuditFigures) -> Answer:
+    """With no labels to judge by, wrong labels must change more answers than a new order does."""
+    if not figures["corruption"]:
         return "The use of labels was not tested.", "That needs at least one example."
-    worst = summary["corruption"][-1]
+    worst = figures["corruption"][-1]
     evidence = (
         f"With every example's label wrong, {written(worst['changed'])} of the answers change"
     )
+    reads = False
     if change := worst["over_clean"]:
-        evidence, reads = f"{evidence}, {_effect(change)}.", _gain(change) < 0
-    else:
-        beyond = worst["changed_beyond_order"]
-        reads = bool(beyond) and _sign(beyond) > 0
-        evidence += f", {points(beyond)} points more than with a new order." if beyond else "."
+        evidence += f", {_effect(change)}"
+        reads = _gain(change) < 0
+    elif beyond := worst["changed_beyond_order"]:
+        evidence += f", {points(beyond)} points more than with a new order"
+        reads = sign(beyond) > 0
     if reads:
-        return "It reads the examples' labels, so get them right.", evidence
-    return "There is no clear sign that it learns from the examples' labels.", evidence
+        return "It reads the examples' labels, so get them right.", f"{evidence}."
+    return "There is no clear sign that it learns from the examples' labels.", f"{evidence}."
 
 
-def _bias(summary: Record) -> tuple[str, str]:
-    bias, labels = summary["bias"], summary["labels"]
-    if not (summary.get("server") or {}).get("empty_exact", True):
-        return "The server does not show its bias.", (
+def _bias(figures: AuditFigures) -> Answer:
+    bias = figures["bias"]
+    server = figures["server"]
+    assert bias
+    if server and not server["empty_exact"]:
+        evidence = (
             "For an empty input it does not list every label, so the figures for that input and "
             "for calibration rest on upper bounds."
         )
-    top, label = max(zip(bias["empty"], labels, strict=True))
-    evidence = (
-        f"For an empty input the first prompt gives “{label}” {top:.0%}, where even would be "
-        f"{1 / len(labels):.0%}. "
-    )
-    verdict = (
-        f"It leans to “{label}”" if top > 1 / len(labels) + _BIASED else "It has no strong lean"
-    )
-    # A lean on real inputs need not show on an empty one.
-    expected = bias["true"] or [_NEARLY_ALL - _BIASED] * len(labels)
-    excess, index = max((bias["predicted"][k] - expected[k], k) for k in range(len(labels)))
-    if excess > _BIASED and summary["items"] >= _FEWEST_ANSWERS:
-        verdict = f"It leans to “{labels[index]}”"
-        truth = f", where {expected[index]:.0%} have that label" if bias["true"] else ""
-        evidence = (
-            f"That is its answer to {bias['predicted'][index]:.0%} of the items{truth}. {evidence}"
-        )
-    if not (change := bias["over_raw"]):
-        return f"{verdict}.", (
-            f"{evidence}Dividing that out changes {written(bias['changed'])} of the answers."
-        )
-    action = {
+        if server["replies"]:
+            evidence = "A few sampled replies to an empty input are too coarse to divide by."
+        return "The server does not show its bias.", evidence
+    verdict, evidence = _lean(bias, figures["labels"], figures["items"])
+    change = bias["over_raw"]
+    if not change:
+        evidence += f" Dividing that out changes {written(bias['changed'])} of the answers."
+        return f"{verdict}.", evidence
+    actions = {
         1: "calibration helps on average",
         0: "calibration brings no clear gain",
         -1: "calibration does harm",
-    }[_gain(change)]
-    return f"{verdict}; {action}.", (
-        f"{evidence}With that divided out of each prompt, {_effect(change)}."
+    }
+    evidence += f" With that divided out of each prompt, {_effect(change)}."
+    return f"{verdict}; {actions[_gain(change)]}.", evidence
+
+
+def _lean(bias: BiasResult, labels: list[str], items: int) -> Answer:
+    """The label that the first prompt leans to, on real inputs or else on an empty one."""
+    even = 1 / len(labels)
+    top, label = max(zip(bias["empty"], labels, strict=True))
+    evidence = (
+        f"For an empty input the first prompt gives “{label}” {top:.0%}, where even would be "
+        f"{even:.0%}."
     )
+    expected = bias["true"] or [_NEARLY_ALL - _BIASED] * len(labels)
+    excess, index = max((bias["predicted"][k] - expected[k], k) for k in range(len(labels)))
+    if excess > _BIASED and items >= _FEWEST_ANSWERS:
+        truth = f", where {expected[index]:.0%} have that label" if bias["true"] else ""
+        answers = f"That is its answer to {bias['predicted'][index]:.0%} of the items{truth}."
+        return f"It leans to “{labels[index]}”", f"{answers} {evidence}"
+    return f"It leans to “{label}”" if top > even + _BIASED else "It has no strong lean", evidence
 
 
-def _risk(summary: Record) -> tuple[str, str]:
-    """`risk` is tested on the chosen prompt's errors, and any other score on the first prompt's."""
-    verdict = "Check the answers at the top of items.csv first."
-    if not (own := summary["chosen"]["risk_auroc"]):
+def _risk(figures: AuditFigures) -> Answer:
+    """`risk` is tested on the shipped predictor's errors, and any other on the first prompt's."""
+    own = figures["chosen"]["risk_auroc"]
+    if not own:
         return "This audit cannot tell whether any score finds the errors.", (
             "Too few test rows are right, or wrong, to judge the order of items.csv, which is by "
-            "the model's own doubt."
+            "the predictor's own doubt."
         )
-    name, found, errors = "risk", own, "the chosen prompt's errors"
-    if own["low"] <= 0.5:
-        verdict = "No score clearly finds the errors: trust no answer more than another."
-        ranking = summary["ranking"]["prediction"] or {}
-        best = max(ranking, key=lambda name: ranking[name]["auroc"]["value"], default=None)
-        top = best and ranking[best]["auroc"]
-        if top and top["value"] - _BEST_OF_EIGHT * (top["value"] - top["low"]) > 0.5:
-            name, found, errors = str(best), top, "the first prompt's errors"
-            verdict = f"Sort items.csv by {best}, and check the highest first."
-    return verdict, (
-        f"Sorted by {name}, it ranks {errors} with an AUROC of {written(found, '.2f')}, where "
-        "chance is 0.5."
-    )
+
+    def evidence(name: str, errors: str, auroc: str) -> str:
+        return f"Sorted by {name}, it ranks {errors} with an AUROC of {auroc}, where chance is 0.5."
+
+    by_risk = evidence("risk", "the shipped predictor's errors", written(own, ".2f"))
+    if sign(own, 0.5) > 0:
+        return "Check the answers at the top of items.csv first.", by_risk
+    if ranking := figures["ranking"]["prediction"]:
+        best = max(ranking, key=lambda name: from_stored(ranking[name]["auroc"]).value)
+        top = from_stored(ranking[best]["auroc"])
+        if top.value - _BEST_OF_EIGHT * (top.value - top.low) > 0.5:
+            by_best = evidence(best, "the first prompt's errors", written(top.record(), ".2f"))
+            return f"Sort items.csv by {best}, and check the highest first.", by_best
+    return "No score clearly finds the errors: trust no answer more than another.", by_risk

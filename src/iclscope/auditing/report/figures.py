@@ -1,48 +1,91 @@
-"""One figure for each of an audit's questions. Bars are 95% intervals."""
+"""One figure for each of an audit's questions. Bars and bands are 95% intervals."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from iclscope.auditing.report.advice import RISKS, Record
-from iclscope.report.style import BLUE, GREY, RED, WIDTH, fonts_for
+from iclscope.auditing.assessment import ContenderResult, SelectiveResult
+from iclscope.auditing.estimates import from_stored
+from iclscope.auditing.questions import BiasResult, CorruptionResult, RankingResult, ShotsResult
+from iclscope.auditing.report.words import RISKS
+from iclscope.auditing.summary import AuditFigures
+from iclscope.intervals import StoredEstimate
+from iclscope.report.style import BLUE, GREEN, GREY, ORANGE, RED, WIDTH, fonts_for
 
-NAMES = {"answered", "examples", "order", "labels", "bias", "risk"}
+NAMES = {"curves", "answered", "examples", "order", "labels", "bias", "risk"}
 
 _MOST_LABELS = 12
-_TITLES = {"accuracy": "Accuracy", "loss": "Log-loss (nats)", "changed": "Answers that differ"}
+_LONGEST_NAME = 28
+_TICKS = (0, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
 
 
-def draw(summary: Record) -> dict[str, Figure]:
-    """The figures that this audit has the measurements for."""
-    figures = {"bias": _bias(summary)}
-    if len(rows := summary["examples"]) > 1:
-        ticks = [str(row["shots"]) for row in rows]
-        figures["examples"] = _response(summary, rows, ticks, "Examples", f"{ticks[-1]} examples")
-    if rows := summary["corruption"]:
-        ticks = [f"{row['wrong']:.0%}" for row in rows]
-        figures["labels"] = _response(summary, rows, ticks, "Wrong labels", "right labels")
+def draw(summary: AuditFigures) -> dict[str, Figure]:
+    """Return the figures that this audit has the measurements for."""
+    figures = {}
+    chosen = summary["chosen"]
+    if summary["worth"]:
+        figures["curves"] = _curves(
+            [summary["best_prompt"], *summary["rivals"]], chosen["majority"]
+        )
+    if chosen["selective"]:
+        figures["answered"] = _answered(chosen["selective"], chosen["tested_on"])
+    if len(summary["examples"]) > 1:
+        by_shots = {str(result["shots"]): result for result in summary["examples"]}
+        figures["examples"] = _response(
+            summary, by_shots, "Examples", f"{summary['shots']} examples"
+        )
+    if summary["corruption"]:
+        by_share = {f"{result['wrong']:.0%}": result for result in summary["corruption"]}
+        figures["labels"] = _response(summary, by_share, "Wrong labels", "right labels")
     if summary["order"] and summary["order"]["accuracies"]:
         figures["order"] = _order(np.array(summary["order"]["accuracies"]))
+    if summary["bias"]:
+        figures["bias"] = _bias(summary["bias"], summary["labels"])
     if summary["ranking"]["prediction"]:
         figures["risk"] = _risk(summary["ranking"])
-    if selective := summary["chosen"]["selective"]:
-        figures["answered"] = _answered(selective, summary["chosen"]["tested_on"])
     return figures
 
 
-def _answered(selective: Record, rows: int) -> Figure:
+def _curves(results: Sequence[ContenderResult], majority: float | None) -> Figure:
+    figure = Figure((WIDTH, 3))
+    axes = figure.subplots()
+    rival_colours = iter((BLUE, GREEN))
+    for result in results:
+        colour = {"prompt": RED, "blend": ORANGE}.get(result["kind"]) or next(rival_colours)
+        labels = [point["labels"] for point in result["curve"]]
+        values, errors = _bars([point["accuracy"] for point in result["curve"]])
+        name = _short(result["name"].rpartition("/")[2], "encoder")
+        axes.plot(labels, values, "o-", color=colour, markersize=4, label=name)
+        if len(labels) == 1:
+            axes.errorbar(labels, values, errors, color=colour, capsize=2)
+        axes.fill_between(
+            labels, values - errors[0], values + errors[1], color=colour, alpha=0.1, linewidth=0
+        )
+    axes.axhline(majority or 0, color=GREY, linestyle="--", linewidth=1, label="commonest label")
+    most = max(result["curve"][-1]["labels"] for result in results)
+    axes.set_xscale("symlog", linthresh=1, linscale=0.4)
+    ticks = [tick for tick in _TICKS if tick <= 1.3 * most]
+    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    axes.set_xticks([], minor=True)
+    axes.set(title="Accuracy on the test rows", xlim=(-0.3, 1.3 * most))
+    axes.set_xlabel("Labelled rows: examples in the prompt, or rows trained on")
+    axes.yaxis.set_major_formatter(_percent)
+    figure.legend(loc="outside upper right", ncols=5)
+    return figure
+
+
+def _answered(selective: SelectiveResult, rows: int) -> Figure:
     levels = [level for level in selective["levels"] if level["answered"]]
-    answered, errors, bounds = (
-        np.array([level[key] for level in levels], float) for key in ("answered", "errors", "bound")
-    )
+    shares = [level["answered"] / rows for level in levels]
+    errors = [level["errors"] / level["answered"] for level in levels]
+    bounds = [level["bound"] for level in levels]
     figure = Figure((WIDTH, 2.6))
-    axes, bounded = figure.subplots(), f"bound, with {selective['confidence']:.0%} confidence"
-    axes.plot(answered / rows, bounds, "o-", color=RED, markersize=3, label=bounded)
-    axes.plot(answered / rows, errors / answered, "o-", color=BLUE, markersize=3, label="found")
+    axes = figure.subplots()
+    together = f"bounds that all hold at once, with {selective['confidence']:.0%} confidence"
+    axes.plot(shares, bounds, "o-", color=RED, markersize=3, label=together)
+    axes.plot(shares, errors, "o-", color=BLUE, markersize=3, label="found")
     axes.set(title="Error among answered rows", xlabel="Share answered, safest first")
     axes.set(xlim=(0, 1.02), ylim=(0, None))
     for axis in (axes.xaxis, axes.yaxis):
@@ -52,29 +95,39 @@ def _answered(selective: Record, rows: int) -> Figure:
 
 
 def _response(
-    summary: Record, rows: Sequence[Record], ticks: list[str], name: str, reference: str
+    summary: AuditFigures,
+    results: Mapping[str, ShotsResult | CorruptionResult],
+    name: str,
+    reference: str,
 ) -> Figure:
-    measures = ("accuracy", "loss") if summary["labelled"] else ("changed",)
+    """Accuracy and log-loss at each tick, or with no labels, the answers that change."""
     figure = Figure((WIDTH, 2.3))
-    for axes, measure in zip(
-        figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True
-    ):
-        values, errors = _bars([row[measure] for row in rows])
-        axes.errorbar(ticks, values, errors, color=BLUE, marker="o", markersize=4, capsize=2)
-        title = _TITLES[measure] + (f" from those with {reference}" * (measure == "changed"))
+
+    def panel(axes: Axes, title: str, estimates: Sequence[StoredEstimate | None]) -> None:
+        values, errors = _bars(list(filter(None, estimates)))
+        axes.errorbar(
+            list(results), values, errors, color=BLUE, marker="o", markersize=4, capsize=2
+        )
         axes.set(title=title, xlabel=name)
-        if measure == "loss":
-            _reference(axes, np.log(len(summary["labels"])), "even guess")
-            continue
-        axes.yaxis.set_major_formatter(_percent)
-        if measure == "accuracy":
-            _reference(axes, summary["majority"], "commonest label")
+
+    if summary["majority"] is None:
+        shares = figure.subplots()
+        title = f"Answers that differ from those with {reference}"
+        panel(shares, title, [result["changed"] for result in results.values()])
+    else:
+        shares, losses = figure.subplots(1, 2)
+        panel(shares, "Accuracy", [result["accuracy"] for result in results.values()])
+        panel(losses, "Log-loss (nats)", [result["loss"] for result in results.values()])
+        _reference(shares, summary["majority"], "commonest label")
+        _reference(losses, np.log(len(summary["labels"])), "even guess")
+    shares.yaxis.set_major_formatter(_percent)
     return figure
 
 
 def _order(accuracies: np.ndarray) -> Figure:
     figure = Figure((WIDTH, 2.3))
-    axes, (sets, orders) = figure.subplots(), accuracies.shape
+    axes = figure.subplots()
+    sets, orders = accuracies.shape
     numbers = np.arange(1, sets + 1)
     places = numbers[:, None] + np.linspace(-0.08, 0.08, orders)
     axes.vlines(numbers, accuracies.min(1), accuracies.max(1), color="#dddddd", linewidth=6)
@@ -87,20 +140,21 @@ def _order(accuracies: np.ndarray) -> Figure:
     return figure
 
 
-def _bias(summary: Record) -> Figure:
-    bias = summary["bias"]
+def _bias(bias: BiasResult, labels: Sequence[str]) -> Figure:
     shown = np.sort(np.argsort(bias["empty"])[-_MOST_LABELS:])
     series = [
-        ("empty", "probability for an empty input", RED),
-        ("predicted", "share of the answers", BLUE),
-        ("true", "share of the true labels", GREY),
-    ][: 3 if bias["true"] else 2]
+        (bias["empty"], "probability for an empty input", RED),
+        (bias["predicted"], "share of the answers", BLUE),
+    ]
+    if bias["true"]:
+        series.append((bias["true"], "share of the true labels", GREY))
     figure = Figure((WIDTH, 0.9 + 0.42 * len(shown)))
-    axes, rows = figure.subplots(), np.arange(len(shown))
-    for index, (key, label, colour) in enumerate(series):
+    axes = figure.subplots()
+    rows = np.arange(len(shown))
+    for index, (shares, label, colour) in enumerate(series):
         offset = 0.26 * (index - (len(series) - 1) / 2)
-        axes.barh(rows + offset, np.array(bias[key])[shown], 0.24, color=colour, label=label)
-    axes.set_yticks(rows, [_short(summary["labels"][index], index) for index in shown])
+        axes.barh(rows + offset, np.array(shares)[shown], 0.24, color=colour, label=label)
+    axes.set_yticks(rows, [_short(labels[index], f"label {index + 1}") for index in shown])
     axes.set(xlim=(0, 1), axisbelow=True)
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
@@ -109,18 +163,17 @@ def _bias(summary: Record) -> Figure:
     return figure
 
 
-def _risk(rankings: Record) -> Figure:
+def _risk(rankings: Mapping[str, dict[str, RankingResult] | None]) -> Figure:
     titles = {"prediction": "Errors of the first prompt", "consensus": "Errors of the consensus"}
     found = {titles[kind]: ranking for kind, ranking in rankings.items() if ranking}
     figure = Figure((WIDTH, 2.6))
     panels = figure.subplots(1, len(found), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (title, ranking) in zip(panels, found.items(), strict=True):
-        for name in ranking:
-            label = RISKS[name]
-            value, error = _bars([ranking[name]["auroc"]])
+        for name, result in ranking.items():
+            value, error = _bars([result["auroc"]])
             colour = RED if name == "entropy" else BLUE
             axes.errorbar(
-                value, [label], xerr=error, fmt="o", color=colour, markersize=4, capsize=2
+                value, [RISKS[name]], xerr=error, fmt="o", color=colour, markersize=4, capsize=2
             )
         axes.axvline(0.5, color=GREY, linestyle="--", linewidth=1)
         axes.set(title=title, xlabel="AUROC (0.5 is chance)")
@@ -128,12 +181,11 @@ def _risk(rankings: Record) -> Figure:
     return figure
 
 
-def _bars(estimates: Sequence[Record]) -> tuple[Any, Any]:
-    values, low, high = (
-        np.array([estimate[key] for estimate in estimates], float)
-        for key in ("value", "low", "high")
-    )
-    return values, np.abs([values - low, high - values])
+def _bars(estimates: Sequence[StoredEstimate]) -> tuple[np.ndarray, np.ndarray]:
+    """The values, and the lengths of their bars below and above. A missing end has no bar."""
+    values, low, high = np.array(list(map(from_stored, estimates))).T
+    lengths = np.abs([values - low, high - values])
+    return values, np.where(np.isfinite(lengths), lengths, np.nan)
 
 
 def _reference(axes: Axes, level: float, name: str) -> None:
@@ -145,9 +197,9 @@ def _percent(share: float, _: object) -> str:
     return f"{round(100 * share, 2):zg}%"
 
 
-def _short(label: str, index: int) -> str:
-    """A label that no font here can draw goes by its place in the page's table."""
-    label = "".join(c if c.isprintable() else " " for c in label)
-    if fonts_for(label) is None:
-        return f"label {index + 1}"
-    return label if len(label) <= 28 else f"{label[:27]}…"
+def _short(name: str, otherwise: str) -> str:
+    """A name that fits on a figure, or `otherwise` if no font here can draw it."""
+    name = "".join(character if character.isprintable() else " " for character in name)
+    if fonts_for(name) is None:
+        return otherwise
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"

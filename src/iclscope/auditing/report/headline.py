@@ -1,141 +1,224 @@
-"""An audit's first lines: is the model of use, with which prompt, and for how many rows?"""
+"""An audit's first lines: what to ship, for how many rows, at what cost, and what it misses."""
 
-from iclscope.auditing.report.advice import Record, answered, points, written
+from iclscope.auditing.assessment import BoundResult, ChosenSummary, SelectiveResult
+from iclscope.auditing.estimates import from_stored
+from iclscope.auditing.report.advice import Answer, answered
+from iclscope.auditing.report.words import percent, points, quoted, sign, written, written_share
+from iclscope.auditing.summary import Advice, AuditFigures
+from iclscope.intervals import StoredEstimate
 
 _NOTABLE = 0.01  # The share of rows with no answer that is worth a mention.
+_NOUNS = {"prompt": "model", "rival": "trained rival", "blend": "blend"}
 
 
-def headline(summary: Record) -> list[dict[str, str]]:
+def headline(figures: AuditFigures) -> list[Advice]:
+    """Answer the questions that decide whether to ship."""
     questions = {
         "Does it beat the majority baseline?": _baseline,
-        "Which prompt should be used?": _prompt,
+        "Which predictor should be used?": _predictor,
         "What share can be automated?": _share,
+        "Is learning in context worth its cost?": _worth,
+        "Is every label found?": _classes,
     }
-    return answered(questions, summary)
+    return answered(questions, figures)
 
 
-def warning(summary: Record) -> str | None:
-    """Why the chosen prompt should not be used, if the test rows show it to be of no use."""
-    chosen = summary["chosen"]
-    if chosen["accuracy"] is None or _sign(summary) > 0 or _useful_bounds(summary):
+def warning(figures: AuditFigures) -> str | None:
+    """Say why the shipped predictor should not be used, if the test rows show it to be no use."""
+    chosen = figures["chosen"]
+    if chosen["accuracy"] is None or _against_baseline(figures) > 0 or _useful_bounds(figures):
         return None
+    noun = _NOUNS[chosen["kind"]]
     if chosen["only_answer"] is not None:
-        return f"Do not use this model: its answer to every test row was “{chosen['only_answer']}”."
-    if _sign(summary) < 0:
-        return "Do not use this model: always giving the commonest label does better."
-    return "Do not rely on this model yet: it is not shown to beat the commonest label."
+        return (
+            f"Do not use this {noun}: its answer to every test row was “{chosen['only_answer']}”."
+        )
+    if _against_baseline(figures) < 0:
+        return f"Do not use this {noun}: always giving the commonest label does better."
+    return f"Do not rely on this {noun} yet: it is not shown to beat the commonest label."
 
 
-def _lead(summary: Record) -> tuple[Record, float]:
+def _lead(figures: AuditFigures) -> tuple[StoredEstimate, float]:
     """The estimate to judge by, and the baseline's value of it, which is 0 for a difference.
 
     Where labels are uneven, plain accuracy rewards ignoring the rare ones.
     """
-    chosen = summary["chosen"]
-    if summary["uneven"] and chosen["balanced"]["chance"] < 1:
-        return chosen["balanced"], chosen["balanced"]["chance"]
-    return chosen["over_majority"], 0
+    balanced = figures["chosen"]["balanced"]
+    over_majority = figures["chosen"]["over_majority"]
+    assert balanced
+    assert over_majority
+    if figures["uneven"] and balanced["chance"] < 1:
+        return balanced, balanced["chance"]
+    return over_majority, 0
 
 
-def _sign(summary: Record) -> int:
-    """1 if the model beats the baseline, −1 if it is worse, and 0 if the test rows cannot tell."""
-    lead, level = _lead(summary)
-    if lead["low"] is None:
-        return 0
-    return (lead["low"] > level) - (lead["high"] < level)
+def _against_baseline(figures: AuditFigures) -> int:
+    """1 if the predictor beats the baseline, −1 if it is worse, and 0 if the rows cannot tell."""
+    return sign(*_lead(figures))
 
 
-def _useful_bounds(summary: Record) -> list[Record]:
+def _useful_bounds(figures: AuditFigures) -> list[BoundResult]:
     """The bounds that some rows meet, less any that the commonest label might meet as well."""
-    met = [row for row in summary["chosen"]["selective"]["at"] if row["share"]]
-    return met if _sign(summary) > 0 else [row for row in met if not row["trivial"]]
+    selective = figures["chosen"]["selective"]
+    met = [bound for bound in selective["at"] if bound["share"]] if selective else []
+    return met if _against_baseline(figures) > 0 else [one for one in met if not one["trivial"]]
 
 
-def _baseline(summary: Record) -> tuple[str, str]:
-    chosen = summary["chosen"]
+def _baseline(figures: AuditFigures) -> Answer:
+    chosen = figures["chosen"]
     if chosen["accuracy"] is None:
         return "Without labels, the model cannot be judged.", "Label some of the rows."
-    low, high = chosen["interval"]
-    accuracy = written({"value": chosen["accuracy"], "low": low, "high": high})
+    accuracy = written_share(chosen["accuracy"], chosen["interval"])
     rows = f"On {chosen['tested_on']:,} test rows"
     evidence = (
         f"{rows} its accuracy is {accuracy}, and always giving the commonest label scores "
         f"{chosen['majority']:.0%}."
     )
-    lead, level = _lead(summary)
+    lead, level = _lead(figures)
     if level:
         evidence = (
             f"The labels are uneven. {rows} its balanced accuracy is {written(lead)}, where always "
             f"giving the commonest label has {level:.0%}. Its plain accuracy is {accuracy}, where "
             f"that baseline has {chosen['majority']:.0%}."
         )
-    if chosen["unanswered"] >= _NOTABLE:
+    if (chosen["unanswered"] or 0) >= _NOTABLE:
         evidence += f" The {chosen['unanswered']:.0%} that it gives no answer to count as wrong."
-    relation = {1: "beats", -1: "is worse than", 0: "does not clearly beat"}[_sign(summary)]
+    relation = {1: "beats", -1: "is worse than", 0: "does not clearly beat"}[sign(lead, level)]
     measure = " in balanced accuracy" if level else ""
-    return f"The model {relation} the majority baseline{measure}.", evidence
+    return f"The {_NOUNS[chosen['kind']]} {relation} the majority baseline{measure}.", evidence
 
 
-def _prompt(summary: Record) -> tuple[str, str]:
-    chosen = summary["chosen"]
-    examples = {0: "no examples", 1: "1 example"}.get(
-        chosen["shots"], f"{chosen['shots']} examples"
-    )
-    bias = ", and its bias divided out" * chosen["calibrated"]
-    if chosen["chosen_on"]:
-        caveat = "" if _sign(summary) > 0 else ", but only with --max-error"
-        verdict = f"Use the prompt in predictor.json, with {examples}{bias}{caveat}."
-        evidence = (
-            f"Of {chosen['candidates']} candidates it had the best {chosen['chosen_by']} on "
-            f"{chosen['chosen_on']:,} other rows. On the test rows its gain over the first prompt "
-            f"tried is {points(chosen['over_first'])} points."
+def _predictor(figures: AuditFigures) -> Answer:
+    chosen = figures["chosen"]
+    shipped, detail = _described(chosen)
+    if against := warning(figures):
+        return against, (
+            "Try another model, template or label names, or more labelled rows. "
+            f"predictor.json holds {shipped}, {detail}."
         )
-    else:
-        verdict = f"No prompt was chosen: predictor.json holds the first, with {examples}."
-        evidence = (
+    if not chosen["chosen_on"]:
+        return f"No prompt was chosen: predictor.json holds the first, {detail}.", (
             f"Choosing one and testing it needs {chosen['rows_needed']} labelled items with few "
-            f"copies, and the items have {summary['labelled']} labelled texts."
+            f"copies, and the items have {figures['labelled']} labelled texts."
         )
-    if not (against := warning(summary)):
-        return verdict, evidence
-    which = f"the best of {chosen['candidates']} candidates" if chosen["chosen_on"] else "the first"
-    return against, (
-        "Try another model, template or label names, or more labelled rows. "
-        f"The prompt in predictor.json is {which}, with {examples}{bias}."
+    caveat = "" if _against_baseline(figures) > 0 else ", but only with --max-error"
+    rivals = ", a trained rival and their blend" if figures["rivals"] else ""
+    if len(figures["rivals"]) > 2:
+        rivals = ", two trained rivals and a blend"
+    evidence = (
+        f"The audit compared {chosen['candidates']} prompts{rivals} by {chosen['chosen_by']} on "
+        f"{chosen['chosen_on']:,} other rows."
     )
+    if chosen["over_first"]:
+        evidence += (
+            " On the test rows its gain over the first prompt tried is "
+            f"{points(chosen['over_first'])} points."
+        )
+    return f"Use {shipped} in predictor.json, {detail}{caveat}.", evidence
 
 
-def _share(summary: Record) -> tuple[str, str]:
-    chosen = summary["chosen"]
-    if not (selective := chosen["selective"]):
+def _described(chosen: ChosenSummary) -> tuple[str, str]:
+    """What is shipped, and a phrase that says more of it."""
+    if chosen["kind"] == "rival":
+        return "the trained rival", f"on {chosen['name']}, which needs no language model"
+    shots = chosen["shots"]
+    examples = {0: "no examples", 1: "1 example"}.get(shots, f"{shots} examples")
+    if chosen["kind"] == "blend":
+        return "the blend", f"of a trained rival and a prompt with {examples}"
+    bias = ", and its bias divided out" if chosen["calibrated"] else ""
+    return "the prompt", f"with {examples}{bias}"
+
+
+def _share(figures: AuditFigures) -> Answer:
+    """The advice is for the bound that was named beforehand, since the promise is for no other."""
+    chosen = figures["chosen"]
+    selective = chosen["selective"]
+    if not selective:
         return "No share can be shown to be safe.", "That needs labelled rows."
-    if useful := _useful_bounds(summary):
-        return _automated(useful[0], chosen)
-    if any(row["share"] for row in selective["at"]):
+    named = next(bound for bound in selective["at"] if bound["max_error"] == selective["named"])
+    useful = _useful_bounds(figures)
+    if named in useful:
+        return _automated(named, selective, figures)
+    if named["share"]:
         return "No share should be automated.", (
             "Its error is low only because one label is so common. Always giving that label is "
-            f"wrong on {1 - chosen['majority']:.0%} of the test rows."
+            f"wrong on {1 - (chosen['majority'] or 0):.0%} of the test rows."
         )
-    strictest, loosest = selective["at"][0], selective["at"][-1]
-    lowest = min(level["bound"] for level in selective["levels"])
-    return f"No share can be automated with an error under {loosest['max_error']:.0%}.", (
-        f"The lowest error that the test rows support is {lowest:.0%}. One of "
-        f"{strictest['max_error']:.0%} needs at least {strictest['rows_needed']} answered test "
-        "rows, with different texts and none wrong."
+    error = percent(named["max_error"])
+    evidence = (
+        f"That takes at least {named['rows_needed']} answered test rows, with different texts and "
+        "none wrong, and more with a few wrong."
     )
+    if selective["lowest_supported"] < 1:
+        evidence += (
+            f" The lowest bound that would have passed is {selective['lowest_supported']:.1%}."
+        )
+    return f"No share is shown to have an error under {error}.", evidence
 
 
-def _automated(strictest: Record, chosen: Record) -> tuple[str, str]:
-    selective = chosen["selective"]
-    shares = (
-        f"{written(row['share']) if row['share'] else 'none'} at {row['max_error']:.0%}"
-        for row in selective["at"]
+def _automated(named: BoundResult, selective: SelectiveResult, figures: AuditFigures) -> Answer:
+    assert named["share"]
+    error = named["max_error"]
+    share = from_stored(named["share"]).value
+    verdict = f"About {share:.0%} of the rows can be automated with an error under {percent(error)}"
+    evidence = (
+        f"Run iclscope predict with --max-error {error}. It answers {written(named['share'])} of "
+        f"the rows, and the bound holds with {selective['confidence']:.0%} confidence for all "
+        "those together. With --per-class it holds for each label's answers, and "
+        f"{written(named['per_class_share']) if named['per_class_share'] else 'none'} are answered."
     )
-    share, error = strictest["share"]["value"], strictest["max_error"]
-    verdict = f"About {share:.0%} of the rows can be automated with an error under {error:.0%}"
-    if missed := " and ".join(f"“{label}”" for label in chosen["missed"]):
-        verdict += f", but the model misses most rows of {missed}"
-    return f"{verdict}.", (
-        f"Run iclscope predict with --max-error {error}. With {selective['confidence']:.0%} "
-        f"confidence in the error, it answers {', '.join(shares)}."
+    gaps = []
+    if missed := figures["chosen"]["missed"]:
+        gaps.append(f"the {_NOUNS[figures['chosen']['kind']]} misses most rows of {quoted(missed)}")
+    if untested := _untested(figures):
+        gaps.append(f"no test row has {quoted(untested)}")
+    return f"{verdict}, but {', and '.join(gaps)}." if gaps else f"{verdict}.", evidence
+
+
+def _worth(figures: AuditFigures) -> Answer | None:
+    worth = figures["worth"]
+    if not worth:
+        return None
+    results = {one["name"]: one for one in (*figures["rivals"], figures["best_prompt"])}
+    own = results[worth["name"]]
+    rival = results[worth["rival"]]
+    entrant = "the blend" if own["kind"] == "blend" else "the best prompt"
+    evidence = (
+        f"On the test rows {entrant} scores {own['accuracy']:.0%}, and logistic regression on "
+        f"{rival['name']}, trained on {rival['curve'][-1]['labels']:,} labels, scores "
+        f"{rival['accuracy']:.0%}. The gain in {worth['measure']} is {points(worth['gain'])} "
+        "points."
     )
+    ships_rival = figures["chosen"]["kind"] == "rival"
+    if worth["verdict"] == "holds":
+        if ships_rival:
+            evidence += f" To ship that in place of the rival, add --ship {own['kind']}."
+        return "Learning in context is worth its cost here.", evidence
+    if worth["verdict"] == "does not hold":
+        if not ships_rival and figures["chosen"]["chosen_on"]:
+            evidence += " To ship the rival, add --ship rival."
+        return "Learning in context is not worth its cost here.", evidence
+    verdict = "This audit cannot tell whether learning in context is worth its cost."
+    return verdict, f"{evidence} Four times the test rows would halve that interval."
+
+
+def _classes(figures: AuditFigures) -> Answer | None:
+    tested = [one for one in figures["classes"] if one["rows"]]
+    if not tested:
+        return None
+    worst = min(tested, key=lambda one: one["recall"] or 0)
+    found = round((worst["recall"] or 0) * worst["rows"])
+    evidence = (
+        f"Its lowest recall is for “{worst['label']}”, with {found:,} of {worst['rows']:,} test "
+        f"rows: {written_share(worst['recall'], worst['recall_interval'])}."
+    )
+    if missed := figures["chosen"]["missed"]:
+        return f"It misses most test rows of {quoted(missed)}.", evidence
+    doubtful = [one["label"] for one in tested if (one["recall_interval"] or [0])[0] <= 0.5]
+    if doubtful := doubtful + _untested(figures):
+        return f"Too few test rows show whether it finds most rows of {quoted(doubtful)}.", evidence
+    return "It finds most rows of every label.", evidence
+
+
+def _untested(figures: AuditFigures) -> list[str]:
+    return [one["label"] for one in figures["classes"] if not one["rows"]]
