@@ -18,7 +18,6 @@ from iclscope.runs.records import (
     CodeDigests,
     Departure,
     LayoutRecord,
-    LikelihoodName,
     Origin,
     Setup,
     StoredConfig,
@@ -96,7 +95,7 @@ def _describe(trainer: Trainer, origin: Origin | None, extended_from: list[int])
     setup = Setup(
         kind="trained",
         family="custom" if source_of(config.task) else config.task.family,
-        likelihood=cast(LikelihoodName, likelihood_of(layout).name),
+        likelihood=likelihood_of(layout).name,
         classes=layout.classes or None,
         task=cast(TaskRecord, description),
         layout=cast(LayoutRecord, asdict(layout)),

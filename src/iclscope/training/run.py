@@ -4,7 +4,7 @@ import errno
 import html
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -109,12 +109,10 @@ def train_and_report(
     from iclscope.training.loop import measure_for_report, train
 
     trainer = train(config, folder, callback, group=group or SINGLE, origin=origin)
-    has_second_core = trainer is not None and trainer.hardware.threads > 1
-    with (
-        figures_drawn_meanwhile(folder.config_file.parent)
-        if has_second_core
-        else nullcontext({}) as drawn
-    ):
+    with ExitStack() as helpers:
+        drawn = {}
+        if trainer and trainer.hardware.threads > 1:
+            drawn = helpers.enter_context(figures_drawn_meanwhile(folder.config_file.parent))
         if trainer:
             measure_for_report(trainer, folder)
         from iclscope.report.page import write_report
