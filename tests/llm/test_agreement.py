@@ -95,5 +95,5 @@ def test_answers_through_a_real_llama_server_equal_the_local_ones(trained, tmp_p
                 expected = local.score(batches[0]).log_probs.exp()
                 likeliest = expected == expected.amax(-1, keepdim=True)
                 for part in (likeliest, ~likeliest):  # Each mean has a deviation of at most 0.05.
-                    assert shares[part].mean() == pytest.approx(expected[part].mean(), abs=0.15)
+                    assert abs(shares[part].mean() - expected[part].mean()) < 0.15
                 assert sampled.overflow(Request(long, ("yes", "no")))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from iclscope.cache import Cache
 from iclscope.errors import UserError
 from iclscope.llm.interface import Request
 from iclscope.llm.local import LocalModel
@@ -98,11 +99,10 @@ def test_a_label_is_scored_where_the_answer_goes(gpt, bytewise, finished, opened
     assert model.text(request) == f"<U>a{context}"
 
 
-def test_a_label_in_another_letter_case_is_the_label(gpt, bytewise, plain, tmp_path):
+def test_a_label_in_another_letter_case_is_the_label(gpt, bytewise, plain):
     network = copy.deepcopy(gpt)
     network.lm_head.bias = torch.nn.Parameter(torch.zeros(network.config.vocab_size))
     network.lm_head.bias.data[bytewise.convert_tokens_to_ids("P")] = 10
-    model = LocalModel("m", network, bytewise, folder=tmp_path)
     context = bytewise.encode("Label:\n")
     each = [
         [plain(network, context, bytewise.encode(case(label))) for label in LABELS]
@@ -111,8 +111,12 @@ def test_a_label_in_another_letter_case_is_the_label(gpt, bytewise, plain, tmp_p
     as_given = Request("Label:\n", tuple(LABELS))
     any_case = Request("Label:\n", tuple(LABELS), any_case=True)
     expected = torch.stack([torch.tensor(each[0]), torch.tensor(each).logsumexp(0)])
-    for _ in ("scored", "stored"):
-        assert_close(model.score([as_given, any_case]).log_probs, expected, atol=1e-4, rtol=0)
+    with Cache() as cache:
+        model, were_stored = LocalModel("m", network, bytewise, cache=cache), []
+        for _ in ("scored", "stored"):
+            scores = model.score([as_given, any_case], lambda _, stored: were_stored.append(stored))
+            assert_close(scores.log_probs, expected, atol=1e-4, rtol=0)
+    assert were_stored == [False, True]
 
 
 def test_the_fingerprint_changes_with_whatever_changes_a_score(gpt, build, bytewise, chatty):

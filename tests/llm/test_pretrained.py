@@ -6,7 +6,8 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch.testing import assert_close
 
-from iclscope.llm.spec import ModelSpec
+from iclscope.llm.local import LocalModel
+from iclscope.llm.models import load
 from iclscope.llm.templates import DEFAULT, Prompter, Template
 
 LABELS = ["good", "very good", "very unconvincing"]
@@ -20,7 +21,7 @@ def test_a_pretrained_model_agrees_with_plain_passes(name, plain):
     if not isinstance(weights, str):
         pytest.skip(f"{name} has not been downloaded")
     folder = weights.removesuffix("model.safetensors")
-    model = ModelSpec(folder, device="cpu").local(None, None, None)
+    model = LocalModel(str(folder), *load(str(folder), "cpu"))
     prompter = Prompter(Template(DEFAULT), LABELS, instruction="", chat=model.chat)
     requests = [prompter.request(SHOTS, item) for item in ITEMS]
     found = model.score(requests).log_probs

@@ -140,15 +140,17 @@ def test_each_kind_of_server_gives_the_shares_at_the_cost_that_was_said(
     assert (server.count, model.cost(asked)) == (before, "Every reply is stored already.")
 
 
-@pytest.mark.parametrize(("ignores", "least_answered"), [((), 30), (("temperature",), 5)])
-def test_a_lead_that_may_be_luck_is_no_answer(serve, connect, ignores, least_answered):
+@pytest.mark.parametrize(
+    ("ignores", "least_answered", "most_wrong"), [((), 30, 0), (("temperature",), 5, 1)]
+)
+def test_a_lead_that_may_be_luck_is_no_answer(serve, connect, ignores, least_answered, most_wrong):
     """The model prefers "negative" by 65 to 35, so a plain vote is wrong or tied 29% of times."""
     server = speaking(serve("no-logprobs", ignores=ignores), mostly("negative", "positive", 0.65))
     model = connect(server)
     scores = model.score([ask(model, SENTIMENT, f"film {n}") for n in range(50)])
     is_wrong = scores.log_probs.argmax(-1) == 0
     assert is_wrong.sum() >= 8
-    assert not (is_wrong & ~scores.too_close).any()
+    assert (is_wrong & ~scores.too_close).sum() <= most_wrong  # A sign test lets 0.2 of 50 by.
     assert (~scores.too_close).sum() >= least_answered
     assert ("greedy" in model.describe()["sampling"]) == (not ignores)
 
@@ -208,17 +210,11 @@ def test_room_to_think_never_makes_a_prompt_too_long_and_a_cut_prompt_is(serve, 
 
 
 def test_a_reply_that_llama_cpp_cannot_parse_is_one_miss_and_is_not_retried(serve, connect):
-    model = connect(server := speaking(serve("no-logprobs"), mostly("positive", "positive")))
-    garbled, failed = (500, {"error": {"message": "Failed to parse input at pos 0: \ufffd"}}), []
-
-    def fault(_, body):
-        if "film" in str(body) and len(failed) < 2:
-            failed.append(body.get("n", 1))
-            return garbled
-
-    server.fault = fault
+    server = speaking(serve("anthropic"), mostly("positive", "positive"))
+    model = connect(server)
+    faults = iter([(500, {"error": {"message": "Failed to parse input at pos 0: \ufffd"}})])
+    server.fault = lambda _, body: next(faults, None) if "film" in str(body) else None
     assert model.score([ask(model, SENTIMENT)]).counts.tolist() == [[7, 0, 1, 0, 0, 0]]
-    assert failed == [8, 1]
 
 
 def test_a_filtered_prompt_stops_no_other_and_a_failing_server_stops_all(serve, connect):

@@ -23,6 +23,12 @@ from iclscope.bayes_test.forecasts import (
 )
 from iclscope.bayes_test.language import LanguageLearner
 from iclscope.calls.isolation import evaluating
+from iclscope.calls.meaning import (
+    half_precision_of,
+    improper_rows,
+    predicted_rows,
+    require_variance,
+)
 from iclscope.errors import UserError
 from iclscope.evaluation.rollouts import Cursor, check_finite, predict
 from iclscope.prompts import Tokens
@@ -36,7 +42,6 @@ UNDEFINED = (
     "except after an answer to which it gave a probability of zero."
 )
 
-_ROUNDING = 1e-2  # In the sum of probabilities, which may have been in half precision.
 _LEAST_VARIANCE = 1e-12
 _FEWEST_SAMPLES = 20
 _TOKENS = 2**15  # That a model reads at once.
@@ -193,16 +198,16 @@ def _of_classes(output: Any, shape: tuple[int, int], where: str) -> Forecast:
     if _are_samples(values, shape[0]) and not values.is_floating_point() and values.shape != shape:
         return _frequencies(values.long(), shape[1], where)
     values = _shaped(values, shape, where, wanted)
-    sums = values.sum(-1, keepdim=True)
-    defined = values.isfinite().all(-1) & (values != 0).any(-1)
-    wrong = defined & ((values < 0).any(-1) | ((sums[:, 0] - 1).abs() > _ROUNDING))
+    defined = predicted_rows(values)
+    wrong = improper_rows(values)
     if wrong.any():
         shown = ", ".join(f"{value:.3g}" for value in values[wrong][0, :6].tolist())
         raise UserError(
             f"The learner gave numbers that are no probabilities {where}, such as {shown}. Each "
             "row must be at least 0 and sum to 1. If they are logits, return their softmax."
         )
-    return Probabilities((values / sums).log(), defined, _fits_half_precision(values[defined]))
+    half = half_precision_of(values[defined]) is not None
+    return Probabilities((values / values.sum(-1, keepdim=True)).log(), defined, half)
 
 
 def _frequencies(samples: Tensor, classes: int, where: str) -> Forecast:
@@ -235,10 +240,7 @@ def _of_numbers(output: Any, size: int, where: str) -> Forecast:
     mean = _shaped(mean, (size,), where, "a mean for each query")
     variance = variance.expand(size) if variance.ndim == 0 else variance
     variance = _shaped(variance, (size,), where, "a variance for each query")
-    if (variance < 0).any():
-        raise UserError(
-            f"The learner gave a negative variance {where}. If it is a logarithm, return its exp."
-        )
+    require_variance(variance, "The learner")
     return _moments(mean, variance)
 
 
@@ -259,16 +261,11 @@ def _density(distribution: Any, size: int, where: str) -> Forecast:
 def _moments(mean: Tensor, variance: Tensor) -> Moments:
     outputs = torch.stack([mean, variance.clamp(min=_LEAST_VARIANCE).log()], -1)
     defined = outputs.isfinite().all(-1)
-    return Moments(outputs, defined, _fits_half_precision(mean[defined]))
+    return Moments(outputs, defined, half_precision_of(mean[defined]) is not None)
 
 
 def _are_samples(values: Tensor | np.ndarray, size: int) -> bool:
     return values.ndim == 2 and len(values) == size and values.shape[1] >= _FEWEST_SAMPLES
-
-
-def _fits_half_precision(values: Tensor) -> bool:
-    """Look at the values, since a cast to a wider type would hide it from their type."""
-    return any(values.to(kind).double().equal(values) for kind in (torch.bfloat16, torch.float16))
 
 
 def _tensor(output: Any, where: str, wanted: str) -> Tensor:

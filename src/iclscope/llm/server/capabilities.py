@@ -9,7 +9,12 @@ from iclscope.llm.interface import Messages, as_turns
 from iclscope.llm.server.connection import Connection, StatusError, dig
 from iclscope.llm.server.endpoint import GREEDY, NEUTRAL_OPTIONS, PROBE, path_of, probe
 from iclscope.llm.server.listings import Listing, Token, echoed, read_listings
-from iclscope.llm.server.replies import THOUGHT_BEGINS, prompt_tokens, shows_reasoning
+from iclscope.llm.server.replies import (
+    THOUGHT_BEGINS,
+    is_from_llama_cpp,
+    prompt_tokens,
+    shows_reasoning,
+)
 from iclscope.llm.server.truncation import PADDING
 from iclscope.llm.tokens import CHAT_OPTIONS
 
@@ -158,7 +163,7 @@ class Discovery:
         return reason
 
     def _examined(self, way: Capabilities, response: object) -> Capabilities | str:
-        if dig(response, "timings") is not None:  # Only llama.cpp reports them.
+        if is_from_llama_cpp(response):
             with suppress(StatusError, IndexError):
                 way = replace(way, letter=tokenize(self._connection, self._model, "a")[-1][0])
         way = self._with_options(way, {**NEUTRAL_OPTIONS, **(_NO_THINKING if way.chat else {})})

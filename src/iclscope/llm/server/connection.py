@@ -196,8 +196,9 @@ def _http_client(openai: Any, timeout: float) -> Any:
             for _ in range(_DEADLINES):
                 with anyio.move_on_after(timeout):
                     response = await super().send(request, **options)
-                    if response.status_code == 500 and _UNPARSED.search(response.text):
-                        response.headers["x-should-retry"] = "false"  # Its seed would repeat it.
+                    is_garbled = response.status_code == 500 and _UNPARSED.search(response.text)
+                    if is_garbled and "seed" in json.loads(request.content):
+                        response.headers["x-should-retry"] = "false"  # It would be drawn again.
                     return response
             raise openai.APITimeoutError(request)
 

@@ -43,6 +43,11 @@ def shows_reasoning(message: object) -> bool:
     return any(dig(message, name) for name in ("reasoning", "reasoning_content"))
 
 
+def is_from_llama_cpp(response: object) -> bool:
+    """Whether the response has the timings that only llama.cpp reports."""
+    return dig(response, "timings") is not None
+
+
 def prompt_tokens(response: object) -> int | None:
     """Return how many tokens the server says that it read, if it says."""
     count = dig(response, "usage", "prompt_tokens")

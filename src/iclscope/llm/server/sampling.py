@@ -23,7 +23,7 @@ from iclscope.llm.server.endpoint import (
     path_of,
     probe,
 )
-from iclscope.llm.server.replies import Reply, prompt_tokens, read_replies
+from iclscope.llm.server.replies import Reply, is_from_llama_cpp, prompt_tokens, read_replies
 from iclscope.llm.server.truncation import PADDING, TruncationCheck
 
 CHAT_TOKENS = 256  # Room for a label, and for a few sentences around it.
@@ -35,7 +35,7 @@ _LEAST_TOKENS = 16  # The least that every server takes as a limit.
 _ONE_WORD = (("user", "What follows one, two and three? Reply with one word."),)
 _BRIEF = 12  # Words, past which a reply to that is a model's that was not tuned to chat.
 _OPEN_QUESTION = "Make up a name of two words for a ship, and write nothing else.\n"
-_CHOICES = (8, 4, 2)  # Gemini gives at most 8 to a request, and llama.cpp as many as it has slots.
+_CHOICES = (8, 4, 2)  # The numbers of replies to a request that are tried.
 _SEEDS = 2**31 - 2**10  # A server may add the number of each choice to the seed.
 
 
@@ -141,12 +141,7 @@ class Sampler:
         is_first: bool = False,
     ) -> list[Reply]:
         """Send one request. The first for a prompt also shows whether the server cut it."""
-        try:
-            response = _post(self.endpoint, way, question, count, seed)
-        except StatusError as error:
-            if not error.reply_was_garbled:
-                raise
-            response = _post(self.endpoint, way, question, 1, seed)  # One spoilt all the others.
+        response = _post(self.endpoint, way, question, count, seed)
         if is_first and self._truncation.was_cut(question.prompt, prompt_tokens(response)):
             raise UnscoredError(TOO_LONG)
         replies = read_replies(response)
@@ -192,11 +187,14 @@ def find_sampling(endpoint: Endpoint, chat: bool | None) -> SamplingCapabilities
 
 @dataclass(frozen=True)
 class _Attempt:
-    """A way of asking that the server accepted, the reply, and the tokens that it took."""
+    """A way of asking that the server accepted, and its response, which holds a reply."""
 
     way: SamplingCapabilities
-    reply: Reply
-    tokens: int
+    response: object
+
+    @property
+    def reply(self) -> Reply:
+        return read_replies(self.response)[0]
 
     @property
     def is_tuned_to_chat(self) -> bool:
@@ -205,38 +203,40 @@ class _Attempt:
 
 
 def _first_reply(endpoint: Endpoint, chat: bool) -> _Attempt | str:
+    """Return the first way of asking that the route accepts, or in words why there is none."""
     reason = ""
     for limit in ("max_tokens", "max_completion_tokens") if chat else ("max_tokens",):
         way = SamplingCapabilities(chat, limit)
-        question = _short_question(way)
         try:
-            response = _send(endpoint, chat, _body(endpoint, way, question))
+            response = _send(endpoint, chat, _body(endpoint, way, _short_question(way)))
         except StatusError as error:
+            if error.ran_out_of_tokens:
+                return _Attempt(way, {"choices": [{"text": "", "finish_reason": "length"}]})
             if not error.invalid:
                 raise
             reason = f"says “{error.reason}”"
-            if error.ran_out_of_tokens:
-                return _Attempt(way, {"text": "", "ending": "cut off", "thought": True}, 0)
             continue
-        return _attempt(way, response) or f"{path_of(chat)} gives no text"
+        if read_replies(response):
+            return _Attempt(way, response)
+        reason = "gives no text"
     return f"{path_of(chat)} {reason}"
 
 
-def _attempt(way: SamplingCapabilities, response: object) -> _Attempt | None:
-    replies = read_replies(response)
-    tokens = dig(response, "usage", "completion_tokens")
-    return _Attempt(way, replies[0], tokens if isinstance(tokens, int) else 0) if replies else None
-
-
 def _examined(endpoint: Endpoint, attempt: _Attempt) -> SamplingCapabilities:
+    """Find all else that can be had of a route."""
     way = attempt.way
     if way.chat and attempt.reply["ending"] == "cut off":  # Thinking may show only where it ends.
-        question = ReplyQuestion(_ONE_WORD, _THINKING_PROBE_TOKENS)
-        attempt = _attempt(way, _post(endpoint, way, question)) or attempt
+        response = _post(endpoint, way, ReplyQuestion(_ONE_WORD, _THINKING_PROBE_TOKENS))
+        attempt = _Attempt(way, response) if read_replies(response) else attempt
     if way.chat and attempt.reply["thought"]:
-        way = replace(way, thinking_tokens=max(1, attempt.tokens))
+        tokens = dig(attempt.response, "usage", "completion_tokens")
+        way = replace(way, thinking_tokens=max(1, tokens) if isinstance(tokens, int) else 1)
     way = _with_all_accepted(endpoint, way)
-    way = replace(way, choices=_most_choices(endpoint, way), greedy=_can_be_greedy(endpoint, way))
+    way = replace(way, greedy=_can_be_greedy(endpoint, way))
+    # llama.cpp can abort if it is asked for several replies to a prompt that passes its window. It
+    # caches a prompt, so single requests cost it little.
+    if not is_from_llama_cpp(attempt.response):
+        way = replace(way, choices=_most_choices(endpoint, way))
     plain = _count(endpoint, way, probe(way.chat))
     padded = _count(endpoint, way, probe(way.chat, PADDING))
     return replace(way, padding_tokens=max(0, padded - plain)) if plain and padded else way
@@ -341,13 +341,13 @@ def _post(
 def _send(
     endpoint: Endpoint, chat: bool, body: dict[str, object], retries: int | None = None
 ) -> object:
-    """Return the response. One reply that the server could not read is a reply with no label."""
+    """Return the response. One reply that llama.cpp could not read is made an empty one."""
     try:
         return endpoint.connection.post(path_of(chat), body, retries)
     except StatusError as error:
-        if not error.reply_was_garbled or "n" in body:
+        if not error.reply_was_garbled:
             raise
-    return {"choices": [{"text": "", "finish_reason": "stop"}]}
+    return {"choices": [{"text": "", "finish_reason": "stop"}], "timings": {}}
 
 
 def _body(
