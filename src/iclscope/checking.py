@@ -251,8 +251,11 @@ def _audit(device: str) -> Comparisons:
 
     def probabilities(place: str) -> list[float]:
         model, tokenizer = random_model()
-        result = audit(rows, model.to(place), tokenizer=tokenizer, shots=4, sets=2, orders=2)
-        return [math.log(row["p(yes)"]) for row in sorted(result.rows, key=lambda r: r["row"])]
+        result = audit(
+            rows, model.to(place), tokenizer=tokenizer, shots=4, sets=2, orders=2, ship="prompt"
+        )
+        in_order = sorted(result.rows, key=lambda row: cast(int, row["row"]))
+        return [math.log(cast(float, row["p(yes)"])) for row in in_order]
 
     yield _compare("probabilities", probabilities(device), probabilities("cpu"), _EXACT)
 

@@ -35,6 +35,7 @@ def models(layout, built=None, **keys):
     for weight in ours.parameters():
         weight.data.normal_(std=1 if weight.ndim == 1 else 0.2)
     exact.load_state_dict(ours.state_dict())
+    ours.takes_shortcuts = True
     ours.kernels = built or kernels.kernels_for(config)
     ours.variance_share = exact.variance_share = 0.3
     return ours, exact.double()

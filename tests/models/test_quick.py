@@ -32,6 +32,7 @@ def make(mlp="gated", quick=True):
     """With no positions, its first block can also project the table in place of the tokens."""
     config = ModelConfig(width=16, heads=2, mlp=mlp, positions="none", init_std=0.3)
     model = build_model(config, LAYOUT, torch.Generator().manual_seed(0))
+    model.takes_shortcuts = True
     if quick:
         install_kernels(model, TrainConfig(), Hardware("cpu", "float32", 1, "", True))
     return model

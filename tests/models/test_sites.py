@@ -40,7 +40,7 @@ def test_a_sites_own_value_changes_no_output_and_another_does(kind):
     for name, value in sites.items():
         assert value.shape == (3, 8, 16)
         with patched(model, {name: lambda _, own=value: own}):
-            assert_close(model(TOKENS), before)
+            assert torch.equal(model(TOKENS), before)
         with patched(model, {name: lambda own: own.flip(0)}):
             assert not torch.allclose(model(TOKENS), before), name
     assert torch.equal(model(TOKENS), before)

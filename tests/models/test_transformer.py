@@ -57,6 +57,7 @@ def by_the_book(model, tokens):
 @pytest.mark.parametrize("kind", [Transformer, QuickTransformer])
 def test_logits_and_gradients_agree_with_a_plain_implementation(kind, layout, positions, keys):
     model = make(layout, kind, positions=positions, **keys).double()
+    model.takes_shortcuts = True
     matrices = (weight for weight in model.blocks.parameters() if weight.ndim == 2)
     assert sum(weight.numel() for weight in matrices) == model.config.block_weights
     for weight in model.parameters():  # Norms and positions start out constant.

@@ -18,13 +18,15 @@ from iclscope.training.config import TrainConfig
 
 
 def install_kernels(model: SequenceModel, config: TrainConfig, hardware: Hardware) -> Hardware:
-    """Give an unchanged transformer on a CPU the quicker kernels.
+    """Turn on an unchanged transformer's shortcuts, and on a CPU give it the quicker kernels.
 
     Returns:
         `hardware`, with `own_attention` set to whether the model has the kernels in C.
     """
-    wanted = config.compile == "attention" and hardware.device == "cpu"
-    if not (wanted and isinstance(model, QuickTransformer)):
+    if not isinstance(model, QuickTransformer):
+        return replace(hardware, own_attention=False)
+    model.takes_shortcuts = True
+    if config.compile != "attention" or hardware.device != "cpu":
         return replace(hardware, own_attention=False)
     model.multiply = multiply
     if hardware.own_attention and is_narrow(model.config.head_width, model.layout.length):

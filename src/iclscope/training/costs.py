@@ -14,6 +14,7 @@ from iclscope.evaluation import rollouts
 from iclscope.hardware import Hardware, typical_seconds
 from iclscope.models import build_model
 from iclscope.models.quick.products import multiply
+from iclscope.models.quick.transformer import QuickTransformer
 from iclscope.seeds import seeded_globals, stream
 from iclscope.tasks.base import OpaquePromptsError, Task
 from iclscope.training.config import RunConfig
@@ -151,6 +152,8 @@ def step_flops(config: RunConfig, task: Task) -> float:
     linear layers.
     """
     model = build_model(config.model, task.layout, stream(0, "flops"))
+    if isinstance(model, QuickTransformer):
+        model.takes_shortcuts = True
     with _ProductCounter() as counter:
         model(task.batch(1, stream(0, "flops")).tokens).sum().backward()
     flops = sum(counter.flops.values())

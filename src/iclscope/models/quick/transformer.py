@@ -42,15 +42,20 @@ class _Lookup(NamedTuple):
 
 
 class QuickTransformer(Transformer):
-    """A `Transformer` that runs as one while it has a hook or a replaced layer."""
+    """A `Transformer` that can cache its keys and values, and take shortcuts.
 
+    Shortcuts round differently, and a hook or a replaced layer suspends them. So only training
+    turns them on: the model that a user opens gives the same bits with a hook as without.
+    """
+
+    takes_shortcuts = False
     kernels: Kernels | None = None
     multiply: Multiply = staticmethod(F.linear)
 
     def features(
         self, tokens: Tokens, query_only: bool = False
     ) -> Float[Tensor, "batch answers width"]:
-        if not self.is_unchanged():
+        if not (self.takes_shortcuts and self.is_unchanged()):
             return super().features(tokens, query_only)
         keep = self.answer_positions(query_only)
         x = None
@@ -261,6 +266,7 @@ def _agrees_on_trial(
     else:
         tokens = torch.randint(layout.vocabulary, (1, length, layout.fields), generator=generator)
     model = QuickTransformer(config, layout, generator)
+    model.takes_shortcuts = True
     model.kernels = kernels
     weights = list(model.parameters())
     for weight in weights:
