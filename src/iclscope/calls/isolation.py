@@ -24,13 +24,15 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Run in evaluation mode with no gradients, and then give each submodule its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    if any(mode for _, mode in modes):
+        model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
         for module, mode in modes:
-            module.training = mode
+            if module.training != mode:  # Setting a module's attribute is slow.
+                module.training = mode
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -43,6 +44,11 @@ class Route:
     index: int | None = None
     axis: int | None = -1
     picks: bool = False
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the tensor is meant to be the layer's result itself."""
+        return self.axis == -1 and self.link.ending == "logits" and not self.link.changes
 
     def returned(self, output: Any) -> Tensor:
         """That tensor of `output`, with its classes along the last axis."""
@@ -81,13 +87,18 @@ class Trace(NamedTuple):
             return not predictions
         if route.index >= len(predictions):
             return False
+        if predictions[route.index] is self.untouched and route.is_direct:
+            return route.link.outputs == self.result.shape[-1]
         returned = route.returned(self.output)
         classes = route.link.outputs
         positions = self.features.shape[:-1].numel()
         if returned.shape[-1] != classes or returned.numel() != positions * classes:
             return False
-        places = torch.unravel_index(self.rows, returned.shape[:-1]) if returned.ndim > 1 else None
-        return _agree(route.link, self.result, returned[places])
+        if returned.ndim == 1:
+            return _agree(route.link, self.result, returned[None])
+        # PyTorch's own `unravel_index` imports SymPy, which takes half a second.
+        places = np.unravel_index(self.rows.numpy(), returned.shape[:-1]) if positions else ()
+        return _agree(route.link, self.result, returned[tuple(map(torch.from_numpy, places))])
 
 
 class _Reached(BaseException):

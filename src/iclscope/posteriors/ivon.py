@@ -102,7 +102,7 @@ class IVON(torch.optim.Optimizer):
         >>> x = torch.randn(200, 2)
         >>> y = (x[:, 0] > 0).long()
         >>> model = torch.nn.Linear(2, 2)
-        >>> optimizer = iclscope.IVON(model.parameters(), lr=0.5, ess=len(x), beta2=0.99)
+        >>> optimizer = iclscope.IVON(model.parameters(), lr=0.5, ess=len(x), beta2=0.97)
         >>> for _ in range(200):
         ...     optimizer.zero_grad()
         ...     with optimizer.sampled_params(train=True):

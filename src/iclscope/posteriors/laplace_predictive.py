@@ -138,7 +138,8 @@ class Predictive:
             for start in range(0, samples, at_once):
                 shape = (min(at_once, samples - start), *mean.shape)
                 noise = torch.randn(shape, generator=generator, device=mean.device, dtype=dtype)
-                z = mean + (noise * std if basis is None else (noise * std) @ basis.T)
-                yield self.fit.likelihood.draw(link(z))
+                noise *= std
+                z = noise if basis is None else noise @ basis.T
+                yield self.fit.likelihood.draw(link(z.add_(mean)))
 
         return decompose_blocks(draws())

@@ -92,7 +92,8 @@ def without_header(rows: Iterable[Cells], wanted: ColumnSpec) -> tuple[int, list
     if data and set(wanted.names) == {"text", "label"}:
         labels, texts = _labels_and_texts([cells for _, cells in data])
         if len(labels) == len(texts) == 1:
-            names[labels[0]], names[texts[0]] = "label", "text"
+            names[labels[0]] = "label"
+            names[texts[0]] = "text"
             return data[0][0], names
         if labels and texts:
             longest = max(texts, key=lambda place: len(data[0][1][place]))
@@ -115,7 +116,8 @@ def _labels_and_texts(rows: list[list[str]]) -> tuple[list[int], list[int]]:
     """The columns in which the first row has one of a few labels, and those where it has a text."""
     first = rows[0]
     rest = [cells for cells in rows if cells != first and len(cells) == len(first)]
-    labels, texts = [], []
+    labels = []
+    texts = []
     for place, own in enumerate(map(str.strip, first)):
         others = {folded(cells[place]) for cells in rest}
         if own and folded(own) in others and len(others) <= (len(rest) + 1) / 2:
