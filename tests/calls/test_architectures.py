@@ -75,9 +75,9 @@ def test_a_classifier_plain_and_under_lora(family):
 
 @pytest.mark.parametrize(("number", "kind"), list(enumerate(ADAPTERS)))
 def test_every_adapter(number, kind):
-    """On Llama, and on one of the models that scale or cap their logits."""
+    """On Llama. Those that cannot sit on the head also meet a scale or a cap on the logits here."""
     agrees(adapted(causal_lm(), kind), batch_for(kind))
-    if kind not in ("ADAPTION_PROMPT", "SHADOW"):
+    if kind not in (*ON_LAYERS, "ADAPTION_PROMPT", "SHADOW"):
         family = ("cohere", "granite", "gemma2")[number % 3]
         settings = {"target_modules": ["norm"]} if kind == "LN_TUNING" else {}
         agrees(adapted(causal_lm(family), kind, **settings), batch_for(kind))

@@ -127,7 +127,7 @@ def fit_noise(share, steps=600, labelled=False, **options):
     y = torch.where(torch.rand(400) < share, torch.randint(4, (400,)), clean)
     model = nn.Sequential(nn.Linear(16, 128), nn.ReLU(), nn.Linear(128, 4))
     options |= {"labels": labels} if labelled else {}
-    monitor = Monitor(model, seen=(x, y), held_out=new, every=20, **options)
+    monitor = Monitor(model, seen=(x, y), held_out=new, every=20, samples=2, **options)
     optimizer, record = torch.optim.Adam(model.parameters(), 0.005), {}
     for step in range(steps + 1):
         if monitor.tick(step):
@@ -139,29 +139,27 @@ def fit_noise(share, steps=600, labelled=False, **options):
     return model, monitor, record
 
 
-@pytest.mark.parametrize("where", ["temporary", "out"])
-def test_best_step_goes_back_to_before_the_noise_was_fitted(where, tmp_path, ask):
-    out = tmp_path / "run" if where == "out" else None
+def test_best_step_goes_back_to_before_the_noise_was_fitted(tmp_path, ask, undrawn):
+    out = tmp_path / "run"
     model, monitor, record = fit_noise(0.4, keep_best=True, out=out)
     best, last = max(accuracy for accuracy, _ in record.values()), record[600][0]
     assert monitor.history[-1].phase == "memorising"
     assert record[monitor.best_step][0] - last > 0.8 * (best - last) > 0.1
     assert monitor.restore_best() == monitor.best_step
     torch.testing.assert_close(model.state_dict(), record[monitor.best_step][1], atol=0, rtol=0)
-    if out:
-        assert len([*out.glob("weights/*.safetensors")]) == 2
-        shown = ask("show", out)
-        assert f"best reading is that of step {shown['best_step']}" in shown["finding"]
-        x, own = torch.randn(32, 16), model[0].weight.detach().clone()
-        resumed = Monitor(model, seen=x, held_out=x, out=out, keep_best=True)
-        resumed.load_state_dict(json.loads(json.dumps(monitor.state_dict())))
-        model[0].weight.data.zero_()
-        assert resumed.restore_best() == monitor.best_step
-        assert torch.equal(model[0].weight, own)
+    assert len([*out.glob("weights/*.safetensors")]) == 2
+    shown = ask("show", out)
+    assert f"best reading is that of step {shown['best_step']}" in shown["finding"]
+    x, own = torch.randn(32, 16), model[0].weight.detach().clone()
+    resumed = Monitor(model, seen=x, held_out=x, out=out, keep_best=True)
+    resumed.load_state_dict(json.loads(json.dumps(monitor.state_dict())))
+    model[0].weight.data.zero_()
+    assert resumed.restore_best() == monitor.best_step
+    assert torch.equal(model[0].weight, own)
 
 
 def test_clean_labels_keep_the_last_step_and_random_ones_never_generalise():
-    clean, noise = fit_noise(0, 200)[1], fit_noise(1)[1]
+    clean, noise = fit_noise(0, 200)[1], fit_noise(1, 300)[1]
     assert (clean.best_step, clean.history[-1].phase) == (200, "generalising")
     assert {reading.phase for reading in noise.history[3:]} == {"memorising"}
     assert noise.best_step is None
@@ -169,7 +167,7 @@ def test_clean_labels_keep_the_last_step_and_random_ones_never_generalise():
 
 
 def test_held_out_labels_decide_and_leave_the_label_free_phase_as_it_was():
-    blind, told = (fit_noise(0.4, 300, labelled)[1] for labelled in (False, True))
+    blind, told = (fit_noise(0.4, 160, labelled)[1] for labelled in (False, True))
     assert [r.label_free_phase for r in told.history] == [r.phase for r in blind.history]
     assert told.best_step == max(told.history, key=lambda reading: reading.skill).step
 

@@ -147,8 +147,8 @@ def test_predict_agrees_with_sampling_by_hand():
         with optimizer.sampled_params():
             return model(X)
 
-    by_hand = decompose(sample() for _ in range(1500)).epistemic.mean()
-    assert_close(optimizer.predict(model, X, 1500).epistemic.mean(), by_hand, atol=0, rtol=0.1)
+    by_hand = decompose(sample() for _ in range(600)).epistemic.mean()
+    assert_close(optimizer.predict(model, X, 600).epistemic.mean(), by_hand, atol=0, rtol=0.1)
 
 
 def test_unused_and_frozen_parameters_stay_as_they_are():

@@ -47,8 +47,8 @@ def test_ivon_spreads_a_linear_model_by_its_own_variances():
     optimizer = IVON(model.parameters(), lr=0.1, ess=10, hess_init=0.4, weight_decay=0.1)
     split = optimizer.predict_variance(model, x, samples=2000, noise_variance=0.25)
     assert_close(split.epistemic[:, 0], x.square().sum(1) / 5, rtol=0.12, atol=0)
-    paired = optimizer.predict_variance(model, x, 2000, forward=lambda m, x: (m(x), 0.25))
-    assert_close(vars(paired), vars(split))
+    paired = optimizer.predict_variance(model, x, 4, forward=lambda m, x: (m(x), 0.25))
+    assert_close(vars(paired), vars(optimizer.predict_variance(model, x, 4, noise_variance=0.25)))
 
 
 def test_the_wrong_kind_of_prediction_is_named():
