@@ -12,6 +12,7 @@ from iclscope.prompts import Layout, Tokens
 from iclscope.seeds import stream
 from iclscope.tasks.base import Episodes, Task
 
+_DECODED_TOKENS = 24_576
 _FEWEST_PROMPTS = 24
 _MOST_PROMPTS = 65_536
 _PLACES_OF_A_KIND = 4  # The positions of each kind that are decoded in one prompt.
@@ -45,7 +46,7 @@ class PromptCounts:
     @staticmethod
     def for_run(length: int) -> "PromptCounts":
         """Return counts that cost about the same for prompts of any length."""
-        decoded = min(max(2**15 // length, 384), 1536)
+        decoded = min(max(_DECODED_TOKENS // length, 320), 1536)
         return PromptCounts(
             decoded=decoded,
             attended=decoded // 16,

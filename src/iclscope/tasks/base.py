@@ -381,8 +381,6 @@ class Examined(Curriculum, Protocol):
         """Say whether a model's output is right at each query. It may leave unfair queries out."""
         ...
 
-    def marks(self, lesson: Prompts, outputs: Tensor) -> Tensor: ...
-
 
 @dataclass(frozen=True)
 class Exact:

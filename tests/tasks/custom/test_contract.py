@@ -10,7 +10,7 @@ import torch
 from iclscope.errors import UserError
 from iclscope.seeds import stream
 from iclscope.training.config import build_task
-from iclscope.training.loop import check_runnable
+from iclscope.training.preparing import check_runnable
 from iclscope.training.recipes import load_config
 
 COPYING = """

@@ -218,7 +218,7 @@ class CustomTask(Task):
         """Rollouts write each answer into the last field of the token after its question."""
         layout = self.layout
         first_written = layout.first_answer + 1
-        ends_each_example = first_written == layout.answer_stride
+        ends_each_example = first_written + 1 == layout.answer_stride
         if not (self.walks or self._has_method("decode") or ends_each_example):
             return False
         prompts = self.batch(4 * _FEW, stream(self.seed, "apart"))

@@ -117,8 +117,6 @@ class ModularTask(Task):
         is_right = outputs.argmax(-1) == lesson.targets[:, -1]
         return is_right[is_fair]
 
-    marks = accuracy
-
     def condition(
         self, split: str, size: int, generator: torch.Generator, **probed: float
     ) -> Condition:
