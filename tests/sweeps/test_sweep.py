@@ -7,19 +7,21 @@ import pyarrow.parquet
 import pytest
 
 from iclscope.runs.folder import RunFolder
-from iclscope.sweeps import driver, estimate
+from iclscope.sweeps import driver, estimate, jobs
 from iclscope.sweeps.grid import expand
 from iclscope.sweeps.jobs import Job, JobResult
 from iclscope.sweeps.placement import Placement
 from iclscope.training.costs import Costs
 from iclscope.training.loop import train
 
+pytestmark = pytest.mark.usefixtures("unshaped")
+
 HERE = ("--workers", 0, "--out", "out")
 
 
 @pytest.fixture
 def recipe(tiny, tmp_path):
-    lines = ["recipe: grok", *(key.replace("=", ": ") for key in tiny)]
+    lines = ["recipe: grok", "readings.probes: false", *(key.replace("=", ": ") for key in tiny)]
     (tmp_path / "tiny.yaml").write_text("\n".join(lines))
     return str(tmp_path / "tiny.yaml")
 
@@ -31,7 +33,10 @@ def test_a_sweep_is_its_runs_one_table_and_one_page(ask, recipe, tiny_config, un
         ({"task.tasks": 12}, "finished"),
     ]
     first = RunFolder(Path(record["runs"][0]["dir"]))
-    train(tiny_config("task.tasks=8", "seed=3"), alone := RunFolder(Path("alone")))
+    train(
+        tiny_config("task.tasks=8", "seed=3", "readings.probes=false"),
+        alone := RunFolder(Path("alone")),
+    )
     assert first.read().summary["final"]["train"] == pytest.approx(
         alone.read().summary["final"]["train"], abs=1e-3
     )
@@ -121,7 +126,7 @@ def test_a_dry_run_prints_a_measured_cost(cli, recipe):
 def test_only_deaths_without_progress_count(tiny_config, tmp_path, monkeypatch, progress, status):
     job, tries = Job(tiny_config(), tmp_path), []
 
-    def backend(jobs, *_):
+    def backend(*_):
         tries.append(1)
         (tmp_path / "config.yaml").touch()
         yield job, JobResult("finished") if len(tries) == 6 else None
@@ -130,6 +135,20 @@ def test_only_deaths_without_progress_count(tiny_config, tmp_path, monkeypatch, 
     monkeypatch.setattr(Job, "saved_step", lambda _: progress * len(tries))
     assert driver.execute([job], Placement(), tmp_path, print)[tmp_path].status == status
     assert len(tries) == (6 if progress else 3)
+
+
+def test_a_long_run_says_how_long_it_will_take(tiny_config, tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "_LONG_RUN", 0)
+    job = Job(tiny_config("train.steps=4", "readings.probes=false"), tmp_path, False, "seed=0")
+    said = []
+    assert JobResult.from_answer(jobs.work(job.ticket(1), said.append)) == JobResult("finished")
+    assert said[0].startswith("seed=0: about ")
+
+
+def test_a_ticket_that_is_not_as_we_write_it_is_a_failed_run(tiny_config, tmp_path):
+    ticket = json.loads(Job(tiny_config(), tmp_path).ticket(1))
+    del ticket["path"]
+    assert "`path`" in JobResult.from_answer(jobs.work(json.dumps(ticket), print)).error
 
 
 def test_a_run_that_landed_on_another_machine_is_not_called_finished(
@@ -187,3 +206,5 @@ def test_another_folder_and_a_newer_sweep_are_left_alone(refusal, finished):
     Path("newer").mkdir()
     Path("newer/sweep.json").write_text('{"format_version": 99}')
     assert "Upgrade iclscope" in refusal("sweep", "grok", "--out", "newer")
+    Path("newer/sweep.json").write_text('{"format_version": 1, "runs": [{"dir": 3}]}')
+    assert "runs[0].dir" in refusal("sweep", "grok", "--out", "newer")

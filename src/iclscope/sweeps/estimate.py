@@ -16,7 +16,7 @@ _MAX_TIMED_SHAPES = 12  # Each of the others is scaled from the timed one that i
 
 
 def seconds_left(jobs: Sequence[Job], threads: int) -> dict[Path, float]:
-    """The seconds that each job has left, less its report, by the job's path.
+    """The seconds that each job has left, by the job's path.
 
     With no GPU here, all is timed on the CPU.
     """
@@ -40,7 +40,7 @@ def seconds_left(jobs: Sequence[Job], threads: int) -> dict[Path, float]:
     for job in jobs:
         shape = shape_of[job.path]
         nearest = nearest_timed(shape)
-        at_timed_size = timed[nearest].remaining(job.config, job.saved_step())
+        at_timed_size = timed[nearest].remaining(job.config, job.saved_step(), job.report)
         seconds[job.path] = at_timed_size * sizes[shape] / sizes[nearest]
     return seconds
 

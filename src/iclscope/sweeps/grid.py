@@ -12,12 +12,12 @@ from typing import NamedTuple
 from iclscope.errors import UserError
 from iclscope.progress import Say
 from iclscope.runs.folder import RunFolder
-from iclscope.settings import spelled
+from iclscope.settings import Setting, spelled
 from iclscope.sweeps.jobs import Job
-from iclscope.sweeps.records import SettingValue
 from iclscope.training.config import RunConfig, build_task
-from iclscope.training.recipes import Request, default_folder, parse_overrides
-from iclscope.training.resuming import OWN_SETTINGS, config_for, other_code, stored_keys
+from iclscope.training.recipes import RunRequest, default_folder, parse_overrides
+from iclscope.training.resuming import OWN_SETTINGS, config_for, other_code
+from iclscope.training.stored import stored_keys
 
 MAX_RUNS = 10_000
 
@@ -34,7 +34,7 @@ class GridPoint:
     """
 
     path: Path
-    settings: Mapping[str, SettingValue]
+    settings: Mapping[str, Setting]
     job: Job | None
     error: str | None = None
 
@@ -82,8 +82,8 @@ class StoredRuns:
 class _BegunRun(NamedTuple):
     """A run of the grid that has a folder. `kept` has its settings that its recipe has changed."""
 
-    request: Request
-    kept: Mapping[str, SettingValue]
+    request: RunRequest
+    kept: Mapping[str, Setting]
 
 
 def expand(
@@ -102,7 +102,7 @@ def expand(
     varied = [key for key, values in axes.items() if len(values) > 1]
     combinations = _combinations(axes)
     paths = [runs_folder / default_folder(source, own).name for own in combinations]
-    requests = [Request(source, parse_overrides(own)) for own in combinations]
+    requests = [RunRequest(source, parse_overrides(own)) for own in combinations]
     begun = [
         _BegunRun(request, _kept_settings(request, path))
         for path, request in zip(paths, requests, strict=True)
@@ -118,7 +118,8 @@ def expand(
             config = _like_nearest(request, begun) if recipe_has_changed else request.config
             build_task(config)
         except UserError as error:
-            points.append(GridPoint(path, _pick(request.typed, varied), None, str(error)))
+            as_typed = {key: str(request.typed[key]) for key in varied}
+            points.append(GridPoint(path, as_typed, None, str(error)))
         else:
             job = Job(config, stored.folder_for(config, path), reports, origin=request.origin)
             points.append(GridPoint(job.path, _pick(config.flat(), varied), job))
@@ -166,7 +167,7 @@ def _combinations(axes: Mapping[str, Sequence[str | int]]) -> list[list[str]]:
     ]
 
 
-def _kept_settings(request: Request, path: Path) -> dict[str, SettingValue]:
+def _kept_settings(request: RunRequest, path: Path) -> dict[str, Setting]:
     """The settings in which the run at `path` differs from what its request gives today."""
     try:
         stored = config_for(request, RunFolder(path)).flat()
@@ -176,14 +177,14 @@ def _kept_settings(request: Request, path: Path) -> dict[str, SettingValue]:
     return {key: value for key, value in stored.items() if fresh[key] != value}
 
 
-def _like_nearest(request: Request, begun: Sequence[_BegunRun]) -> RunConfig:
+def _like_nearest(request: RunRequest, begun: Sequence[_BegunRun]) -> RunConfig:
     """The request's config, with the kept settings of the run that shares most of its values."""
     config = request.config
     nearest = max(begun, key=lambda run: len(run.request.typed.items() & request.typed.items()))
     return config.with_keys({**config.flat(), **nearest.kept})
 
 
-def _pick(values: Mapping[str, SettingValue], keys: Sequence[str]) -> dict[str, SettingValue]:
+def _pick(values: Mapping[str, Setting], keys: Sequence[str]) -> dict[str, Setting]:
     return {key: values.get(key) for key in keys}
 
 

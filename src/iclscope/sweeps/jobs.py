@@ -8,25 +8,31 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import msgspec
 import torch
 
 from iclscope.errors import UserError
+from iclscope.evaluation.records import ReadingRow
 from iclscope.hardware import keep_freed_memory
 from iclscope.models import block_weights
 from iclscope.outputs import BusyError
 from iclscope.progress import ProgressDisplay, Say, duration
 from iclscope.runs.checkpoints import saved_steps
-from iclscope.runs.folder import Results, RunFolder
-from iclscope.runs.formats import Row
-from iclscope.sweeps.records import SettingValue, Status
+from iclscope.runs.folder import RunFolder
+from iclscope.runs.records import Origin
+from iclscope.runs.results import Results
+from iclscope.settings import Setting
+from iclscope.sweeps.records import Status
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig, build_task, parse
 from iclscope.training.costs import Costs
-from iclscope.training.loop import check_runnable, train
-from iclscope.training.resuming import check_same_files, check_same_run
+from iclscope.training.loop import train
+from iclscope.training.preparing import check_runnable
+from iclscope.training.resuming import check_same_run
+from iclscope.training.run import train_and_report
+from iclscope.training.stored import check_same_files
 from iclscope.training.trainer import Trainer
 
 _LOCK_POLL_SECONDS = 1
@@ -37,11 +43,11 @@ _LONG_RUN = 1e11
 class Ticket(TypedDict):
     """A `Job` as a worker receives it, with the number of threads to use."""
 
-    config: dict[str, SettingValue]
+    config: dict[str, Setting]
     path: str
     report: bool
     name: str
-    origin: dict[str, Any] | None
+    origin: Origin | None
     threads: int
 
 
@@ -61,7 +67,7 @@ class Job:
     path: Path
     report: bool = True
     name: str = "The run"
-    origin: dict[str, Any] | None = None
+    origin: Origin | None = None
 
     @staticmethod
     def from_ticket(text: str) -> "Job":
@@ -192,11 +198,10 @@ def _train(job: Job, task: Task, folder: RunFolder, say: Say) -> None:
     is_long = job.config.train.steps * step_size(job.config, task) > _LONG_RUN
     with ProgressDisplay(say) as display:
         callback = _ShowSteps(job, display) if is_long else None
-        train(job.config, folder, callback, origin=job.origin, reported=job.report)
-    if job.report:
-        from iclscope.report.page import write_report
-
-        write_report(folder.read(), folder)
+        if job.report:
+            train_and_report(job.config, folder, callback, origin=job.origin)
+        else:
+            train(job.config, folder, callback, origin=job.origin)
 
 
 @dataclass(frozen=True)
@@ -207,9 +212,10 @@ class _ShowSteps:
     display: ProgressDisplay
 
     def started(self, trainer: Trainer, step: int, costs: Costs) -> None:
-        text = f"{self.job.name}: about {duration(costs.remaining(self.job.config, step))}."
+        seconds = costs.remaining(self.job.config, step, self.job.report)
+        text = f"{self.job.name}: about {duration(seconds)}."
         self.display.update(step, self.job.config.train.steps, text, is_milestone=True)
 
-    def advanced(self, step: int, rows: Sequence[Row]) -> None:
+    def advanced(self, step: int, rows: Sequence[ReadingRow]) -> None:
         steps = self.job.config.train.steps
         self.display.update(step, steps, f"{self.job.name}: step {step:,} of {steps:,}.")

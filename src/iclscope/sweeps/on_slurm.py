@@ -20,7 +20,7 @@ from iclscope.errors import UserError
 from iclscope.files.atomic import write_atomically
 from iclscope.files.extras import require
 from iclscope.progress import Say
-from iclscope.runs.formats import checked, read_record, write_record
+from iclscope.runs.formats import read_checked, write_record
 from iclscope.sweeps.jobs import EndedJob, Job, JobResult, serve
 from iclscope.sweeps.placement import Placement
 
@@ -76,8 +76,7 @@ def _still_queued(ledger: Path) -> dict[str, str]:
     """The ids, by name, of the jobs that an earlier driver submitted and Slurm still has."""
     submitted: dict[str, str] = {}
     if ledger.exists():
-        remedy = "Delete it."
-        submitted = checked(read_record(ledger, (), remedy), _Ledger, ledger, remedy)["jobs"]
+        submitted = read_checked(ledger, _Ledger, "Delete it.")["jobs"]
     queued = _queued_ids(attempts=1)
     return {name: job_id for name, job_id in submitted.items() if job_id in queued}
 

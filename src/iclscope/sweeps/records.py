@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from iclscope.runs.formats import checked, read_record, write_record
+from iclscope.evaluation.records import Phase
+from iclscope.runs.formats import read_checked, write_record
+from iclscope.settings import Setting
 
 RECORD = "sweep.json"
 
-SettingValue = str | int | float | bool | None
 Status = Literal["finished", "failed", "planned"]
 
 
@@ -15,7 +16,7 @@ class GridEntry(TypedDict):
     """A run of a sweep. `settings` has its value of each key that the sweep varies."""
 
     dir: str
-    settings: dict[str, SettingValue]
+    settings: dict[str, Setting]
     status: Status
     error: str | None
 
@@ -54,7 +55,7 @@ class RunEntry(GridEntry):
     """A run, with how far it has come and what it last measured."""
 
     steps: int
-    phase: str | None
+    phase: Phase | None
     held_out: HeldOutMetrics
 
 
@@ -81,9 +82,7 @@ class SweepResult(TypedDict):
 
 def read_sweep(folder: Path) -> SweepRecord:
     """The record of the sweep in `folder`. A damaged or newer one is refused."""
-    path = folder / RECORD
-    remedy = "Delete it, and run the sweep again."
-    return checked(read_record(path, (), remedy), SweepRecord, path, remedy)
+    return read_checked(folder / RECORD, SweepRecord, "Delete it, and run the sweep again.")
 
 
 def write_sweep(folder: Path, record: SweepRecord) -> None:

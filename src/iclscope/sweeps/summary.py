@@ -12,14 +12,15 @@ import pyarrow.parquet
 
 from iclscope.files.atomic import write_atomically
 from iclscope.report.style import render
-from iclscope.runs.folder import Results, RunFolder
+from iclscope.runs.folder import RunFolder
+from iclscope.runs.results import Results
+from iclscope.settings import Setting
 from iclscope.sweeps.grid import GridPoint
 from iclscope.sweeps.jobs import JobResult
 from iclscope.sweeps.records import (
     GridEntry,
     HeldOutMetrics,
     RunEntry,
-    SettingValue,
     StoredEntry,
     write_sweep,
 )
@@ -94,7 +95,7 @@ def _stored_entry(run: RunDigest, folder: Path) -> StoredEntry:
     return {**run.entry, "dir": relative, "link": quote(target) if run.has_results else None}
 
 
-def _table_of(run: Results | None, labels: Mapping[str, SettingValue]) -> pa.Table:
+def _table_of(run: Results | None, labels: Mapping[str, Setting]) -> pa.Table:
     """A row for each step and split, or one empty row for a run that has not been evaluated."""
     if run is None:
         return pa.Table.from_pylist([{**labels, "final": True, "step": None, "split": None}])

@@ -23,7 +23,7 @@ from iclscope.sweeps.records import (
     write_sweep,
 )
 from iclscope.sweeps.summary import PAGE, TABLE, RunDigest, digest, grid_entry, write_summaries
-from iclscope.training.loop import check_runnable
+from iclscope.training.preparing import check_runnable
 
 SWEEP_FOLDER = FolderKind("a sweep", (RECORD,))
 
