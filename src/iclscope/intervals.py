@@ -138,13 +138,6 @@ def t_interval(values: ArrayLike, error: float = 0.05) -> tuple[float, float]:
     return mean.low, mean.high
 
 
-def judge(*intervals: tuple[float, float]) -> Verdict:
-    """The verdict on a claim that some quantities are all positive, from an interval for each."""
-    if all(low > 0 for low, _ in intervals):
-        return "holds"
-    return "does not hold" if any(high <= 0 for _, high in intervals) else "inconclusive"
-
-
 def _unbounded(sample: np.ndarray) -> Estimate:
     """The estimate from one value, or from none."""
     return Estimate(float(sample[0]) if len(sample) else math.nan, -math.inf, math.inf)

@@ -1,6 +1,24 @@
 import pytest
 
 from iclscope.studies import training
+from tests.llm.conftest import build, bytewise, gpt, saved  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    """A folder for studies, in which those of one module share their runs."""
+    return tmp_path_factory.mktemp("studies")
+
+
+@pytest.fixture
+def unsaved(monkeypatch):
+    """A study makes its figure, but does not render it, which takes longer than a tiny run."""
+
+    def make_folder(figure, folder, name):
+        folder.mkdir(parents=True, exist_ok=True)
+        return ""
+
+    monkeypatch.setattr("iclscope.studies.reproduce.save_figure", make_folder)
 
 
 @pytest.fixture
@@ -8,9 +26,9 @@ def paper_plan(ask, monkeypatch):
     """The configs that a study plans at the paper's scale, for one seed. They are not timed."""
 
     def plan(name):
-        cells = []
-        monkeypatch.setattr(training, "plan_sweep", lambda found, _: cells.extend(found) or {})
+        points = []
+        monkeypatch.setattr(training, "plan_sweep", lambda found, _: points.extend(found) or {})
         assert ask("reproduce", name, "--scale", "paper", "--seeds", 0, "--dry-run")["claims"] == []
-        return [cell.job.config for cell in cells]
+        return [point.job.config for point in points]
 
     return plan

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from iclscope.intervals import median_with_spread
 from iclscope.studies.base import Outcome, StudyFlags, StudySpec
 from iclscope.studies.effects import (
     Effect,
@@ -39,7 +38,6 @@ def test_a_verdict_follows_the_interval_and_the_bounds(values, bounds, expected,
 
 
 def test_quantiles_are_the_spread_of_the_seeds_and_student_the_doubt_about_their_mean():
-    assert median_with_spread(np.arange(41)) == (20, 1, 39)
     agreed = Effect("", [0.1, 0.2, 0.3, 2.0], above=0)
     assert (verdict(agreed, medians=True), verdict(agreed)) == ("holds", "inconclusive")
 
@@ -100,7 +98,7 @@ def test_seeds_double_until_there_is_a_verdict_or_the_looks_run_out():
 
 def test_repeated_looks_find_an_effect_that_is_not_there_in_at_most_5_percent(monkeypatch):
     monkeypatch.setattr("iclscope.studies.effects._what_would_settle", lambda *_: "")
-    wrong = [settled(0, trial, 4)[0].verdict != "inconclusive" for trial in range(600)]
+    wrong = [settled(0, trial, 4)[0]["verdict"] != "inconclusive" for trial in range(600)]
     assert 0.02 < np.mean(wrong) < 0.065  # With a 95% interval at each look, it would be 0.16.
 
 

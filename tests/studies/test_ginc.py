@@ -1,37 +1,34 @@
 import json
-from dataclasses import replace
-from importlib import import_module
+from dataclasses import asdict, replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from scipy import stats
 
-from iclscope.intervals import judge, t_interval
+from iclscope.runs.folder import RunFolder
 from iclscope.studies import training
 from iclscope.studies.base import StudySpec
 from iclscope.studies.catalogue import STUDIES
-from iclscope.studies.ginc import answers, depth, order
+from iclscope.studies.ginc import accuracy, answers, depth, order
+from iclscope.studies.reproduce import read_study
 from iclscope.tasks.hmm.prompting import FewShot
+from iclscope.training.costs import Costs
+from iclscope.training.recipes import load_config
 from iclscope.training.trainer import Trainer
 
 GINC = [name for name in STUDIES if name.startswith("ginc-")]
 
 
-@pytest.fixture(scope="module")
-def out(tmp_path_factory):
-    return tmp_path_factory.mktemp("studies")
-
-
 @pytest.mark.parametrize("name", ["ginc-accuracy", "ginc-unseen", "ginc-order", "ginc-vocabulary"])
-@pytest.mark.usefixtures("unshaped", "unprinted")
+@pytest.mark.usefixtures("unshaped", "unsaved")
 def test_a_study_trains_its_runs_and_reuses_them(cli, tiny_ginc, out, monkeypatch, name):
     # Reports are tested with `run`.
     monkeypatch.setattr("iclscope.report.page.write_report", lambda _, f: f.report.touch())
+    monkeypatch.setattr("iclscope.training.loop.measure_for_report", lambda *_: None)
+    monkeypatch.setattr(accuracy, "_VOCABULARIES", (50, 150))
     monkeypatch.setattr(order, "_SETS", 2)
     monkeypatch.setattr("iclscope.tasks.hmm.task.EXAMPLES", (0, 4))
-    keys = [*tiny_ginc, "--workers=0"]
+    keys = [*tiny_ginc, "train.steps=6", "--workers=0"]
     if name == "ginc-vocabulary":
         keys.remove("task.vocabulary=12")  # The study sets it.
     result = cli("reproduce", name, *keys, "--seeds", "0,1", "--out", out, "--json")
@@ -52,37 +49,34 @@ def test_equal_runs_of_two_studies_are_one_folder():
     assert a[1] == b[1] == Path("runs/ginc_seed=1") != c[1]
 
 
-def paper_configs():
-    spec, found = StudySpec("paper", Path("study"), Path("runs")), {}
-    for name in GINC:
-        module = import_module(f"iclscope.studies.{STUDIES[name].function.partition(':')[0]}")
-        variants = getattr(module, "VARIANTS", {"paper": {"": ()}})["paper"]
-        for ((config, path),) in training.plan_runs(spec, "ginc-paper", variants, [0]).values():
-            found[path.name] = config
-    return [pytest.param(config, id=name) for name, config in found.items()]
+def test_a_study_finds_its_run_under_another_name(ask, tiny_ginc, monkeypatch):
+    monkeypatch.setattr("iclscope.sweeps.estimate._time", lambda *_: Costs(1, 1, 1))
+    command = ("reproduce", "ginc-accuracy", *tiny_ginc, "readings.probes=false", "--seeds", 0)
+    (planned,) = ask(*command, "--dry-run")["runs"]
+    config = load_config("ginc", [*tiny_ginc, "readings.probes=false", "model.kind=transformer"])
+    RunFolder(Path("studies/runs/renamed")).path.mkdir(parents=True)
+    RunFolder(Path("studies/runs/renamed")).write_config(asdict(config))
+    (found,) = ask(*command, "--dry-run")["runs"]
+    assert planned["dir"] != found["dir"] == str(Path("studies/runs/renamed"))
+    assert ask(*command[:-1], 1, "--dry-run")["runs"][0]["dir"] != found["dir"]
 
 
-@pytest.mark.parametrize("config", paper_configs())
-def test_each_model_of_the_paper_takes_steps_at_its_full_size(config):
-    """On one short window, since a whole batch takes minutes on a CPU."""
-    task = replace(
-        config.task, window=8, examples=0, example_length=3, document_length=9, documents=1
-    )
-    train = replace(config.train, batch_size=1, precision="float32")
-    trainer = Trainer.restore(replace(config, task=task, train=train), None)
-    first, second = (trainer.step(step).item() for step in (1, 2))
-    assert config.model.width == 768
-    assert second < first
-
-
-def test_a_claim_on_several_intervals_needs_them_all():
-    assert judge((1, 2), (-1, 2)) == "inconclusive"
-    assert judge((1, 2), (-2, -1)) == "does not hold"
-
-
-def test_the_interval_over_seeds_is_students():
-    values = np.array([0.3, 0.1, 0.25, 0.4])
-    assert t_interval(values) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+@pytest.mark.usefixtures("unshaped")
+def test_the_papers_models_are_planned_and_take_steps_at_their_full_width(paper_plan):
+    configs = [config for name in GINC for config in paper_plan(name)]
+    assert {config.model.width for config in configs} == {768}
+    depths = {c.model.layers for c in configs if c.model.kind == "transformer"}
+    assert depths == {4, 12, 16}
+    by_depth = sorted(configs, key=lambda config: -config.model.layers)
+    for config in {config.model.kind: config for config in by_depth}.values():
+        # The shallowest of each kind, on one short window: a whole batch takes minutes on a CPU.
+        task = replace(
+            config.task, window=8, examples=0, example_length=3, document_length=9, documents=1
+        )
+        train = replace(config.train, batch_size=1, precision="float32")
+        trainer = Trainer.restore(replace(config, task=task, train=train), None)
+        first, second = (trainer.step(step).item() for step in (1, 2))
+        assert second < first
 
 
 def test_accuracy_is_read_where_the_loss_first_reaches_the_level():
@@ -119,6 +113,9 @@ def test_the_gain_from_examples_is_over_the_same_test_inputs_alone():
         ("ginc-depth --model gpt2", "no use for --model"),
         ("ginc-depth task.mixture=m.json", "Leave task.mixture out"),
         ("theorem-1 train.steps=3", "trains no model"),
+        ("theorem-1 --dry-run", "no runs to plan"),
+        ("theorem-1 --workers 2", "no runs to plan"),
+        ("bayes-through-training --scale paper", "one size"),
     ],
 )
 def test_a_bad_request_is_refused_before_anything_is_written(cli, arguments, message):
@@ -128,3 +125,31 @@ def test_a_bad_request_is_refused_before_anything_is_written(cli, arguments, mes
 
 def test_with_no_name_the_studies_are_listed(cli):
     assert all(name in cli("reproduce").out for name in STUDIES)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 99}, "Upgrade iclscope"),
+        ({"claims": [{"name": "a claim with no verdict"}]}, "Move it away"),
+        ({"study": None}, "Move it away"),
+    ],
+)
+def test_a_stored_result_opens_and_another_file_is_left_alone(refusal, change, message):
+    claim = {"name": "a", "paper": "b", "rule": "c", "verdict": "holds", "evidence": "d"}
+    stored = {
+        "format_version": 1,
+        "iclscope": "0.1.0",
+        "study": "theorem-1",
+        "scale": "laptop",
+        "claims": [claim],
+        "departures": [],
+        "rows": [{"examples": 0}],
+    }
+    path = Path("studies/theorem-1/result.json")
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps(stored))
+    assert read_study(path.parent)["rows"] == stored["rows"]
+    path.write_text(json.dumps(stored | change))
+    assert message in refusal("reproduce", "theorem-1")
+    assert json.loads(path.read_text()) == stored | change

@@ -9,15 +9,12 @@ from iclscope.runs.folder import RunFolder
 from iclscope.studies.grokking import diversity
 
 
-@pytest.fixture(scope="module")
-def out(tmp_path_factory):
-    return tmp_path_factory.mktemp("studies")
-
-
 @pytest.fixture
-def study(ask, tiny, out, undrawn, unprinted, unshaped):
-    def run(name, *without):
-        keys = [key for key in tiny if not key.startswith(without)]
+def study(ask, tiny, out, unsaved, unshaped):
+    def run(name, *settings):
+        keys = [*(key for key in tiny if not key.startswith("task.tasks")), *settings]
+        if name != "grok-diversity":  # That study sets the number of tasks.
+            keys.append("task.tasks=12")
         return ask("reproduce", name, *keys, "--seeds", "0,1", "--workers", 0, "--out", out)
 
     return run
@@ -55,21 +52,17 @@ def test_the_context_study_starts_from_one_example(study):
     assert ceiling[-1] > ceiling[0]
 
 
-@pytest.mark.usefixtures("short_probes")
 def test_each_cell_of_the_grid_is_its_own_runs(study, out, monkeypatch):
     monkeypatch.setitem(diversity.TASKS, "laptop", (4, 12))
     monkeypatch.setitem(diversity.FRACTIONS, "laptop", (0.6, 0.8))
-    rows = study("grok-diversity", "task.tasks")["rows"]
+    rows = study("grok-diversity", "train.steps=4", "readings.probes=false")["rows"]
     for run in stored(out, "grok-diversity"):
         task = run.config["task"]
-        cell = (run.config["posterior"], int(task["tasks"]), float(task["input_fraction"]))
+        cell = (run.config["posterior"], task["tasks"], task["input_fraction"])
         (row,) = (
             r for r in rows if (r["posterior"].lower(), r["tasks"], r["input_fraction"]) == cell
         )
-        assert (
-            row["epistemic"][int(run.config["seed"])]
-            == run.summary["final"]["ood_val"]["epistemic"]
-        )
+        assert row["epistemic"][run.config["seed"]] == run.summary["final"]["ood_val"]["epistemic"]
 
 
 def test_the_papers_scale_plans_the_papers_grid(paper_plan):

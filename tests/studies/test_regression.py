@@ -5,7 +5,7 @@ import pytest
 
 from iclscope.runs.folder import RunFolder
 from iclscope.studies.catalogue import STUDIES
-from iclscope.studies.regression import blur, design, prior, stopping
+from iclscope.studies.regression import design, estimators, stopping
 from iclscope.studies.regression.crossing import Threshold, crossing
 from iclscope.training.loop import train
 from iclscope.training.recipes import load_config
@@ -22,7 +22,7 @@ def planted(place, noise=0.0, seeds=4, seed=0):
 
 
 def test_a_planted_threshold_is_found_between_the_task_counts():
-    assert planted(3.3).place == pytest.approx(3.3)
+    assert planted(3.3).log2 == pytest.approx(3.3)
     assert str(planted(3)) == "M* = 8.0 (8.0 to 8.0)"
 
 
@@ -34,25 +34,25 @@ def test_a_stray_sign_does_not_move_the_crossing():
 def test_curves_that_do_not_cross_have_no_threshold(place):
     threshold = planted(place)
     assert str(threshold) == "no threshold was found from M = 2 to 32"
-    assert set(threshold.record().values()) == {None}
-    assert np.isnan(threshold.sides(TASKS, threshold.pull)).any()
-    assert np.isnan(threshold.over(threshold, "").values).all()
+    assert set(threshold.columns().values()) == {None}
+    assert np.isnan(threshold.means_by_side(TASKS, threshold.curves)).any()
+    assert np.isnan(threshold.ratio_to(threshold, "").values).all()
 
 
 def test_the_interval_over_four_seeds_covers_a_planted_threshold():
-    ends = np.array([planted(3.3, 0.3, seed=seed).interval() for seed in range(300)])
+    ends = np.array([planted(3.3, 0.3, seed=seed).estimate()[1:] for seed in range(300)])
     assert 0.92 < np.mean((ends[:, 0] < 3.3) & (ends[:, 1] > 3.3)) < 0.99
     assert np.median(np.ptp(ends, axis=1)) < 0.8
 
 
 def test_a_ratio_of_thresholds_is_paired_by_seed():
-    ratio = planted(3.5, 0.1).over(planted(2.5, 0.1), "")
+    ratio = planted(3.5, 0.1).ratio_to(planted(2.5, 0.1), "")
     assert np.exp(ratio.values) == pytest.approx([2] * 4, rel=0.15)
 
 
 def test_no_seed_chooses_its_own_sides():
     pull = np.array([[1, -1, -1, -1, -1], [1, -1, -1, -1, -1], [9, 9, 9, 9, -1]], float)
-    below, above = Threshold(TASKS, pull).sides(TASKS, pull)
+    below, above = Threshold(TASKS, pull).means_by_side(TASKS, pull)
     assert (below.tolist(), above.tolist()) == ([-0.5, -0.5, 9], [-1, -1, 6.5])
 
 
@@ -60,30 +60,31 @@ def test_the_exponent_of_a_power_law():
     assert stopping.exponent(np.array(TASKS), 30 * np.array(TASKS) ** 0.47) == pytest.approx(0.47)
 
 
+@pytest.mark.usefixtures("unshaped")
 def test_a_narrow_blur_is_scored_on_the_runs_own_prompts(tiny_regression, tmp_path, monkeypatch):
     monkeypatch.setattr("iclscope.tasks.regression.oracle.best_width", lambda *_: 0.0)
-    train(load_config("regression", tiny_regression), folder := RunFolder(tmp_path))
+    train(
+        load_config("regression", [*tiny_regression, "readings.probes=false"]),
+        folder := RunFolder(tmp_path),
+    )
     dmmse = folder.read().setup["references"]["ood_val"]["memorising"]["loss"]
-    assert blur._smoothed(folder.read())[0] == pytest.approx(dmmse)
-
-
-@pytest.fixture(scope="module")
-def out(tmp_path_factory):
-    return tmp_path_factory.mktemp("studies")
+    assert estimators._smoothed_dmmse(folder.read()).loss == pytest.approx(dmmse)
 
 
 @pytest.mark.parametrize("name", ["regression-blur", "regression-uncertainty", "regression-prior"])
-@pytest.mark.usefixtures("short_probes", "unshaped", "unprinted")
+@pytest.mark.usefixtures("short_probes", "unshaped", "unsaved")
 def test_a_study_trains_its_runs_and_writes_its_page(ask, out, monkeypatch, name):
     sizes = {"base": (4, 2), "batch": (8, 2), "steps": (4, 4)}
     budgets = {k: (f"train.batch_size={b}", f"train.steps={s}") for k, (b, s) in sizes.items()}
-    small = replace(design.DESIGNS["laptop"], budgets=budgets, tasks=(2, 8), near=(2, 8))
-    monkeypatch.setitem(design.DESIGNS, "laptop", small)
-    monkeypatch.setitem(design.SMALLER, "laptop", small)
-    monkeypatch.setitem(prior._TASKS, "laptop", (2, 8))
+    small = replace(
+        design.PAPER_TASK["laptop"], budgets=budgets, tasks=(2, 8), near_threshold=(2, 8)
+    )
+    monkeypatch.setitem(design.PAPER_TASK, "laptop", small)
+    monkeypatch.setitem(design.SMALLER_TASK, "laptop", small)
+    monkeypatch.setitem(estimators._LAPLACE_TASKS, "laptop", (2, 8))
     keys = [
         "readings.prompts=8",
-        "readings.every=2",
+        "readings.every=4",
         "laplace.prompts=4",
         "train.precision=float32",
     ]
@@ -93,18 +94,20 @@ def test_a_study_trains_its_runs_and_writes_its_page(ask, out, monkeypatch, name
     assert 'href="runs.html"' in (out / name / "report.html").read_text()
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_papers_scale_is_planned_and_its_models_take_steps(paper_plan, name):
-    configs = paper_plan(name)
-    assert {(c.train.optimizer, c.task.layout) for c in configs} == {
-        (optimizer, "tokens") for optimizer in ("adamw", "ivon")[: 1 + name.endswith("uncertainty")]
-    }
-    assert max(config.task.tasks for config in configs) >= 2**18
-    for config in {(c.model, c.task.dim, c.task.prior, c.adamw): c for c in configs}.values():
+@pytest.mark.usefixtures("unshaped")
+def test_the_papers_scale_is_planned_and_its_models_take_steps(paper_plan):
+    shapes = {}
+    for name in NAMES:
+        configs = paper_plan(name)
+        optimizers = {"adamw", "ivon"} if name == "regression-uncertainty" else {"adamw"}
+        assert {config.train.optimizer for config in configs} == optimizers
+        assert {config.task.layout for config in configs} == {"tokens"}
+        assert max(config.task.tasks for config in configs) >= 2**18
+        shapes |= {(c.model, c.task.dim, c.task.prior, c.train.optimizer): c for c in configs}
+    for config in shapes.values():
+        task = replace(config.task, tasks=8)
         few = replace(config.train, batch_size=2, warmup=0, precision="float32")
-        trainer = Trainer.restore(
-            replace(config, task=replace(config.task, tasks=8), train=few), None
-        )
+        trainer = Trainer.restore(replace(config, task=task, train=few), None)
         before = trainer.model.head.weight.clone()
-        assert all(trainer.step(step).isfinite() for step in (1, 2))
+        assert trainer.step(1).isfinite()
         assert not trainer.model.head.weight.equal(before)

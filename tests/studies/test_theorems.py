@@ -13,6 +13,7 @@ def claims(cli, *arguments):
     return json.loads(cli("reproduce", *arguments, "--json").out)["claims"]
 
 
+@pytest.mark.usefixtures("unprinted")
 def test_theorem_1_holds_until_the_true_concept_loses_its_prior_mass(cli, monkeypatch):
     monkeypatch.setattr(consistency, "_EXAMPLES", (0, 1, 48))
     met = claims(cli, "theorem-1", "--seeds", "0,1")
@@ -34,9 +35,10 @@ def test_the_excess_risk_comes_from_the_other_concepts_alone():
 
 def test_the_slope_is_the_exponent_of_a_power_law():
     risks = np.array([[1.0], [2.0], [5.0]]) * np.subtract(length._LENGTHS, 1.0) ** -1.5
-    assert length._slope(risks) == pytest.approx((-1.5,) * 3)
+    assert length.slope(risks) == pytest.approx((-1.5,) * 3)
 
 
+@pytest.mark.usefixtures("unprinted")
 def test_one_mixture_decides_nothing_about_theorems_2_and_3(cli, monkeypatch):
     monkeypatch.setattr(length, "_LENGTHS", (3, 5))
     monkeypatch.setattr(length, "_EXAMPLES", {"laptop": 32})

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from iclscope.evaluation.history import History
-from iclscope.runs.folder import Results
+from iclscope.runs.results import Results
 from iclscope.studies.base import StudyFlags, StudySpec
 from iclscope.studies.bayes import through_training
 from iclscope.studies.catalogue import STUDIES
 
 SPLITS = ("train", "id_val", "ood_train", "ood_val")
+PHASE = {"phase": "learning", "reason": "", "label_free_phase": "learning"}
 PROBES = {
     "context": [{"value": n} for n in (0, 1, 4, 16)],
     "noise": [{"value": q} for q in (0, 0.5, 1)],
@@ -47,7 +48,7 @@ def made_up(config, world, sign):
         0, config.train.steps + 1, config.train.steps // (40 if world is stopping else 10)
     )
     rows = [
-        row({"time": step / steps[-1], "split": split}, step=step, split=split)
+        row({"time": step / steps[-1], "split": split}, step=step, split=split, **PHASE)
         for step in steps
         for split in SPLITS
     ]
@@ -57,7 +58,7 @@ def made_up(config, world, sign):
         if config.task.family != "regression"
     }
     references = dict.fromkeys(SPLITS, rows[0]["references"])
-    setup = {"departures": [], "weights": 1, "references": references}
+    setup = {"family": config.task.family, "departures": [], "weights": 1, "references": references}
     summary = History("train", "ood_val", rows).summary(1)
     return Results("", asdict(config), setup, summary, rows, probes)
 
@@ -187,7 +188,7 @@ def test_a_planted_effect_holds_and_its_opposite_does_not(name, sign, monkeypatc
     design = f"iclscope.studies.{study.function.partition('.')[0]}.design"
     monkeypatch.setattr(f"{design}.train_all", train_all)
     monkeypatch.setattr(
-        "iclscope.studies.ginc.vocabulary._accuracy",
+        "iclscope.studies.ginc.accuracy._remeasured_accuracy",
         lambda _, folder, cell: folder.read().probes["grid"]["rows"][-1]["accuracy"],
     )
     run = study.load()
@@ -213,7 +214,7 @@ def test_the_uncertainty_that_marks_grokking_is_found(better, verdict):
         return {"step": 100 * time, "accuracy": time, **signals | sharp}
 
     runs = [[row(step / 10, seed) for step in range(11)] for seed in range(3)]
-    assert [claim["verdict"] for claim in through_training._marks(runs)] == [verdict] * 2
+    assert [claim["verdict"] for claim in through_training.grokking_claims(runs)] == [verdict] * 2
 
 
 def test_a_model_starts_to_be_near_a_bayesian_when_it_is_so_for_good():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from matplotlib.figure import Figure
 
@@ -96,7 +96,7 @@ class Outcome:
     claims: Sequence[StudyClaim]
     figure: Figure
     caption: str
-    rows: Sequence[StudyRow] | Sequence[Any]
+    rows: Sequence[StudyRow]
     departures: Sequence[str] = ()
 
 

@@ -44,15 +44,17 @@ STUDIES = {
     ),
     "grok-context": Study("grokking.probes:context", "What do more examples do to uncertainty?"),
     "grok-noise": Study("grokking.probes:noise", "What do wrong examples do to uncertainty?"),
-    "ginc-accuracy": Study("ginc.accuracy:run", "Do more and longer examples raise accuracy?"),
+    "ginc-accuracy": Study(
+        "ginc.accuracy:more_and_longer_examples", "Do more and longer examples raise accuracy?"
+    ),
     "ginc-random": Study(
-        "ginc.ablation:run", "Does pretraining on random transitions teach anything?"
+        "ginc.accuracy:random_transitions", "Does pretraining on random transitions teach anything?"
     ),
     "ginc-unseen": Study("ginc.unseen:run", "Are concepts that pretraining never saw learned?"),
     "ginc-depth": Study("ginc.depth:run", "Is a deeper transformer better at the same loss?"),
-    "ginc-lstm": Study("ginc.architecture:run", "Does an LSTM beat a transformer?"),
+    "ginc-lstm": Study("ginc.accuracy:lstm", "Does an LSTM beat a transformer?"),
     "ginc-order": Study("ginc.order:run", "How much does the order of the examples matter?"),
-    "ginc-vocabulary": Study("ginc.vocabulary:run", "Is a larger vocabulary easier?"),
+    "ginc-vocabulary": Study("ginc.accuracy:vocabulary", "Is a larger vocabulary easier?"),
     "theorem-1": Study(
         "theorems.consistency:run",
         "Does the Bayesian predictor become optimal?",
@@ -65,12 +67,16 @@ STUDIES = {
         flags=("seeds",),
         trains=False,
     ),
-    "regression-diversity": Study("regression.estimators:run", "Is the model dMMSE, or ridge?"),
+    "regression-diversity": Study(
+        "regression.estimators:diversity", "Is the model dMMSE, or ridge?"
+    ),
     "regression-threshold": Study("regression.threshold:run", "Which way does more data pull it?"),
     "regression-stopping": Study(
         "regression.stopping:run", "When in training is it nearest ridge?"
     ),
-    "regression-blur": Study("regression.blur:run", "Is it only a blurred memory of its tasks?"),
+    "regression-blur": Study(
+        "regression.estimators:blur", "Is it only a blurred memory of its tasks?"
+    ),
     "regression-dimension": Study(
         "regression.shifts:dimension", "Does the threshold rise with the dimension?"
     ),
@@ -78,7 +84,9 @@ STUDIES = {
     "regression-capacity": Study(
         "regression.shifts:capacity", "Does capacity raise the threshold?"
     ),
-    "regression-prior": Study("regression.prior:run", "Does it learn a Laplace prior too?"),
+    "regression-prior": Study(
+        "regression.estimators:laplace_prior", "Does it learn a Laplace prior too?"
+    ),
     "regression-uncertainty": Study("regression.uncertainty:run", "Does EU mark the threshold?"),
     "bayes-through-training": Study(
         "bayes.through_training:run",

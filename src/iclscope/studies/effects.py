@@ -200,7 +200,7 @@ def _what_would_settle(effects: Sequence[Effect], medians: bool) -> str:
     if not all(effect.is_defined for effect in effects):
         return "It takes runs in which that is defined: train for longer, or over a wider range."
     if medians:
-        return "The seeds disagree, which more of them would not change. It takes a larger model."
+        return "The seeds disagree, and more of them would not narrow their spread."
 
     def verdict_with(seeds: int) -> Verdict:
         return all_of(

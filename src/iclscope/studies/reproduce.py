@@ -11,7 +11,7 @@ from iclscope.files.atomic import write_atomically
 from iclscope.outputs import check_folder
 from iclscope.progress import Say
 from iclscope.report.style import render, save_figure, styled
-from iclscope.runs.formats import checked, read_record
+from iclscope.runs.formats import read_checked
 from iclscope.studies.base import (
     RESULT,
     STUDY_FOLDER,
@@ -118,9 +118,7 @@ def run_study(name: str, spec: StudySpec) -> StudyResult:
 
 def read_study(folder: Path) -> StudyRecord:
     """The record of the study in `folder`. A damaged or newer one is refused."""
-    path = folder / RESULT
-    remedy = "Move it away, and repeat the command."
-    return checked(read_record(path, (), remedy), StudyRecord, path, remedy)
+    return read_checked(folder / RESULT, StudyRecord, "Move it away, and repeat the command.")
 
 
 def judge_until_settled(

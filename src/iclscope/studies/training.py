@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeVar
 from iclscope.errors import UserError
 from iclscope.models import model_config
 from iclscope.report.findings import departures_of
-from iclscope.runs.folder import Results, RunFolder
+from iclscope.runs.folder import RunFolder
+from iclscope.runs.results import Results
 from iclscope.studies.base import StudySpec
 from iclscope.sweeps.grid import StoredRuns, points_of
 from iclscope.sweeps.jobs import Job
@@ -16,7 +17,7 @@ from iclscope.sweeps.records import SweepPlan
 from iclscope.sweeps.sweep import plan_sweep, run_sweep
 from iclscope.training.config import RunConfig
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
-from iclscope.training.resuming import reopen
+from iclscope.training.stored import reopen
 from iclscope.training.trainer import Trainer
 from iclscope.user_code import class_name, is_custom
 
@@ -119,7 +120,7 @@ def reopen_run(spec: StudySpec, folder: RunFolder, step: int | None = None) -> T
 
 def departures(runs: Sequence[Results], varied: Sequence[str] = ()) -> list[str]:
     """How the first run departs from its paper, less the keys that the study varies."""
-    kinds = {run.config["model"]["kind"] for run in runs}
+    kinds = {run.setting("model.kind", str) for run in runs}
     stand_ins = [
         f"{class_name(kind)} stands in for the transformer" for kind in kinds if is_custom(kind)
     ]

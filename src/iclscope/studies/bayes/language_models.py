@@ -1,26 +1,31 @@
-"""Whether small pretrained language models are Bayesian on urns and Markov chains."""
+"""The study `bayes-language-models`: small pretrained models, on urns and Markov chains."""
 
-from contextlib import closing
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, cast
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from iclscope.bayes_test.diagnosis import diagnose
 from iclscope.bayes_test.figures import estimates
 from iclscope.bayes_test.headline import support
-from iclscope.bayes_test.language import TEMPLATES, Wording
 from iclscope.bayes_test.orders import ORDERS
-from iclscope.bayes_test.records import Summary
+from iclscope.bayes_test.records import LearnerSummary
 from iclscope.bayes_test.subject import Subject
-from iclscope.llm.spec import ModelSpec
-from iclscope.llm.store import Store
+from iclscope.cache import Cache
+from iclscope.intervals import Estimate
+from iclscope.llm.interface import LanguageModel
+from iclscope.llm.spec import ModelSpec, open_model
+from iclscope.llm.wording import TEMPLATES, Wording
 from iclscope.report.style import DASHED, PALETTE, WIDTH, key
-from iclscope.studies.base import Outcome, StudyClaim, StudySpec
+from iclscope.studies.base import Outcome, StudyClaim, StudyRow, StudySpec
 from iclscope.tasks import make_task
 
-MODELS = "distilgpt2,EleutherAI/pythia-70m,HuggingFaceTB/SmolLM2-135M-Instruct"
-_LENGTH, _PROMPTS = 34, 64
+_MODELS = "distilgpt2,EleutherAI/pythia-70m,HuggingFaceTB/SmolLM2-135M-Instruct"
+_DRAWS = 34
+_PROMPTS = 64
 _SEED = 4  # The wording was chosen on seed 0.
 _CAPTION = (
     "Each model on the same prompts, as text: urns of two colours and chains of three states, "
@@ -29,61 +34,95 @@ _CAPTION = (
 )
 
 
+class ModelRow(StudyRow):
+    """One model on one task family. The row also has every key of its `LearnerSummary`."""
+
+    model: str
+    family: str
+
+
+class _Tested(NamedTuple):
+    model: str
+    family: str
+    summary: LearnerSummary
+
+    def row(self) -> ModelRow:
+        return cast(ModelRow, {"model": self.model, "family": self.family, **self.summary})
+
+
 def run(spec: StudySpec) -> Outcome:
-    sizes = {"prompts": _PROMPTS if spec.flags.limit is None else spec.flags.limit, "rollouts": 0}
-    found: dict[tuple[str, str], Summary] = {}
-    spec.folder.mkdir(parents=True, exist_ok=True)
-    with closing(Store(spec.folder / "progress.sqlite")) as store:
-        for name in map(str.strip, (spec.flags.model or MODELS).split(",")):
-            model = ModelSpec(name, device=(spec.flags.device or "auto")).local(False, None, None)
-            for family, template in TEMPLATES.items():
-                spec.say(f"Testing {name} on {family}.")
-                task = make_task(family, length=_LENGTH, tasks=None)
-                wording = Wording.of(template, None, " ", task.layout.classes)
-                subject = Subject.of_language_model(model, wording, task)
-                found[Path(name).name, family] = diagnose(subject, sizes, _SEED, store)
-    rows = [{"model": model, "family": family, **own} for (model, family), own in found.items()]
-    claims = [_claim(*cell, own) for cell, own in found.items()]
-    return Outcome(claims, _figure(found), _CAPTION, rows, [])
+    """Are pretrained language models Bayesian?"""
+    names = [name.strip() for name in (spec.flags.model or _MODELS).split(",")]
+    prompts = _PROMPTS if spec.flags.limit is None else spec.flags.limit
+    tested = []
+    with Cache(spec.folder / "progress.sqlite") as cache:
+        for name in dict.fromkeys(names):
+            with open_model(
+                ModelSpec(name, device=spec.flags.device or "auto"), chat=False
+            ) as model:
+                for family in TEMPLATES:
+                    spec.say(f"Testing {name} on {family}.")
+                    summary = _test(model, family, prompts, cache)
+                    tested.append(_Tested(Path(name).name, family, summary))
+    claims = [_claim(own) for own in tested]
+    return Outcome(claims, _draw(tested), _CAPTION, [own.row() for own in tested])
 
 
-def _claim(model: str, family: str, summary: Summary) -> StudyClaim:
-    each = " ".join(f"{c['name']}: {c['verdict']}, at {c['size']:.0%}." for c in summary["claims"])
+def _test(model: LanguageModel, family: str, prompts: int, cache: Cache) -> LearnerSummary:
+    task = make_task(family, length=_DRAWS, tasks=None)
+    wording = Wording.of(TEMPLATES[family], None, " ", task.layout.classes)
+    subject = Subject.of_language_model(model, wording, task)
+    return diagnose(subject, {"prompts": prompts, "rollouts": 0}, _SEED, cache)
+
+
+def _claim(tested: _Tested) -> StudyClaim:
+    model, family, summary = tested
+    sentences = [support(summary["bayesian"])]
+    for claim in summary["claims"]:
+        sentences.append(f"{claim['name']}: {claim['verdict']}, at {claim['size']:.0%}.")
     return StudyClaim(
         name=f"{model}, {family}",
         paper=f"{model} is Bayesian on the {family} family.",
         rule="It holds if the verdict `bayesian` of `iclscope bayes` does.",
         verdict=summary["bayesian"]["verdict"],
-        evidence=f"{support(summary['bayesian'])} {each}",
+        evidence=" ".join(sentences),
     )
 
 
-def _figure(found: dict[tuple[str, str], Summary]) -> Figure:
+def _draw(tested: Sequence[_Tested]) -> Figure:
+    """A column for each family, with the gaps above and the weight of each position below."""
     figure = Figure(figsize=(WIDTH, 4.8))
-    columns = dict(zip(TEMPLATES, figure.subplots(2, 2).T, strict=True))
-    models = list(dict.fromkeys(model for model, _ in found))
+    columns = dict(zip(TEMPLATES, figure.subplots(2, len(TEMPLATES)).T, strict=True))
+    models = list(dict.fromkeys(own.model for own in tested))
     colours = {model: PALETTE[index % len(PALETTE)] for index, model in enumerate(models)}
-    for (model, family), summary in found.items():
-        above, below = columns[family]
-        _gaps(above, summary, (models.index(model) + 0.5) / len(models), colours[model])
-        above.set(title=family, ylabel="Gap in log-probability (nats)")
-        points = summary["positions"]
-        positions = [point["position"] + 1 for point in points]
-        estimates(below, positions, [point["weight"] for point in points], colours[model])
-        below.plot(positions, [point["exact_weight"] for point in points], color="black", **DASHED)
-        below.set(xlabel="Position of a draw in the prompt", ylabel="Its weight")
+    for model, family, summary in tested:
+        upper, lower = columns[family]
+        shift = ((models.index(model) + 0.5) / len(models) - 0.5) / 2
+        _draw_gaps(upper, summary, shift, colours[model])
+        upper.set(title=family, ylabel="Gap in log-probability (nats)")
+        _draw_weights(lower, summary, colours[model])
     keys = [key(model, color=colour) for model, colour in colours.items()]
     keys.append(key("the exact predictor", color="black", **DASHED))
     figure.legend(handles=keys, loc="outside upper center", ncols=4)
     return figure
 
 
-def _gaps(panel: Axes, summary: Summary, offset: float, colour: str) -> None:
-    """`offset`, from 0 to 1, is the model's place among those at each order."""
+def _draw_gaps(panel: Axes, summary: LearnerSummary, shift: float, colour: str) -> None:
+    """Draw a model's gap under each order. `shift` sets it beside the other models'."""
     for order in summary["splits"][0]["joint"]["orders"]:
-        place, gap = ORDERS.index(order["order"]) + (offset - 0.5) / 2, order["gap"]
-        panel.plot([place, place], [gap["low"], gap["high"]], color=colour)
-        panel.plot(place, gap["value"], "o", color=colour, markersize=4)
+        x = ORDERS.index(order["order"]) + shift
+        gap = Estimate.of(order["gap"])
+        panel.plot([x, x], [gap.low, gap.high], color=colour)
+        panel.plot(x, gap.value, "o", color=colour, markersize=4)
     panel.axhline(0, color="black", **DASHED)
     panel.set_xticks(range(len(ORDERS)), ORDERS)
     panel.set_xlim(-0.5, len(ORDERS) - 0.5)
+
+
+def _draw_weights(panel: Axes, summary: LearnerSummary, colour: str) -> None:
+    points = summary["positions"]
+    positions = [point["position"] + 1 for point in points]
+    estimates(panel, positions, [point["weight"] for point in points], colour)
+    exact = np.array([point["exact_weight"] for point in points], float)
+    panel.plot(positions, exact, color="black", **DASHED)
+    panel.set(xlabel="Position of a draw in the prompt", ylabel="Its weight")

@@ -8,27 +8,38 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from iclscope.tasks.hmm.prompting import FewShot
+from iclscope.tasks.hmm.task import HMMTask
 from iclscope.training.trainer import Trainer
 
-Answerer = Callable[[Int[Tensor, "batch length"]], Float[Tensor, "batch classes"]]
+NextTokenScores = Callable[[Int[Tensor, "batch length"]], Float[Tensor, "batch classes"]]
 
 
-def answerer(trainer: Trainer) -> Answerer:
-    model, size = trainer.model.eval(), 8 * trainer.config.train.pass_size
+def hmm_task(trainer: Trainer) -> HMMTask:
+    """The task of a GINC run."""
+    assert isinstance(trainer.task, HMMTask)
+    return trainer.task
+
+
+def model_predictor(trainer: Trainer) -> NextTokenScores:
+    """A function from texts to the model's logits for their next tokens."""
+    model = trainer.model.eval()
+    batch_size = 8 * trainer.config.train.pass_size  # With no gradients, more fit in memory.
 
     @torch.no_grad()
-    def answer(text: Tensor) -> Tensor:
-        parts = text[..., None].to(trainer.hardware.device).split(size)
-        return torch.cat([model(part, query_only=True)[:, 0] for part in parts]).cpu()
+    def predict(texts: Tensor) -> Tensor:
+        batches = texts[..., None].to(trainer.hardware.device).split(batch_size)
+        return torch.cat([model(batch, query_only=True)[:, 0] for batch in batches]).cpu()
 
-    return answer
-
-
-def accuracy(answer: Answerer, prompts: FewShot, delimiter: int) -> float:
-    return (answer(prompts.text(delimiter)).argmax(-1) == prompts.labels).double().mean().item()
+    return predict
 
 
-def gain_from_examples(answer: Answerer, prompts: FewShot, delimiter: int) -> float:
-    """The accuracy, less that on the same test inputs alone."""
-    alone = replace(prompts, examples=prompts.examples[:, :0])
-    return accuracy(answer, prompts, delimiter) - accuracy(answer, alone, delimiter)
+def accuracy(predict: NextTokenScores, prompts: FewShot, delimiter: int) -> float:
+    """The share of the prompts whose label has the highest score."""
+    answers = predict(prompts.text(delimiter)).argmax(-1)
+    return (answers == prompts.labels).double().mean().item()
+
+
+def gain_from_examples(predict: NextTokenScores, prompts: FewShot, delimiter: int) -> float:
+    """The accuracy on the prompts, less that on their test inputs alone."""
+    zero_shot = replace(prompts, examples=prompts.examples[:, :0])
+    return accuracy(predict, prompts, delimiter) - accuracy(predict, zero_shot, delimiter)

@@ -1,77 +1,103 @@
-"""Depth at equal validation loss.
+"""The study `ginc-depth`: transformers of several depths, at equal validation loss.
 
 Models of different depths end at different losses, so each is taken at the point in its training
 where it first reaches the worst of those final losses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from iclscope.report.style import PALETTE, WIDTH, key
-from iclscope.runs.folder import Results
-from iclscope.studies.base import Outcome, StudySpec
+from iclscope.runs.results import Results
+from iclscope.studies.base import Outcome, StudyRow, StudySpec
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.ginc.design import FEWER_SEEDS, TRANSFORMER, Variants, results
-from iclscope.studies.training import departures
+from iclscope.studies.ginc.design import FEWER_SEEDS, TRANSFORMER, train_variants
+from iclscope.studies.training import departures, read_all
 
-VARIANTS: dict[str, Variants] = {
-    scale: {f"{depth} layers": (TRANSFORMER, f"model.layers={depth}") for depth in depths}
-    for scale, depths in {"laptop": (2, 4), "paper": (4, 12, 16)}.items()
-}
+_DEPTHS = {"laptop": (2, 4), "paper": (4, 12, 16)}
 _CAPTION = (
-    "Accuracy on prompts from seen concepts against the loss on new documents, at each reading "
+    "Accuracy on prompts from seen concepts against the loss on new documents, at each evaluation "
     "after the first. Training moves to the right. The rings are at the matched loss."
 )
 
 
+class DepthRow(StudyRow):
+    """One run at the matched `loss` of its seed, and at its end."""
+
+    seed: int
+    model: str
+    loss: float
+    accuracy: float
+    final_loss: float
+    final_accuracy: float
+
+
+def run(spec: StudySpec) -> Outcome:
+    """Is a deeper transformer better at the same loss?"""
+    variants = {f"{n} layers": [TRANSFORMER, f"model.layers={n}"] for n in _DEPTHS[spec.scale]}
+    runs = read_all(train_variants(spec, variants, FEWER_SEEDS))
+    names = list(variants)
+    by_seed = [dict(zip(names, own, strict=True)) for own in zip(*runs.values(), strict=True)]
+
+    figure = Figure(figsize=(WIDTH, 3.0))
+    panels = figure.subplots(1, len(by_seed), sharey=True, squeeze=False)[0]
+    rows = []
+    gains = []
+    for panel, models in zip(panels, by_seed, strict=True):
+        matched = _match_and_draw(panel, models)
+        rows += matched
+        gains.append(matched[-1]["accuracy"] - matched[0]["accuracy"])
+    panels[0].set_ylabel("Accuracy")
+    keys = [key(name, color=colour) for name, colour in zip(names, PALETTE, strict=False)]
+    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
+
+    first = runs[names[0]][0]
+    measure = (
+        f"From {names[0]} to {names[-1]} at matched loss, with k = "
+        f"{first.setting('task.example_length', int)} and n = {first.setting('task.examples', int)}"
+    )
+    claim = effects_claim(
+        "depth",
+        "A deeper transformer does better at the same validation loss.",
+        [Effect.gain(measure, gains, above=0)],
+    )
+    differences = [*departures([first], ["model.layers"]), "losses are matched in mid-training"]
+    if spec.scale == "laptop":
+        differences.insert(0, f"{' and '.join(names)}, not 4 to 16")
+    return Outcome([claim], figure, _CAPTION, rows, differences)
+
+
 def accuracy_at(losses: Sequence[float], accuracies: Sequence[float], level: float) -> float:
-    """Interpolated between the readings on either side of the first at or below `level`."""
+    """The accuracy where the loss first falls to `level`, interpolated between two evaluations."""
     after = next(index for index, loss in enumerate(losses) if loss <= level)
     pair = [after, max(after - 1, 0)]
     return float(np.interp(level, np.take(losses, pair), np.take(accuracies, pair)))
 
 
-def run(spec: StudySpec) -> Outcome:
-    variants = results(spec, VARIANTS[spec.scale], FEWER_SEEDS)
-    seeds = list(zip(*variants.values(), strict=True))
-    figure, rows = Figure(figsize=(WIDTH, 3.0)), []
-    panels = figure.subplots(1, len(seeds), sharey=True, squeeze=False)[0]
-    for panel, runs in zip(panels, seeds, strict=True):
-        level, seed = max(_path(run)[0][-1] for run in runs), int(runs[0].config["seed"])
-        for name, run, colour in zip(variants, runs, PALETTE, strict=False):
-            losses, accuracies = _path(run)
-            matched = accuracy_at(losses, accuracies, level)
-            panel.plot(losses[1:], accuracies[1:], color=colour, marker="o", markersize=2)
-            panel.plot(level, matched, color=colour, marker="o", markersize=8, fillstyle="none")
-            final = {"final_loss": losses[-1], "final_accuracy": accuracies[-1]}
-            rows.append({"seed": seed, "model": name, "loss": level, "accuracy": matched, **final})
-        panel.invert_xaxis()
-        panel.set(title=f"Seed {seed}", xlabel="Validation loss")
-    panels[0].set_ylabel("Accuracy")
-    keys = [key(name, color=colour) for name, colour in zip(variants, PALETTE, strict=False)]
-    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
-
-    table = np.reshape([row["accuracy"] for row in rows], (len(seeds), -1))
-    names, task = list(variants), seeds[0][0].config["task"]
-    claim = effects_claim(
-        "depth",
-        "A deeper transformer does better at the same validation loss.",
-        [
-            Effect.gain(
-                f"From {names[0]} to {names[-1]} at matched loss, with k = "
-                f"{task['example_length']} and n = {task['examples']}",
-                table[:, -1] - table[:, 0],
-                above=0,
+def _match_and_draw(panel: Axes, models: Mapping[str, Results]) -> list[DepthRow]:
+    """Draw the training of one seed's models, and return each at their matched loss."""
+    seed = next(iter(models.values())).setting("seed", int)
+    level = max(run.series("train", "sequence_loss")[-1] for run in models.values())
+    rows = []
+    for (name, run), colour in zip(models.items(), PALETTE, strict=False):
+        losses = run.series("train", "sequence_loss")
+        accuracies = run.series("id_val", "accuracy")
+        matched = accuracy_at(losses, accuracies, level)
+        panel.plot(losses[1:], accuracies[1:], color=colour, marker="o", markersize=2)
+        panel.plot(level, matched, color=colour, marker="o", markersize=8, fillstyle="none")
+        rows.append(
+            DepthRow(
+                seed=seed,
+                model=name,
+                loss=level,
+                accuracy=matched,
+                final_loss=losses[-1],
+                final_accuracy=accuracies[-1],
             )
-        ],
-    )
-    notes = [*departures(seeds[0], ["model.layers"]), "losses are matched in mid-training"]
-    if spec.scale == "laptop":
-        notes.insert(0, f"{' and '.join(names)}, not 4 to 16")
-    return Outcome([claim], figure, _CAPTION, rows, notes)
-
-
-def _path(run: Results) -> tuple[list[float], list[float]]:
-    return run.series("train", "sequence_loss"), run.series("id_val", "accuracy")
+        )
+    panel.invert_xaxis()
+    panel.set(title=f"Seed {seed}", xlabel="Validation loss")
+    return rows

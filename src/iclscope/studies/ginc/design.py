@@ -1,33 +1,33 @@
-"""Which runs the GINC studies compare, at each scale, and how they depart from the paper."""
+"""Which runs the GINC studies train, at each scale."""
 
 from collections.abc import Mapping, Sequence
 
 from iclscope.errors import UserError
-from iclscope.runs.folder import Results, RunFolder
-from iclscope.runs.formats import Row
+from iclscope.runs.folder import RunFolder
 from iclscope.studies.base import StudySpec
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.training import plan_runs, train_all
 
-Variants = Mapping[str, Sequence[str]]
-
-RECIPES = {"laptop": "ginc", "paper": "ginc-paper"}
 # The recipe was tuned on seed 0. An effect of a few points takes eight seeds, and the rest four.
 SEEDS = {"laptop": range(8, 16), "paper": range(5)}
-FEWER_SEEDS = SEEDS | {"laptop": range(4, 8)}
-FLAT = 0.02  # A gain in accuracy under this is no learning.
+FEWER_SEEDS = {"laptop": range(4, 8), "paper": range(5)}
+NEGLIGIBLE_GAIN = 0.02  # A gain in accuracy under this counts as no learning.
 TRANSFORMER = "model.kind=transformer"
-BASE: Variants = {"transformer": (TRANSFORMER,)}
-_SIZE = {"laptop": ("readings.prompts=320",), "paper": ()}  # The seeds make up for fewer prompts.
+
+_RECIPES = {"laptop": "ginc", "paper": "ginc-paper"}
+_SETTINGS = {"laptop": ["readings.prompts=320"], "paper": []}  # The seeds make up for few prompts.
 
 
-def finished(
-    spec: StudySpec, variants: Variants = BASE, default: Mapping[str, Sequence[int]] = SEEDS
+def train_variants(
+    spec: StudySpec,
+    variants: Mapping[str, Sequence[str]],
+    default_seeds: Mapping[str, Sequence[int]] = SEEDS,
 ) -> dict[str, list[RunFolder]]:
-    seeds = chosen_seeds(spec, default[spec.scale])
-    sized = {name: (*_SIZE[spec.scale], *settings) for name, settings in variants.items()}
-    planned = plan_runs(spec, RECIPES[spec.scale], sized, seeds)
-    if any(config.task.mixture for entries in planned.values() for config, _ in entries):
+    """Train each variant of the recipe, and return its folder for each seed."""
+    seeds = chosen_seeds(spec, default_seeds[spec.scale])
+    settings = {name: [*_SETTINGS[spec.scale], *own] for name, own in variants.items()}
+    planned = plan_runs(spec, _RECIPES[spec.scale], settings, seeds)
+    if any(runs[0].config.task.mixture for runs in planned.values()):
         raise UserError(
             "These studies draw new GINC concepts for each seed. Leave task.mixture out, or pass "
             "it to `iclscope run ginc`."
@@ -35,12 +35,6 @@ def finished(
     return train_all(spec, planned)
 
 
-def results(
-    spec: StudySpec, variants: Variants = BASE, default: Mapping[str, Sequence[int]] = SEEDS
-) -> dict[str, list[Results]]:
-    folders = finished(spec, variants, default)
-    return {name: [folder.read() for folder in own] for name, own in folders.items()}
-
-
-def grid_of(run: Results) -> list[Row]:
-    return run.probes["grid"]["rows"]
+def train_transformers(spec: StudySpec) -> list[RunFolder]:
+    """Train the transformer that most of the studies share, and return its folder for each seed."""
+    return train_variants(spec, {"transformer": [TRANSFORMER]})["transformer"]

@@ -1,19 +1,22 @@
-"""Prompts from concepts that pretraining never saw, and from no concept at all."""
+"""The study `ginc-unseen`: prompts from concepts that pretraining never saw, and from none."""
 
+from collections.abc import Sequence
+from typing import NotRequired
+
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from iclscope.evaluation.records import ProbeRow, number_of
 from iclscope.report.grid import examples_axis
-from iclscope.report.style import BLUE, DASHED, GREEN, RED, WIDTH
-from iclscope.runs.folder import Results
-from iclscope.runs.formats import Row
+from iclscope.report.style import BLUE, GREEN, RED, WIDTH
+from iclscope.runs.results import Results
 from iclscope.seeds import stream
-from iclscope.studies.base import Outcome, StudySpec
-from iclscope.studies.curves import BANDS, curve
+from iclscope.studies.base import Outcome, StudyRow, StudySpec
+from iclscope.studies.curves import BANDS, curve, reference_curve
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.ginc.answers import answerer, gain_from_examples
-from iclscope.studies.ginc.design import FLAT, finished
+from iclscope.studies.ginc.answers import gain_from_examples, hmm_task, model_predictor
+from iclscope.studies.ginc.design import NEGLIGIBLE_GAIN, train_transformers
 from iclscope.studies.training import departures, reopen_run
-from iclscope.tasks.hmm.task import HMMTask
 from iclscope.training.trainer import Trainer
 
 _TITLES = {
@@ -22,68 +25,104 @@ _TITLES = {
     "patternless": "Random properties",
 }
 _CLAIMS = {
-    "patternless": ("random properties", "Prompts of uniformly random properties are not learned."),
     "ood_val": ("unseen concepts", "Prompts from new concepts of the same family are not learned."),
+    "patternless": ("random properties", "Prompts of uniformly random properties are not learned."),
 }
-_MORE = 16  # Times a reading's prompts, whose own noise is larger than FLAT.
-_METHOD = f"Each seed's gain is measured on {_MORE} times as many prompts as are plotted."
-_EXACT = {"memorising": ("seen concepts", RED), "generalising": ("256 other concepts", GREEN)}
+# The noise of one evaluation is larger than a negligible gain, so the gain gets more prompts.
+_PROMPT_MULTIPLE = 16
+_METHOD = (
+    f"Each seed's gain is measured on {_PROMPT_MULTIPLE} times as many prompts as are plotted."
+)
+
+
+class SplitRow(StudyRow):
+    """The accuracy of the model, and of each exact predictor that the split has, over seeds."""
+
+    split: str
+    examples: int
+    accuracy: float
+    memorising: NotRequired[float]
+    generalising: NotRequired[float]
 
 
 def run(spec: StudySpec) -> Outcome:
-    (folders,) = finished(spec).values()
+    """Are concepts that pretraining never saw learned?"""
+    folders = train_transformers(spec)
     runs = [folder.read() for folder in folders]
+    most_examples = int(runs[0].probes["context"]["rows"][-1]["value"])
+    length = runs[0].setting("task.example_length", int)
     spec.say("Probing the other splits.")
-    probed, gains = [], []
+    probed = []
+    gains = []
     for folder, run in zip(folders, runs, strict=True):
         trainer = reopen_run(spec, folder)
-        probed.append(_by_split(trainer, run))
-        gains.append(_gains(trainer, run.probes["context"]["rows"][-1]["value"]))
-    length = runs[0].config["task"]["example_length"]
-    figure, rows, claims = Figure(figsize=(WIDTH, 3.2)), [], []
+        probed.append(_probe_each_split(trainer, run))
+        gains.append({split: _gain(trainer, split, most_examples) for split in _CLAIMS})
+
+    claims = []
+    measure = f"From no example to {most_examples}, at k = {length}"
+    for split, (name, paper) in _CLAIMS.items():
+        effect = Effect.gain(measure, [own[split] for own in gains], below=NEGLIGIBLE_GAIN)
+        claims.append(effects_claim(name, paper, [effect], _METHOD))
+
+    figure = Figure(figsize=(WIDTH, 3.2))
     panels = figure.subplots(1, len(_TITLES), sharey=True)
-    for panel, (split, title) in zip(panels, _TITLES.items(), strict=True):
-        sweeps = [own[split] for own in probed]
-        n = [row["value"] for row in sweeps[0]]
-        accuracies = [[row["accuracy"] for row in sweep] for sweep in sweeps]
-        lines = {"accuracy": curve(panel, n, accuracies, BLUE, label="model")}
-        for name in sweeps[0][0]["references"]:
-            exact = [[row["references"][name]["accuracy"] for row in sweep] for sweep in sweeps]
-            label, colour = f"exact, over {_EXACT[name][0]}", _EXACT[name][1]
-            lines[name] = curve(panel, n, exact, colour, band=False, label=label, **DASHED)
-        rows += [
-            {"split": split, "examples": x, **{name: line[i] for name, line in lines.items()}}
-            for i, x in enumerate(n)
-        ]
-        if split in _CLAIMS:
-            measure = f"From no example to {n[-1]}, at k = {length}"
-            effect = Effect.gain(measure, [own[split] for own in gains], below=FLAT)
-            claims.append(effects_claim(*_CLAIMS[split], [effect], _METHOD))
-        examples_axis(panel, n)
-        panel.set(title=title, ylim=(-0.03, 1.04))
+    rows = []
+    for panel, split in zip(panels, _TITLES, strict=True):
+        rows += _draw_split(panel, split, [own[split] for own in probed])
     panels[0].set_ylabel("Accuracy")
     figure.legend(*panels[1].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     caption = (
-        f"Accuracy on prompts with examples of {length} tokens. The release tests random "
-        f"properties only; the middle panel is ours. {BANDS}"
+        f"Accuracy on prompts with examples of {length} tokens. The paper's released code tests "
+        f"random properties only; the middle panel is ours. {BANDS}"
     )
     return Outcome(claims, figure, caption, rows, departures(runs))
 
 
-def _by_split(trainer: Trainer, run: Results) -> dict[str, list[Row]]:
-    """The context probe on each split. The run has stored one of them."""
+def _probe_each_split(trainer: Trainer, run: Results) -> dict[str, list[ProbeRow]]:
+    """The rows of the context probe, by split. The run has stored those of one split."""
     stored = run.probes["context"]
+    rows = {stored["split"]: stored["rows"]}
     with trainer.in_use():
-        others = (split for split in _TITLES if split != stored["split"])
-        probes = [stored, *(trainer.probe("context", split=split) for split in others)]
-    return {probe["split"]: probe["rows"] for probe in probes}
+        for split in _TITLES:
+            if split not in rows:
+                rows[split] = trainer.probe("context", split=split)["rows"]
+    return rows
 
 
-def _gains(trainer: Trainer, examples: int) -> dict[str, float]:
-    task, config, gains = trainer.task, trainer.config, {}
-    assert isinstance(task, HMMTask)
-    size, length = _MORE * config.readings.prompts, task.config.example_length
-    for split in _CLAIMS:
-        prompts = task.prompts(split, size, examples, length, stream(config.seed, "gain", split))
-        gains[split] = gain_from_examples(answerer(trainer), prompts, task.delimiter)
-    return gains
+def _gain(trainer: Trainer, split: str, examples: int) -> float:
+    """The accuracy that so many examples add, on one split."""
+    task = hmm_task(trainer)
+    count = _PROMPT_MULTIPLE * trainer.config.readings.prompts
+    generator = stream(trainer.config.seed, "gain", split)
+    prompts = task.prompts(split, count, examples, task.config.example_length, generator)
+    return gain_from_examples(model_predictor(trainer), prompts, task.delimiter)
+
+
+def _draw_split(panel: Axes, split: str, seeds: Sequence[Sequence[ProbeRow]]) -> list[SplitRow]:
+    """Draw each seed's probe of one split, and return the numbers drawn."""
+    examples = [int(row["value"]) for row in seeds[0]]
+
+    def draw_exact(name: str, colour: str, label: str) -> list[float]:
+        by_seed = []
+        for rows in seeds:
+            by_seed.append([number_of(row["references"][name], "accuracy") for row in rows])
+        return reference_curve(panel, examples, by_seed, colour, f"exact, over {label}")
+
+    accuracies = [[number_of(row, "accuracy") for row in rows] for rows in seeds]
+    means = curve(panel, examples, accuracies, BLUE, label="model")
+    drawn = [
+        SplitRow(split=split, examples=count, accuracy=mean)
+        for count, mean in zip(examples, means, strict=True)
+    ]
+    references = seeds[0][0]["references"]
+    if "memorising" in references:
+        for row, mean in zip(drawn, draw_exact("memorising", RED, "seen concepts"), strict=True):
+            row["memorising"] = mean
+    if "generalising" in references:
+        means = draw_exact("generalising", GREEN, "256 other concepts")
+        for row, mean in zip(drawn, means, strict=True):
+            row["generalising"] = mean
+    examples_axis(panel, examples)
+    panel.set(title=_TITLES[split], ylim=(-0.03, 1.04))
+    return drawn

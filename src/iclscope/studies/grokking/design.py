@@ -3,59 +3,76 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from iclscope.evaluation.records import Metric
 from iclscope.report.style import BLUE, RED
-from iclscope.runs.folder import Results
+from iclscope.runs.results import Results
 from iclscope.studies.base import StudySpec
 from iclscope.studies.seeds import chosen_seeds
-from iclscope.studies.training import departures, plan_runs, train_all
+from iclscope.studies.training import departures, plan_runs, read_all, train_all
 
-Cell = TypeVar("Cell")
+Variant = TypeVar("Variant")
 
-RECIPES = {"laptop": "grok-short", "paper": "grok-paper"}
-# The settings were tuned, for accuracy alone, on seeds up to 24. The sign test needs six seeds.
-SEEDS = {"laptop": range(25, 37), "paper": range(8)}
 POSTERIORS = {
-    "IVON": ("posterior=ivon",),
-    "Laplace": ("posterior=laplace", "train.optimizer=adamw"),
+    "IVON": ["posterior=ivon"],
+    "Laplace": ["posterior=laplace", "train.optimizer=adamw"],
 }
-COLOURS = {"IVON": BLUE, "Laplace": RED}
-METRICS = {"accuracy": "Accuracy", "epistemic": "EU (nats)", "aleatoric": "AU (nats)"}
-# The paper's 32 examples, at p = 11. With half this batch, both methods often stall below 0.85.
-# They also stall if the rate is high at the start, hence the long warm-up. From the usual small
-# weights, a quarter of IVON's seeds learn the answer only up to its sign.
-_SIZE = {
-    "laptop": (
-        *("task.examples=32", "model.positions=none", "train.steps=3600", "train.batch_size=80"),
-        *("train.warmup=1400", "train.final_rate=0.1", "ivon.lr=0.1", "ivon.beta1=0.8"),
-        *("adamw.lr=0.006", "adamw.weight_decay=0.03", "adamw.beta1=0.8", "adamw.beta2=0.999"),
-        *("model.init_std=0.15", "laplace.prompts=64"),
-        *("readings.every=150", "readings.prompts=512"),
-    ),
-    "paper": (),
+POSTERIOR_COLOURS = {"IVON": BLUE, "Laplace": RED}
+AXIS_LABELS: dict[Metric, str] = {
+    "accuracy": "Accuracy",
+    "epistemic": "EU (nats)",
+    "aleatoric": "AU (nats)",
 }
 
+_RECIPES = {"laptop": "grok-short", "paper": "grok-paper"}
+# The settings were tuned, for accuracy alone, on seeds up to 24. The sign test needs six seeds.
+_SEEDS = {"laptop": range(25, 37), "paper": range(8)}
+_LAPTOP_SETTINGS = [
+    "task.examples=32",  # The paper's number, at p = 11.
+    "model.positions=none",
+    "model.init_std=0.15",  # With the usual, a quarter of IVON's seeds miss the answer's sign.
+    "train.steps=3600",
+    "train.batch_size=80",  # With half of this, both methods often stall below 0.85.
+    "train.warmup=1400",  # They also stall if the learning rate is high at the start.
+    "train.final_rate=0.1",
+    "ivon.lr=0.1",
+    "ivon.beta1=0.8",
+    "adamw.lr=0.006",
+    "adamw.weight_decay=0.03",
+    "adamw.beta1=0.8",
+    "adamw.beta2=0.999",
+    "laplace.prompts=64",
+    "readings.every=150",
+    "readings.prompts=512",
+]
 
-def grid(
-    spec: StudySpec, cells: Mapping[Cell, Sequence[str]], size: Sequence[str], seeds: Sequence[int]
-) -> dict[tuple[str, Cell], list[Results]]:
-    """The runs of each posterior at each cell, a run a seed. The user may override `size`."""
-    variants = {
-        (name, cell): (*own, *settings)
-        for name, own in POSTERIORS.items()
-        for cell, settings in cells.items()
-    }
-    planned = plan_runs(spec, RECIPES[spec.scale], variants, chosen_seeds(spec, seeds), size)
-    folders = train_all(spec, planned, reports=spec.scale == "paper")
-    return {key: [folder.read() for folder in own] for key, own in folders.items()}
+
+def train_both_posteriors(
+    spec: StudySpec,
+    variants: Mapping[Variant, Sequence[str]],
+    laptop_settings: Sequence[str],
+    default_seeds: Sequence[int],
+) -> dict[tuple[str, Variant], list[Results]]:
+    """Train each variant under each posterior, and return a run for each seed.
+
+    `laptop_settings` apply at that scale only, and the user may override them.
+    """
+    settings = {}
+    for posterior, posterior_settings in POSTERIORS.items():
+        for variant, variant_settings in variants.items():
+            settings[posterior, variant] = [*posterior_settings, *variant_settings]
+    base = laptop_settings if spec.scale == "laptop" else []
+    seeds = chosen_seeds(spec, default_seeds)
+    planned = plan_runs(spec, _RECIPES[spec.scale], settings, seeds, base)
+    return read_all(train_all(spec, planned, reports=spec.scale == "paper"))
 
 
-def main_runs(spec: StudySpec) -> dict[str, list[Results]]:
-    """The runs that the trajectory, context and noise studies share."""
-    runs = grid(spec, {None: ()}, _SIZE[spec.scale], SEEDS[spec.scale])
-    return {name: own for (name, _), own in runs.items()}
+def shared_runs(spec: StudySpec) -> dict[str, list[Results]]:
+    """Each posterior's runs, which the trajectory, context and noise studies share."""
+    runs = train_both_posteriors(spec, {None: []}, _LAPTOP_SETTINGS, _SEEDS[spec.scale])
+    return {posterior: runs[posterior, None] for posterior in POSTERIORS}
 
 
-def notes(runs: Sequence[Results], *varied: str) -> list[str]:
-    """The departures, less the optimiser's settings, which the paper does not give."""
+def known_departures(runs: Sequence[Results], varied: Sequence[str] = ()) -> list[str]:
+    """How the runs depart from the paper, but for optimiser settings that it does not give."""
     found = departures(runs, varied)
     return [note for note in found if not note.startswith(("adamw.", "train.warmup"))]

@@ -13,39 +13,52 @@ from iclscope.files.tables import ColumnSpec, read_table
 from iclscope.seeds import stream
 
 TEXTS = {"sst2": "sst2/stsa.binary.train", "trec": "trec/train.txt"}
-_SOURCES = {"tumours": "breast_cancer", "tumour size": "breast_cancer", "digit value": "digits"}
+RARE_POSITIVES = "5% positives"
+
+_FEWEST_TEXTS = 3000
 
 
-def table(name: str) -> tuple[Float[Tensor, "rows columns"], Tensor]:
-    """Inputs and answers, with standardised numbers. `digits` keeps its pixels, from 0 to 1.
+def table(name: str, seed: int) -> tuple[Float[Tensor, "rows columns"], Tensor]:
+    """A table's inputs and answers. Real numbers are standardised, but for pixels, from 0 to 1.
 
-    `tumour size` predicts a tumour's worst radius from its ten mean measurements. `digit value`
-    takes a digit's class for a number. `moved` digits lie anywhere on a canvas of 12 × 12, where
-    comparing them pixel by pixel tells little.
+    Args:
+        name: `digits`, `tumours`, `wine` or `diabetes`, or one that is made from those. `digit
+            value` takes a digit's class for a number. Digits that are `moved` lie anywhere on a
+            canvas of 12 × 12, where comparing them pixel by pixel tells little. `tumour size`
+            predicts a tumour's worst radius from its ten mean measurements. `5% positives` is
+            synthetic: two overlapping classes in 20 columns, of which 6 are informative.
+        seed: It draws the synthetic table.
     """
-    sets = require("sklearn.datasets", "studies")
-    loader = _SOURCES.get(name.removeprefix("moved "), name.removeprefix("moved "))
-    x, y = map(torch.tensor, getattr(sets, f"load_{loader}")(return_X_y=True))
+    datasets = require("sklearn.datasets", "studies")
+    if name == RARE_POSITIVES:
+        x, y = datasets.make_classification(
+            2000, 20, n_informative=6, weights=[0.95], class_sep=0.8, random_state=seed
+        )
+        return torch.tensor(x).float(), torch.tensor(y)
+    if "digit" in name:
+        x, y = map(torch.tensor, datasets.load_digits(return_X_y=True))
+        pixels = x.float() / 16
+        return (
+            _moved(pixels) if name.startswith("moved") else pixels,
+            _standardised(y[:, None].double()) if name.endswith("value") else y,
+        )
+    source = "breast_cancer" if name.startswith("tumour") else name
+    x, y = map(torch.tensor, getattr(datasets, f"load_{source}")(return_X_y=True))
     if name == "tumour size":
-        x, y = x[:, :10], x[:, 20]
-    x = x.float() / 16 if loader == "digits" else _standardised(x)
-    if name.startswith("moved"):
-        corners = torch.randint(5, (len(x), 2), generator=stream(0, "corners")).tolist()
-        placed = zip(x.view(-1, 8, 8), corners, strict=True)
-        x = torch.stack([F.pad(image, (a, 4 - a, b, 4 - b)).flatten() for image, (a, b) in placed])
-    real = y.is_floating_point() or name.endswith("value")
-    return x, _standardised(y[:, None].double()) if real else y
+        y = x[:, 20]
+        x = x[:, :10]
+    return _standardised(x), _standardised(y[:, None].double()) if y.is_floating_point() else y
 
 
 def sentences(folder: Path, name: str) -> tuple[list[str], Int[Tensor, " rows"]]:
-    """Each line is a label, a space and the text. TREC's label is `COARSE:fine`."""
+    """The texts and classes of SST-2 or TREC, whose lines are a label, a space and a text."""
     path = folder / TEXTS[name]
     remedy = (
         f"The training file of {name} has thousands of lines, each a label, a space and a text. "
         "Put that file there."
     )
     rows = read_table(path, ColumnSpec(str(path), ["text", "label"], remedy=remedy)).rows.values()
-    if len(rows) < 3000:
+    if len(rows) < _FEWEST_TEXTS:
         raise UserError(f"{path} has only {len(rows):,} rows. {remedy}")
     texts = [row.get("text", "").strip() for row in rows]
     labels = [row.get("label", "").strip().lower() for row in rows]
@@ -54,12 +67,20 @@ def sentences(folder: Path, name: str) -> tuple[list[str], Int[Tensor, " rows"]]
 
 
 def corrupted(answers: Tensor, share: float, generator: torch.Generator) -> Tensor:
-    """With that share of the answers drawn afresh: a uniform class, or a standard normal number."""
+    """The answers with a share of them drawn afresh, as a uniform class or a standard normal."""
     hit = torch.randperm(len(answers), generator=generator) < share * len(answers)
     if answers.is_floating_point():
         return torch.where(hit[:, None], torch.randn(answers.shape, generator=generator), answers)
     drawn = torch.randint(int(answers.max()) + 1, answers.shape, generator=generator)
     return torch.where(hit, drawn, answers)
+
+
+def _moved(digits: Float[Tensor, "rows 64"]) -> Float[Tensor, "rows 144"]:
+    corners = torch.randint(5, (len(digits), 2), generator=stream(0, "corners")).tolist()
+    canvases = []
+    for image, (left, top) in zip(digits.view(-1, 8, 8), corners, strict=True):
+        canvases.append(F.pad(image, (left, 4 - left, top, 4 - top)).flatten())
+    return torch.stack(canvases)
 
 
 def _standardised(x: Float[Tensor, "rows columns"]) -> Float[Tensor, "rows columns"]:

@@ -1,7 +1,7 @@
-"""The monitor's phase beside the labels' at every reading, and what its best step gains."""
+"""The monitor's phase beside the labels' at every evaluation, and what its best step gains."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,48 +11,69 @@ from matplotlib.patches import Patch
 
 from iclscope.report.figures import PHASE_COLOURS
 from iclscope.report.style import BLUE, GREY, WIDTH
-from iclscope.runs.formats import Row
-from iclscope.studies.monitors.fitting import PHASES
-from iclscope.studies.monitors.measuring import VALIDATION_ROWS, Run
-from iclscope.studies.monitors.scoring import phases_of, replayed
+from iclscope.studies.monitors.claims import mean_gain
+from iclscope.studies.monitors.measuring import VALIDATION_ROWS, WatchedRun
+from iclscope.studies.monitors.scoring import PHASES, CheckpointRow, Choice, true_phases
 
-_WAYS: dict[str, tuple[str, Row]] = {
-    "best": ("the best reading", {"marker": "|", "color": "black", "markersize": 7}),
-    "validation": (f"{VALIDATION_ROWS} labelled rows", {"marker": "x", "color": GREY}),
-    "best_step": ("best_step", {"marker": "o", "color": BLUE}),
+
+class _Marker(NamedTuple):
+    label: str
+    shape: str
+    colour: str
+    size: float = 3.5
+
+
+_MARKERS: dict[Choice, _Marker] = {
+    "best": _Marker("the best evaluation", "|", "black", size=7),
+    "validation": _Marker(f"{VALIDATION_ROWS} labelled rows", "x", GREY),
+    "best_step": _Marker("best_step", "o", BLUE),
 }
 
 
-def draw(runs: Sequence[Run], named: Sequence[np.ndarray], choices: Sequence[Row]) -> Figure:
+def draw(
+    runs: Sequence[WatchedRun], monitor: Sequence[np.ndarray], checkpoints: Sequence[CheckpointRow]
+) -> Figure:
+    """The study's figure, with a line for each kind of run. `monitor` has each run's phases."""
     kinds = list(dict.fromkeys(run.kind for run in runs))
     figure = Figure(figsize=(WIDTH, 1.4 + 0.19 * len(kinds)))
-    labelled, ours, gains = figure.subplots(1, 3, sharey=True)
-    _phases(labelled, kinds, runs, [phases_of(replayed(run, "all")) for run in runs])
-    _phases(ours, kinds, runs, named)
-    for way, (label, style) in _WAYS.items():
-        means = [np.mean([c[way] - c["last"] for c in choices if c["kind"] == k]) for k in kinds]
-        options: dict[str, Any] = {"markersize": 3.5, "linestyle": "", "label": label, **style}
-        gains.plot(means, range(len(kinds)), **options)
-    gains.set_xscale("symlog", linthresh=0.1)
-    gains.set_xticks([0, 0.1, 1], ["0", "0.1", "1"])
-    gains.set(title="Gain over the last", xlabel="Accuracy, or R²")
-    labelled.set_title("By the labels")
-    ours.set_title("By the monitor")
-    labelled.set_yticks(range(len(kinds)), kinds, fontsize=7)
-    labelled.set_ylim(len(kinds) - 0.5, -0.5)
+    by_labels, by_monitor, gains = figure.subplots(1, 3, sharey=True)
+    _draw_phases(by_labels, kinds, runs, [true_phases(run) for run in runs])
+    _draw_phases(by_monitor, kinds, runs, monitor)
+    _draw_gains(gains, kinds, checkpoints)
+    by_labels.set_title("By the labels")
+    by_monitor.set_title("By the monitor")
+    by_labels.set_yticks(range(len(kinds)), kinds, fontsize=7)
+    by_labels.set_ylim(len(kinds) - 0.5, -0.5)
     keys = [Patch(color=colour, label=phase) for phase, colour in PHASE_COLOURS.items()]
     figure.legend(handles=[*keys, *gains.lines], loc="outside lower center", ncols=4)
     return figure
 
 
-def _phases(
-    panel: Axes, kinds: Sequence[str], runs: Sequence[Run], named: Sequence[np.ndarray]
+def _draw_phases(
+    panel: Axes, kinds: Sequence[str], runs: Sequence[WatchedRun], phases: Sequence[np.ndarray]
 ) -> None:
     colours = ListedColormap([PHASE_COLOURS[phase] for phase in PHASES])
-    for place, kind in enumerate(kinds):
-        rows = np.stack([own for own, run in zip(named, runs, strict=True) if run.kind == kind])
-        across = np.linspace(0, 100, rows.shape[1] + 1)
-        down = np.linspace(place - 0.42, place + 0.42, len(rows) + 1)
-        panel.pcolormesh(across, down, rows, cmap=colours, vmin=-0.5, vmax=3.5)
+    for line, kind in enumerate(kinds):
+        seeds = np.stack([own for own, run in zip(phases, runs, strict=True) if run.kind == kind])
+        across = np.linspace(0, 100, seeds.shape[1] + 1)
+        down = np.linspace(line - 0.42, line + 0.42, len(seeds) + 1)
+        panel.pcolormesh(across, down, seeds, cmap=colours, vmin=-0.5, vmax=len(PHASES) - 0.5)
     panel.set_xlabel("% of training")
     panel.grid(False)
+
+
+def _draw_gains(panel: Axes, kinds: Sequence[str], checkpoints: Sequence[CheckpointRow]) -> None:
+    by_kind = [[row for row in checkpoints if row["kind"] == kind] for kind in kinds]
+    for choice, marker in _MARKERS.items():
+        panel.plot(
+            [mean_gain(rows, choice) for rows in by_kind],
+            range(len(kinds)),
+            linestyle="",
+            marker=marker.shape,
+            markersize=marker.size,
+            color=marker.colour,
+            label=marker.label,
+        )
+    panel.set_xscale("symlog", linthresh=0.1)
+    panel.set_xticks([0, 0.1, 1], ["0", "0.1", "1"])
+    panel.set(title="Gain over the last", xlabel="Accuracy, or R²")

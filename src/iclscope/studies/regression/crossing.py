@@ -1,108 +1,131 @@
 """The threshold M*: where more data stops pulling a model away from ridge, and pulls it closer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 
-from iclscope.intervals import t_interval
-from iclscope.studies.base import StudySpec
+from iclscope.intervals import Estimate, estimate_mean
 from iclscope.studies.effects import Effect
-from iclscope.studies.regression.design import DESIGNS, Design, Series, by_budget
+from iclscope.studies.regression.design import FROM_RIDGE, Series
 from iclscope.studies.seeds import error_rate
 
 
-def crossing(tasks: Sequence[int], pull: np.ndarray) -> float:
-    """log₂ M where `pull` turns from positive to negative, or ∓∞ if that is outside the range.
+class ThresholdColumns(TypedDict):
+    """M* and its interval in a study's row. Each is null where it is outside the task counts."""
 
-    Of several such turns it takes the one with most positive pull before it and most negative pull
-    after it, and it interpolates in log M.
+    threshold: float | None
+    threshold_low: float | None
+    threshold_high: float | None
+
+
+def crossing(tasks: Sequence[int], curve: np.ndarray) -> float:
+    """log₂ M where `curve` turns from positive to negative, or ∓∞ if that is outside the range.
+
+    Of several such turns it takes the one that maximises the sum of the values before it. It
+    interpolates in log M.
     """
-    after = int(np.argmax(np.concatenate([[0], np.cumsum(pull)])))
-    if after in (0, len(tasks)):
-        return math.inf if after else -math.inf
+    after = int(np.argmax(np.concatenate([[0], np.cumsum(curve)])))
+    if after == 0:
+        return -math.inf
+    if after == len(tasks):
+        return math.inf
     low, high = np.log2(tasks[after - 1 : after + 1])
-    return float(low + (high - low) * pull[after - 1] / (pull[after - 1] - pull[after]))
+    return float(low + (high - low) * curve[after - 1] / (curve[after - 1] - curve[after]))
 
 
 @dataclass(frozen=True)
 class Threshold:
-    """`pull` is seeds × task counts. Places are in log₂ M."""
+    """The task count at which the seeds' mean curve falls through zero.
+
+    Attributes:
+        tasks: The task counts M.
+        curves: Seeds × task counts. Each is positive below the threshold, and negative above.
+    """
 
     tasks: Sequence[int]
-    pull: np.ndarray
+    curves: np.ndarray
 
     @staticmethod
     def between(less: Series, more: Series) -> "Threshold":
-        """The pull is what more data adds to log Δ(model, ridge) on new tasks."""
-        shared = more.final("distance_generalising")[:, np.isin(more.tasks, less.tasks)]
-        return Threshold(less.tasks, np.log(shared / less.final("distance_generalising")))
+        """The threshold of two budgets. Its curves are what more data adds to log Δ from ridge."""
+        with_more = more.final(FROM_RIDGE)[:, np.isin(more.tasks, less.tasks)]
+        return Threshold(less.tasks, np.log(with_more / less.final(FROM_RIDGE)))
 
     @property
-    def place(self) -> float:
-        return crossing(self.tasks, self.pull.mean(0))
+    def log2(self) -> float:
+        """log₂ M*, which is infinite if the mean curve does not cross zero."""
+        return crossing(self.tasks, self.curves.mean(0))
 
     @property
-    def found(self) -> bool:
-        return math.isfinite(self.place)
+    def is_found(self) -> bool:
+        """Whether M* lies within the task counts."""
+        return math.isfinite(self.log2)
 
-    def by_seed(self) -> np.ndarray:
-        """The jackknife's pseudo-values, centred on the place. Student's interval applies to them,
-        and they pair by seed. They are NaN if some seeds' curves do not cross."""
-        if (seeds := len(self.pull)) < 2:
-            return np.array([self.place])
-        if not np.isfinite([self.place, *(others := self._without_each())]).all():
+    def pseudo_values(self) -> np.ndarray:
+        """The jackknife's pseudo-value of log₂ M* for each seed, centred on the estimate.
+
+        Student's interval applies to them, and they pair by seed. They are NaN if the mean curve
+        does not cross zero once some seed is left out.
+        """
+        seeds = len(self.curves)
+        if seeds < 2:
+            return np.array([self.log2])
+        left_out = self._leave_one_out()
+        if not (self.is_found and np.isfinite(left_out).all()):
             return np.full(seeds, np.nan)
-        return self.place + (seeds - 1) * (others.mean() - others)
+        return self.log2 + (seeds - 1) * (left_out.mean() - left_out)
 
-    def interval(self) -> tuple[float, float]:
-        """An end that lies past the task counts, or is NaN, is infinite."""
-        low, high = t_interval(self.by_seed(), error_rate())
-        first, last = np.log2([self.tasks[0], self.tasks[-1]])
-        return low if low >= first else -math.inf, high if high <= last else math.inf
+    def estimate(self) -> Estimate:
+        """log₂ M* with its interval. An end that is unknown or past the task counts is infinite."""
+        mean = estimate_mean(self.pseudo_values(), error_rate())
+        low = mean.low if mean.low >= math.log2(self.tasks[0]) else -math.inf
+        high = mean.high if mean.high <= math.log2(self.tasks[-1]) else math.inf
+        return Estimate(self.log2, low, high)
 
-    def over(self, other: "Threshold", name: str, **bounds: float) -> Effect:
-        """This M* as a multiple of the other."""
+    def ratio_to(
+        self, other: "Threshold", name: str, above: float = 0, below: float = math.inf
+    ) -> Effect:
+        """This M* as a multiple of the other, paired by seed."""
         with np.errstate(invalid="ignore"):
-            return Effect.ratio(name, math.log(2) * (self.by_seed() - other.by_seed()), **bounds)
+            logs = math.log(2) * (self.pseudo_values() - other.pseudo_values())
+        return Effect.ratio(name, logs, above, below)
 
-    def sides(self, tasks: Sequence[int], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each seed's mean of `values` below and above the threshold that the other seeds give.
+    def means_by_side(
+        self, tasks: Sequence[int], values: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each seed's mean of `values` below, and above, the threshold that the other seeds give.
 
         So no seed chooses the sides that it is judged on. A side with no task count is NaN.
         """
-        means = np.full((2, len(values)), np.nan)
-        for seed, place in enumerate(self._without_each() if len(values) > 1 else ()):
-            below = np.log2(tasks) < place
-            means[:, seed] = [
-                values[seed, side].mean() if side.any() else np.nan for side in (below, ~below)
-            ]
-        return means[0], means[1]
+        below = np.full(len(values), np.nan)
+        above = np.full(len(values), np.nan)
+        if len(values) < 2:
+            return below, above
+        for seed, log2_threshold in enumerate(self._leave_one_out()):
+            is_below = np.log2(tasks) < log2_threshold
+            if is_below.any():
+                below[seed] = values[seed, is_below].mean()
+            if not is_below.all():
+                above[seed] = values[seed, ~is_below].mean()
+        return below, above
+
+    def columns(self) -> ThresholdColumns:
+        """M* and its interval, for a study's row."""
+        value, low, high = (2**x if math.isfinite(x) else None for x in self.estimate())
+        return {"threshold": value, "threshold_low": low, "threshold_high": high}
 
     def __str__(self) -> str:
-        if not self.found:
+        if not self.is_found:
             return f"no threshold was found from M = {self.tasks[0]:,} to {self.tasks[-1]:,}"
-        low, high = self.interval()
+        value, low, high = self.estimate()
         start = f"{2**low:,.1f}" if math.isfinite(low) else f"under {self.tasks[0]:,}"
         end = f"{2**high:,.1f}" if math.isfinite(high) else f"over {self.tasks[-1]:,}"
-        return f"M* = {2**self.place:,.1f} ({start} to {end})"
+        return f"M* = {2**value:,.1f} ({start} to {end})"
 
-    def record(self) -> dict[str, float | None]:
-        """M* and its interval, each null where it is outside the range."""
-        counts = (2**x if math.isfinite(x) else None for x in (self.place, *self.interval()))
-        return dict(zip(("threshold", "threshold_low", "threshold_high"), counts, strict=True))
-
-    def _without_each(self) -> np.ndarray:
-        rests = (np.delete(self.pull, seed, 0) for seed in range(len(self.pull)))
-        return np.array([crossing(self.tasks, rest.mean(0)) for rest in rests])
-
-
-def longer_runs(
-    spec: StudySpec, most: float = math.inf, designs: Mapping[str, Design] = DESIGNS
-) -> tuple[Series, Threshold]:
-    """The runs with more steps, on up to `most` tasks, and the threshold that they give."""
-    design = designs[spec.scale]
-    tasks = [count for count in design.tasks if count <= max(most, *design.near)]
-    base, long = by_budget(spec, designs, base=design.near, steps=tasks)
-    return long, Threshold.between(base, long)
+    def _leave_one_out(self) -> np.ndarray:
+        """For each seed, log₂ M* by the other seeds."""
+        others = [np.delete(self.curves, seed, 0) for seed in range(len(self.curves))]
+        return np.array([crossing(self.tasks, curves.mean(0)) for curves in others])

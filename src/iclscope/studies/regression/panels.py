@@ -1,7 +1,6 @@
-"""Plots against the number of tasks."""
+"""Plots and rows against the number of tasks M."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,37 +9,41 @@ from matplotlib.ticker import NullLocator
 from iclscope.report.style import BLUE, GREEN, GREY, RED
 from iclscope.studies.regression.crossing import Threshold
 
-MODEL, DMMSE, RIDGE = BLUE, RED, GREEN
+MODEL_COLOUR = BLUE
+DMMSE_COLOUR = RED
+RIDGE_COLOUR = GREEN
 MARKS = "An upright line is M*, and its shading is its interval over seeds."
-_RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+BySeed = list[float | None]  # A cell of a row: each seed's value, which is null if not finite.
+
+_SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def tasks_axis(panel: Axes, tasks: Sequence[int]) -> None:
+    """Make M the x axis, with about five ticks at powers of two."""
     panel.set_xscale("log", base=2)
     first, last = np.log2([tasks[0], tasks[-1]]).round().astype(int)
     powers = range(first, last + 1, 1 + (last - first) // 5)
-    labels = (f"{2**p:,}" if last < 13 else "2" + str(p).translate(_RAISED) for p in powers)
-    panel.set_xticks([2**p for p in powers], list(labels))
+    if last < 13:
+        labels = [f"{2**power:,}" for power in powers]
+    else:
+        labels = ["2" + str(power).translate(_SUPERSCRIPTS) for power in powers]
+    panel.set_xticks([2**power for power in powers], labels)
     panel.xaxis.set_minor_locator(NullLocator())
     panel.set_xlabel("Pretraining tasks M")
 
 
-def mark(panel: Axes, threshold: Threshold, colour: str = GREY) -> None:
-    if threshold.found:
-        ends = np.clip(np.exp2(threshold.interval()), *np.take(threshold.tasks, [0, -1]))
-        panel.axvspan(*ends, color=colour, alpha=0.1, linewidth=0)
-        panel.axvline(2**threshold.place, color=colour, linewidth=0.9)
+def mark_threshold(panel: Axes, threshold: Threshold, colour: str = GREY) -> None:
+    """Draw M* and its interval, if it was found."""
+    if not threshold.is_found:
+        return
+    value, low, high = np.exp2(threshold.estimate())
+    start = max(low, threshold.tasks[0])
+    end = min(high, threshold.tasks[-1])
+    panel.axvspan(start, end, color=colour, alpha=0.1, linewidth=0)
+    panel.axvline(value, color=colour, linewidth=0.9)
 
 
-def table(
-    tasks: Sequence[int], columns: Mapping[str, np.ndarray], **labels: Any
-) -> list[dict[str, Any]]:
-    """A row for each task count, with each seed's value of every column."""
-    return [
-        {**labels, "tasks": count} | {name: _plain(own[:, i]) for name, own in columns.items()}
-        for i, count in enumerate(tasks)
-    ]
-
-
-def _plain(values: np.ndarray) -> list[float | None]:
-    return [float(value) if np.isfinite(value) else None for value in values]
+def by_seed(table: np.ndarray, index: int) -> BySeed:
+    """The column of seeds × task counts for one task count."""
+    return [float(value) if np.isfinite(value) else None for value in table[:, index]]

@@ -1,7 +1,12 @@
-"""What moves the threshold: the dimension, weight decay and the model's capacity."""
+"""The three studies of what moves the threshold.
+
+They are `regression-dimension`, `regression-decay` and `regression-capacity`. Each lists its
+variants in the order in which the paper has M* rising.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,13 +15,19 @@ from iclscope.report.style import GREY, PALETTE, WIDTH, logarithmic
 from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import effects_claim
-from iclscope.studies.regression.crossing import Threshold
-from iclscope.studies.regression.design import DESIGNS, SMALLER, Design, measure
-from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
+from iclscope.studies.regression.crossing import Threshold, ThresholdColumns
+from iclscope.studies.regression.design import (
+    FROM_RIDGE,
+    PAPER_TASK,
+    SMALLER_TASK,
+    Budget,
+    RegressionDesign,
+    Series,
+    SeriesPlan,
+    train_series,
+)
+from iclscope.studies.regression.panels import MARKS, BySeed, by_seed, mark_threshold, tasks_axis
 from iclscope.training.recipes import parse_overrides
-
-# By scale, in the order in which the paper has M* rising.
-Variants = Mapping[str, Mapping[str, Sequence[str]]]
 
 _CAPTION = (
     "Left: the distance from ridge on new tasks, at the base budget (dotted) and with more "
@@ -24,84 +35,135 @@ _CAPTION = (
 )
 
 
-def _dimensions(dims: Sequence[int], examples_each: int) -> dict[str, Sequence[str]]:
-    """σ² = D/32 keeps the ratio of signal to noise."""
-    keys = "task.dim={} task.examples={} task.noise_variance={}"
-    return {f"D = {d}": keys.format(d, examples_each * d, d / 32).split() for d in dims}
+class VariantRow(ThresholdColumns):
+    """A variant's distance from ridge at the base budget and with more data, and its threshold."""
+
+    variant: str
+    tasks: int
+    distance_base: BySeed
+    distance: BySeed
 
 
-DIMENSION: Variants = {"laptop": _dimensions((2, 4, 8), 1), "paper": _dimensions((8, 16, 32), 2)}
-DECAY: Variants = {
-    scale: {f"weight decay {value}": (f"{key}={value}",) for value in (most, 0)}
-    for scale, key, most in (
-        ("laptop", "muon.weight_decay", 0.3),
-        ("paper", "adamw.weight_decay", 0.1),
-    )
-}
-CAPACITY: Variants = {
-    "laptop": {f"width {width}": (f"model.width={width}",) for width in (16, 32)},
-    "paper": {f"4 layers of {w}": ("model.layers=4", f"model.width={w}") for w in (64, 128)},
-}
-# The paper's task. The runs with no decay are those of the threshold study.
-_UP_TO_THRESHOLD = DESIGNS | {"laptop": replace(DESIGNS["laptop"], near=(8, 16, 32, 64))}
+class _TrainedVariant(NamedTuple):
+    """A variant's runs at two budgets, and the threshold that they give."""
+
+    settings: Sequence[str]
+    base: Series
+    larger: Series
+    threshold: Threshold
 
 
 def dimension(spec: StudySpec) -> Outcome:
-    found = _compare(spec, DIMENSION, "dimension", "The threshold rises with the dimension.")
-    smaller = ["K = D ≤ 8"] if spec.scale == "laptop" else []
-    return replace(found, departures=[*smaller, *found.departures])
+    """Does the threshold rise with the dimension D?"""
+    is_laptop = spec.scale == "laptop"
+    variants = {}
+    for dim in (2, 4, 8) if is_laptop else (8, 16, 32):
+        variants[f"D = {dim}"] = [
+            f"task.dim={dim}",
+            f"task.examples={dim if is_laptop else 2 * dim}",
+            f"task.noise_variance={dim / 32}",  # This keeps the ratio of signal to noise.
+        ]
+    trained = _train(spec, SMALLER_TASK[spec.scale], variants, "batch")
+    outcome = _compare(trained, "dimension", "The threshold rises with the dimension.")
+    if is_laptop:
+        return replace(outcome, departures=["K = D ≤ 8", *outcome.departures])
+    return outcome
 
 
 def decay(spec: StudySpec) -> Outcome:
-    paper = "Weight decay lowers the threshold."
-    return _compare(spec, DECAY, "weight decay", paper, _UP_TO_THRESHOLD, "steps")
+    """Does weight decay lower the threshold?"""
+    design = PAPER_TASK[spec.scale]
+    if spec.scale == "laptop":
+        design = replace(design, near_threshold=(8, 16, 32, 64))
+        variants = {f"weight decay {rate}": [f"muon.weight_decay={rate}"] for rate in (0.3, 0)}
+    else:
+        variants = {f"weight decay {rate}": [f"adamw.weight_decay={rate}"] for rate in (0.1, 0)}
+    trained = _train(spec, design, variants, "steps")
+    return _compare(trained, "weight decay", "Weight decay lowers the threshold.")
 
 
 def capacity(spec: StudySpec) -> Outcome:
-    return _compare(spec, CAPACITY, "capacity", "For a small model, capacity raises the threshold.")
+    """Does capacity raise the threshold?"""
+    if spec.scale == "laptop":
+        variants = {f"width {width}": [f"model.width={width}"] for width in (16, 32)}
+    else:
+        variants = {
+            f"4 layers of {width}": ["model.layers=4", f"model.width={width}"]
+            for width in (64, 128)
+        }
+    trained = _train(spec, SMALLER_TASK[spec.scale], variants, "batch")
+    return _compare(trained, "capacity", "For a small model, capacity raises the threshold.")
 
 
-def _compare(
-    spec: StudySpec,
-    by_scale: Variants,
-    name: str,
-    paper: str,
-    designs: Mapping[str, Design] = SMALLER,
-    way: str = "batch",
-) -> Outcome:
-    """`way` names the budget that has more data than the base."""
-    design, variants = designs[spec.scale], by_scale[spec.scale]
-    cells = {
-        (label, budget): ((*design.budgets[budget], *settings), design.near)
-        for label, settings in variants.items()
-        for budget in ("base", way)
-    }
-    series, tasks = measure(spec, cells, designs), design.near
-    figure, rows, found = Figure(figsize=(WIDTH, 3.2)), [], {}
-    distance, factor = panels = figure.subplots(1, 2)
-    for label, colour in zip(variants, PALETTE, strict=False):
-        less, more = series[label, "base"], series[label, way]
-        threshold = found[label] = Threshold.between(less, more)
-        before, after = (own.final("distance_generalising") for own in (less, more))
-        curve(distance, tasks, before, colour, band=False, linestyle=":", linewidth=1.1)
-        curve(distance, tasks, after, colour, label=label)
-        curve(factor, tasks, np.exp(threshold.pull), colour)
-        mark(factor, threshold, colour)
-        columns = {"distance_base": before, "distance": after}
-        rows += table(tasks, columns, variant=label, **threshold.record())
+def _train(
+    spec: StudySpec, design: RegressionDesign, variants: Mapping[str, Sequence[str]], larger: Budget
+) -> dict[str, _TrainedVariant]:
+    """Train each variant at the base budget, and at the `larger` one."""
+    budgets: list[Budget] = ["base", larger]
+    plans = {}
+    for label, settings in variants.items():
+        for budget in budgets:
+            keys = [*design.budgets[budget], *settings]
+            plans[label, budget] = SeriesPlan(keys, design.near_threshold)
+    series = train_series(spec, design, plans)
+    trained = {}
+    for label, settings in variants.items():
+        less, more = (series[label, budget] for budget in budgets)
+        trained[label] = _TrainedVariant(settings, less, more, Threshold.between(less, more))
+    return trained
+
+
+def _compare(trained: Mapping[str, _TrainedVariant], name: str, paper: str) -> Outcome:
+    """Judge the claim that the last variant has a higher threshold than the first."""
+    first_label, *_, last_label = trained
+    last = trained[last_label]
+    ratio = last.threshold.ratio_to(
+        trained[first_label].threshold, f"M* with {last_label} over M* with {first_label}", above=1
+    )
+    claim = effects_claim(
+        name,
+        paper,
+        [ratio],
+        method=f"M* is found between {last.base.budget} and {last.larger.budget}.",
+        lead=" ".join(f"With {label}, {own.threshold}." for label, own in trained.items()),
+    )
+    rows = []
+    for label, variant in trained.items():
+        rows += _rows(label, variant)
+    differences = last.base.departures(*parse_overrides(last.settings))
+    return Outcome([claim], _draw(trained), _CAPTION, rows, differences)
+
+
+def _rows(label: str, variant: _TrainedVariant) -> list[VariantRow]:
+    columns = variant.threshold.columns()
+    return [
+        {
+            "variant": label,
+            **columns,
+            "tasks": count,
+            "distance_base": by_seed(variant.base.final(FROM_RIDGE), index),
+            "distance": by_seed(variant.larger.final(FROM_RIDGE), index),
+        }
+        for index, count in enumerate(variant.base.tasks)
+    ]
+
+
+def _draw(trained: Mapping[str, _TrainedVariant]) -> Figure:
+    first = next(iter(trained.values()))
+    tasks = first.base.tasks
+    figure = Figure(figsize=(WIDTH, 3.2))
+    distance, factor = figure.subplots(1, 2)
+    for (label, variant), colour in zip(trained.items(), PALETTE, strict=False):
+        at_base = variant.base.final(FROM_RIDGE)
+        curve(distance, tasks, at_base, colour, band=False, linestyle=":", linewidth=1.1)
+        curve(distance, tasks, variant.larger.final(FROM_RIDGE), colour, label=label)
+        curve(factor, tasks, np.exp(variant.threshold.curves), colour)
+        mark_threshold(factor, variant.threshold, colour)
     logarithmic(distance, "y")
     distance.set_ylabel("Δ(model, ridge)")
-    factor.set_ylabel(f"Δ at {more.budget}\nover Δ at {less.budget}")
+    factor.set_ylabel(f"Δ at {first.larger.budget}\nover Δ at {first.base.budget}")
     factor.axhline(1, color=GREY, linewidth=0.8)
-    for panel in panels:
+    for panel in figure.axes:
         tasks_axis(panel, tasks)
-    figure.legend(loc="outside upper center", ncols=len(variants))
-
-    first, *_, last = variants
-    each = " ".join(f"With {label}, {threshold}." for label, threshold in found.items())
-    ratio = found[last].over(found[first], f"M* with {last} over M* with {first}", above=1)
-    method = f"M* is found between {less.budget} and {more.budget}."
-    claim = effects_claim(name, paper, [ratio], method=method, lead=each)
-    return Outcome(
-        [claim], figure, _CAPTION, rows, less.departures(*parse_overrides(variants[last]))
-    )
+    figure.legend(loc="outside upper center", ncols=len(trained))
+    return figure

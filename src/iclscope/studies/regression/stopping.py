@@ -1,79 +1,146 @@
-"""When in training the model is nearest to ridge."""
+"""The study `regression-stopping`: when in training the model is nearest to ridge."""
+
+from collections.abc import Sequence
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from iclscope.report.style import BLUE, DASHED, GREY, WIDTH, logarithmic
-from iclscope.studies.base import Outcome, StudySpec
+from iclscope.studies.base import Outcome, StudyClaim, StudyRow, StudySpec
 from iclscope.studies.curves import curve
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.regression.crossing import longer_runs
-from iclscope.studies.regression.design import MORE_SEEDS
-from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
+from iclscope.studies.regression.crossing import Threshold
+from iclscope.studies.regression.design import FROM_RIDGE, MORE_SEEDS, Series, train_budgets
+from iclscope.studies.regression.panels import MARKS, BySeed, by_seed, mark_threshold, tasks_axis
 
 _CAPTION = (
     "Left: the distance from ridge on new tasks through the longer runs, as means over seeds. "
     f"Right: the step t* at which each seed's is least. Nothing is smoothed. {MARKS}"
 )
-_REBOUND = 1.05  # The least of many noisy readings is a little below the last, with no real dip.
-_EXPONENT, _MARGIN = 0.47, 0.15
+# The least of many noisy evaluations is a little below the last, even with no real dip.
+_REAL_REBOUND = 1.05
+_PAPER_EXPONENT = 0.47
+_EXPONENT_MARGIN = 0.15
+
+
+class StoppingRow(StudyRow):
+    """The step at which Δ(model, ridge) is least, and the last Δ over that least."""
+
+    tasks: int
+    best_step: BySeed
+    rebound: BySeed
+
+
+class _Trajectories:
+    """Δ(model, ridge) through training, from the first evaluation after step 0.
+
+    Attributes:
+        distances: Seeds × task counts × steps.
+        best_steps: The step of each run's least distance, as seeds × task counts.
+        log_rebounds: The logarithm of each run's last distance over its least.
+        is_below: Whether each task count is below the threshold.
+    """
+
+    def __init__(self, series: Series, threshold: Threshold) -> None:
+        self.tasks = np.array(series.tasks)
+        self.steps = np.array(series.runs[0][0].steps[1:])
+        distances = []
+        for runs in series.runs:
+            distances.append([run.series("ood_val", FROM_RIDGE)[1:] for run in runs])
+        self.distances = np.array(distances)
+        self.best_steps = self.steps[self.distances.argmin(-1)]
+        self.log_rebounds = np.log(self.distances[..., -1] / self.distances.min(-1))
+        self.is_below = np.log2(self.tasks) < threshold.log2
 
 
 def run(spec: StudySpec) -> Outcome:
-    long, threshold = longer_runs(spec, designs=MORE_SEEDS)
-    tasks = long.tasks
-    steps = np.array(long.runs[0][0].series("ood_val", "step")[1:])
-    paths = np.array(
-        [[r.series("ood_val", "distance_generalising")[1:] for r in own] for own in long.runs]
+    """When in training is the model nearest to ridge?"""
+    design = MORE_SEEDS[spec.scale]
+    series = train_budgets(spec, design, {"base": design.near_threshold, "steps": design.tasks})
+    longer = series["steps"]
+    threshold = Threshold.between(series["base"], longer)
+    trajectories = _Trajectories(longer, threshold)
+
+    figure = Figure(figsize=(WIDTH, 3.4))
+    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
+    _draw_distances(left, trajectories)
+    figure.legend(loc="outside left upper", title="M")
+    _draw_best_steps(right, trajectories, threshold)
+    rows = [
+        StoppingRow(
+            tasks=count,
+            best_step=by_seed(trajectories.best_steps, index),
+            rebound=by_seed(np.exp(trajectories.log_rebounds), index),
+        )
+        for index, count in enumerate(longer.tasks)
+    ]
+    claims = _claims(longer.tasks, trajectories, threshold)
+    return Outcome(claims, figure, _CAPTION, rows, [*longer.departures(), longer.budget])
+
+
+def exponent(tasks: np.ndarray, steps: np.ndarray) -> float:
+    """The slope of log `steps` on log `tasks`, or NaN with under two points."""
+    if len(tasks) < 2:
+        return np.nan
+    return float(np.polyfit(np.log(tasks), np.log(steps), 1)[0])
+
+
+def _claims(
+    tasks: Sequence[int], trajectories: _Trajectories, threshold: Threshold
+) -> list[StudyClaim]:
+    below, above = threshold.means_by_side(tasks, trajectories.log_rebounds)
+    fitted = trajectories.is_below
+    exponents = Effect(
+        "The exponent",
+        [exponent(trajectories.tasks[fitted], steps[fitted]) for steps in trajectories.best_steps],
+        above=_PAPER_EXPONENT - _EXPONENT_MARGIN,
+        below=_PAPER_EXPONENT + _EXPONENT_MARGIN,
     )
-    best, rebound = steps[paths.argmin(-1)], np.log(paths[..., -1] / paths.min(-1))
-    below, above = threshold.sides(tasks, rebound)
-    fitted = np.log2(tasks) < threshold.place
-    exponents = [exponent(np.compress(fitted, tasks), own[fitted]) for own in best]
-    claims = [
+    return [
         effects_claim(
             "dip below the threshold",
             "Below M*, the distance from ridge is least part-way through training.",
-            [Effect.ratio("The last Δ over the least, below M*", below, above=_REBOUND)],
+            [Effect.ratio("The last Δ over the least, below M*", below, above=_REAL_REBOUND)],
             lead=f"By steps, {threshold}.",
         ),
         effects_claim(
             "exponent",
-            f"That step grows as t* ∝ M^{_EXPONENT}.",
-            [Effect("The exponent", exponents, _EXPONENT - _MARGIN, _EXPONENT + _MARGIN)],
+            f"That step grows as t* ∝ M^{_PAPER_EXPONENT}.",
+            [exponents],
             method="Each seed's exponent is a least-squares fit of log t* on log M, below M*.",
         ),
         effects_claim(
             "no dip above the threshold",
             "Above M*, the distance falls to the end of training.",
-            [Effect.ratio("The last Δ over the least, above M*", above, below=_REBOUND)],
+            [Effect.ratio("The last Δ over the least, above M*", above, below=_REAL_REBOUND)],
         ),
     ]
 
-    figure = Figure(figsize=(WIDTH, 3.4))
-    course, when = figure.subplots(1, 2, width_ratios=[3, 2])
-    shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(tasks)))
-    for i, count in enumerate(tasks):
-        curve(course, steps.tolist(), paths[:, i], to_hex(shades[i]), False, label=f"{count:,}")
-    course.set(xlabel="Training step", ylabel="Δ(model, ridge)")
-    figure.legend(loc="outside left upper", title="M")
-    for own in best:
-        when.plot(tasks, own, "o", color=BLUE, markersize=3, alpha=0.5)
-    if fitted.sum() > 1:
-        x = np.compress(fitted, tasks)
-        level = np.exp(np.mean(np.log(best[:, fitted] / x**_EXPONENT)))
-        when.plot(x, level * x**_EXPONENT, color=GREY, label="the paper's slope", **DASHED)
-        when.legend(loc="lower right")
-    when.set_ylabel("t*")
-    mark(when, threshold)
-    tasks_axis(when, tasks)
-    for panel, axis in ((course, "x"), (course, "y"), (when, "y")):
-        logarithmic(panel, axis)  # type: ignore[arg-type]
-    rows = table(tasks, {"best_step": best, "rebound": np.exp(rebound)})
-    return Outcome(claims, figure, _CAPTION, rows, [*long.departures(), long.budget])
+
+def _draw_distances(panel: Axes, trajectories: _Trajectories) -> None:
+    steps = trajectories.steps.tolist()
+    shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(trajectories.tasks)))
+    for index, count in enumerate(trajectories.tasks):
+        distances = trajectories.distances[:, index]
+        curve(panel, steps, distances, to_hex(shades[index]), band=False, label=f"{count:,}")
+    panel.set(xlabel="Training step", ylabel="Δ(model, ridge)")
+    logarithmic(panel, "x")
+    logarithmic(panel, "y")
 
 
-def exponent(tasks: np.ndarray, steps: np.ndarray) -> float:
-    return float(np.polyfit(np.log(tasks), np.log(steps), 1)[0]) if len(tasks) > 1 else np.nan
+def _draw_best_steps(panel: Axes, trajectories: _Trajectories, threshold: Threshold) -> None:
+    for steps in trajectories.best_steps:
+        panel.plot(trajectories.tasks, steps, "o", color=BLUE, markersize=3, alpha=0.5)
+    tasks_below = trajectories.tasks[trajectories.is_below]
+    if len(tasks_below) > 1:
+        law = tasks_below**_PAPER_EXPONENT
+        constant = np.exp(np.mean(np.log(trajectories.best_steps[:, trajectories.is_below] / law)))
+        panel.plot(tasks_below, constant * law, color=GREY, label="the paper's slope", **DASHED)
+        panel.legend(loc="lower right")
+    panel.set_ylabel("t*")
+    mark_threshold(panel, threshold)
+    tasks_axis(panel, trajectories.tasks.tolist())
+    logarithmic(panel, "y")

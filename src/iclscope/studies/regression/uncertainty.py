@@ -1,74 +1,113 @@
-"""Whether epistemic uncertainty marks the threshold, with no labels. The paper does not ask."""
+"""The study `regression-uncertainty`: whether EU marks the threshold, with no labels.
+
+The paper does not ask this.
+"""
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from iclscope.evaluation.records import Metric
 from iclscope.report.style import BLUE, GREY, RED, WIDTH
-from iclscope.studies.base import Outcome, StudyClaim, StudySpec
+from iclscope.studies.base import Outcome, StudyClaim, StudyRow, StudySpec
 from iclscope.studies.curves import BANDS, curve
 from iclscope.studies.effects import Effect, effects_claim, rank_correlations
 from iclscope.studies.regression.crossing import Threshold
-from iclscope.studies.regression.design import DESIGNS, measure
-from iclscope.studies.regression.panels import MARKS, mark, table, tasks_axis
+from iclscope.studies.regression.design import PAPER_TASK, Series, SeriesPlan, train_series
+from iclscope.studies.regression.panels import MARKS, BySeed, by_seed, mark_threshold, tasks_axis
 from iclscope.training.recipes import parse_overrides
 
 _CAPTION = (
     "Left: EU on new tasks over EU on seen tasks, which needs no query label. Right: the model's "
-    f"position from ridge (0) to dMMSE (1), which needs the estimators. {BANDS} {MARKS}"
+    f"relative distance from ridge (0) to dMMSE (1), which needs the estimators. {BANDS} {MARKS}"
 )
-_POSTERIORS = {"Laplace": (), "IVON": ("posterior=ivon",)}
+
+
+class UncertaintyRow(StudyRow):
+    """EU and AU on new tasks, each over its value on seen ones, and the relative distance."""
+
+    posterior: str
+    tasks: int
+    epistemic: BySeed
+    aleatoric: BySeed
+    position: BySeed
 
 
 def run(spec: StudySpec) -> Outcome:
-    design, asked = DESIGNS[spec.scale], parse_overrides(spec.overrides)
-    posteriors = _POSTERIORS
-    if asked.keys() & {"posterior", "train.optimizer"}:
-        posteriors = {str(asked.get("posterior", "Laplace")): ()}
-    variants = {
-        (name, budget): ((*design.budgets[budget], *own), design.near)
-        for name, own in posteriors.items()
-        for budget in ("base", "steps")
-    }
-    series, tasks = measure(spec, variants), design.near
-    figure, claims, rows = Figure(figsize=(WIDTH, 3.2)), [], []
-    ratio, place = panels = figure.subplots(1, 2)
-    for name, colour in zip(posteriors, (RED, BLUE), strict=False):
-        long = series[name, "steps"]
-        threshold = Threshold.between(series[name, "base"], long)
-        columns = {p: long.final(p) / long.final(p, "train") for p in ("epistemic", "aleatoric")}
-        columns["position"] = long.final("memorisation")
-        curve(ratio, tasks, columns["epistemic"], colour, label=name)
-        curve(place, tasks, columns["position"], colour)
-        for panel in panels:
-            mark(panel, threshold, colour)
+    """Does EU mark the threshold?"""
+    design = PAPER_TASK[spec.scale]
+    tasks = design.near_threshold
+    posteriors = _posteriors(spec)
+    plans = {}
+    for posterior, settings in posteriors.items():
+        plans[posterior, "base"] = SeriesPlan([*design.budgets["base"], *settings], tasks)
+        plans[posterior, "steps"] = SeriesPlan([*design.budgets["steps"], *settings], tasks)
+    series = train_series(spec, design, plans)
+
+    figure = Figure(figsize=(WIDTH, 3.2))
+    ratio, relative_distance = figure.subplots(1, 2)
+    claims = []
+    rows = []
+    for posterior, colour in zip(posteriors, (RED, BLUE), strict=False):
+        longer = series[posterior, "steps"]
+        threshold = Threshold.between(series[posterior, "base"], longer)
+        claims += _claims(posterior, longer, threshold)
+        rows += _rows(posterior, longer)
+        curve(ratio, tasks, _new_over_seen(longer, "epistemic"), colour, label=posterior)
+        curve(relative_distance, tasks, longer.final("memorisation"), colour)
+        for panel in figure.axes:
+            mark_threshold(panel, threshold, colour)
             tasks_axis(panel, tasks)
-        rows += table(tasks, columns, posterior=name)
-        claims += _claims(name, threshold, np.log(columns["epistemic"]), columns["position"])
     ratio.axhline(1, color=GREY, linewidth=0.8)
     ratio.set_ylabel("EU on new tasks over seen tasks")
     ratio.legend()
-    place.set(ylabel="Position on new tasks", ylim=(0, 1))
+    relative_distance.set(ylabel="Relative distance on new tasks", ylim=(0, 1))
     first = next(iter(series.values()))
-    return Outcome(claims, figure, _CAPTION, rows, [*first.departures(), long.budget])
+    return Outcome(claims, figure, _CAPTION, rows, [*first.departures(), longer.budget])
 
 
-def _claims(
-    name: str, threshold: Threshold, gap: np.ndarray, position: np.ndarray
-) -> list[StudyClaim]:
-    halved = Threshold(threshold.tasks, gap - gap.max(1, keepdims=True) / 2)
-    which = " (IVON)" * (name == "IVON")
+def _posteriors(spec: StudySpec) -> dict[str, list[str]]:
+    """The settings of each posterior: Laplace and IVON, unless the user has chosen one."""
+    overrides = parse_overrides(spec.overrides)
+    if "posterior" in overrides or "train.optimizer" in overrides:
+        return {str(overrides.get("posterior", "Laplace")): []}
+    return {"Laplace": [], "IVON": ["posterior=ivon"]}
+
+
+def _new_over_seen(series: Series, metric: Metric) -> np.ndarray:
+    return series.final(metric, "ood_val") / series.final(metric, "train")
+
+
+def _claims(posterior: str, series: Series, threshold: Threshold) -> list[StudyClaim]:
+    log_gaps = np.log(_new_over_seen(series, "epistemic"))
+    correlations = rank_correlations(log_gaps, series.final("memorisation"))
+    gap_closes = Threshold(threshold.tasks, log_gaps - log_gaps.max(1, keepdims=True) / 2)
+    suffix = " (IVON)" if posterior == "IVON" else ""
     return [
         effects_claim(
-            f"EU tracks memorisation{which}",
-            f"{name}: the gap in EU between new and seen tasks narrows as the model leaves dMMSE.",
-            [Effect("Its rank correlation with the position", rank_correlations(gap, position), 0)],
+            f"EU tracks memorisation{suffix}",
+            f"{posterior}: the gap in EU between new and seen tasks narrows as the model leaves "
+            "dMMSE.",
+            [Effect("Its rank correlation with the relative distance", correlations, above=0)],
             method="The gap is EU on new tasks over EU on seen ones. Ranks are over task counts.",
         ),
         effects_claim(
-            f"EU marks the threshold{which}",
-            f"{name}: the gap in EU closes at the threshold.",
-            [halved.over(threshold, "The second over the first", above=0.5, below=2)],
+            f"EU marks the threshold{suffix}",
+            f"{posterior}: the gap in EU closes at the threshold.",
+            [gap_closes.ratio_to(threshold, "The second over the first", above=0.5, below=2)],
             method="The gap has closed where its logarithm falls through half of its greatest.",
-            lead=f"By steps, {threshold}. By EU, {halved}.",
+            lead=f"By steps, {threshold}. By EU, {gap_closes}.",
         ),
+    ]
+
+
+def _rows(posterior: str, series: Series) -> list[UncertaintyRow]:
+    return [
+        UncertaintyRow(
+            posterior=posterior,
+            tasks=count,
+            epistemic=by_seed(_new_over_seen(series, "epistemic"), index),
+            aleatoric=by_seed(_new_over_seen(series, "aleatoric"), index),
+            position=by_seed(series.final("memorisation"), index),
+        )
+        for index, count in enumerate(series.tasks)
     ]

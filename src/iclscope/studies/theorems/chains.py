@@ -7,10 +7,15 @@ from torch import Tensor
 from iclscope.tasks.hmm.ginc import letters
 from iclscope.tasks.hmm.mixture import Mixture
 
+DELIMITER = 0
+
 
 def distinct_concepts() -> Mixture:
-    """Four concepts that meet every assumption. Concept c favours a step of c around a ring of
-    four states, and all of them enter and leave the delimiter alike."""
+    """Four concepts that meet every assumption.
+
+    Concept c favours a step of c around a ring of four states, and all of them enter and leave the
+    delimiter alike.
+    """
     ring = torch.eye(4, dtype=torch.float64)
     favours = enumerate((0.4, 0.4, 0.55, 0.7))
     moves = torch.stack([(1 - share) / 4 + share * ring.roll(step, 1) for step, share in favours])
@@ -18,7 +23,7 @@ def distinct_concepts() -> Mixture:
 
 
 def close_concepts(generator: torch.Generator) -> tuple[Mixture, int]:
-    """A fine grid along a line of concepts θ, and the place of θ* = 0 in it.
+    """A fine grid along a line of concepts θ, and the index of θ* = 0 in it.
 
     Over 48 states the transitions are softmax(A + θ·B), for standard normal A and B, and a
     delimiter has probability 0.01·e^θ. A prompt has more delimiters than a document, so its format
@@ -36,8 +41,15 @@ def _chains(
     first: Float[Tensor, " n"],
     stops: Float[Tensor, " concepts"],
 ) -> Mixture:
-    """An example, and the text after a delimiter, begin from `first`."""
-    concepts, states = len(moves), len(first) + 1
+    """A uniform mixture of Markov chains, with a delimiter as one more state.
+
+    Args:
+        moves: Each concept's transitions between its ordinary states.
+        first: The distribution from which an example, or the text after a delimiter, begins.
+        stops: Each concept's probability of a delimiter.
+    """
+    concepts = len(moves)
+    states = len(first) + 1
     rows = torch.cat([first.expand(concepts, 1, -1), moves], 1)
     stop = stops[:, None, None].expand(-1, states, 1)
     return Mixture(
@@ -47,5 +59,5 @@ def _chains(
         factors=(torch.cat([stop, (1 - stop) * rows], 2),),
         emission=torch.eye(states, dtype=torch.float64)[None],
         prompt_starts=torch.nn.functional.pad(first, (1, 0))[None],
-        delimiter=0,
+        delimiter=DELIMITER,
     )

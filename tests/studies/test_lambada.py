@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from iclscope.cache import Cache
 from iclscope.errors import UserError
 from iclscope.llm.tokens import Encoder
 from iclscope.studies import lambada
@@ -34,12 +35,12 @@ def spec(tmp_path, texts, **options):
 
 def test_the_four_conditions_are_the_papers_and_share_nothing_with_the_tests(passages):
     texts = [text for text, _ in passages] * 2
-    blocks = lambada.draw_blocks(texts, None)
-    tested = [texts[index] for block in blocks for index in block.tests]
+    draws = lambada.draw_examples(texts, None)
+    tested = [texts[index] for draw in draws for index in draw.tests]
     assert len(tested) == len(set(tested)) == 20
     assert all(200 <= len(text) <= 300 for text in tested)
-    for block in blocks:
-        five, long, twice, ten = ([texts[i] for i in shown] for shown in block.examples.values())
+    for draw in draws:
+        five, long, twice, ten = ([texts[i] for i in shown] for shown in draw.examples.values())
         assert [len(set(shown)) for shown in (five, long, ten)] == [5, 5, 10]
         assert sorted(twice) == sorted(five * 2)
         assert set(five) < set(ten)
@@ -55,7 +56,7 @@ def test_past_the_window_the_first_examples_go_whole(bytewise):
     assert bytewise.decode(query.answers[0]) == " zebra"
 
 
-def test_the_study_scores_the_whole_file_and_resumes(passages, saved, tmp_path):
+def test_the_study_scores_the_whole_file_and_resumes(passages, saved, tmp_path, monkeypatch):
     asked = spec(tmp_path, [text for text, _ in passages], model=str(saved))
     outcome = lambada.run(asked)
     rows = {row["condition"]: row for row in json.loads(json.dumps(outcome.rows, allow_nan=False))}
@@ -63,9 +64,8 @@ def test_the_study_scores_the_whole_file_and_resumes(passages, saved, tmp_path):
     assert 0 < rows["no examples, whole file"]["accuracy"] == expected < 1
     assert rows["5 short"]["prompts_shortened"] == 0
     assert [claim["verdict"] for claim in outcome.claims] == ["inconclusive"] * 4
-    stored = {path: path.stat().st_mtime_ns for path in (asked.folder / "scores").iterdir()}
+    monkeypatch.setattr(Cache, "put", lambda *_: pytest.fail("It scored again."))
     assert lambada.run(asked).rows == outcome.rows
-    assert {path: path.stat().st_mtime_ns for path in (asked.folder / "scores").iterdir()} == stored
 
 
 def test_shortened_prompts_are_counted_among_the_departures(passages, build, bytewise, tmp_path):
