@@ -10,10 +10,12 @@ import argparse
 import multiprocessing
 import os
 import random
+import shutil
+import sqlite3
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -91,7 +93,15 @@ def attempt(command, out, seconds=None, with_workers=True):
 
 def kept(out):
     """The work that a folder holds: each run's step, and an audit's stored scores."""
-    found = dict.fromkeys(out.glob("scores/[!.]*.safetensors"), 1)
+    found = {}
+    for cache in out.glob("scores/*.sqlite"):
+        # From a copy, since opening it would finish the recovery that the next start must do.
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = shutil.copytree(cache.parent, Path(scratch, "scores")) / cache.name
+            with closing(sqlite3.connect(copy)) as database:
+                has_table = database.execute("SELECT 1 FROM sqlite_master").fetchone()
+                rows = database.execute("SELECT key FROM kept").fetchall() if has_table else []
+        found[cache] = len(rows)
     for folder in out.rglob("checkpoints"):
         if checkpoint := load_checkpoint(folder):  # It raises if the latest is damaged.
             found[folder] = checkpoint.step

@@ -1,6 +1,6 @@
 """What each quick path gains: a training step with it, beside one without.
 
-    OMP_NUM_THREADS=1 python benchmarks/kernels.py
+    OMP_NUM_THREADS=1 python benchmarks/quick_paths.py
 
 "Plain" is `models/transformer.py` as written. "PyTorch" is the quick path with no C, which is
 `train.compile=none`. Each is compared with the plain model before a run may use it.
