@@ -13,7 +13,6 @@ from iclscope.files.atomic import write_atomically
 
 FORMAT_VERSION = 2
 
-Row = dict[str, Any]
 Record = TypeVar("Record")
 
 

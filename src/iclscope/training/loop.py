@@ -23,7 +23,7 @@ from iclscope.training.config import RunConfig
 from iclscope.training.costs import Costs, measure_costs
 from iclscope.training.distributed import SINGLE, ProcessGroup
 from iclscope.training.optimizers import AGAINST_DIVERGENCE
-from iclscope.training.preparing import check_runnable, warm_start, write_setup  # noqa: F401
+from iclscope.training.preparing import warm_start, write_setup
 from iclscope.training.resuming import starting_point
 from iclscope.training.stored import check_same_files
 from iclscope.training.trainer import Trainer
@@ -65,7 +65,6 @@ def train(
     *,
     group: ProcessGroup = SINGLE,
     origin: Origin | None = None,
-    reported: bool = False,
 ) -> Trainer | None:
     """Train, measure and probe, from wherever the folder left off. The caller holds its lock.
 
@@ -97,8 +96,6 @@ def train(
         take_steps(trainer, Recorder(trainer, folder, start.checkpoint), callback, group)
         if config.readings.probes:
             run_probes(trainer, folder)
-    if reported:
-        measure_for_report(trainer, folder)
     return trainer
 
 

@@ -139,9 +139,6 @@ class RunRequest:
                 )
 
 
-Request = RunRequest
-
-
 def load_config(source: str, overrides: Overrides = ()) -> RunConfig:
     """Return the config of a recipe or a YAML file, with some keys in place of its own."""
     return RunRequest(source, parse_overrides(overrides)).config

@@ -11,13 +11,7 @@ from iclscope.runs.weights import stored_weights
 from iclscope.settings import Setting, spelled
 from iclscope.training.config import RunConfig
 from iclscope.training.recipes import RunRequest
-from iclscope.training.stored import (  # noqa: F401
-    check_same_files,
-    is_same_code,
-    reopen,
-    stored_config,
-    stored_keys,
-)
+from iclscope.training.stored import is_same_code, stored_keys
 from iclscope.user_code import KEYS, source_of
 
 OWN_SETTINGS = (
