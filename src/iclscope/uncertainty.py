@@ -170,7 +170,7 @@ def concatenate(parts: Iterable[OneKind]) -> OneKind:
 def entropy(log_probs: Float[Tensor, "*batch classes"]) -> Float[Tensor, "*batch"]:
     """The entropy −Σ p log p in nats, with 0·log 0 = 0."""
     surprisal = log_probs.clamp(min=torch.finfo(log_probs.dtype).min).neg_()
-    return (log_probs.exp() * surprisal).sum(-1)
+    return surprisal.mul_(log_probs.exp()).sum(-1)
 
 
 def float64(tensor: Tensor) -> Tensor:

@@ -87,9 +87,6 @@ class UserClass:
         return dict(self.imports) if self.file_sha256 else dependencies(self.kind)
 
 
-Source = UserClass
-
-
 def is_custom(name: object) -> bool:
     """Whether a task's or a model's name stands for a user's class."""
     return isinstance(name, type) or ":" in str(name)
