@@ -132,12 +132,6 @@ def quantile_band(values: ArrayLike) -> np.ndarray:
     return np.quantile(np.asarray(values, float), [0.025, 0.5, 0.975], axis=0)
 
 
-def t_interval(values: ArrayLike, error: float = 0.05) -> tuple[float, float]:
-    """The two ends of Student's interval for the mean of independent values."""
-    mean = estimate_mean(values, error)
-    return mean.low, mean.high
-
-
 def _unbounded(sample: np.ndarray) -> Estimate:
     """The estimate from one value, or from none."""
     return Estimate(float(sample[0]) if len(sample) else math.nan, -math.inf, math.inf)

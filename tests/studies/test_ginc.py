@@ -23,7 +23,7 @@ GINC = [name for name in STUDIES if name.startswith("ginc-")]
 @pytest.mark.usefixtures("unshaped", "unsaved")
 def test_a_study_trains_its_runs_and_reuses_them(cli, tiny_ginc, out, monkeypatch, name):
     # Reports are tested with `run`.
-    monkeypatch.setattr("iclscope.report.page.write_report", lambda _, f: f.report.touch())
+    monkeypatch.setattr("iclscope.report.page.write_report", lambda _, f, *__: f.report.touch())
     monkeypatch.setattr("iclscope.training.loop.measure_for_report", lambda *_: None)
     monkeypatch.setattr(accuracy, "_VOCABULARIES", (50, 150))
     monkeypatch.setattr(order, "_SETS", 2)
