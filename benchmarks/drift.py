@@ -17,7 +17,7 @@ import torch
 from scipy import stats
 
 import iclscope
-from benchmarks.bounds import standing_in
+from benchmarks.bounds import standing_in, without_curves
 from benchmarks.public_texts import STRONG, knowing_nothing, remembered, tasks
 from iclscope.cache import Cache
 from iclscope.llm.models import load
@@ -113,7 +113,7 @@ def main():
         for title in both:
             others[title]["another language"] = in_german(texts[title][:SHIFTED], cache)
     flags = defaultdict(lambda: defaultdict(list))
-    with remembered(STRONG, options.scores) as strong:
+    with remembered(STRONG, options.scores) as strong, without_curves():
         for (title, kind), bound in BOUNDS.items():
             with standing_in(strong if kind == "prompt" else knowing_nothing(both[title])):
                 found = trials(

@@ -17,7 +17,7 @@ import numpy as np
 from scipy import special
 
 import iclscope
-from benchmarks.bounds import standing_in
+from benchmarks.bounds import standing_in, without_curves
 from benchmarks.public_texts import EXAMPLES, SHOTS, STRONG, WEAK, remembered, tasks
 from iclscope.auditing.data import read_dataset
 from iclscope.auditing.design import draw_design, empty_inputs
@@ -128,6 +128,7 @@ def main():
             model = held.enter_context(remembered(name, options.scores))
             model.noise = noise
             held.enter_context(standing_in(model))
+            held.enter_context(without_curves())
             for module in ("audit", "predictor"):
                 target = f"iclscope.auditing.{module}.SentenceEncoder"
                 held.enter_context(mock.patch(target, return_value=encoder))

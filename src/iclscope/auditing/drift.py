@@ -115,11 +115,11 @@ class Profile:
 
     def record(self) -> StoredProfile:
         return {
-            "guesses": self.guesses[:_MOST_STORED].tolist(),
-            "risks": self.risks[:_MOST_STORED].tolist(),
-            "masses": self.masses[:_MOST_STORED].tolist(),
-            "sketches": self.sketches[:_MOST_STORED],
-            "checksums": self.checksums[:_MOST_STORED],
+            "guesses": self.guesses.tolist(),
+            "risks": self.risks.tolist(),
+            "masses": self.masses.tolist(),
+            "sketches": self.sketches,
+            "checksums": self.checksums,
         }
 
     @cached_property
@@ -145,12 +145,14 @@ def build_reference(
         samples: The sample of rows and the sample of texts, each in a random order.
         taught: The text and label of each row that had a part in the predictor, in a random order.
     """
-    by_row, by_text = (
-        Profile.of(answers.subset(rows), [texts[row] for row in rows]).record() for rows in samples
-    )
+
+    def stored(rows: Rows) -> StoredProfile:
+        kept = rows[:_MOST_STORED]
+        return Profile.of(answers.subset(kept), [texts[row] for row in kept]).record()
+
     return {
-        "rows": by_row,
-        "texts": None if by_text == by_row else by_text,
+        "rows": stored(samples[0]),
+        "texts": None if np.array_equal(*samples) else stored(samples[1]),
         "taught": [sketch(text) for text, _ in taught[:_MOST_STORED]],
         "taught_labels": [label for _, label in taught[:_MOST_STORED]],
         "seen": _packed([checksum(text) for text, _ in taught], "<u4"),
