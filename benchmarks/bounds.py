@@ -412,9 +412,7 @@ def main():
         print_power(options.trials)
         return
 
-    print(
-        "| Population | Rows | Asked for | Audits | Answered | Bound broken | Cover | Interval missed |"
-    )
+    print("| Population | Rows | Bound | Audits | Answered | Broken | Cover | Interval missed |")
     failures = []
     for title in options.populations:
         population = POPULATIONS[title]()

@@ -1,10 +1,12 @@
 """How near the predictor that an audit ships comes to the best single candidate.
 
-python -m benchmarks.shipped DATA [--seeds 10] [--scores FILE]
+python -m benchmarks.shipped DATA [--seeds 8] [--models strong weak noisy] [--scores FILE]
 
 DATA holds sst2/ and trec/. Each seed draws the labelled rows from a pool of 1,300, and audits them.
 The rest of the pool then tests the shipped predictor and each single candidate: every prompt with
 and without its bias, and each rival. The best of those is picked on those rows, which favours it.
+
+The noisy model is the strong one with noise on its scores, which brings it near the rivals.
 """
 
 import argparse
@@ -27,7 +29,7 @@ from iclscope.intervals import estimate_mean
 from iclscope.llm.templates import Prompter, Template
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-MODELS = {"strong": (STRONG, 0), "weak": (WEAK, 0), "strong, with noise": (STRONG, 2)}
+MODELS = {"strong": (STRONG, 0), "weak": (WEAK, 0), "noisy": (STRONG, 2)}
 SIZES = (100, 300, 1000)
 FIRST_SEED = 10  # The seeds below it are for trying things out.
 MOST_BEHIND = 0.02
@@ -111,7 +113,8 @@ def report(title, trials):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--scores", type=Path, default=Path("runs/benchmark-scores.sqlite"))
     options = parser.parse_args()
@@ -123,7 +126,8 @@ def main():
         "| Model | Task | Labels | Prompt | Rival | Shipped | Gap | Kinds | Rival on all labels |"
     )
     behind = []
-    for quality, (name, noise) in MODELS.items():
+    for quality in options.models:
+        name, noise = MODELS[quality]
         with ExitStack() as held:
             model = held.enter_context(remembered(name, options.scores))
             model.noise = noise

@@ -200,6 +200,8 @@ def test_a_sentence_encoder_is_a_rival_and_is_known_again(saved, chatty, tmp_pat
     assert risks == pytest.approx([row["risk"] for row in result.rows[::20]], abs=1e-4)
     with pytest.raises(UserError, match="not the encoder that was audited"):
         iclscope.predict(result, new, encoder=save(1, tmp_path / "other"))
+    with pytest.raises(UserError, match="not a sentence encoder"):
+        iclscope.audit(MANY, saved, encoder=saved)
 
 
 def test_a_quick_audit_ships_the_same_for_far_fewer_requests(simulate):

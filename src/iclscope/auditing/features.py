@@ -13,12 +13,14 @@ import torch
 from jaxtyping import Float
 from scipy import sparse
 
+from iclscope.errors import UserError
 from iclscope.llm.fingerprint import weights_fingerprint
 from iclscope.llm.models import load_encoder
 
-# Chinese and Japanese have no spaces, so each of their characters is a word.
-WORD = r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+|[^\w\s]"
-PIECE_LENGTHS = (3, 4, 5)
+# Chinese and Japanese have no spaces, so each of their characters is a word. A long run of
+# letters, as in an encoded file, is cut into several.
+WORD = r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]{1,30}|[^\w\s]"
+_PIECE_LENGTHS = (3, 4, 5)
 LONGEST_TEXT = 20_000  # Characters of a text that are read.
 
 _WORD = re.compile(WORD)
@@ -124,6 +126,11 @@ class SentenceEncoder:
 
     def __init__(self, name: str, device: str = "auto", trust_remote_code: bool = False) -> None:
         self._model, self._tokenizer = load_encoder(name, device, trust_remote_code)
+        if self._tokenizer.pad_token is None or self._model.config.is_encoder_decoder:
+            raise UserError(
+                f"{name} is not a sentence encoder. For --encoder, use one such as "
+                "sentence-transformers/all-MiniLM-L6-v2."
+            )
         folder = Path(name).expanduser()
         self.name = str(folder.resolve()) if folder.is_dir() else name
         self._known: dict[str, np.ndarray] = {}
@@ -161,6 +168,6 @@ def _pieces_of(word: str) -> list[str]:
     spaced = f" {word} "
     return [
         spaced[start : start + length]
-        for length in PIECE_LENGTHS
+        for length in _PIECE_LENGTHS
         for start in range(len(spaced) - length + 1)
     ]

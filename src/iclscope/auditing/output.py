@@ -52,13 +52,10 @@ class Totals(TypedDict):
 class RowWriter:
     """Puts our columns beside the user's, and counts the rows as they pass."""
 
-    def __init__(
-        self, new: NewRows, policy: AbstentionPolicy, labels: Sequence[str], has_sets: bool
-    ) -> None:
+    def __init__(self, new: NewRows, policy: AbstentionPolicy, labels: Sequence[str]) -> None:
         self._new = new
         self._policy = policy
         self._labels = labels
-        self._has_sets = has_sets
         self._reasons: Counter[str | None] = Counter()
         self._right = _Mean()
         self._set_size = _Mean()
@@ -85,7 +82,7 @@ class RowWriter:
             "unanswered": {reason: count for reason, count in self._reasons.items() if reason},
             "graded": self._right.count,
             "accuracy": self._right.value,
-            "sets": sets if self._has_sets else None,
+            "sets": sets if self._policy.has_sets else None,
         }
 
     def _columns(self, answers: Answers, truth: np.ndarray) -> dict[str, Sequence[CellValue]]:
@@ -102,7 +99,7 @@ class RowWriter:
             "guess": _where(answers.guesses >= 0, guesses),
             "risk": _where(answers.guesses >= 0, answers.risks.tolist()),
         }
-        if self._has_sets:
+        if self._policy.has_sets:
             columns["label_set"] = self._label_sets(answers, truth)
         probs = np.exp(answers.log_probs).T.tolist()
         for name, values in zip(probability_columns(labels), probs, strict=True):

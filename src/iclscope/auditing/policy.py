@@ -104,6 +104,11 @@ class AbstentionPolicy:
             notes.append(f"In its audit this predictor missed most rows of {quoted(missed)}.")
         return notes
 
+    @property
+    def has_sets(self) -> bool:
+        """Whether label sets were asked for, though their promise may be withdrawn."""
+        return self._asked_coverage is not None
+
     def unanswered(self, answers: Answers) -> list[str | None]:
         """Return why each row's guess is not an answer, or None where it is."""
         within = guarantee.is_answered(answers, self._thresholds).tolist()
@@ -165,20 +170,19 @@ class AbstentionPolicy:
         }
         self._bound_notes = []
         if refused:
-            which = f"as {quoted(refused)}" if answers_some else ""
-            self._bound_notes.append(self._shortfall(self.guarantee, sequence, which))
+            lead = "No row is answered" + (f" as {quoted(refused)}" if answers_some else "")
+            self._bound_notes.append(f"{lead}: {self._shortfall(self.guarantee, sequence)}")
 
-    def _shortfall(self, promise: Guarantee, sequence: FixedSequence, which: str) -> str:
-        """Why no row is answered, or none with the labels that `which` names."""
+    def _shortfall(self, promise: Guarantee, sequence: FixedSequence) -> str:
+        """Why the calibration rows let no row be answered, or none with some label."""
         whose = "test rows of the audit" if promise["calibrated_on"] == "audit" else "labelled rows"
         note = (
-            f"No row is answered{f' {which}' if which else ''}: the "
-            f"{promise['calibration_rows']:,} {whose} do not show an error under "
+            f"the {promise['calibration_rows']:,} {whose} do not show an error under "
             f"{percent(promise['max_error'])}. That needs at least {self._rows_needed(sequence):,} "
             f"answered rows{' for a label' if self._per_class else ''}, with different texts and "
             "none wrong. Label more rows, or audit a better model."
         )
-        if not self._per_class and promise["lowest_supported"] < 1:
+        if not self._per_class and promise["max_error"] < promise["lowest_supported"] < 1:
             note += (
                 f" A bound of {promise['lowest_supported']:.1%} would have passed, but one that is "
                 f"picked for passing has less than {promise['confidence']:.0%} confidence."
@@ -247,36 +251,40 @@ class AbstentionPolicy:
         Returns:
             Whether there is a new bound.
         """
-        labelled = len(review.labelled.texts)
-        advice = "Label some of these rows at random and pass --max-error, to get a new bound."
+        obstacle: str | None = "To get a bound, label some rows at random and pass --max-error."
         if self._max_error:
-            sequence = review.sequence()
-            advice = (
-                "To get a new bound, label some of these rows at random: at least "
-                f"{self._rows_needed(sequence):,}{' for each label' if self._per_class else ''}, "
-                "and as a rule a few hundred."
-            )
-        if self._max_error and labelled and not review.labels_are_random:
-            advice = (
-                f"The labelled rows are unlike the others, so they cannot stand for them. {advice}"
-            )
-        elif self._max_error and labelled:
-            self._promise_bound(sequence, "new rows")
-            if self.guarantee and self.guarantee["bound"]:
-                renewal = f"The bound comes from the labels on {labelled:,} of these rows."
-                self._bound_notes[:0] = filter(None, (fault, renewal))
-                return True
-            advice = self._bound_notes[0]
+            obstacle = self._bound_from_labels(review)
+        if obstacle is None:
+            self._bound_notes = [*filter(None, [fault]), *self._bound_notes]
+            return True
 
         self.guarantee = None
         self._thresholds = np.full(len(self._labels), -1.0)
         self._objection = DRIFT if has_drifted and not fault else NO_BOUND
-        if not (has_drifted or fault):
-            self._bound_notes = [_UNCALIBRATED]
-            return False
-        otherwise = "Or pass --accept-drift, to answer with no promise."
-        self._bound_notes = [*filter(None, [fault]), f"{advice} {otherwise}"]
+        self._bound_notes = [_UNCALIBRATED]
+        if has_drifted or fault:
+            otherwise = "Or pass --accept-drift, to answer with no promise."
+            self._bound_notes = [*filter(None, [fault]), f"{obstacle} {otherwise}"]
         return False
+
+    def _bound_from_labels(self, review: Review) -> str | None:
+        """Promise a bound that rests on the labelled new rows, or say what stands in the way."""
+        sequence = review.sequence()
+        labelled = len(review.labelled.texts)
+        each = " for each label" if self._per_class else ""
+        advice = (
+            "To get a new bound, label some of these rows at random: at least "
+            f"{self._rows_needed(sequence):,}{each}, and as a rule a few hundred."
+        )
+        if not labelled:
+            return advice
+        if not review.labels_are_random:
+            return f"The labelled rows are unlike the others, and cannot stand for them. {advice}"
+        self._promise_bound(sequence, "new rows")
+        if not (self.guarantee and self.guarantee["bound"]):
+            return self._bound_notes[0]
+        self._bound_notes.insert(0, f"The bound rests on the labels of {labelled:,} of these rows.")
+        return None
 
     def _renew_coverage(self, review: Review, fault: str | None) -> None:
         """Calibrate the sets on the new rows' labels, or else have them rule out nothing."""
@@ -289,7 +297,7 @@ class AbstentionPolicy:
         # A set can hold only the audit's labels, so at 1 even a full set misses too often.
         if review.labels_are_random and max(thresholds) < 1:
             self._promise_coverage(samples)
-            note = f"The label sets come from the labels on {len(samples[0]):,} of these rows."
+            note = f"The label sets rest on the labels of {len(samples[0]):,} of these rows."
         else:
             self.coverage = None
             self._set_threshold = math.inf

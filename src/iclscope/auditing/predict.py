@@ -132,10 +132,9 @@ def predict(
     else:
         predictor = Predictor.read(Path(audit).expanduser())
     policy = AbstentionPolicy(predictor.record, max_error, coverage, per_class, accept_drift)
-    spec = (
-        None
-        if predictor.prompt is None
-        else ModelSpec(
+    spec = None
+    if predictor.prompt:
+        spec = ModelSpec(
             model=_model_to_open(predictor.prompt, model, server),
             tokenizer=tokenizer,
             server=server,
@@ -146,7 +145,6 @@ def predict(
             concurrency=concurrency,
             timeout=timeout,
         )
-    )
     path = None if out is None else Path(out).expanduser()
     if path:
         _check_output(path, data)
@@ -163,27 +161,7 @@ def predict(
         scorer = _PredictorScorer(predictor, prompt, rival, cache)
         if cost := scorer.cost(new):
             say(cost)
-        samples = new.score(partial(scorer.answers, advance=Tally(new.readable, progress)))
-        # A promise can be withdrawn only once every row is seen, so none is written until then.
-        drift = policy.review(Review(predictor.record, *samples))
-        writer = RowWriter(new, policy, predictor.labels, has_sets=coverage is not None)
-        notes = [*new.notes, *policy.notes]
-        rows = None if path else list(writer.rows())
-        if path:
-            output = OutputFile(path, fingerprint(new.fingerprint, scorer.fingerprint))
-            if kept := output.write(csv_text(writer.rows())):
-                notes.append(f"{path} held other results, which are kept as {kept.name}.")
-    summary: PredictionSummary = {
-        "model": scorer.name,
-        "kind": predictor.record["kind"],
-        "data": new.source,
-        **writer.totals(),
-        "guarantee": policy.guarantee,
-        "drift": drift,
-        "notes": notes,
-        "csv": str(path) if path else None,
-    }
-    return Predictions(summary, rows)
+        return _label(new, scorer, policy, path, progress)
 
 
 @dataclass(frozen=True)
@@ -238,6 +216,39 @@ class _PredictorScorer:
             self.cache.put([(key, logits)])
         advance(len(rows), is_stored)
         return Answers.from_logits(np.array(logits))
+
+
+def _label(
+    new: NewRows,
+    scorer: _PredictorScorer,
+    policy: AbstentionPolicy,
+    path: Path | None,
+    progress: Progress | None,
+) -> Predictions:
+    """Score the rows, settle the promises, and only then write: any row can withdraw a promise."""
+    record = scorer.predictor.record
+    samples = new.score(partial(scorer.answers, advance=Tally(new.readable, progress)))
+    drift = policy.review(Review(record, *samples))
+    writer = RowWriter(new, policy, record["labels"])
+    notes = [*new.notes, *policy.notes]
+    rows = None
+    if path is None:
+        rows = list(writer.rows())
+    else:
+        output = OutputFile(path, fingerprint(new.fingerprint, scorer.fingerprint))
+        if kept := output.write(csv_text(writer.rows())):
+            notes.append(f"{path} held other results, which are kept as {kept.name}.")
+    summary: PredictionSummary = {
+        "model": scorer.name,
+        "kind": record["kind"],
+        "data": new.source,
+        **writer.totals(),
+        "guarantee": policy.guarantee,
+        "drift": drift,
+        "notes": notes,
+        "csv": str(path) if path else None,
+    }
+    return Predictions(summary, rows)
 
 
 def _model_to_open(prompt: PromptRecord, model: object, server: str | None) -> object:

@@ -56,10 +56,7 @@ _ANSWER = (
     "calibration.thresholds, and answer only where the risk is at most that. To pick a rate "
     "afterwards, take a threshold and its bound from calibration.levels."
 )
-_TOO_CLOSE = (
-    "Leave a row unanswered unless all its replies agree, or the leading label beats the next in a "
-    "one-sided sign test at 5%."
-)
+_BLEND_OF_REPLIES = "A blend also answers where the sampled replies are too close to call."
 
 
 def build_predictor(
@@ -101,8 +98,8 @@ def build_predictor(
         record["blend"] = winner.blend
         steps.append(_BLEND)
     steps.append(_ANSWER)
-    if winner.kind == "prompt" and contest.scores.counts is not None:
-        steps.append(_TOO_CLOSE)
+    if winner.blend and contest.scores.counts is not None:
+        steps.append(_BLEND_OF_REPLIES)
     record["how_to_use"] = " ".join(steps)
     return record
 

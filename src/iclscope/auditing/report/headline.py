@@ -149,7 +149,7 @@ def _share(figures: AuditFigures) -> Answer:
         f"That takes at least {named['rows_needed']} answered test rows, with different texts and "
         "none wrong, and more with a few wrong."
     )
-    if selective["lowest_supported"] < 1:
+    if named["max_error"] < selective["lowest_supported"] < 1:
         evidence += (
             f" The lowest bound that would have passed is {selective['lowest_supported']:.1%}."
         )
