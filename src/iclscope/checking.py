@@ -68,7 +68,7 @@ class DeviceReport(TypedDict):
     seconds: float
 
 
-class Comparison(NamedTuple):
+class Difference(NamedTuple):
     """What was compared, the relative difference that was found, and the most that is allowed."""
 
     part: str
@@ -76,7 +76,7 @@ class Comparison(NamedTuple):
     limit: float
 
 
-Comparisons = Iterator[Comparison]
+Differences = Iterator[Difference]
 
 
 def check_device(device: str = "auto", recipes: Sequence[str] = ()) -> DeviceReport:
@@ -117,11 +117,11 @@ def check_device(device: str = "auto", recipes: Sequence[str] = ()) -> DeviceRep
     }
 
 
-def _checks(name: str, comparisons: Comparisons) -> list[Check]:
+def _checks(name: str, differences: Differences) -> list[Check]:
     say(f"Checking {name}.")
     checks = []
     try:
-        for part, difference, limit in comparisons:
+        for part, difference, limit in differences:
             check = Check(
                 name=f"{name}: {part}",
                 result="passed" if difference <= limit else "failed",
@@ -144,13 +144,13 @@ def _unmeasured(name: str, result: Literal["failed", "skipped"], note: str) -> C
     return Check(name=name, result=result, difference=None, limit=None, note=note)
 
 
-def _compare(part: str, found: object, expected: object, limit: float) -> Comparison:
+def _compare(part: str, found: object, expected: object, limit: float) -> Difference:
     ours = torch.as_tensor(found).cpu().double()
     theirs = torch.as_tensor(expected).cpu().double()
-    return Comparison(part, ((ours - theirs).norm() / theirs.norm()).item(), limit)
+    return Difference(part, ((ours - theirs).norm() / theirs.norm()).item(), limit)
 
 
-def _gradients(recipe: str, device: str) -> Comparisons:
+def _gradients(recipe: str, device: str) -> Differences:
     """Compare gradients from the same weights on the same prompts, in each precision."""
     plain = load_config(recipe, _PLAIN)
     task = build_task(plain)
@@ -183,7 +183,7 @@ def _twins(recipe: str, device: str, *keys: str) -> tuple[Trainer, Trainer]:
     return trainer, plain
 
 
-def _evaluations(recipe: str, posterior: str, device: str) -> Comparisons:
+def _evaluations(recipe: str, posterior: str, device: str) -> Differences:
     def evaluate(trainer: Trainer) -> list[ReadingRow]:
         task = trainer.task.description
         with trainer.in_use():
@@ -197,7 +197,7 @@ def _evaluations(recipe: str, posterior: str, device: str) -> Comparisons:
         yield _compare(metric, found, expected, limit)
 
 
-def _rollouts(recipe: str, device: str) -> Comparisons:
+def _rollouts(recipe: str, device: str) -> Differences:
     """Answers are drawn on the CPU, so the two follow the same paths but for rounding."""
 
     def rolled_out(trainer: Trainer) -> Tensor:
@@ -220,7 +220,7 @@ class _StopsHalfway:
             raise InterruptedError
 
 
-def _resuming(recipe: str, device: str) -> Comparisons:
+def _resuming(recipe: str, device: str) -> Differences:
     config = load_config(recipe, [*_SHORT, f"device={device}"])
     ends = []
     for stops in (None, _StopsHalfway()):
@@ -237,7 +237,7 @@ def _resuming(recipe: str, device: str) -> Comparisons:
     yield _compare("weights, bit for bit", resumed, unbroken, 0)
 
 
-def _audit(device: str) -> Comparisons:
+def _audit(device: str) -> Differences:
     """Audit a tiny GPT-2 with random weights, so that nothing is downloaded."""
     from iclscope.auditing.audit import audit
     from iclscope.llm.models import random_model
