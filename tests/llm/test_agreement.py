@@ -81,6 +81,7 @@ def test_answers_through_each_mock_equal_the_local_ones(trained, monkeypatch):
 def test_answers_through_a_real_llama_server_equal_the_local_ones(trained, tmp_path, monkeypatch):
     llama_cpp = pytest.importorskip("tests.llm.llama_cpp")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
     llama_cpp.write_gguf(*trained, tmp_path / "tiny.gguf")
     with llama_cpp.llama_server(tmp_path / "tiny.gguf", 256) as url:
         for chat, batches in BATCHES.items():

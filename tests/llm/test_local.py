@@ -2,6 +2,7 @@
 
 import copy
 import tracemalloc
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -112,11 +113,11 @@ def test_a_label_in_another_letter_case_is_the_label(gpt, bytewise, plain):
     any_case = Request("Label:\n", tuple(LABELS), any_case=True)
     expected = torch.stack([torch.tensor(each[0]), torch.tensor(each).logsumexp(0)])
     with Cache() as cache:
-        model, were_stored = LocalModel("m", network, bytewise, cache=cache), []
-        for _ in ("scored", "stored"):
-            scores = model.score([as_given, any_case], lambda _, stored: were_stored.append(stored))
+        model = LocalModel("m", network, bytewise, cache=cache)
+        for is_stored in (False, True):
+            scores = model.score([as_given, any_case], advance := Mock())
             assert_close(scores.log_probs, expected, atol=1e-4, rtol=0)
-    assert were_stored == [False, True]
+            assert {call.args[1] for call in advance.call_args_list} == {is_stored}
 
 
 def test_the_fingerprint_changes_with_whatever_changes_a_score(gpt, build, bytewise, chatty):
