@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from iclscope.errors import UserError
 from iclscope.models import build_model, model_config
 from iclscope.models.sites import activations, patched, site_names
+from iclscope.models.transformer import Block
 from iclscope.prompts import Layout
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -62,6 +63,7 @@ def test_a_language_models_table_of_positions_is_no_site():
         ({"embedding": lambda x: x[0]}, r"returned shape \(8, 16\), and the site has shape \(3,"),
         ({"embedding": lambda x: None}, "returned None"),
         ({"embedding": torch.zeros(3)}, "is a Tensor. Pass a function"),
+        ({"blocks.0.pattern": abs}, "a layer, but not one of the sites"),
         (["embedding"], "a dict from a site to a function"),
     ],
 )
@@ -70,3 +72,34 @@ def test_a_wrong_edit_is_named_and_leaves_no_hook(edits, message):
     with pytest.raises(UserError, match=message), patched(model, edits):
         model(TOKENS)
     assert model.is_unchanged()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [
+        (TOKENS[0], r"have shape \(8, 1\)"),
+        (TOKENS.repeat(1, 2, 1), "length of at most 8"),
+        (TOKENS.numpy(), "are a ndarray"),
+        (TOKENS.float(), "of type torch.float32"),
+        (TOKENS + 1, "run from 1 to 5"),
+    ],
+)
+@pytest.mark.usefixtures("unshaped")
+def test_wrong_tokens_are_named(tokens, message):
+    with pytest.raises(UserError, match=message):
+        activations(make(), tokens)
+
+
+def test_a_site_that_runs_twice_or_never_is_not_listed():
+    class Looped(Block):
+        def forward(self, x):
+            return x + self.attention(self.attend(self.attend(x)))
+
+    model = make()
+    model.blocks[0].__class__ = Looped
+    assert site_names(model)[:4] == [
+        "embedding",
+        "blocks.0.attention",
+        "blocks.0",
+        "blocks.1.heads",
+    ]

@@ -1,7 +1,7 @@
 """Reading and editing a model's sites: its named activations of shape batch × length × width.
 
-Our transformer lists its own. In any other model, the sites are the submodules that run once in a
-pass and give that shape, alone or first in a tuple.
+A site is a submodule that runs once in a pass and gives that shape, alone or first in a tuple. In
+our transformer, only the embedding, the blocks and their `Site`s count.
 """
 
 from collections import Counter
@@ -17,7 +17,9 @@ from iclscope.calls.isolation import evaluating
 from iclscope.errors import UserError, suggestion
 from iclscope.models.base import SequenceModel
 from iclscope.models.embedding import Stream
+from iclscope.models.quick.transformer import QuickTransformer
 from iclscope.models.transformer import Transformer
+from iclscope.prompts import Layout
 
 Edit = Callable[[Stream], Stream]
 Forward = Callable[[Tensor], object]
@@ -31,7 +33,7 @@ def site_names(
 
     A model that is not one of a run needs `tokens`, to be tried on.
     """
-    if isinstance(model, Transformer):
+    if isinstance(model, QuickTransformer) and model.is_unchanged():
         return model.site_names()
     if tokens is None:
         assert isinstance(model, SequenceModel)
@@ -45,8 +47,8 @@ def site_names(
         if isinstance(value, Tensor) and value.is_floating_point() and value.ndim == 3:
             calls.append((name, value.shape))
 
-    submodules = [name for name, _ in model.named_modules() if name]
-    with _hooked(model, submodules, note), evaluating(model), torch.no_grad():
+    candidates = model.site_names() if isinstance(model, Transformer) else _submodules(model)
+    with _hooked(model, candidates, note), evaluating(model), torch.no_grad():
         (forward or model)(pair)
     by_position = [(name, shape[2]) for name, shape in calls if shape[:2] == pair.shape[:2]]
     counts = Counter(name for name, _ in calls)
@@ -64,6 +66,8 @@ def activations(
 
     `forward` takes the tokens in place of the model, if that is called in another way.
     """
+    if isinstance(model, SequenceModel) and forward is None:
+        _check_tokens(tokens, model.layout)
     if sites is None:
         sites = site_names(model, tokens, forward)
     else:
@@ -103,21 +107,50 @@ def patched(model: Model, edits: Mapping[str, Edit]) -> Iterator[Model]:
 
 
 def _check_names(model: nn.Module, names: Iterable[str]) -> None:
-    if isinstance(model, SequenceModel):
-        known = site_names(model)
-    else:
-        known = [name for name, _ in model.named_modules() if name]
+    known = site_names(model) if isinstance(model, SequenceModel) else _submodules(model)
     for name in names:
-        if name not in known:
-            raise UserError(f"{name} is not a site of this model. {suggestion(str(name), known)}")
+        if name in known:
+            continue
+        if name in _submodules(model):
+            raise UserError(
+                f"{name} is a layer, but not one of the sites, which are {', '.join(known)}. "
+                "To read or edit it, use its register_forward_hook."
+            )
+        raise UserError(f"{name} is not a site of this model. {suggestion(str(name), known)}")
+
+
+def _check_tokens(tokens: object, layout: Layout) -> None:
+    numbers = "floats" if layout.real else f"whole numbers from 0 to {layout.vocabulary - 1}"
+    wanted = (
+        f"Pass a tensor of {numbers}, batch × length × {layout.fields}, with a length of at most "
+        f"{layout.length}, such as run.task.sample(split, 8).tokens."
+    )
+    if not isinstance(tokens, Tensor):
+        raise UserError(f"The tokens are {_described(tokens)}. {wanted}")
+    fits = tokens.ndim == 3 and tokens.shape[2] == layout.fields and tokens.numel() > 0
+    if not fits or tokens.shape[1] > layout.length:
+        raise UserError(f"The tokens have {_described(tokens)}. {wanted}")
+    if tokens.is_floating_point() != layout.real:
+        raise UserError(f"The tokens are of type {tokens.dtype}. {wanted}")
+    if not layout.real and not 0 <= tokens.min() <= tokens.max() < layout.vocabulary:
+        raise UserError(f"The tokens run from {int(tokens.min())} to {int(tokens.max())}. {wanted}")
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"shape {tuple(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _submodules(model: nn.Module) -> list[str]:
+    return [name for name, _ in model.named_modules() if name]
 
 
 def _checked_edit(name: str, value: Tensor, edited: object) -> Tensor:
     if isinstance(edited, Tensor) and edited.shape == value.shape:
         return edited.to(value)
-    given = f"shape {tuple(edited.shape)}" if isinstance(edited, Tensor) else f"{edited!r:.40}"
     raise UserError(
-        f"The edit of {name} returned {given}, and the site has shape {tuple(value.shape)}. "
+        f"The edit of {name} returned {_described(edited)}, and the site has shape {tuple(value.shape)}. "
         "Return a tensor of the site's shape, batch × length × width."
     )
 

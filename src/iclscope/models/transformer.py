@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Complex, Float
 from torch import Tensor, nn
 
+from iclscope.errors import UserError
 from iclscope.models.base import SequenceModel, Site, draw_weights
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Stream, make_embedding
@@ -118,6 +119,8 @@ class Transformer(SequenceModel):
                 if name.endswith(".pattern"):
                     hooks.enter_context(site.register_forward_hook(keep))
             self.features(tokens)
+        if not patterns:
+            raise UserError("No block shows its attention. Pass it through `self.pattern`.")
         return torch.stack(patterns)
 
     def site_names(self) -> list[str]:

@@ -45,7 +45,7 @@ class ScenarioInputs(NamedTuple):
 
 
 @dataclass
-class Training:
+class TrainingSetup:
     """A model that is ready to take its first step, with the data to monitor it on.
 
     Attributes:
@@ -90,7 +90,7 @@ class Scenario(ABC):
         return False
 
     @abstractmethod
-    def set_up(self, inputs: ScenarioInputs) -> Training:
+    def set_up(self, inputs: ScenarioInputs) -> TrainingSetup:
         """Build the data and the model. The weights come from PyTorch's global generator."""
 
 
@@ -122,7 +122,7 @@ class OnTable(Scenario):
     def has_noisy_labels(self) -> bool:
         return self.noise > 0 or self.to_next_class > 0
 
-    def set_up(self, inputs: ScenarioInputs) -> Training:
+    def set_up(self, inputs: ScenarioInputs) -> TrainingSetup:
         x, y = data.table(self.data, inputs.seed)
         outputs = 1 if y.is_floating_point() else int(y.max()) + 1
         model = nn.Sequential(*self._body(x.shape[1]), nn.ReLU(), nn.Linear(self.width, outputs))
@@ -167,7 +167,7 @@ class FineTuning(Scenario):
     def has_noisy_labels(self) -> bool:
         return self.noise > 0
 
-    def set_up(self, inputs: ScenarioInputs) -> Training:
+    def set_up(self, inputs: ScenarioInputs) -> TrainingSetup:
         texts, labels = data.sentences(inputs.texts, self.data)
         model, tokenizer = load_classifier(self.encoder, int(labels.max()) + 1)
         model.get_input_embeddings().requires_grad_(False)
@@ -195,7 +195,7 @@ class CharacterModel(Scenario):
 
     rows: int
 
-    def set_up(self, inputs: ScenarioInputs) -> Training:
+    def set_up(self, inputs: ScenarioInputs) -> TrainingSetup:
         transformers = require("transformers", "llm")
         texts, _ = data.sentences(inputs.texts, self.data)
         characters = torch.tensor(list(" ".join(texts).encode("ascii", "ignore")))
@@ -226,7 +226,7 @@ class ModularAddition(Scenario):
 
     decay: float
 
-    def set_up(self, inputs: ScenarioInputs) -> Training:
+    def set_up(self, inputs: ScenarioInputs) -> TrainingSetup:
         pairs = torch.cartesian_prod(torch.arange(31), torch.arange(31))
         model = nn.Sequential(
             nn.Embedding(31, 64), nn.Flatten(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 31)
@@ -257,7 +257,7 @@ class InContext(Scenario):
     def has_noisy_labels(self) -> bool:
         return "task.noise=" in self.settings
 
-    def set_up(self, inputs: ScenarioInputs) -> Training:
+    def set_up(self, inputs: ScenarioInputs) -> TrainingSetup:
         keys = [*self.settings.split(), *inputs.overrides, f"seed={inputs.seed}"]
         config = load_config(self.recipe, keys)
         task = build_task(config)
@@ -272,7 +272,7 @@ class InContext(Scenario):
         def forward(model: nn.Module, batch: Batch) -> Any:
             return likelihood_of(task.layout).draw(call(model, batch["x"]))
 
-        return Training(
+        return TrainingSetup(
             member.model, member.step, self._batch(seen), self._batch(held_out), forward
         )
 
@@ -311,7 +311,7 @@ def _supervised(
     held_out: Batch,
     smoothing: float = 0.0,
     class_weights: Tensor | None = None,
-) -> Training:
+) -> TrainingSetup:
     """Training on random batches of `seen`, by squared error or by cross-entropy."""
 
     def step(_: int) -> None:
@@ -329,5 +329,5 @@ def _supervised(
         optimizer.step()
         optimizer.zero_grad()
 
-    training = Training(model, step, seen, held_out)
+    training = TrainingSetup(model, step, seen, held_out)
     return training

@@ -24,7 +24,7 @@ class ExportedDocument(TypedDict):
     hiddens: NotRequired[list[int]]
 
 
-class ExportedPrompt(TypedDict):
+class PromptLine(TypedDict):
     """A line of `prompts_k*.jsonl`. `hmm_id` is the prompt's concept."""
 
     text: str
@@ -60,7 +60,7 @@ def _documents(
         yield document
 
 
-def _prompts(task: HMMTask, size: int, length: int, seed: int) -> Iterator[ExportedPrompt]:
+def _prompts(task: HMMTask, size: int, length: int, seed: int) -> Iterator[PromptLine]:
     words = task.mixture.vocabulary
     for examples in EXAMPLES:
         drawn = task.prompts("id_val", size, examples, length, stream(seed, "readings", "id_val"))
@@ -80,5 +80,5 @@ def _spell(task: HMMTask, tokens: Int[Tensor, " length"]) -> str:
     return " ".join(map(task.mixture.vocabulary.__getitem__, tokens.tolist()))
 
 
-def _lines(records: Iterable[ExportedDocument | ExportedPrompt]) -> str:
+def _lines(records: Iterable[ExportedDocument | PromptLine]) -> str:
     return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
