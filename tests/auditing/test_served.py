@@ -13,7 +13,7 @@ import torch
 import iclscope
 from iclscope.errors import UserError
 from tests.llm import engines
-from tests.llm.conftest import KEY
+from tests.llm.conftest import KEY, WORDS
 
 pytestmark = pytest.mark.usefixtures("_no_figures")
 
@@ -230,3 +230,53 @@ def test_another_server_with_the_same_name_is_asked_for_itself(audit, serve, tmp
     other = serve()
     other.model = lambda _: {" positive": math.log(0.1), " negative": math.log(0.9)}
     assert {row["prediction"] for row in audit(other, out=tmp_path).rows} == {"negative"}
+
+
+def judging(text, generator):
+    """Mostly right about a film, at times with no label."""
+    item = text.rpartition("Text:")[2]
+    if "Text:" not in text or generator.random() > 0.9:
+        return f" Hard to say, {generator.random()}"
+    is_warm = any(word in item for word in WORDS["positive"])
+    return " **Positive**" if is_warm == (generator.random() < 0.9) else " negative."
+
+
+def test_a_sampled_audit_resumes_and_predict_samples_in_just_its_way(audit, serve, rows, tmp_path):
+    server, unbroken, said = serve("no-logprobs"), serve("no-logprobs"), []
+    server.mock.speak = unbroken.mock.speak = judging
+    settings = {"replies": 6, "ship": "prompt", "concurrency": 1}
+    expected = audit(unbroken, **settings)
+    server.fault = lambda number, _: (401, {}) if number > 40 else None
+    with pytest.raises(UserError, match="401"):
+        audit(server, out=tmp_path, say=said.append, **settings)
+    assert "sampled replies, 6 for each prompt" in " ".join(said)
+    server.fault = lambda *_: None
+    assert audit(server, out=tmp_path, **settings).rows == expected.rows
+    assert paid(server) - paid(unbroken) <= 2 * WITNESSES  # Each may take a greedy reply too.
+    assert 0.03 < expected.summary["server"]["replies"]["misses"]["no label"] < 0.2
+
+    other = serve("vllm")  # It would give log-probabilities.
+    other.mock.speak = server.mock.speak
+    new = [*rows[:2], {"text": "a dull tearoom"}]
+    found = iclscope.predict(tmp_path, new, server=other.url).rows
+    assert [row["guess"] for row in found] == ["positive", "positive", "negative"]
+    asked = [json.loads(body) for body in other.paid if "tearoom" in body]
+    assert (asked[0]["n"], "logprobs" in asked[0]) == (6, False)
+    other.mock.speak = lambda text, generator: " neither"
+    with pytest.raises(UserError, match="not the model that was audited"):
+        iclscope.predict(tmp_path, new, server=other.url)
+
+
+def test_a_predictor_audited_by_log_probabilities_is_never_sampled(audit, serve, rows):
+    result = audit(serve(), ship="prompt")
+    with pytest.raises(UserError, match="The audit used log-probabilities"):
+        iclscope.predict(result, rows, server=serve("no-logprobs").url)
+
+
+def test_a_server_whose_replies_never_vary_or_give_no_label_is_said_to(audit, serve):
+    server = serve("no-logprobs")
+    server.mock.speak = lambda *_: " positive"
+    assert "--replies 1" in " ".join(audit(server, quick=True).summary["notes"])
+    server.mock.speak = lambda *_: " positive or negative"
+    with pytest.raises(UserError, match="several labels"):
+        audit(server, quick=True)

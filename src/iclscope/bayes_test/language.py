@@ -17,9 +17,7 @@ from iclscope.bayes_test.records import Naming
 from iclscope.llm.interface import LanguageModel, Scores
 from iclscope.llm.local import LocalModel
 from iclscope.llm.prefix import Prefix
-from iclscope.llm.wording import TEMPLATES as TEMPLATES
-from iclscope.llm.wording import DrawTokens
-from iclscope.llm.wording import Wording as Wording
+from iclscope.llm.wording import DrawTokens, Wording
 from iclscope.prompts import Tokens
 
 Draws = Int[Tensor, "batch n"]

@@ -307,6 +307,3 @@ class SweepSummary(_Conclusion):
     bayesian: Judgement
     table: list[SettingVerdicts]
     runs: list[RunVerdicts]
-
-
-Summary = LearnerSummary  # Its former name, until the studies have switched.

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from iclscope.bayes_test.records import Arithmetic
 from iclscope.intervals import Estimate, StoredEstimate, Verdict, estimate_mean
-from iclscope.intervals import all_of as all_of
 
 NOTHING = 1e-5  # A denominator below this is rounding.
 REFUTING_ERROR = 0.01  # A learner is refuted by a 99% interval.

@@ -15,7 +15,6 @@ from safetensors import SafetensorError
 
 from iclscope.cache import Cache
 from iclscope.errors import UserError
-from iclscope.files.atomic import write_atomically
 from iclscope.identity import fingerprint
 from iclscope.llm import letter_case
 from iclscope.llm.fingerprint import settings_fingerprint, weights_fingerprint
@@ -77,7 +76,6 @@ class LocalModel:
         batch_size: int | None = None,
         cache: Cache | None = None,
         today: date | None = None,
-        folder: Path | None = None,
     ) -> None:
         seq2seq = is_seq2seq(model.config)
         has_chat = bool(tokenizer.chat_template) and not seq2seq
@@ -85,7 +83,6 @@ class LocalModel:
             raise UserError("The model has no chat template. Leave out --chat.")
         self.name = name
         self.chat = has_chat if chat is None else chat
-        self._folder = folder
         self._cache = cache
         self.network = model
         self.tokenizer = tokenizer
@@ -252,38 +249,48 @@ class LocalModel:
             scores.log_probs[index] = torch.tensor([total.log_prob for total in totals])
 
     def _score_chunk(self, chunk: list[TokenQuery], advance: Advance, features: bool) -> Scores:
-        key = path = stored = None
-        if self._cache or self._folder:
-            tokens = [(query.context, query.answers) for query in chunk]
-            name = fingerprint(self._network_fingerprint, features, repr(tokens))
-            key = scores_key(name)
-            path = self._folder and self._folder / f"{name}.safetensors"
-        if self._cache:
-            stored = self._cache.get(key)
-        elif path and path.exists():
-            stored = path.read_bytes()
-        if stored:
+        if self._cache is None:
+            return self._compute(chunk, advance, features)
+        tokens = [(query.context, query.answers) for query in chunk]
+        key = scores_key(fingerprint(self._network_fingerprint, features, repr(tokens)))
+        if stored := self._cache.get(key):
             with suppress(SafetensorError):  # A damaged entry is made again.
-                tensors = safetensors.torch.load(stored)
+                scores = _decoded(stored)
                 advance(len(chunk), True)
-                openings = tuple(tensors.pop("openings").tolist())
-                exact = torch.ones_like(tensors["greedy"])
-                return Scores(**tensors, exact=exact, unscored=(), openings=openings)
-        scores = self.scorer.score(chunk, lambda count: advance(count, False))
-        if not features:
-            scores = replace(scores, features=scores.features[:0].clone())
-        kept = {name: getattr(scores, name) for name in ("log_probs", "greedy", "features")}
-        kept["openings"] = torch.tensor(scores.openings)
-        if self._cache:
-            self._cache.put([(key, safetensors.torch.save(kept))])
-        elif path:
-            write_atomically(path, safetensors.torch.save(kept))
+                return scores
+        scores = self._compute(chunk, advance, features)
+        self._cache.put([(key, _encoded(scores))])
         return scores
+
+    def _compute(self, chunk: list[TokenQuery], advance: Advance, features: bool) -> Scores:
+        scores = self.scorer.score(chunk, lambda count: advance(count, False))
+        return scores if features else replace(scores, features=scores.features[:0].clone())
 
 
 def scores_key(name: str) -> list[str]:
     """Return the cache's key for the scores of the chunk of queries that has this fingerprint."""
     return ["scores", name]
+
+
+def _encoded(scores: Scores) -> bytes:
+    tensors = {
+        "log_probs": scores.log_probs,
+        "greedy": scores.greedy,
+        "features": scores.features,
+        "openings": torch.tensor(scores.openings),
+    }
+    return safetensors.torch.save(tensors)
+
+
+def _decoded(stored: bytes) -> Scores:
+    tensors = safetensors.torch.load(stored)
+    return Scores(
+        log_probs=tensors["log_probs"],
+        exact=torch.ones_like(tensors["greedy"]),
+        greedy=tensors["greedy"],
+        features=tensors["features"],
+        openings=tuple(tensors["openings"].tolist()),
+    )
 
 
 def _row(scores: Scores, index: int) -> list[Score]:

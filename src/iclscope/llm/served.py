@@ -45,8 +45,6 @@ from iclscope.llm.server.sampling import ReplyQuestion, Sampler, SamplingCapabil
 from iclscope.llm.server.spelling import Speller
 from iclscope.llm.server.walk import Walk
 
-DRIFT = 0.15  # Until the predictor asks `model_difference`.
-
 REPLIES = 8  # For each prompt, where a server gives no log-probabilities and the user no number.
 
 _AT_ONCE = 1000  # Requests that are held in memory.

@@ -1,10 +1,9 @@
 """`open_model`: from what a user says of a model to a `LanguageModel`, here or behind a server."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import date
-from pathlib import Path
 from typing import Any
 
 from iclscope.cache import Cache
@@ -63,15 +62,6 @@ class ModelSpec:
         if not isinstance(self.model, str):
             raise UserError("With a server, model is the name that the server knows it by.")
 
-    def local(self, chat: bool | None, folder: Path | None, today: date | None) -> LocalModel:
-        loaded = models.obtain(
-            self.model, self.tokenizer, self.device, self.dtype, self.trust_remote_code
-        )
-        return LocalModel(*loaded, chat, self.batch_size, today=today, folder=folder)
-
-    def served(self, chat: bool | None, store: Cache) -> AbstractContextManager[LanguageModel]:
-        return open_model(self, store, chat=chat, needs_log_probs="Use a server that does.")
-
 
 @contextmanager
 def open_model(
@@ -89,7 +79,7 @@ def open_model(
         cache: Keeps a local model's scores or a server's replies, so that none is paid for twice.
             A local model does not touch it until it scores.
         chat: Whether to send chats or texts. With None, a local model gets chats if it has a chat
-            template, and a server is asked which it answers better.
+            template, and a server's route is found by a few small requests.
         today: The date for a local model's chat template, if that prints one.
         like: What `describe` returned for a model that is to be scored in just the same way
             again: on that date, and by log-probabilities or by replies sampled as they were then.

@@ -317,4 +317,3 @@ class Encoder:
 
 
 Query = TokenQuery  # Its former name, until the last callers have switched.
-Tokens = TokenIds
