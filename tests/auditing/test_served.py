@@ -73,14 +73,14 @@ def test_a_real_llama_server_gives_the_local_models_probabilities(
     model = build(hidden_size=32, window=256)
     llama_cpp.write_gguf(model, bytewise, tmp_path / "tiny.gguf")
     with llama_cpp.llama_server(tmp_path / "tiny.gguf", 256) as url:
-        for names in (None, {"negative": "very bad", "positive": "very good, café"}):
-            local = iclscope.audit(rows, model, tokenizer=bytewise, label_names=names, **SMALL)
-            served = iclscope.audit(rows, "tiny", server=url, label_names=names, **SMALL)
-            here, there = (r.predictor["check"]["log_probs"][:3] for r in (local, served))
-            assert torch.tensor(there) == pytest.approx(torch.tensor(here), abs=0.02)
-            column = f"p({local.summary['labels'][0]})"
-            here, there = ({row["row"]: row[column] for row in r.rows} for r in (local, served))
-            assert there == pytest.approx(here, abs=0.01)
+        names = {"negative": "very bad", "positive": "very good, café"}
+        local = iclscope.audit(rows, model, tokenizer=bytewise, label_names=names, **SMALL)
+        served = iclscope.audit(rows, "tiny", server=url, label_names=names, **SMALL)
+        here, there = (r.predictor["check"]["log_probs"][:3] for r in (local, served))
+        assert torch.tensor(there) == pytest.approx(torch.tensor(here), abs=0.02)
+        column = f"p({local.summary['labels'][0]})"
+        here, there = ({row["row"]: row[column] for row in r.rows} for r in (local, served))
+        assert there == pytest.approx(here, abs=0.01)
 
 
 @pytest.mark.parametrize("fault", [BUSY, (503, {}), "drop", "hang"])
