@@ -33,6 +33,7 @@ def test_the_transformers_sites_add_up_as_their_names_say():
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.rpartition(":")[2])
+@torch.no_grad()
 def test_a_sites_own_value_changes_no_output_and_another_does(kind):
     model = make(kind)
     before, sites = model(TOKENS), activations(model, TOKENS)

@@ -54,7 +54,7 @@ class Slopes(NamedTuple):
 SLOPES = Slopes(classes=3.0, numbers=2.0, shift=32.0, distance=0.25)
 
 
-class PhaseVerdict(NamedTuple):
+class JudgedPhase(NamedTuple):
     """A phase, with the reason for it in a sentence."""
 
     phase: Phase
@@ -103,47 +103,47 @@ class Evidence:
         return 1 - self.held_out / self.seen if self.seen >= BEGUN else 0
 
 
-def judge(evidence: Evidence) -> PhaseVerdict:
+def judge(evidence: Evidence) -> JudgedPhase:
     """Return the phase that the evidence shows, and the reason for it."""
     phase, reason = _decide(evidence)
     if evidence.backed or evidence.rows_needed is None:
-        return PhaseVerdict(phase, reason)
-    return PhaseVerdict(
+        return JudgedPhase(phase, reason)
+    return JudgedPhase(
         phase,
         f"{reason} Its held-out skill cannot be told without labels: about "
         f"{evidence.rows_needed:,} labelled rows would measure it to within {PRECISION}.",
     )
 
 
-def _decide(evidence: Evidence) -> PhaseVerdict:
+def _decide(evidence: Evidence) -> JudgedPhase:
     if evidence.seen < BEGUN:
-        return PhaseVerdict("untrained", _nothing_learned(evidence))
+        return JudgedPhase("untrained", _nothing_learned(evidence))
     if evidence.thin:
-        return PhaseVerdict("learning", f"The evidence is thin: {evidence.thin}.")
+        return JudgedPhase("learning", f"The evidence is thin: {evidence.thin}.")
     return _decide_lagging(evidence) if evidence.lag > LAG else _decide_keeping_up(evidence)
 
 
-def _decide_lagging(evidence: Evidence) -> PhaseVerdict:
+def _decide_lagging(evidence: Evidence) -> JudgedPhase:
     skills = _skills(evidence)
     if evidence.lag - evidence.error <= LAG:
-        return PhaseVerdict("learning", f"{skills}, but these prompts are too few to be sure.")
+        return JudgedPhase("learning", f"{skills}, but these prompts are too few to be sure.")
     if evidence.levelled:
-        return PhaseVerdict("memorising", f"{skills}, and training has levelled off.")
+        return JudgedPhase("memorising", f"{skills}, and training has levelled off.")
     if evidence.lag > WIDE_LAG and evidence.seen >= AMPLE and not evidence.promising:
-        return PhaseVerdict("memorising", f"{skills}, with little sign that it carries over.")
-    return PhaseVerdict("learning", f"{skills}, while training still improves.")
+        return JudgedPhase("memorising", f"{skills}, with little sign that it carries over.")
+    return JudgedPhase("learning", f"{skills}, while training still improves.")
 
 
-def _decide_keeping_up(evidence: Evidence) -> PhaseVerdict:
+def _decide_keeping_up(evidence: Evidence) -> JudgedPhase:
     skills = _skills(evidence)
     level = evidence.held_out if evidence.reach is None else evidence.reach
     least = CLEAR if evidence.reach is None else HALFWAY
     if level >= LEARNED or (evidence.levelled and level >= least):
         carries = "carries" if evidence.backed else "seems to carry"
-        return PhaseVerdict("generalising", f"{skills}, so what it has learned {carries} over.")
+        return JudgedPhase("generalising", f"{skills}, so what it has learned {carries} over.")
     if evidence.levelled:
-        return PhaseVerdict("learning", f"{skills}, and it has stalled with most left to learn.")
-    return PhaseVerdict("learning", f"{skills}, and it is still improving.")
+        return JudgedPhase("learning", f"{skills}, and it has stalled with most left to learn.")
+    return JudgedPhase("learning", f"{skills}, and it is still improving.")
 
 
 def _nothing_learned(evidence: Evidence) -> str:

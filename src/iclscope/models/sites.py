@@ -133,7 +133,7 @@ def _check_tokens(tokens: object, layout: Layout) -> None:
     if tokens.is_floating_point() != layout.real:
         raise UserError(f"The tokens are of type {tokens.dtype}. {wanted}")
     if not layout.real and not 0 <= tokens.min() <= tokens.max() < layout.vocabulary:
-        raise UserError(f"The tokens run from {int(tokens.min())} to {int(tokens.max())}. {wanted}")
+        raise UserError(f"The tokens run from {tokens.min()} to {tokens.max()}. {wanted}")
 
 
 def _described(value: object) -> str:
