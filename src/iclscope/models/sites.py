@@ -150,8 +150,8 @@ def _checked_edit(name: str, value: Tensor, edited: object) -> Tensor:
     if isinstance(edited, Tensor) and edited.shape == value.shape:
         return edited.to(value)
     raise UserError(
-        f"The edit of {name} returned {_described(edited)}, and the site has shape {tuple(value.shape)}. "
-        "Return a tensor of the site's shape, batch × length × width."
+        f"The edit of {name} returned {_described(edited)}, and the site has "
+        f"{_described(value)}. Return a tensor of the site's shape, batch × length × width."
     )
 
 
