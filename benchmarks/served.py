@@ -1,22 +1,33 @@
 """Do answers through a server equal the local model's?
 
-    python benchmarks/served.py [MODEL]
+    python benchmarks/served.py [--model MODEL]
+    python benchmarks/served.py --sampled SST2_FILE [--model MODEL]
 
-The model, SmolLM2-135M-Instruct by default, stands behind a mock of each server on loopback. Rows
-are labelled with 30 sets of labels, and each served answer agrees with the local one, is unsure,
-or differs silently. The exit status is 1 if any differs, or if a bound is under the true score.
+By log-probabilities: the model, SmolLM2-135M-Instruct by default, stands behind a mock of each
+server on loopback. Rows are labelled with 30 sets of labels, and each served answer agrees with the
+local one, is unsure, or differs silently. The exit status is 1 if any differs, or if a bound is
+under the true score.
+
+By sampled replies: a real `llama-server` serves a GPT-2, distilgpt2 by default, and is never asked
+for log-probabilities. It is audited on SST-2, and then labels new rows. Each line of the file is 0
+or 1, a space and a review. The exit status is 1 if under 95% of its answers are the local model's.
 """
 
+import argparse
 import random
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import iclscope
 from iclscope.errors import UserError
 from iclscope.llm.local import LocalModel
 from iclscope.llm.models import load
+from iclscope.llm.server.connection import Connection
 from iclscope.llm.spec import ModelSpec, open_model
 from iclscope.llm.templates import DEFAULT, Prompter, Template
 from tests.llm.engines import Network
@@ -27,8 +38,15 @@ ROUTES = [(kind, False) for kind in ("vllm", "sglang", "llama.cpp")] + [
     (kind, True)
     for kind in ("vllm", "sglang", "llama.cpp", "ollama", "tgi", "openai-chat", "azure")
 ]
-ROWS, SHOTS = 6, 6  # For each set of labels. The last row is asked with no examples.
+ROWS = 6  # For each set of labels. The last row is asked with no examples.
+SHOTS = 6
 ROUNDING = 0.01  # Nats.
+
+SAMPLED_MODEL = "distilgpt2"
+SAMPLED_AUDIT = {"shots": 4, "sets": 1, "orders": 1, "limit": 8, "quick": True, "ship": "prompt"}
+AUDITED_ROWS = 100
+NEW_ROWS = 80
+LEAST_AGREEMENT = 0.95
 
 GOOD = ["A joy to watch", "I loved it", "Warm and funny", "Superb acting", "Well worth it"]
 BAD = ["A waste of time", "I hated it", "Dull and slow", "Awful acting", "Not worth it"]
@@ -133,7 +151,7 @@ def measure(engine, batches, routes=ROUTES):
         yield kind, chat, counts
 
 
-def main(name=MODEL):
+def by_log_probs(name):
     engine = Network(*load(name, "cpu"))
     batches = {
         chat: [requests_of(texts, chat, seed) for seed, texts in enumerate(LABEL_SETS)]
@@ -149,5 +167,55 @@ def main(name=MODEL):
     return int(faults > 0)
 
 
+def local_labels(predictor, rows, model, tokenizer):
+    """The local model's likeliest label for each row, under the predictor's prompt."""
+    recipe, labels = predictor["recipe"], predictor["labels"]
+    prompter = Prompter(Template(recipe["template"]), labels, chat=recipe["chat"])
+    shots = [(shot["fields"], labels.index(shot["label"])) for shot in recipe["examples"]]
+    local = LocalModel("local", model, tokenizer, recipe["chat"])
+    scores = local.score(prompter.request(shots, {"text": row["text"]}) for row in rows)
+    return [labels[index] for index in scores.log_probs.argmax(-1).tolist()]
+
+
+def by_sampled_replies(name, path):
+    from tests.llm.llama_cpp import llama_server, write_gguf
+
+    lines = path.read_text(encoding="utf-8").splitlines()
+    rows = [{"text": line[2:], "label": ("negative", "positive")[int(line[0])]} for line in lines]
+    random.Random(0).shuffle(rows)
+    audited, new = rows[:AUDITED_ROWS], rows[AUDITED_ROWS : AUDITED_ROWS + NEW_ROWS]
+    model, tokenizer = load(name, "cpu")
+    watched = mock.patch.object(Connection, "post", autospec=True, side_effect=Connection.post)
+    with tempfile.TemporaryDirectory() as folder, watched as post:
+        write_gguf(model, tokenizer, Path(folder, "model.gguf"))
+        with llama_server(Path(folder, "model.gguf"), 512, slots=8) as url:
+            server = {"server": url, "say": print}
+            audit = iclscope.audit(audited, name, replies=8, **SAMPLED_AUDIT, **server)
+            served = iclscope.predict(audit, new, accept_drift=True, **server).rows
+    assert not any("logprobs" in call.args[2] for call in post.call_args_list)
+    expected = local_labels(audit.predictor, new, model, tokenizer)
+    pairs = list(zip(served, expected, strict=True))
+    answered = [(row["prediction"], label) for row, label in pairs if row["prediction"]]
+    agreeing = sum(ours == label for ours, label in answered)
+    print(audit)
+    print(f"Requests: {post.call_count:,}. Replies: {audit.summary['server']}")
+    print(f"The local model's labels: {dict(Counter(expected))}")
+    print(f"Unanswered: {dict(Counter(row['unanswered'] for row in served if row['unanswered']))}")
+    print(f"Guesses that agree: {sum(row['guess'] == label for row, label in pairs)} of {len(new)}")
+    print(f"Answers, as (served, local): {dict(Counter(answered))}")
+    print(f"Answers that agree: {agreeing} of {len(answered)}")
+    return int(not answered or agreeing < LEAST_AGREEMENT * len(answered))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model")
+    parser.add_argument("--sampled", type=Path, metavar="SST2_FILE")
+    given = parser.parse_args()
+    if given.sampled:
+        return by_sampled_replies(given.model or SAMPLED_MODEL, given.sampled)
+    return by_log_probs(given.model or MODEL)
+
+
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -34,7 +34,12 @@ NONE, SEVERAL = "no label", "several labels"
                 "This is a positive review.": "positive",
                 "Negative\n\nThe reviewer did not enjoy it.": "negative",
                 "No doubt, it's negative because it drags": "negative",
+                "negative\n\nThere is nothing positive here.": "negative",
+                "It is clearly positive.": "positive",
+                "Far from positive": NONE,
+                "Neutral, though slightly positive": NONE,
                 "positive or negative": SEVERAL,
+                "positive\nor negative": SEVERAL,
                 "Positive\nOn second thoughts, the tone is negative.": SEVERAL,
                 "It is not positive.": NONE,
                 "I can't call it negative": NONE,
@@ -130,7 +135,7 @@ def test_each_kind_of_server_gives_the_shares_at_the_cost_that_was_said(
     counts = model.score(asked).counts
     sent = Counter(json.loads(body).get("temperature") for body in server.paid if "film" in body)
     divided = int((counts.amax(-1) < 8).sum())
-    assert sent.pop(0, 0) == (divided if "one more request" in said else 0)
+    assert sent.pop(0, 0) == (divided if "up to 5 more" in said else 0)
     assert (model.chat, sent.total()) == (chat, requests)
     assert counts[:, :2].sum(-1).tolist() == [8] * 5
     assert 22 <= counts[:, 1].sum() <= 37  # 30 are expected, give or take 2.7.
@@ -262,7 +267,9 @@ def test_stored_replies_never_answer_for_another_model(serve, connect):
         model = connect(server, cache=cache)
         asked = [ask(model, SENTIMENT, f"film {n}") for n in range(8)]
         counts = model.score(asked).counts
-        assert torch.equal(connect(server, cache=cache).score(asked).counts, counts)
+        again = connect(server, cache=cache)
+        assert "8 earlier prompts are sent again" in again.cost(asked)
+        assert torch.equal(again.score(asked).counts, counts)
         server.mock.speak = mostly("positive", "negative", 0.1)
         with pytest.raises(UserError, match="another model now"):
             connect(server, cache=cache).score(asked)

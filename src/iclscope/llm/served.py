@@ -52,7 +52,6 @@ _CHARACTERS = 4  # In a token, roughly.
 _LONGEST_PROMPT = 4_000_000  # Characters, or about a million tokens. No longer one is sent.
 _WITNESSES = 8  # Earlier requests that are sent again, to see that the model is the same.
 _SPARE_TOKENS = 16  # That a continued text may take beyond its longest answer.
-_ALL_STORED = "Every reply is stored already."
 
 Outcome = TypeVar("Outcome")  # What a server's replies to one request come to.
 
@@ -95,14 +94,15 @@ class ServedModel(ABC, Generic[Outcome]):
         """Covers the address, the name and the settings. Only `score` sees what model is there."""
 
     @abstractmethod
-    def cost(self, requests: Iterable[Request]) -> str: ...
-
-    @abstractmethod
     def export(self, request: Request) -> ExportedRequest: ...
 
     @abstractmethod
     def _ask(self, request: Request, draw: int | None) -> Outcome:
         """Send what one request needs, but for the replies that are kept."""
+
+    @abstractmethod
+    def _cost(self, requests: Iterable[Request]) -> str | None:
+        """Say what these requests would send, or return None if their replies are all kept."""
 
     @abstractmethod
     def _is_stored(self, request: Request) -> bool: ...
@@ -130,6 +130,16 @@ class ServedModel(ABC, Generic[Outcome]):
     def overflow(self, request: Request) -> str | None:
         """Send the request, to see whether the server refuses it or cuts it."""
         return "the server's window" if self.score([request]).unscored == (TOO_LONG,) else None
+
+    def cost(self, requests: Iterable[Request]) -> str:
+        sendable = (request for request in requests if not self._unsendable(request))
+        said = self._cost(sendable) or "Every reply is stored already."
+        if self._verified:
+            return said
+        return (
+            f"{said} {len(self._witnesses)} earlier prompts are sent again, to check that the "
+            "model is still the same."
+        )
 
     def score(
         self, requests: Iterable[Request], advance: Advance = unheeded, *, draw: int | None = 0
@@ -263,14 +273,14 @@ class LogProbModel(ServedModel[Sequence[Score]]):
     def fingerprint(self) -> str:
         return fingerprint(self._endpoint.fingerprint, self.chat, self._client.capabilities.options)
 
-    def cost(self, requests: Iterable[Request]) -> str:
+    def _cost(self, requests: Iterable[Request]) -> str | None:
         count = characters = 0
         for request in requests:
-            if not self._unsendable(request) and not self._is_stored(request):
+            if not self._is_stored(request):
                 count += 1
                 characters += self.size(request)
         if not count:
-            return _ALL_STORED
+            return None
         further = " A label that is not one listed token takes further requests."
         return self._sending(count, characters) + (
             further if self._client.capabilities.continues else ""
@@ -332,36 +342,39 @@ class SampledModel(ServedModel[_Votes]):
         record["sampling"] = self._sampler.sampling
         return record
 
-    def cost(self, requests: Iterable[Request]) -> str:
+    def _cost(self, requests: Iterable[Request]) -> str | None:
         capabilities = self._sampler.capabilities
         count = characters = replies = most_tokens = 0
+        unfinished = []  # The size of each prompt that lacks replies.
         for request in requests:
-            if self._unsendable(request):
-                continue
             question = self._question(request)
             missing = self._sampler.missing(question)
             batches = math.ceil(missing / capabilities.choices)
             count += batches
             characters += batches * self.size(request)
             replies += missing
+            if missing:
+                unfinished.append(self.size(request))
             most_tokens = max(most_tokens, question.tokens)
         if not count:
-            return _ALL_STORED
+            return None
         sentences = [
-            self._cause,
             self._sending(count, characters),
             f"They ask for {replies:,} sampled replies, {self._sampler.sampling['replies']} for "
             f"each prompt, of up to {most_tokens:,} tokens each.",
         ]
         if self._sampler.sampling.get("greedy"):
-            sentences.append("A prompt whose replies differ takes one more request.")
+            sentences.append(
+                f"Prompts whose replies differ take up to {len(unfinished):,} more requests, with "
+                f"about {sum(unfinished) // _CHARACTERS:,} tokens."
+            )
         if capabilities.thinking_tokens > 1:
             sentences.append(
                 f"The model thinks first, and took {capabilities.thinking_tokens:,} tokens over a "
                 f"trivial question, so expect at least {replies * capabilities.thinking_tokens:,} "
                 "tokens of reply."
             )
-        return " ".join(filter(None, sentences))
+        return "\n".join(filter(None, [self._cause, " ".join(sentences)]))
 
     def export(self, request: Request) -> ExportedRequest:
         settings = self._sampler.sampling

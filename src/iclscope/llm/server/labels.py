@@ -16,9 +16,15 @@ _SHORT = 3  # Characters. So short a label, such as "no" or "A", is often just a
 _WHOLE = r"(?<![\w-])(?<!\d[.,])(?:{})(?!\w|-\w|[.,]\d|['’]\w)"
 _MARKDOWN = re.compile(r"[*_`]")
 _ENDS_CLAUSE = re.compile(r" *(\Z|[^\w ?]|(and|because|or|since)\b)", re.IGNORECASE)
-_INTRODUCES = re.compile(r"(\b(as|be|is)|['’]s|:) +(an? +)?\Z", re.IGNORECASE)
-_CLAUSE_MARK = re.compile(r"[\n.,;:!?]")
-_DENIES = re.compile(r"\b(cannot|if|neither|never|no|non|nor|not|unable|whether)\b|n['’]t\b", re.I)
+_INTRODUCES = re.compile(
+    r"(\b(as|be|is|say)|['’]s|:) +(an? +)?((clearly|definitely|likely|mostly|very) +)?[^\w ]*\Z",
+    re.IGNORECASE,
+)
+_CLAUSE_MARK = re.compile(r"[\n.,;:!?=\u3002\uff0c\uff1a]| - ")
+_DENIES = re.compile(
+    r"\b(cannot|far from|if|neither|never|no|non|nor|not|nothing|unable|whether)\b|n['’]t\b",
+    re.IGNORECASE,
+)
 _DENIED = re.compile(r"\W*:\W*(no|false)\b", re.IGNORECASE)
 
 
@@ -26,26 +32,31 @@ def read_label(reply: str, labels: tuple[str, ...]) -> int | str:
     """Return the index of the label that the reply gives, or `NO_LABEL` or `SEVERAL_LABELS`.
 
     Letter case and Markdown are ignored, unless they tell two labels apart. Where one label holds
-    another, as "not spam" holds "spam", the longer one is read. In a sentence, a label must end its
-    clause or follow a word such as "is", and nothing in the clause may deny it.
+    another, as "not spam" holds "spam", the longer one is read. In a sentence, a label must be a
+    clause by itself or follow a word such as "is", and nothing in the clause may deny it. After a
+    first line that is a label alone, the reply may go on to deny the others.
     """
     plain, indices, pattern = _matcher(labels)
     text = plain(reply)
+    opens_with_label = text.partition("\n")[0].strip(" .") in indices
     named = set()
     given = set()
-    clause_start = 0
+    last_end = 0
     for mention in pattern.finditer(text):
         label = mention[0]
-        before = text[clause_start : mention.start()]
+        before = text[last_end : mention.start()]
+        clause = _CLAUSE_MARK.split(before)[-1]
         after = text[mention.end() :]
-        ends_clause = bool(_ENDS_CLAUSE.match(after))
+        ends_clause = _ENDS_CLAUSE.match(after)
         if len(label) <= _SHORT and not ends_clause:
             continue
-        named.add(label)
-        is_denied = _DENIES.search(_CLAUSE_MARK.split(before)[-1]) or _DENIED.match(after)
-        if (ends_clause or _INTRODUCES.search(before)) and not is_denied:
+        last_end = mention.end()
+        is_denied = _DENIES.search(clause) or _DENIED.match(after)
+        if not (is_denied and opens_with_label):
+            named.add(label)
+        stands_alone = ends_clause and not re.search(r"\w", clause)
+        if (stands_alone or _INTRODUCES.search(before)) and not is_denied:
             given.add(label)
-        clause_start = mention.end()
     if len(named) > 1:
         return SEVERAL_LABELS
     return indices[given.pop()] if given else NO_LABEL
