@@ -41,7 +41,7 @@ class TrainConfig:
     """The precision of training. `auto` is bfloat16 on a recent GPU, and from a width of 256 on a
     CPU with units for it."""
     compile: Literal["none", "attention", "model"] = "attention"
-    """How a step is sped up: `attention` uses our own kernels on a CPU, and `model` uses
+    """How a step is sped up: `attention` uses our own C kernels on a CPU, and `model` uses
     `torch.compile`."""
     variance_gradient: float = bounded(0.0, at_least=0, at_most=1000)
     """For real-valued answers, how strongly the predicted variance's loss shapes the features."""
