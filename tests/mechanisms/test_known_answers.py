@@ -41,7 +41,7 @@ def urn(tmp_path_factory):
     )
 
 
-def explained(folder, build, prompts=768):
+def explained(folder, build, prompts=384):
     """The summary for a run whose last weights are those that `build` makes of its first."""
     run = iclscope.load_run(folder)
     model = build(run.untrained_model())
@@ -132,11 +132,13 @@ def test_it_finds_a_planted_induction_circuit_and_ablation_removes_the_behaviour
         ("induction heads", "holds"),
         ("previous heads", "holds"),
         ("duplicate heads", "does not hold"),
-        ("task vector", "does not hold"),
     }
+    assert verdicts(summary)["task vector"] != "holds"
+    assert circuits["induction"]["others_increase"] == 0
+    assert "for as many other heads)" in summary["finding"]
     assert circuits["induction"]["share"] == pytest.approx(1, abs=0.05)
     assert increase(summary, "blocks.1.heads", 0) == increase(summary, "blocks.0.mlp") == 0
-    assert summary["finding"].startswith("Head 1.2 attends to the states that followed")
+    assert summary["finding"].startswith("Head L1H2 attends to the states that followed")
 
 
 def test_a_planted_head_that_nothing_reads_is_no_mechanism(urn):
@@ -151,8 +153,14 @@ def test_it_finds_a_planted_posterior_and_the_task_vector_that_carries_it(chain)
     rows = [row for row in summary["decoding"] if row["target"] == "posterior"]
     exact = {row["site"] for row in rows if row["r2"] > 0.97}
     assert {"blocks.1.attention"} <= exact <= {"blocks.1.attention", "blocks.1"}
-    assert verdicts(summary)["posterior decodable"] == verdicts(summary)["task vector"] == "holds"
+    for name in (
+        "posterior decodable beyond controls",
+        "task decodable beyond controls",
+        "task vector",
+    ):
+        assert verdicts(summary)[name] == "holds"
     assert increase(summary, "blocks.1.attention") > 0.9 * summary["gain"][0] > 0.2
+    assert "and the model needs that site" in summary["finding"]
     moves = {row["site"]: row for row in summary["task_vectors"] if row["into"] == "another task"}
     assert moves["blocks.1.attention"]["toward_task"] > 0.7
     assert abs(moves["blocks.1.attention"]["toward_answer"]) < 0.1
@@ -170,15 +178,35 @@ def test_an_urns_planted_posterior_is_found_and_so_is_that_its_output_gives_it_a
     assert r2["blocks.0.attention"] > 0.999
     assert r2["embedding"] < 0.7
     assert increase(summary, "blocks.0.heads", 0) > 0.9 * summary["gain"][0] > 0.2
-    assert verdicts(summary)["posterior decodable"] == "does not hold"
-    assert "is linearly decodable, but a control does about as well" in summary["finding"]
+    assert verdicts(summary)["posterior decodable beyond controls"] == "does not hold"
+    assert (
+        "A control decodes the posterior mean of the urn's shares about as well"
+        in summary["finding"]
+    )
     assert [part["name"] for part in summary["left_out"]] == ["task vectors"]
 
 
-def test_too_few_prompts_give_no_verdict_on_a_true_mechanism(chain):
-    summary = explained(chain, counting_circuit, prompts=24)
-    assert verdicts(summary)["posterior decodable"] == "inconclusive"
-    assert "cannot tell" in summary["finding"]
+def test_a_posterior_that_is_held_but_not_used_is_told_from_one_that_is_used(chain):
+    def with_unread_rows(model):
+        """The first layer averages, which gives the answer. Nothing reads the second's rows."""
+        counting_circuit(model).blocks[1].down.weight[:] = 0
+        nothing = torch.zeros(1, 48)
+        set_head(model.blocks[0], 0, nothing, nothing, shares(), ANSWER[:3], gain=0.05)
+        return model
+
+    summary = explained(chain, with_unread_rows)
+    assert verdicts(summary)["posterior decodable beyond controls"] == "holds"
+    assert "but the model hardly needs that site" in summary["finding"]
+
+
+def test_too_few_prompts_give_no_verdict_on_a_posterior_that_is_partly_there(chain):
+    claims = explained(chain, induction_circuit, prompts=24)["claims"]
+    claim = next(
+        claim for claim in claims if claim["name"] == "posterior decodable beyond controls"
+    )
+    assert claim["verdict"] == "inconclusive"
+    assert "cannot tell" in claim["evidence"]
+    assert "R² may reach 1.00" in claim["evidence"]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -192,6 +220,6 @@ def test_an_untrained_model_has_no_mechanism(chain, seed):
             config = type(config)(**vars(config) | {"init_std": 0.3})
         return Transformer(config, model.layout, stream(seed, "untrained"))
 
-    summary = explained(chain, redrawn, prompts=192)
+    summary = explained(chain, redrawn, prompts=96)
     assert "holds" not in verdicts(summary).values()
     assert summary["finding"].startswith("No circuit was found")

@@ -70,7 +70,7 @@ def test_r_squared_is_that_of_scikit_learn(width):
         "clear": x[..., -3:] + 0.1 * torch.randn(60, 2, 3),
         "faint": x[..., -2:] + 9 * torch.randn(60, 2, 2),
     }
-    errors = decoding.probe_errors(x, targets)
+    errors = decoding.probe_errors(x, targets, fitted=40)
 
     def rows(values, start, end):
         return values[start:end].flatten(0, 1).numpy()
@@ -83,7 +83,7 @@ def test_r_squared_is_that_of_scikit_learn(width):
 
     for name, y in targets.items():
         penalty = max(10.0 ** np.arange(-6, 3), key=lambda one, y=y: their_r2(y, one, 30, 40))
-        ours = decoding.r_squared(errors[name], decoding.total_squares(y))
+        ours = decoding.r_squared(errors[name], decoding.total_squares(y, fitted=40))
         assert ours == pytest.approx(their_r2(y, penalty, 40, 60), abs=1e-7)
 
 
@@ -98,6 +98,25 @@ def test_intervals_hold_all_at_once_only_if_they_allow_for_the_search(searched, 
         return all(estimate.low < 0.5 < estimate.high for estimate in estimates)
 
     assert least <= np.mean(list(map(all_hold, numerators, denominators))) <= most
+
+
+@pytest.mark.parametrize("fitted", [40, 160, 640])
+def test_a_probes_headroom_reaches_the_r_squared_of_unlimited_prompts(fitted):
+    """A target that is 40% a dense linear function of 64 features, or else is pure noise."""
+    x = torch.randn(fitted + 1500, 1, 64).double()
+    noise = torch.randn(fitted + 1500, 1, 16).double()
+    signal = x @ torch.linalg.qr(torch.randn(64, 16).double())[0]
+    targets = {"partly": 0.4**0.5 * signal + 0.6**0.5 * noise, "noise": noise}
+    whole = decoding.probe_errors(x, targets, fitted)
+    half = decoding._errors_on_half(x, targets, fitted)
+
+    def reach(name):
+        total = decoding.total_squares(targets[name], fitted)
+        r2 = decoding.r_squared(whole[name], total)
+        return r2, r2 + decoding._headroom(r2, decoding.r_squared(half[name], total), x[:fitted])
+
+    assert reach("partly")[0] < 0.38 < reach("partly")[1]
+    assert (reach("noise")[1] < 0.1) == (fitted >= 2 * 64)
 
 
 def test_a_rise_is_dated_at_its_first_crossing_of_halfway():

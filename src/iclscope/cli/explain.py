@@ -55,7 +55,12 @@ def explain(
     ] = None,
     prompts: Annotated[
         int | None,
-        option(_PROMPTS, "The number of prompts to decode. More narrow every interval.", "N"),
+        option(
+            _PROMPTS,
+            "The number of prompts to decode, from 24 to 65,536. More give better linear probes "
+            "and narrower intervals. A run takes 320 to 1,536, and a language model 192.",
+            "N",
+        ),
     ] = None,
     seed: Annotated[int, option(_PROMPTS, "The seed that fixes the prompts.", "N")] = 0,
     template: Annotated[
@@ -116,4 +121,6 @@ def _print(summary: "ExplainSummary") -> None:
     lines = [[claim["name"], claim["verdict"], claim["evidence"]] for claim in summary["claims"]]
     lines += [[part["name"], "left out", part["reason"]] for part in summary["left_out"]]
     display.print_table(("claim", "verdict", "evidence"), lines, "left")
+    if summary["heads"]:
+        print("L0H5 is head 5 of layer 0, each counted from 0.")
     print(printable(f"Report: {summary['report']}"))

@@ -3,14 +3,13 @@
 The mean is taken at each position, over other prompts than those that are scored.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclscope.intervals import Estimate
 from iclscope.likelihoods import likelihood_of
 from iclscope.mechanisms.estimates import Search, ends
 from iclscope.mechanisms.heads import excess
@@ -18,6 +17,7 @@ from iclscope.mechanisms.network import Network
 from iclscope.mechanisms.records import AblationRow, CircuitRow, HeadRow
 from iclscope.mechanisms.sample import Sample
 from iclscope.models.sites import Edit
+from iclscope.seeds import stream
 
 Head = tuple[int, int]  # A layer, and a head's number within it.
 Losses = Float[Tensor, " prompts"]
@@ -38,7 +38,7 @@ class Ablator:
         self._means = means
         self._tokens = sample.edited.tokens[:count]
         self._targets = sample.edited.targets[:count, sample.scored_answers]
-        self.intact = self._losses({})
+        self.intact = self._losses(lambda _: {})
 
     def gains(self) -> Losses:
         """Return how far each prompt's loss lies below that of a constant prediction.
@@ -56,20 +56,37 @@ class Ablator:
 
     def without_site(self, site: str) -> Losses:
         """Return the increase in each prompt's loss when a whole site is ablated."""
-        return self._losses({site: self._means[site].expand_as}) - self.intact
+        return self._losses(lambda _: {site: self._means[site].expand_as}) - self.intact
 
     def without_heads(self, heads: Sequence[Head]) -> Losses:
         """Return the increase in each prompt's loss when these heads are ablated together."""
-        edits = {}
+        return self._without(heads, torch.ones(len(self._tokens), len(heads), dtype=torch.bool))
+
+    def without_some_of(self, heads: Sequence[Head], count: int) -> Losses:
+        """The same, when each prompt loses `count` of these heads, drawn for it at random."""
+        generator = stream(self._sample.seed, "explain", "control heads")
+        ranks = torch.rand(len(self._tokens), len(heads), generator=generator).argsort(1)
+        return self._without(heads, ranks < count)
+
+    def _without(self, heads: Sequence[Head], chosen: Bool[Tensor, "prompts heads"]) -> Losses:
+        masks = {}
         for layer in self._network.head_layers:
-            is_ablated = torch.tensor([(layer.layer, head) in heads for head in range(layer.heads)])
+            is_ablated = torch.zeros(len(chosen), layer.heads, dtype=torch.bool)
+            for (own_layer, head), for_prompts in zip(heads, chosen.T, strict=True):
+                if own_layer == layer.layer:
+                    is_ablated[:, head] = for_prompts
             if is_ablated.any():
-                edits[layer.site] = _replacing(is_ablated, self._means[layer.site])
+                masks[layer.site] = is_ablated
+
+        def edits(rows: slice) -> dict[str, Edit]:
+            return {site: _replacing(mask[rows], self._means[site]) for site, mask in masks.items()}
+
         return self._losses(edits) - self.intact
 
-    def _losses(self, edits: Mapping[str, Edit]) -> Losses:
-        passes = self._network.passes(self._tokens)
-        outputs = torch.cat([self._network.predict(self._tokens[rows], edits) for rows in passes])
+    def _losses(self, edits_for: Callable[[slice], Mapping[str, Edit]]) -> Losses:
+        network = self._network
+        passes = network.passes(self._tokens)
+        outputs = torch.cat([network.predict(self._tokens[own], edits_for(own)) for own in passes])
         likelihood = likelihood_of(self._sample.layout)
         point = likelihood.point(likelihood.draw(outputs[:, self._sample.scored_answers]))
         return likelihood.loss(point, self._targets).mean(1)
@@ -87,19 +104,21 @@ def ablate_each(
     search = search.times(len(sites) + len(heads))
     site_of_layer = {layer.layer: layer.site for layer in network.head_layers}
 
-    def row(site: str, head: int | None, increases: Losses) -> AblationRow:
+    def row(site: str, head: Head | None, increases: Losses) -> AblationRow:
         increase = search.mean(increases)
         return {
             "step": step,
             "site": site,
-            "head": head,
+            "layer": head[0] if head else None,
+            "head": head[1] if head else None,
             "loss_increase": increase.value,
             "interval": ends(increase),
         }
 
     found = [row(site, None, ablator.without_site(site)) for site in sites]
-    for layer, head in heads:
-        found.append(row(site_of_layer[layer], head, ablator.without_heads([(layer, head)])))
+    for head in heads:
+        layer, _ = head
+        found.append(row(site_of_layer[layer], head, ablator.without_heads([head])))
     return found
 
 
@@ -111,29 +130,37 @@ def leading_heads(scores: Sequence[HeadRow], count: int) -> list[Head]:
 
 
 def ablate_circuit(
-    ablator: Ablator, network: Network, pattern: str, heads: Sequence[Head], search: Search
+    ablator: Ablator, pattern: str, heads: Sequence[Head], others: Sequence[Head], search: Search
 ) -> CircuitRow:
-    """Ablate these heads together, since each may cover for the rest, and then all the others."""
+    """Ablate these heads together, since each may cover for the rest. The control is to ablate as
+    many of the `others`, if there are so many."""
     increases = ablator.without_heads(heads)
     increase = search.mean(increases)
     gains = ablator.gains()
-    share: Estimate | None = None
-    if search.mean(gains).low > 0:
-        share = search.ratio(increases, gains)
-    every = [(layer.layer, head) for layer in network.head_layers for head in range(layer.heads)]
-    others = [head for head in every if head not in heads]
-    return {
+    row: CircuitRow = {
         "pattern": pattern,
         "heads": [list(head) for head in heads],
         "loss_increase": increase.value,
         "interval": ends(increase),
-        "share": share.value if share else None,
-        "share_interval": ends(share) if share else None,
-        "others_increase": ablator.without_heads(others).mean().item() if others else None,
+        "share": None,
+        "share_interval": None,
+        "others_increase": None,
+        "over_others": None,
     }
+    if search.mean(gains).low > 0:
+        share = search.ratio(increases, gains)
+        row["share"] = share.value
+        row["share_interval"] = ends(share)
+    if len(others) >= len(heads):
+        control = ablator.without_some_of(others, len(heads))
+        row["others_increase"] = control.mean().item()
+        row["over_others"] = ends(search.mean(increases - control))
+    return row
 
 
-def _replacing(is_ablated: Tensor, mean: Float[Tensor, "length width"]) -> Edit:
-    """Make the edit that puts the mean into the columns of these heads."""
-    columns = is_ablated.repeat_interleave(mean.shape[-1] // len(is_ablated))
+def _replacing(
+    is_ablated: Bool[Tensor, "batch heads"], mean: Float[Tensor, "length width"]
+) -> Edit:
+    """Make the edit that puts the mean into the columns of each prompt's ablated heads."""
+    columns = is_ablated.repeat_interleave(mean.shape[-1] // is_ablated.shape[1], 1)[:, None]
     return lambda value: torch.where(columns.to(value.device), mean.to(value), value)

@@ -9,22 +9,27 @@ import numpy as np
 from iclscope.intervals import Claim, Estimate, Verdict, all_of
 from iclscope.mechanisms.heads import excess
 from iclscope.mechanisms.records import (
+    AblationRow,
     CircuitRow,
     DecodingRow,
     HeadRow,
     Interval,
-    StepRecord,
+    StepMeasurements,
     TaskVectorRow,
 )
 
 Row = TypeVar("Row", DecodingRow, TaskVectorRow)
 
-HEAD_MARGIN = 0.15  # A head stands out if its score is this far above uniform attention's.
+HEAD_MARGIN = 0.15  # A head stands out if its score is this far above uniform attention's,
+LEANING_MARGIN = 0.05  # and is worth a mention from this far.
 CIRCUIT_SHARE = 0.1  # Heads matter if ablating them loses this share of the model's gain.
 LEAST_R2 = 0.25  # A target is decodable if a probe explains this share of its variance,
 CONTROL_MARGIN = 0.1  # and says something of the model if its R² is this far above both controls.
+MOST_OF_IT = 0.5  # Below this R², most of a target is not decoded.
 LEAST_MOVE = 0.25  # A task vector moves the prediction this share of the way.
 
+_SAME_R2 = 0.05  # Two probes within this of each other do about equally well.
+_WHOLE_ANSWER = 0.9  # A site carries the answer if its `toward_answer` is above this.
 _PATTERNS = {
     "evidence": "the task's evidence",
     "induction": "what followed earlier copies of the present token",
@@ -49,13 +54,14 @@ _HEADS_RULE = (
 _DECODING_RULE = (
     f"At some site and kind of position, R² is above {LEAST_R2:g}, and more than "
     f"{CONTROL_MARGIN:g} above both that of the untrained model's best site and that of the "
-    "model's own output."
+    "model's own output. It does not hold only if every probe would fall short even with the "
+    "headroom that its learning curve leaves it."
 )
 _TASK_VECTOR_RULE = (
     f"Some site's value at the query moves another prompt's prediction more than {LEAST_MOVE:.0%} "
     "of the way to the exact one for the first prompt's task, beyond any move to its answer."
 )
-_MORE_PROMPTS = "More prompts would narrow that."
+_MORE_PROMPTS = "More prompts may settle it."
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,7 @@ def standing_heads(scores: Sequence[HeadRow], pattern: str) -> list[HeadRow]:
     return [row for row in candidate_heads(scores, pattern) if head_verdict(row) == "holds"]
 
 
-def heads_claim(last: StepRecord, pattern: str, phrases: Phrases) -> Claim:
+def heads_claim(last: StepMeasurements, pattern: str, phrases: Phrases) -> Claim:
     """Judge whether the model relies on heads that attend to a pattern."""
     scores = candidate_heads(last["heads"], pattern)
     where = phrases.pattern(pattern)
@@ -113,9 +119,9 @@ def heads_claim(last: StepRecord, pattern: str, phrases: Phrases) -> Claim:
         best = max(scores, key=excess)
         verdict = any_of(map(head_verdict, scores))
         evidence = (
-            f"No head clearly stands out on {where}. The best, {head_name(best)}, puts "
-            f"{_percent(best['score'], best['interval'])} of its attention there, and uniform "
-            f"attention {best['uniform']:.0%}."
+            f"No head clearly stands out on {where}. The best, head {head_name(best)}, puts "
+            f"{_number(best['score'], best['interval'], '.1%')} of its attention there, and "
+            f"uniform attention {best['uniform']:.1%}."
         )
         if verdict == "inconclusive":
             evidence += f" {_MORE_PROMPTS}"
@@ -127,8 +133,8 @@ def heads_claim(last: StepRecord, pattern: str, phrases: Phrases) -> Claim:
 
 
 def head_name(row: HeadRow) -> str:
-    """Return a head's layer and number, as in 0.3."""
-    return f"{row['layer']}.{row['head']}"
+    """Return a head's layer and number, as in L0H3."""
+    return f"L{row['layer']}H{row['head']}"
 
 
 def best_scores(heads: Iterable[HeadRow], pattern: str) -> dict[int | None, HeadRow]:
@@ -149,41 +155,51 @@ def step_of_rise(steps: Sequence[float], values: Sequence[float], share: float =
     return float(np.interp(level, curve[after - 1 : after + 1], steps[after - 1 : after + 1]))
 
 
-def _circuit_verdict(last: StepRecord, circuit: CircuitRow) -> Verdict:
+def _circuit_verdict(last: StepMeasurements, circuit: CircuitRow) -> Verdict:
     if circuit["share_interval"] is not None:
         return _above(circuit["share_interval"], CIRCUIT_SHARE)
     # With no gain, there is nothing that the heads could be the means of.
     return "does not hold" if _above(last["gain"], 0) == "does not hold" else "inconclusive"
 
 
-def _attending(last: StepRecord, circuit: CircuitRow, phrases: Phrases) -> str:
-    best = max(standing_heads(last["heads"], circuit["pattern"]), key=excess)
-    where = phrases.pattern(circuit["pattern"])
-    names = [f"{layer}.{head}" for layer, head in circuit["heads"]]
-    share = f"{best['score']:.0%} of its attention, against {best['uniform']:.0%} if uniform"
+def _attending(last: StepMeasurements, circuit: CircuitRow, phrases: Phrases) -> str:
+    """Name a circuit's heads, and count those that lean the same way without standing out."""
+    pattern = circuit["pattern"]
+    standing = standing_heads(last["heads"], pattern)
+    leaning = [
+        row
+        for row in candidate_heads(last["heads"], pattern)
+        if row not in standing and row["interval"][0] > row["uniform"] + LEANING_MARGIN
+    ]
+    best = max(standing, key=excess)
+    detail = f"{best['score']:.0%} of its attention, against {best['uniform']:.0%} if uniform"
+    if leaning:
+        detail += f"; {len(leaning)} more {'leans' if len(leaning) == 1 else 'lean'} that way"
+    names = [head_name(row) for row in standing]
     if len(names) == 1:
-        return f"Head {names[0]} attends to {where} ({share})"
+        return f"Head {names[0]} attends to {phrases.pattern(pattern)} ({detail})"
     subject = f"Heads {', '.join(names[:-1])} and {names[-1]}"
     if len(names) > 4:
         subject = f"{len(names)} heads"
-    return f"{subject} attend to {where} ({head_name(best)} with {share})"
+    return f"{subject} attend to {phrases.pattern(pattern)} (the best with {detail})"
 
 
-def _ablated(last: StepRecord, circuit: CircuitRow) -> str:
-    text = (
-        f"Ablation changes the loss of {last['loss']:z.2f} by "
-        f"{_number(circuit['loss_increase'], circuit['interval'], '+z.2f')}"
-    )
-    if circuit["share"] is not None and circuit["share_interval"] is not None:
-        share = _percent(circuit["share"], circuit["share_interval"])
-        text += f", which is {share} of the model's gain over a constant prediction."
-    else:
+def _ablated(last: StepMeasurements, circuit: CircuitRow) -> str:
+    increase = _number(circuit["loss_increase"], circuit["interval"], "+z.2f")
+    text = f"Ablation changes the loss of {last['loss']:.2f} by {increase}"
+    if circuit["share"] is None or circuit["share_interval"] is None:
         text += ", but the model is not clearly better than a constant prediction."
-    if circuit["others_increase"] is not None:
-        text += (
-            f" Ablating all other heads instead changes it by {circuit['others_increase']:+z.2f}."
-        )
-    return text
+    else:
+        share = _percent(circuit["share"], circuit["share_interval"])
+        text += f", which is {share} of the model's gain over a constant prediction"
+        text += ", and so leaves it worse than one." if circuit["share_interval"][0] > 1 else "."
+    if circuit["others_increase"] is None or circuit["over_others"] is None:
+        return f"{text} There are too few other heads for a control."
+    lead = circuit["loss_increase"] - circuit["others_increase"]
+    return (
+        f"{text} Ablating as many other heads changes it by {circuit['others_increase']:+z.2f}: "
+        f"a difference of {_number(lead, circuit['over_others'], '+z.2f')}."
+    )
 
 
 # Decoding.
@@ -191,68 +207,103 @@ def _ablated(last: StepRecord, circuit: CircuitRow) -> str:
 
 def probe_verdict(row: DecodingRow) -> Verdict:
     """Judge whether one probe finds its target, and does so better than both controls."""
-    return all_of(
-        [
-            _above(row["interval"], LEAST_R2),
-            _above(row["over_untrained"], CONTROL_MARGIN),
-            _above(row["over_output"], CONTROL_MARGIN),
-        ]
-    )
+    verdicts = [_fit_verdict(row)]
+    for lead, control in (
+        (row["over_untrained"], row["untrained_best"]),
+        (row["over_output"], row["from_output"]),
+    ):
+        low, high = lead
+        most = min(high + row["headroom"], 1 - control)
+        verdicts.append(_above([low, most], CONTROL_MARGIN))
+    return all_of(verdicts)
 
 
 def leading_probe(rows: Sequence[DecodingRow]) -> DecodingRow:
-    """Return the probe that a verdict on these rests on: the best of those that share it."""
-    return _leading(rows, probe_verdict, lambda row: row["r2"])
+    """Return the probe that a verdict on these rests on: the best of those that share it.
+
+    A residual stream holds whatever was written into it. So of the sites that pass about equally
+    well, the earliest is named.
+    """
+    best = _leading(rows, probe_verdict, lambda row: row["r2"])
+    passing = [row for row in rows if probe_verdict(row) == "holds"]
+    alike = [row for row in passing if row["position"] == best["position"]]
+    return next((row for row in alike if row["r2"] > best["r2"] - _SAME_R2), best)
 
 
-def decoding_claim(last: StepRecord, target: str, phrases: Phrases) -> Claim:
+def decoding_claim(last: StepMeasurements, target: str, phrases: Phrases) -> Claim:
     """Judge whether a target can be decoded, beyond what the two controls give."""
     rows = [row for row in last["decoding"] if row["target"] == target]
     best = leading_probe(rows)
+    verdict = probe_verdict(best)
     evidence = (
         f"{_capitalised(_decodability(rows, phrases.target(target)))}. From {best['site']} at "
-        f"{POSITIONS[best['position']]}, R² is {_number(best['r2'], best['interval'])}. The "
-        f"untrained model has {best['untrained_best']:z.2f}, and the output "
-        f"{best['from_output']:z.2f}."
+        f"{POSITIONS[best['position']]}, a probe fitted on {best['fitted']:,} prompts has an R² of "
+        f"{_number(best['r2'], best['interval'])}. The untrained model has "
+        f"{best['untrained_best']:z.2f}, and the output {best['from_output']:z.2f}."
     )
-    verdict = probe_verdict(best)
+    if verdict == "holds":
+        ablation = _ablation_of(last, best["site"])
+        increase = _number(ablation["loss_increase"], ablation["interval"], "+z.2f")
+        evidence += f" Ablating that site changes the loss by {increase}."
+    else:
+        evidence += f" With unlimited prompts, R² may reach {max(map(_ceiling, rows)):.2f}."
     if verdict == "inconclusive":
         evidence += f" {_MORE_PROMPTS}"
-    name = f"{target} decodable"
+    name = f"{target} decodable beyond controls"
     return {"name": name, "verdict": verdict, "rule": _DECODING_RULE, "evidence": evidence}
+
+
+def _ceiling(row: DecodingRow) -> float:
+    """Return the most R² that a probe might have with unlimited prompts."""
+    return min(1, row["interval"][1] + row["headroom"])
+
+
+def _fit_verdict(row: DecodingRow) -> Verdict:
+    return _above([row["interval"][0], _ceiling(row)], LEAST_R2)
+
+
+def _ablation_of(last: StepMeasurements, site: str) -> AblationRow:
+    return next(row for row in last["ablations"] if row["site"] == site and row["head"] is None)
 
 
 def _decodability(rows: Sequence[DecodingRow], what: str) -> str:
     verdict = any_of(map(probe_verdict, rows))
-    fit = any_of(_above(row["interval"], LEAST_R2) for row in rows)
+    fit = any_of(map(_fit_verdict, rows))
     if verdict == "holds":
         return f"{what} is linearly decodable, beyond both controls"
     if fit == "does not hold":
         return f"{what} is not linearly decodable here"
-    if fit == "inconclusive" and verdict == "does not hold":
-        return f"{what} is decoded hardly better than by a control"
-    if fit == "inconclusive":
-        return f"we cannot tell whether {what} is linearly decodable"
     if verdict == "does not hold":
-        return f"{what} is linearly decodable, but a control does about as well"
-    return f"{what} is linearly decodable, but we cannot tell whether beyond the controls"
+        return f"a control decodes {what} about as well as any site does"
+    if max(map(_ceiling, rows)) < MOST_OF_IT:
+        return f"most of {what} is not linearly decodable here"
+    return f"we cannot tell whether {what} is linearly decodable beyond the controls"
 
 
 # Task vectors.
 
 
-def task_vector_claim(last: StepRecord) -> Claim:
+def task_vector_claim(last: StepMeasurements) -> Claim:
     """Judge whether any site carries the task from one prompt into another."""
-    best = leading_task_vector(last["task_vectors"])
+    rows = last["task_vectors"]
+    best = leading_task_vector(rows)
     verdict = _task_vector_verdict(best)
-    evidence = (
-        f"Put into a prompt {RECIPIENTS[best['into']]}, {best['site']} moves the prediction "
-        f"{_percent(best['toward_task'], best['interval'])} of the way toward its own task, and "
-        f"{best['toward_answer']:z.0%} toward its own answer."
-    )
     if verdict == "does not hold":
-        evidence += " No site moves it further toward the task."
-    elif verdict == "inconclusive":
+        most = max(row["interval"][1] for row in rows)
+        evidence = (
+            f"No site moves the second prompt's prediction more than {max(most, 0):.0%} of the way "
+            "toward the first prompt's task."
+        )
+    else:
+        evidence = (
+            f"Put into a prompt {RECIPIENTS[best['into']]}, {best['site']} moves the prediction "
+            f"{_percent(best['toward_task'], best['interval'])} of the way toward the first "
+            "prompt's task."
+        )
+    carriers = [row["site"] for row in rows if row["toward_answer"] > _WHOLE_ANSWER]
+    if carriers:
+        evidence += f" The first site that carries the first prompt's answer is {carriers[0]}."
+    if verdict == "inconclusive":
         evidence += f" {_MORE_PROMPTS}"
     name = "task vector"
     return {"name": name, "verdict": verdict, "rule": _TASK_VECTOR_RULE, "evidence": evidence}
@@ -270,7 +321,7 @@ def _task_vector_verdict(row: TaskVectorRow) -> Verdict:
 # All of them together.
 
 
-def judge_all(last: StepRecord, phrases: Phrases) -> list[Claim]:
+def judge_all(last: StepMeasurements, phrases: Phrases) -> list[Claim]:
     """Judge every claim that the measurements of the last step bear on."""
     patterns = dict.fromkeys(row["pattern"] for row in last["heads"])
     targets = dict.fromkeys(row["target"] for row in last["decoding"])
@@ -281,12 +332,14 @@ def judge_all(last: StepRecord, phrases: Phrases) -> list[Claim]:
     return claims
 
 
-def leading_circuit(last: StepRecord) -> CircuitRow | None:
+def leading_circuit(last: StepMeasurements) -> CircuitRow | None:
     """Return the first circuit that the model relies on. The task's own evidence comes first."""
     return next((row for row in last["circuits"] if _circuit_verdict(last, row) == "holds"), None)
 
 
-def finding(last: StepRecord, phrases: Phrases, formed: float | None, eu_peak: int | None) -> str:
+def finding(
+    last: StepMeasurements, phrases: Phrases, formed: float | None, eu_peak: int | None
+) -> str:
     """Sum up in two sentences: what the heads do, and what can be decoded."""
     first = _about_heads(last, phrases)
     if formed is not None:
@@ -296,21 +349,21 @@ def finding(last: StepRecord, phrases: Phrases, formed: float | None, eu_peak: i
     return f"{first}. {_capitalised(_about_decoding(last, phrases))}."
 
 
-def _about_heads(last: StepRecord, phrases: Phrases) -> str:
+def _about_heads(last: StepMeasurements, phrases: Phrases) -> str:
     circuit = leading_circuit(last)
     if circuit is not None:
         attending = _attending(last, circuit, phrases)
         them = "it" if len(circuit["heads"]) == 1 else "them"
         ablated = last["loss"] + circuit["loss_increase"]
         change = f"from {last['loss']:z.2f} to {ablated:.2f}"
-        return f"{attending}, and ablating {them} raises the loss {change}"
+        return f"{attending}, and ablating {them} raises the loss {change}{_control(last, circuit)}"
     if _above(last["gain"], 0) != "holds":
         return (
             "No circuit was found, since on these prompts the model is not clearly better than a "
             "constant prediction"
         )
     if not last["heads"]:
-        return "The model has no attention heads that can be read"
+        return _about_task_vectors(last)
     patterns = dict.fromkeys(row["pattern"] for row in last["heads"])
     verdicts = [heads_claim(last, pattern, phrases)["verdict"] for pattern in patterns]
     listed = ", ".join(patterns)
@@ -319,7 +372,45 @@ def _about_heads(last: StepRecord, phrases: Phrases) -> str:
     return f"The model relies on no head of a known pattern ({listed})"
 
 
-def _about_decoding(last: StepRecord, phrases: Phrases) -> str:
+def _control(last: StepMeasurements, circuit: CircuitRow) -> str:
+    if circuit["others_increase"] is None or circuit["over_others"] is None:
+        return ""
+    loss = last["loss"] + circuit["others_increase"]
+    if _above(circuit["over_others"], 0) == "holds":
+        return f" (to {loss:.2f} for as many other heads)"
+    return f", but not clearly more than as many other heads do (to {loss:.2f})"
+
+
+def _about_task_vectors(last: StepMeasurements) -> str:
+    if not last["task_vectors"]:
+        return "The model has no attention heads that can be read"
+    best = leading_task_vector(last["task_vectors"])
+    verdict = _task_vector_verdict(best)
+    if verdict == "holds":
+        return (
+            f"The site {best['site']} carries the task: put into another prompt, it moves the "
+            f"prediction {best['toward_task']:.0%} of the way toward that task's"
+        )
+    if verdict == "does not hold":
+        return "No site's value at the query carries the task into another prompt"
+    return "We cannot tell whether a site's value at the query carries the task into another prompt"
+
+
+def _use_of(last: StepMeasurements, site: str) -> str:
+    """Say whether the model needs a site, by the share of its gain that a circuit must carry."""
+    if _above(last["gain"], 0) != "holds":
+        return ""
+    ablation = _ablation_of(last, site)
+    cost = f"ablating it changes the loss by {ablation['loss_increase']:+z.2f}"
+    least, most = last["gain"]
+    if _above(ablation["interval"], CIRCUIT_SHARE * most) == "holds":
+        return f", and the model needs that site: {cost}"
+    if _above(ablation["interval"], CIRCUIT_SHARE * least) == "does not hold":
+        return f", but the model hardly needs that site: {cost}"
+    return f", and {cost}"
+
+
+def _about_decoding(last: StepMeasurements, phrases: Phrases) -> str:
     """Speak of the task's first target, and of one more if only that one is found."""
     by_target: dict[str, list[DecodingRow]] = {}
     for row in last["decoding"]:
@@ -338,7 +429,8 @@ def _about_decoding(last: StepRecord, phrases: Phrases) -> str:
                 f"R² is {best['r2']:z.2f} from {best['site']}, {best['untrained_best']:z.2f} "
                 f"untrained and {best['from_output']:z.2f} from the output"
             )
-        clauses.append(f"{_decodability(by_target[name], phrases.target(name))} ({numbers})")
+        clause = f"{_decodability(by_target[name], phrases.target(name))} ({numbers})"
+        clauses.append(clause + _use_of(last, best["site"]) if name in found else clause)
     return "; ".join(clauses)
 
 

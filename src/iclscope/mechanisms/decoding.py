@@ -1,10 +1,15 @@
 """Linear probes: ridge regression from a site to the exact posterior, with two controls.
 
-A probe is fitted on two thirds of the prompts, and scored by R² on the rest. Its features are
+A probe is fitted on some of the prompts, and scored by R² on the rest. Its features are
 standardised, and its penalty is chosen for each target on a quarter of the fitting prompts. All the
 positions of a prompt go to the same side of each divide.
+
+A probe that is short of data understates what a site holds. So each is fitted again on half as many
+prompts, and its rise from there is carried on as if its shortfall shrank with the square root of
+their number. Least squares in the end converges faster, so this errs toward more headroom.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +29,10 @@ Errors = Float[Tensor, " scored"]
 ProbeErrors = dict[str, dict[str, dict[str, Errors]]]
 
 _PENALTIES = tuple(10.0**power for power in range(-6, 3))  # For each fitted row.
+_RISES_TO_COME = 1 / (math.sqrt(2) - 1)  # All later doublings add this many times the last one.
+_ROWS_A_FEATURE = (
+    2  # With fewer fitted rows, a probe may show no rise though there is much to find.
+)
 
 
 class Ridge:
@@ -52,17 +61,12 @@ class Ridge:
         return coordinates @ weights + self._intercept
 
 
-def fitting_prompts(prompts: int) -> int:
-    """Return how many of the prompts, counted from the first, a probe is fitted on."""
-    return 2 * prompts // 3
-
-
-def probe_errors(features: Features, targets: Targets) -> dict[str, Errors]:
-    """Fit a probe for each target, and return its errors on the prompts that it has not seen."""
+def probe_errors(features: Features, targets: Targets, fitted: int) -> dict[str, Errors]:
+    """Fit a probe for each target on the first `fitted` prompts, and return its errors on the
+    rest of those that have features."""
     x = features.double()
     y = torch.cat(list(targets.values()), -1)
     widths = [target.shape[-1] for target in targets.values()]
-    fitted = fitting_prompts(len(x))
     trial = 3 * fitted // 4
 
     def squared_errors(end_of_fit: int, end: int, penalties: Tensor) -> Tensor:
@@ -80,9 +84,9 @@ def probe_errors(features: Features, targets: Targets) -> dict[str, Errors]:
     return {name: own.sum(1) for name, own in zip(targets, errors.split(widths, 1), strict=True)}
 
 
-def total_squares(target: Float[Tensor, "prompts places values"]) -> Errors:
+def total_squares(target: Float[Tensor, "prompts places values"], fitted: int) -> Errors:
     """Return each scored prompt's squared distance from the mean, which R² is a share of."""
-    scored = target[fitting_prompts(len(target)) :]
+    scored = target[fitted:]
     return (scored - scored.mean((0, 1))).square().sum((1, 2))
 
 
@@ -101,9 +105,9 @@ class Recording:
     outputs: Outputs
 
 
-def record(network: Network, sample: Sample, sites: list[str]) -> Recording:
-    """Run the model on the decoded prompts, a few at a time."""
-    tokens = sample.decoded.tokens
+def record(network: Network, sample: Sample, sites: list[str], count: int) -> Recording:
+    """Run the model on the first `count` decoded prompts, a few at a time."""
+    tokens = sample.decoded.tokens[:count]
     in_sites = network.places(tokens.shape[1])
     averaged = [*sites, *(layer.site for layer in network.head_layers)]
     pieces: dict[tuple[str, str], list[Tensor]] = {}
@@ -116,7 +120,7 @@ def record(network: Network, sample: Sample, sites: list[str]) -> Recording:
             means[site] = means.get(site, 0) + value.sum(0) / len(tokens)
         for kind, places in sample.places.items():
             for site in sites:
-                piece = take(values[site], in_sites[places[rows]])
+                piece = take(values[site], in_sites[places[:count][rows]])
                 pieces.setdefault((kind, site), []).append(piece)
     features = {
         kind: {site: torch.cat(pieces.pop((kind, site))) for site in sites}
@@ -127,8 +131,12 @@ def record(network: Network, sample: Sample, sites: list[str]) -> Recording:
 
 def site_errors(recording: Recording, sample: Sample) -> ProbeErrors:
     """Fit a probe from every site, at every kind of position, to every target."""
+    fitted = sample.counts.fitted
     return {
-        kind: {site: probe_errors(x, targets) for site, x in recording.features[kind].items()}
+        kind: {
+            site: probe_errors(features, targets, fitted)
+            for site, features in recording.features[kind].items()
+        }
         for kind, targets in sample.targets.items()
     }
 
@@ -139,16 +147,22 @@ def decode(
     """Score each probe beside the untrained model's, and beside one from the model's output."""
     trained = site_errors(recording, sample)
     search = search.times(sum(len(own) for by_site in trained.values() for own in by_site.values()))
+    fitted = sample.counts.fitted
+    count = len(recording.outputs)
     found: list[DecodingRow] = []
     for kind, targets in sample.targets.items():
-        latest = take(recording.outputs, sample.answer_at(sample.places[kind]))
-        from_output = probe_errors(_output_features(latest, sample.layout.real), targets)
+        features = recording.features[kind]
+        halved = {site: _errors_on_half(own, targets, fitted) for site, own in features.items()}
+        latest = take(recording.outputs, sample.answer_at(sample.places[kind][:count]))
+        from_output = probe_errors(_output_features(latest, sample.layout.real), targets, fitted)
         for name, target in targets.items():
-            total = total_squares(target).clamp(min=1e-30)
-            control = min((own[name] for own in untrained[kind].values()), key=torch.sum)
+            total = total_squares(target[:count], fitted).clamp(min=1e-30)
+            controls = {site: own[name][: len(total)] for site, own in untrained[kind].items()}
+            control = min(controls.values(), key=torch.sum)
             for site, by_target in trained[kind].items():
                 errors = by_target[name]
                 r2 = search.ratio(total - errors, total).within(-torch.inf, 1)
+                on_half = r_squared(halved[site][name], total)
                 row: DecodingRow = {
                     "step": step,
                     "site": site,
@@ -156,11 +170,13 @@ def decode(
                     "target": name,
                     "r2": r2.value,
                     "interval": ends(r2),
-                    "untrained": r_squared(untrained[kind][site][name], total),
+                    "untrained": r_squared(controls[site], total),
                     "untrained_best": r_squared(control, total),
                     "from_output": r_squared(from_output[name], total),
                     "over_untrained": ends(search.ratio(control - errors, total)),
                     "over_output": ends(search.ratio(from_output[name] - errors, total)),
+                    "fitted": fitted,
+                    "headroom": _headroom(r2.value, on_half, features[site][:fitted]),
                 }
                 found.append(row)
     return found
@@ -169,6 +185,21 @@ def decode(
 def r_squared(errors: Errors, total: Errors) -> float:
     """Return the share of a target's variance, over all its values, that a probe explains."""
     return 1 - (errors.sum() / total.sum()).item()
+
+
+def _errors_on_half(features: Features, targets: Targets, fitted: int) -> dict[str, Errors]:
+    """Fit on the later half of the fitting prompts alone, and score on the same ones as before."""
+    dropped = fitted // 2
+    kept = {name: target[dropped:] for name, target in targets.items()}
+    return probe_errors(features[dropped:], kept, fitted - dropped)
+
+
+def _headroom(r2: float, on_half: float, fitted: Features) -> float:
+    prompts, places, width = fitted.shape
+    if prompts * places < _ROWS_A_FEATURE * width:
+        return 1 - r2
+    rise = max(0, r2 - on_half)
+    return min(1 - r2, _RISES_TO_COME * rise)
 
 
 def _output_features(outputs: Features, is_real: bool) -> Features:

@@ -19,7 +19,7 @@ from iclscope.mechanisms.heads import excess
 from iclscope.mechanisms.language import language_network, untrained_network
 from iclscope.mechanisms.measuring import Measurer, ModelSeries
 from iclscope.mechanisms.network import Network
-from iclscope.mechanisms.records import ExplainSummary, HeadRow, StepRecord
+from iclscope.mechanisms.records import ExplainSummary, HeadRow, StepMeasurements
 from iclscope.mechanisms.sample import LANGUAGE_MODEL_COUNTS, PromptCounts, Sample, check_prompts
 from iclscope.outputs import check_folder, claim_folder
 from iclscope.progress import ProgressDisplay, duration
@@ -92,7 +92,7 @@ def explain(
         task: For a run of your own task, its class.
         step: The one kept step to measure. By default all are, and the verdicts are on the last.
         split: The split that the prompts come from. By default, the held-out one.
-        prompts: The number of prompts to decode. The other measurements take more in proportion.
+        prompts: The number of prompts to decode. The other measurements scale with it.
         out: A folder for the page, from which the same call resumes. With None, nothing is written.
         tokenizer: Needed with a loaded language model.
         progress: Whether to report progress on standard error.
@@ -113,6 +113,7 @@ def explain(
     folder = None if out is None else Path(out).expanduser()
     if folder:
         check_folder(folder, page.FOLDER)
+    _check_kinds(subject, step)
     check_prompts(prompts)
     with ExitStack() as held:
         results = None
@@ -156,6 +157,7 @@ def run_series(run: Run, sample: Sample, step: int | None, device: str) -> Model
     trial = sample.attended[:2]
     return ModelSeries(
         name=run.path.resolve().name,
+        source=run.path,
         # With no kept step, asking for the model at the last one says what became of them.
         steps=[step] if step is not None else run.steps or [None],
         at=lambda step: Network(run.model(step).to(place), trial),
@@ -170,9 +172,12 @@ def _explain(
     with Cache(folder and folder / page.CACHE, claim) as cache, ProgressDisplay() as display:
 
         def show(done: int, total: int, left: float) -> None:
-            text = f"Explained {done:,} of {total:,} steps. Estimated time left: {duration(left)}."
-            display.update(done, total, text)
+            if done < total:
+                text = f"Explained {done:,} of {total:,} steps. Time left: about {duration(left)}."
+                display.update(done, total, text)
 
+        if folder:
+            _keep_to_one_model(folder, cache, measurer.series)
         records = measurer.measure_all(cache, show if progress else None)
         summary = _summarise(measurer, records, results)
         if folder:
@@ -182,8 +187,23 @@ def _explain(
     return Explanation(summary)
 
 
+def _keep_to_one_model(folder: Path, cache: Cache, series: ModelSeries) -> None:
+    """Refuse a folder that explains another model. A run is known by its path from the folder."""
+    source = series.source
+    if isinstance(source, Path):
+        same_drive = source.resolve().anchor == folder.resolve().anchor
+        start = folder.resolve() if same_drive else source.resolve().anchor
+        source = os.path.relpath(source.resolve(), start)
+    if cache.get("source") not in (None, source):
+        raise UserError(
+            f"{folder} explains another run, model or task. Choose another output folder, or "
+            "delete that one."
+        )
+    cache.put([("source", source)])
+
+
 def _summarise(
-    measurer: Measurer, records: list[StepRecord], results: Results | None
+    measurer: Measurer, records: list[StepMeasurements], results: Results | None
 ) -> ExplainSummary:
     sample = measurer.sample
     last = records[-1]
@@ -214,7 +234,7 @@ def _summarise(
     }
 
 
-def _step_formed(heads: list[HeadRow], last: StepRecord) -> float | None:
+def _step_formed(heads: list[HeadRow], last: StepMeasurements) -> float | None:
     """Date the leading circuit, if the kept steps show it rising from nothing."""
     circuit = claims.leading_circuit(last)
     if circuit is None:
@@ -224,6 +244,16 @@ def _step_formed(heads: list[HeadRow], last: StepRecord) -> float | None:
     if len(steps) < 3 or claims.head_verdict(best[steps[0]]) == "holds":
         return None
     return claims.step_of_rise(steps, [excess(best[step]) for step in steps])
+
+
+def _check_kinds(subject: object, step: object) -> None:
+    if not isinstance(subject, str | os.PathLike):
+        raise UserError(
+            f"A {type(subject).__name__} does not know its task. Pass the run or its folder, or "
+            'for a language model write explain("urn", model=...).'
+        )
+    if step is not None and not isinstance(step, int):
+        raise UserError(f"step={step!r} is no step. Pass one of run.steps, or None for all.")
 
 
 def _opened(subject: Run | str | os.PathLike[str], model: Any, task: Code | None) -> Run:
@@ -268,4 +298,5 @@ def _language_series(
         assert isinstance(model, LocalModel)
         untrained = partial(untrained_network, model, wording, trial, seed)
         with language_network(model, wording, trial) as network:
-            yield ModelSeries(model.name, [None], lambda _: network, untrained)
+            source = f"{model.name} on {sample.task.description.summary}"
+            yield ModelSeries(model.name, source, [None], lambda _: network, untrained)

@@ -1,7 +1,9 @@
 """The figures of an explanation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -16,12 +18,13 @@ from iclscope.mechanisms.records import (
     DecodingRow,
     ExplainSummary,
     HeadRow,
-    StepRecord,
+    StepMeasurements,
     TaskVectorRow,
 )
 from iclscope.report.style import BLUE, DASHED, GREEN, GREY, ORANGE, PINK, RED, WIDTH, key
 from iclscope.runs.results import Results
 
+_LABEL_WIDTH = 48  # Characters on a line of a legend with two columns.
 _ROW_HEIGHT = 0.15  # Inches for each site in a list of them.
 
 
@@ -35,7 +38,7 @@ class HeadView:
 
 
 def rise(
-    summary: ExplainSummary, last: StepRecord, results: Results, phrases: claims.Phrases
+    summary: ExplainSummary, last: StepMeasurements, results: Results, phrases: claims.Phrases
 ) -> Figure:
     """Draw the best head and the best probe through training, on one axis with accuracy and EU."""
     figure = Figure(figsize=(WIDTH, 3.3))
@@ -49,24 +52,25 @@ def rise(
         panel.plot(results.steps, eu / np.nanmax(eu), color=RED, label="EU, over its highest")
     if summary["heads"]:
         circuit = claims.leading_circuit(last)
-        pattern = circuit["pattern"] if circuit else summary["heads"][0]["pattern"]
+        pattern = circuit["pattern"] if circuit else last["heads"][0]["pattern"]
         best = list(claims.best_scores(summary["heads"], pattern).values())
         label = f"The best head's attention on {phrases.pattern(pattern)}"
+        steps = [row["step"] or 0 for row in best]
         scores = [row["score"] for row in best]
-        panel.plot(summary["steps"], scores, color=GREEN, linewidth=2.2, label=label)
-        panel.axhline(best[0]["uniform"], color=GREEN, label="Uniform attention", **DASHED)
+        panel.plot(steps, scores, color=GREEN, linewidth=2.2, label=fill(label, _LABEL_WIDTH))
+        panel.axhline(best[-1]["uniform"], color=GREEN, label="Uniform attention", **DASHED)
     if summary["decoding"]:
         target = summary["decoding"][0]["target"]
         rows = [row for row in summary["decoding"] if row["target"] == target]
         r2 = [max(row["r2"] for row in rows if row["step"] == step) for step in summary["steps"]]
         label = f"The best R² of {phrases.target(target)}"
-        panel.plot(summary["steps"], r2, color=PINK, label=label)
+        panel.plot(summary["steps"], r2, color=PINK, label=fill(label, _LABEL_WIDTH))
     panel.set(xlabel="Step", ylim=(-0.03, 1.03), xlim=(0, summary["steps"][-1]))
     figure.legend(loc="outside upper left", ncols=2)
     return figure
 
 
-def head_scores(last: StepRecord) -> Figure:
+def head_scores(last: StepMeasurements) -> Figure:
     """Draw a map of layer by head for each pattern, with a dot on the heads that stand out."""
     patterns = list(dict.fromkeys(row["pattern"] for row in last["heads"]))
     layers = list(dict.fromkeys(row["layer"] for row in last["heads"]))
@@ -97,7 +101,7 @@ def attention(views: Sequence[HeadView]) -> Figure:
         rows, columns = view.mask.nonzero()
         whole.scatter(columns, rows, s=min(9, 100 / length), color=ORANGE, linewidths=0)
         whole.grid(False)
-        whole.set_title(f"Head {claims.head_name(view.score)}, with {view.score['pattern']} marked")
+        whole.set_title(f"Head {claims.head_name(view.score)}: {view.score['pattern']}")
         colours = np.where(view.mask[-1], ORANGE, GREY)
         query.bar(range(length), view.attention[-1], color=colours, width=0.9)
         query.set_xlabel("Position attended to")
@@ -120,10 +124,10 @@ def decoding(rows: Sequence[DecodingRow]) -> Figure:
     for panel, kind in zip(panels, kinds, strict=True):
         own = [row for row in rows if row["position"] == kind]
         if len(steps) > 1:
-            image = _decoding_map(panel, own, steps, 12 // (len(kinds) + 1))
+            image = _decoding_map(panel, own, steps, 15 // (len(kinds) + 1))
         else:
             _decoding_dots(panel, own)
-        panel.set_title(f"At {claims.POSITIONS[kind]}".replace("the examples' ", ""))
+        panel.set_title(f"At {claims.POSITIONS[kind]}" if len(kinds) < 3 else kind.capitalize())
     if image:
         panels[0].set_yticks(range(len(sites) + 1), [*sites, "the output"])
         figure.colorbar(image, ax=panels, label="R²", aspect=12)
@@ -139,7 +143,7 @@ def decoding(rows: Sequence[DecodingRow]) -> Figure:
     return figure
 
 
-def ablations(summary: ExplainSummary, last: StepRecord) -> Figure:
+def ablations(summary: ExplainSummary, last: StepMeasurements) -> Figure:
     """Draw what each ablation costs at the last step, and beside it at every step."""
     names = [_ablation_name(row) for row in last["ablations"]]
     steps = summary["steps"]
@@ -197,6 +201,8 @@ def _decoding_map(
     image = _heat_map(panel, np.array([*[untrained] * width, *columns]).T, "RdPu")
     panel.axvline(width - 0.5, color="#333333", linewidth=0.8)
     panel.axhline(len(by_step[0]) - 0.5, color="#333333", linewidth=0.8)
+    middle = ((width - 1) / 2, (len(by_step[0]) - 1) / 2)
+    panel.text(*middle, "untrained", rotation=90, ha="center", va="center", fontsize=6.5)
     _label_steps(panel, steps, ticks, first_column=width)
     return image
 
@@ -226,10 +232,10 @@ def _heat_map(panel: Axes, table: np.ndarray, colours: str, highest: float = 1) 
 def _label_steps(
     panel: Axes, steps: Sequence[int | None], ticks: int, first_column: int = 0
 ) -> None:
-    shown = np.unique(np.linspace(0, len(steps) - 1, max(2, ticks)).round().astype(int))
+    shown = np.arange(0, len(steps), math.ceil((len(steps) - 1) / max(1, ticks - 1)))
     panel.set_xticks(shown + first_column, [f"{steps[index]:,}" for index in shown])
     panel.set_xlabel("Step")
 
 
 def _ablation_name(row: AblationRow) -> str:
-    return row["site"] if row["head"] is None else f"{row['site']}[{row['head']}]"
+    return row["site"] if row["head"] is None else f"head L{row['layer']}H{row['head']}"

@@ -51,25 +51,31 @@ class Network:
     def sites(self) -> list[str]:
         """The sites to decode and to ablate, in running order.
 
-        The heads' outputs are left out, since the attention's output is a linear map of them. So is
-        a backbone's submodule that only hands on what an earlier one gave.
+        The heads' outputs are left out, since the attention's output is a linear map of them.
         """
-        if isinstance(self.module, Transformer):
-            return [site for site in self._on_trial if not site.endswith(".heads")]
-        distinct: dict[str, Tensor] = {}
-        for site, value in self._on_trial.items():
-            if not any(torch.equal(value, earlier) for earlier in distinct.values()):
-                distinct[site] = value
-        return list(distinct)
+        of_heads = {layer.site for layer in self.head_layers}
+        return [site for site in self._on_trial if site not in of_heads]
+
+    @cached_property
+    def missing_sites(self) -> list[str]:
+        """The sites that a changed transformer has, but does not run exactly once in a pass."""
+        if not isinstance(self.module, Transformer):
+            return []
+        return [site for site in self.module.site_names() if site not in self._on_trial]
 
     @cached_property
     def head_layers(self) -> list[HeadLayer]:
         """The layers whose attention can be read, in the order in which `attention` has them."""
         if not isinstance(self.module, Transformer):
             return []
-        heads = self.module.config.heads
         sites = [site for site in self._on_trial if site.endswith(".heads")]
-        return [HeadLayer(int(site.split(".")[1]), site, heads) for site in sites]
+        try:
+            patterns = self.attention(self._trial)
+        except UserError:  # A changed block gives no pattern.
+            return []
+        if len(patterns) != len(sites):  # No pattern could be matched with its heads.
+            return []
+        return [HeadLayer(int(site.split(".")[1]), site, patterns.shape[2]) for site in sites]
 
     def places(self, length: int) -> Int[Tensor, " length"]:
         """Return, for each token of a prompt, its position in the sites."""

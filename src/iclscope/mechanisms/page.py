@@ -1,6 +1,7 @@
 """The folder that `iclscope explain` writes: its record, its figures and its page."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -9,7 +10,7 @@ from iclscope.files.atomic import write_atomically
 from iclscope.mechanisms import claims, figures
 from iclscope.mechanisms.heads import excess
 from iclscope.mechanisms.measuring import Measurer
-from iclscope.mechanisms.records import ExplainSummary, HeadRow, StepRecord
+from iclscope.mechanisms.records import ExplainSummary, HeadRow, StepMeasurements
 from iclscope.outputs import FolderKind
 from iclscope.report.style import remove_figure, render, save_figure, styled
 from iclscope.runs.formats import write_record
@@ -26,7 +27,7 @@ _HEADS_SHOWN = 3
 
 def write(
     summary: ExplainSummary,
-    last: StepRecord,
+    last: StepMeasurements,
     measurer: Measurer,
     results: Results | None,
     folder: Path,
@@ -50,6 +51,7 @@ def write(
         targets={name: phrases.target(name) for name in targets},
         patterns={name: phrases.pattern(name) for name in measurer.patterns},
         prompt=[sample.task.spell(token) for token in sample.attended[shown]],
+        token_note=sample.task.token_note,
         tasks=sample.task.splits[sample.split],
         counts=sample.counts,
         loss_name="squared error" if sample.layout.real else "log-loss",
@@ -60,7 +62,7 @@ def write(
 
 def _figures(
     summary: ExplainSummary,
-    last: StepRecord,
+    last: StepMeasurements,
     measurer: Measurer,
     results: Results | None,
     shown: int,
@@ -86,27 +88,30 @@ def _prompt_to_show(measurer: Measurer) -> int:
     return int(measurer.patterns["evidence"].mask[:, -1].any(-1).int().argmax())
 
 
-def _head_views(measurer: Measurer, last: StepRecord, shown: int) -> list[figures.HeadView]:
+def _head_views(measurer: Measurer, last: StepMeasurements, shown: int) -> list[figures.HeadView]:
+    """Take a head of each circuit, then the circuits' other heads, and then the best of the rest.
+
+    A circuit's heads often divide the queries among them, so those that serve this one come first.
+    """
     network = measurer.last
     attention = network.attention(measurer.sample.attended[shown, None])[:, 0]
     layers = [layer.layer for layer in network.head_layers]
-    return [
-        figures.HeadView(
-            score=row,
-            attention=attention[layers.index(row["layer"]), row["head"]].numpy(),
-            mask=measurer.patterns[row["pattern"]].mask[shown].numpy(),
-        )
-        for row in _heads_that_matter(last)
-    ]
 
+    def view_of(row: HeadRow) -> figures.HeadView:
+        own = attention[layers.index(row["layer"]), row["head"]]
+        mask = measurer.patterns[row["pattern"]].mask[shown]
+        return figures.HeadView(row, own.numpy(), mask.numpy())
 
-def _heads_that_matter(last: StepRecord) -> list[HeadRow]:
-    """Take the best head of each circuit, and then whichever others are furthest above uniform."""
-    leaders = [
-        max(claims.standing_heads(last["heads"], circuit["pattern"]), key=excess)
-        for circuit in last["circuits"]
-    ]
-    chosen: dict[str, HeadRow] = {}
-    for row in [*leaders, *sorted(last["heads"], key=excess, reverse=True)]:
-        chosen.setdefault(claims.head_name(row), row)
+    def share_at_query(view: figures.HeadView) -> float:
+        return float(view.attention[-1, view.mask[-1]].sum())
+
+    circuits = []
+    for circuit in last["circuits"]:
+        views = map(view_of, claims.standing_heads(last["heads"], circuit["pattern"]))
+        circuits.append(sorted(views, key=share_at_query, reverse=True))
+    leaders = [views[0] for views in circuits]
+    rest = map(view_of, sorted(last["heads"], key=excess, reverse=True))
+    chosen: dict[str, figures.HeadView] = {}
+    for view in chain(leaders, *circuits, rest):
+        chosen.setdefault(claims.head_name(view.score), view)
     return list(chosen.values())[:_HEADS_SHOWN]

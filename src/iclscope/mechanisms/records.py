@@ -30,6 +30,9 @@ class DecodingRow(TypedDict):
     `untrained` is that of the same site in the untrained model, and `untrained_best` that of its
     best site. `from_output` is that of the model's own output. `over_untrained` bounds
     `r2 - untrained_best`, and `over_output` bounds `r2 - from_output`.
+
+    These all describe a probe that was fitted on `fitted` prompts. `headroom` is how much more R²
+    it might gain from unlimited ones.
     """
 
     step: int | None
@@ -43,13 +46,16 @@ class DecodingRow(TypedDict):
     from_output: float
     over_untrained: Interval
     over_output: Interval
+    fitted: int
+    headroom: float
 
 
 class AblationRow(TypedDict):
-    """The change in loss when a site, or one `head` within it, is replaced by its mean."""
+    """The change in loss when a site, or one `head` of a `layer`, is replaced by its mean."""
 
     step: int | None
     site: str
+    layer: int | None
     head: int | None
     loss_increase: float
     interval: Interval
@@ -75,7 +81,8 @@ class CircuitRow(TypedDict):
 
     `heads` has each one's layer and number. `share` is the increase in loss, as a share of the
     model's gain over a constant prediction, and is null unless that gain is clearly above zero.
-    `others_increase` is the control: the increase when all the other heads are ablated instead.
+    `others_increase` is the control: the increase for as many heads that stand out on nothing.
+    `over_others` bounds the lead over that. Both are null if there are too few such heads.
     """
 
     pattern: str
@@ -85,9 +92,10 @@ class CircuitRow(TypedDict):
     share: float | None
     share_interval: Interval | None
     others_increase: float | None
+    over_others: Interval | None
 
 
-class StepRecord(TypedDict):
+class StepMeasurements(TypedDict):
     """All that was measured on one set of weights. It is the unit that is cached.
 
     `gain` bounds how far `loss` lies below that of the best constant prediction.
@@ -102,14 +110,14 @@ class StepRecord(TypedDict):
     circuits: list[CircuitRow]
 
 
-class LeftOut(TypedDict):
+class Omission(TypedDict):
     """A measurement that does not apply to this model or task, and why."""
 
     name: str
     reason: str
 
 
-class ExplainSummary(StepRecord):
+class ExplainSummary(StepMeasurements):
     """The tables of every step, and the verdicts on the last. `loss` and `gain` are the last's.
 
     `formed` is the step at which the leading pattern's best head had risen halfway, if the claim
@@ -125,7 +133,7 @@ class ExplainSummary(StepRecord):
     steps: list[int]
     finding: str
     claims: list[Claim]
-    left_out: list[LeftOut]
+    left_out: list[Omission]
     formed: float | None
     eu_peak: int | None
     dir: NotRequired[str]

@@ -25,7 +25,9 @@ class PromptCounts:
 
     Attributes:
         decoded: For the linear probes, two thirds to fit them and the rest to score them.
+        decoded_last: The same at the last step, where all the added prompts score the probes.
         attended: For the heads' scores.
+        attended_last: The same at the last step.
         ablated: For the ablation of each site and head, at each step before the last.
         ablated_last: The same at the last step.
         circuit: For the ablation of the heads that stand out, at the last step.
@@ -35,7 +37,9 @@ class PromptCounts:
     """
 
     decoded: int
+    decoded_last: int
     attended: int
+    attended_last: int
     ablated: int
     ablated_last: int
     circuit: int
@@ -49,7 +53,9 @@ class PromptCounts:
         decoded = min(max(_DECODED_TOKENS // length, 320), 1536)
         return PromptCounts(
             decoded=decoded,
+            decoded_last=2 * decoded,
             attended=decoded // 16,
+            attended_last=decoded // 3,
             ablated=decoded // 32,
             ablated_last=decoded // 4,
             circuit=decoded // 2,
@@ -57,6 +63,11 @@ class PromptCounts:
             swapped=decoded // 4,
             heads=32,
         )
+
+    @property
+    def fitted(self) -> int:
+        """The number of decoded prompts, counted from the first, that a probe is fitted on."""
+        return 2 * self.decoded // 3
 
     def scaled_to(self, decoded: int | None) -> "PromptCounts":
         """Return the counts in the same proportions, with this many prompts to decode."""
@@ -67,13 +78,15 @@ class PromptCounts:
         def scaled(count: int) -> int:
             return max(count * decoded // self.decoded, min(count, 8))
 
-        names = ("attended", "ablated", "ablated_last", "circuit", "patched", "swapped")
-        return replace(self, decoded=decoded, **{n: scaled(getattr(self, n)) for n in names})
+        counts = {name: scaled(count) for name, count in vars(self).items() if name != "heads"}
+        return replace(self, **counts)
 
 
 LANGUAGE_MODEL_COUNTS = PromptCounts(
     decoded=192,
+    decoded_last=192,
     attended=16,
+    attended_last=16,
     ablated=16,
     ablated_last=16,
     circuit=64,
@@ -111,8 +124,8 @@ class Sample:
         def draw(name: str, size: int) -> Episodes:
             return task.episodes(split, size, stream(seed, "explain", split, name))
 
-        self.decoded = draw("decoded", counts.decoded)
-        self.attended = draw("attended", counts.attended).tokens
+        self.decoded = draw("decoded", counts.decoded_last)
+        self.attended = draw("attended", counts.attended_last).tokens
         self.edited = draw("edited", max(counts.circuit, counts.patched))
 
     @property

@@ -113,4 +113,9 @@ STUDIES = {
         flags=("data", "model", "limit", "device"),
         trains=False,
     ),
+    "mechanisms": Study(
+        "mechanisms.study:run",
+        "Which circuit forms at the EU peak, and do the models hold the exact posterior?",
+        has_paper_scale=False,
+    ),
 }

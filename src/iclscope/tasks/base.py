@@ -139,6 +139,8 @@ class Task(ABC):
     proven = True
     # What a page calls the `task`, the `evidence`, and each entry of `posterior`.
     phrases: Mapping[str, str] = {}
+    # A sentence that tells a reader what its tokens stand for, if they need one.
+    token_note = ""
 
     # Drawing and writing prompts.
 

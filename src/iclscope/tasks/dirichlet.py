@@ -99,6 +99,7 @@ class UrnTask(Task):
         self._classes = config.classes
         self._rows = config.classes if self.walks else 1
         self.layout = Layout(config.classes + 1, config.classes, config.length)
+        self.token_note = f"The first token, {config.classes}, only marks the start."
         self.description = self._describe()
         context = Probe.of_context("Draws before the query", _CONTEXTS, config.length - 1)
         self.probes = {"context": context}

@@ -18,6 +18,7 @@ class TokenPerNumber:
     """The paper's layout, `x y z x y z … x y`. Each answer is predicted at its y."""
 
     p: int
+    note = "The tokens are x, y and the answer of each example in turn."
 
     def layout(self, examples: int) -> Layout:
         return Layout(self.p, self.p, 3 * examples - 1, first_answer=1, answer_stride=3)
@@ -40,6 +41,9 @@ class TokenPerExample:
     """
 
     p: int
+    note = (
+        "A token has its own x and y, and then x, y and the answer of the example before, if any."
+    )
 
     def layout(self, examples: int) -> Layout:
         return Layout(self.p + 1, self.p, examples, fields=5)

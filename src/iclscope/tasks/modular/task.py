@@ -64,6 +64,7 @@ class ModularTask(Task):
         self.inputs = split_inputs(config, seed)
         self.codec = CODECS[config.layout](config.p)
         self.layout = self.codec.layout(config.examples)
+        self.token_note = self.codec.note
         self.description = describe(config)
         self.probes = {
             "context": Probe.of_context(

@@ -18,6 +18,7 @@ class JointTokens:
     """One token an example: its x, with the x and y of the example before."""
 
     dim: int
+    note = "A token has its own x, and then x and y of the example before, if any."
 
     def layout(self, examples: int) -> Layout:
         return Layout.of_numbers(examples, fields=2 * self.dim + 1)
@@ -36,6 +37,7 @@ class SeparateTokens:
     """The paper's layout: a token for each x and one for each y, with y predicted at its x."""
 
     dim: int
+    note = "The tokens are x and y of each example in turn, padded with zeros."
 
     def layout(self, examples: int) -> Layout:
         return Layout.of_numbers(2 * examples - 1, fields=self.dim + 1, answer_stride=2)

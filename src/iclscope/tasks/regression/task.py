@@ -68,6 +68,7 @@ class RegressionTask(Task):
         self.seed = seed
         self.codec = CODECS[config.layout](config.dim)
         self.layout = self.codec.layout(config.examples)
+        self.token_note = self.codec.note
         self.description = describe(config)
         self.probes = {
             "context": Probe.of_context(

@@ -1,0 +1,1 @@
+"""What is inside the models of the three papers, beside what Bayes' rule would have there."""
