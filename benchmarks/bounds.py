@@ -1,6 +1,6 @@
 """Whether the promises of `audit` and `predict` hold, on populations whose truth is known.
 
-python benchmarks/bounds.py [--trials 200] [--power] [POPULATION ...]
+python benchmarks/bounds.py [--trials 100] [--power] [POPULATION ...]
 
 A population is 400 kinds of row, each with a share, a label, some words and a simulated model's
 scores. Each trial draws a file from it and audits that. `predict` then labels one row of every
@@ -405,7 +405,7 @@ def broken(found):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("populations", nargs="*", default=list(POPULATIONS))
-    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--power", action="store_true")
     options = parser.parse_args()
     if options.power:

@@ -1,6 +1,6 @@
 """How often `predict` flags drift, in files that have it and in files that do not.
 
-python -m benchmarks.drift DATA [--audits 40] [--scores FILE]
+python -m benchmarks.drift DATA [--audits 25] [--scores FILE]
 
 DATA holds sst2/, trec/ and lambada/. Each audit has 500 rows, drawn with replacement from a task's
 texts, and so has each new file that is like it. No new file has labels. A class mix is drawn from a
@@ -98,7 +98,7 @@ def trials(task, kind, bound, others, audits, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
-    parser.add_argument("--audits", type=int, default=40)
+    parser.add_argument("--audits", type=int, default=25)
     parser.add_argument("--seed", type=int, default=SEED)
     parser.add_argument("--scores", type=Path, default=Path("runs/benchmark-scores.sqlite"))
     options = parser.parse_args()

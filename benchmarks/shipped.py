@@ -24,14 +24,14 @@ from benchmarks.public_texts import EXAMPLES, SHOTS, STRONG, WEAK, remembered, t
 from iclscope.auditing.data import read_dataset
 from iclscope.auditing.design import draw_design, empty_inputs
 from iclscope.auditing.features import SentenceEncoder
-from iclscope.auditing.rivals import Training
+from iclscope.auditing.rivals import RivalTraining
 from iclscope.intervals import estimate_mean
 from iclscope.llm.templates import Prompter, Template
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = {"strong": (STRONG, 0), "weak": (WEAK, 0), "noisy": (STRONG, 2)}
 SIZES = (100, 300, 1000)
-FIRST_SEED = 10  # The seeds below it are for trying things out.
+FIRST_SEED = 20  # The seeds below it are for trying things out.
 MOST_BEHIND = 0.02
 
 
@@ -54,7 +54,7 @@ def rival_accuracy(rows, fresh, encoder):
     labels, truth = np.unique([row["label"] for row in rows], return_inverse=True)
     accuracies = []
     for reader in (None, encoder):
-        rival = Training([row["text"] for row in rows], truth, len(labels), reader).rival
+        rival = RivalTraining([row["text"] for row in rows], truth, len(labels), reader).rival
         guesses = labels[rival.logits([row["text"] for row in fresh]).argmax(-1)]
         accuracies.append(np.mean(guesses == [row["label"] for row in fresh]))
     return max(accuracies)

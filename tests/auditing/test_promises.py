@@ -134,7 +134,7 @@ def test_advice_to_automate_names_a_label_that_the_model_misses(simulate):
 def test_a_bound_for_each_class_refuses_the_label_that_an_overall_one_hides(simulate):
     population = ordinary(skill=5, classes=3, rows=900)
     population.logits[np.flatnonzero(population.labels == 0)[:25]] = [0, 0, 5]
-    result = simulate(population)
+    result = simulate(population, max_error=0.1)
     overall, each = (
         iclscope.predict(result, new_rows(population), max_error=0.1, per_class=per_class)
         for per_class in (False, True)
@@ -142,6 +142,7 @@ def test_a_bound_for_each_class_refuses_the_label_that_an_overall_one_hides(simu
     assert {row["prediction"] for row in overall.rows} == {"label a", "label b", "label c"}
     assert {row["prediction"] for row in each.rows} == {"label a", "label b", None}
     assert each.summary["guarantee"]["per_class"] == {"label a": 1, "label b": 1, "label c": None}
+    assert "and none as “label c”" in result.summary["headline"][2]["evidence"]
     assert each.summary["notes"][0].startswith("No row is answered as “label c”")
 
 

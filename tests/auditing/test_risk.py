@@ -8,7 +8,7 @@ from iclscope.auditing.risk import laplace_epistemic, prompt_risks
 from iclscope.calls.heads import Readout
 from iclscope.calls.links import Link
 from iclscope.llm.interface import Scores
-from iclscope.llm.tokens import Query
+from iclscope.llm.tokens import TokenQuery
 from iclscope.posteriors.laplace import LastLayerLaplace
 from iclscope.uncertainty import decompose
 
@@ -46,7 +46,7 @@ def test_risk_is_high_for_a_confident_answer_that_other_prompts_reject():
 
 def test_laplace_eu_over_a_tree_of_labels_is_the_mutual_information_of_the_whole_label():
     head, count = torch.nn.Linear(3, 10), 40
-    query = Query((0,), ((4,), (5, 6), (5, 7)))
+    query = TokenQuery((0,), ((4,), (5, 6), (5, 7)))
     features = torch.randn(count, 2, 3)
 
     # Draw each fork's logits from its Gaussian, and multiply them out into the three labels.
@@ -68,7 +68,7 @@ def test_laplace_eu_over_a_tree_of_labels_is_the_mutual_information_of_the_whole
 
 
 def test_laplace_eu_is_highest_far_from_the_inputs_it_was_fitted_to():
-    head, query = torch.nn.Linear(2, 2, bias=False), Query((0,), ((0,), (1,)))
+    head, query = torch.nn.Linear(2, 2, bias=False), TokenQuery((0,), ((0,), (1,)))
 
     def scored(features):
         even = torch.zeros(len(features), 2)

@@ -42,7 +42,7 @@ def test_a_rival_that_beats_the_prompt_is_shipped_and_opens_no_model(simulate, t
     summary = result.summary
     msgspec.convert(summary, AuditSummary)
     assert (summary["chosen"]["kind"], summary["worth"]["verdict"]) == ("rival", "does not hold")
-    assert worth(result) == "Learning in context is not worth its cost here."
+    assert worth(result).endswith("is not worth its cost here.")
     rival = summary["rivals"][0]
     assert (rival["name"], rival["accuracy"]) == ("n-grams", summary["chosen"]["accuracy"])
     assert [point["labels"] for point in rival["curve"]] == [12, 25, 50, 100]
@@ -60,7 +60,7 @@ def test_a_rival_that_beats_the_prompt_is_shipped_and_opens_no_model(simulate, t
 def test_a_prompt_that_beats_the_rival_is_shipped(simulate):
     result = simulate(with_cues(ordinary(skill=3, rows=300), strength=0.5))
     assert result.summary["chosen"]["kind"] == "prompt"
-    assert worth(result) == "Learning in context is worth its cost here."
+    assert worth(result).endswith("is worth its cost here.")
     assert "rival" not in result.predictor
 
 
@@ -70,6 +70,32 @@ def test_two_that_err_on_different_rows_are_blended(simulate):
     assert result.summary["chosen"]["kind"] == "blend"
     assert blend["accuracy"] > max(rival["accuracy"], result.summary["best_prompt"]["accuracy"])
     assert len(blend["curve"]) > 2
+
+
+def test_a_model_that_says_nothing_is_not_blended_for_the_sake_of_a_refit():
+    population = with_cues(ordinary(rows=240, noise=0), strength=0.64)
+    population.logits[:] = 0
+    # The examples are mostly of one label, so the rival leans to it and a refit helps.
+    kinds = [*range(0, KINDS, 2), 1]
+    examples = [{"text": population.text(k), "label": bounds.name(k % 2)} for k in kinds]
+    with bounds.simulating(population), mock.patch("iclscope.auditing.rivals._DOMINANT", 1):
+        result = bounds.audited(population, 0, 0, examples=examples, shots=0)
+    rival, blend = result.summary["rivals"]
+    assert blend["accuracy"] > rival["accuracy"] + 0.05
+    assert result.summary["chosen"]["kind"] == "rival"
+    assert result.summary["worth"]["name"] == "prompt"
+
+
+def test_a_few_rows_of_a_rare_label_settle_nothing(simulate):
+    population = bounds.rare_label(0.01, rows=400)
+    population.logits[:] = [6, 0]
+    result = simulate(population, ship=None)
+    assert 0 < result.summary["classes"][1]["rows"] < 5
+    assert result.summary["worth"]["verdict"] == "inconclusive"
+    population.logits[population.labels == 1] = [0, 6]
+    result = simulate(population, ship=None)
+    assert result.summary["chosen"]["kind"] == "prompt"
+    assert result.summary["headline"][2]["verdict"].endswith("whether it finds “label b”.")
 
 
 def test_few_rows_cannot_tell_two_equal_predictors_apart(simulate):

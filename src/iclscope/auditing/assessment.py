@@ -6,6 +6,7 @@ the sample of different texts.
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import TypedDict
 
 import numpy as np
@@ -17,14 +18,14 @@ from iclscope.auditing.choice import Contender, Contest, Kind
 from iclscope.auditing.estimates import (
     FEWEST_TO_RANK,
     auroc,
-    balanced_share,
     exact_share,
+    mean_over_labels,
     share,
     share_difference,
 )
 from iclscope.auditing.features import text_of
 from iclscope.auditing.guarantee import CalibrationRecord, FixedSequence, GradedRows
-from iclscope.auditing.rivals import Training, blended, fit_blend, is_dominated
+from iclscope.auditing.rivals import RivalTraining, blended, fit_blend, is_dominated
 from iclscope.auditing.split import FEWEST, FEWEST_TO_CHOOSE
 from iclscope.intervals import Estimate, StoredEstimate, Verdict
 
@@ -46,6 +47,7 @@ class BoundResult(TypedDict):
 
     Attributes:
         per_class_share: The share with a bound on each label's answers.
+        never_given: The labels that no row is then given.
         trivial: Whether always giving the commonest label might keep this bound too.
     """
 
@@ -53,6 +55,7 @@ class BoundResult(TypedDict):
     rows_needed: int
     share: StoredEstimate | None
     per_class_share: StoredEstimate | None
+    never_given: list[str]
     trivial: bool
 
 
@@ -136,12 +139,14 @@ class WorthResult(TypedDict):
 
     Attributes:
         name: The prompt, or the blend if that is shipped or is the only one to beat the rival.
-        gain: Its lead over the rival on the test rows, in `measure`.
+        gain: By how much its `score` in `measure` leads the rival's, on the test rows.
     """
 
     name: str
     rival: str
     measure: str
+    score: float
+    rival_score: float
     gain: StoredEstimate
     verdict: Verdict
 
@@ -287,7 +292,7 @@ class Assessment:
         rival = contest.best_rival
         entrant = contest.prompt
         gain = self._gain(entrant, rival)
-        if contest.blend:
+        if contest.blend and (contest.prompt_adds or contest.winner is contest.blend):
             blend_gain = self._gain(contest.blend, rival)
             # A prompt that loses by itself may still add to the rival.
             if contest.winner is contest.blend or gain.low <= 0 < blend_gain.low:
@@ -296,12 +301,14 @@ class Assessment:
         verdict: Verdict = "inconclusive"
         if gain.low > 0:
             verdict = "holds"
-        elif gain.high < _WORTHWHILE:
+        elif gain.high < _WORTHWHILE and not (self._is_balanced and self._lacks_a_label):
             verdict = "does not hold"
         return {
             "name": entrant.name,
             "rival": rival.name,
             "measure": self._measure,
+            "score": self._score(entrant, self._is_balanced).value,
+            "rival_score": self._score(rival, self._is_balanced).value,
             "gain": gain.record(),
             "verdict": verdict,
         }
@@ -319,6 +326,10 @@ class Assessment:
         counts = np.zeros((len(self._labels), len(self._labels) + 1), int)
         np.add.at(counts, (self._truth[rows], self._answers.guesses[rows]), 1)
         return counts.tolist() if self._is_tested else []
+
+    @property
+    def _lacks_a_label(self) -> bool:
+        return any(not one["rows"] for one in self.classes)
 
     @property
     def _measure(self) -> str:
@@ -369,12 +380,27 @@ class Assessment:
         own, other = (one.answers.guesses == self._truth for one in (first, second))
 
         def gain_on(rows: Rows) -> Estimate:
-            truth = self._truth[rows]
-            weights = 1 / np.bincount(truth)[truth] if self._is_balanced else np.ones(len(rows))
-            weights /= weights.mean()
-            return share_difference(weights * own[rows], weights * other[rows])
+            return share_difference(own[rows], other[rows]) if len(rows) else Estimate(0, -1, 1)
 
-        return self._estimate(gain_on, least=-1)
+        return self._measured(gain_on, self._is_balanced, least=-1)
+
+    def _measured(
+        self, estimate: Callable[[Rows], Estimate], by_label: bool, least: float = 0
+    ) -> Estimate:
+        """The estimate on all the test rows, or its mean over the labels that they have."""
+        if not by_label:
+            return self._estimate(estimate, least)
+        labels = np.unique(self._truth[self._split.test_rows])
+
+        def balanced(rows: Rows) -> Estimate:
+            return mean_over_labels([estimate(rows[self._truth[rows] == k]) for k in labels])
+
+        return self._estimate(balanced, least)
+
+    def _score(self, contender: Contender, by_label: bool) -> Estimate:
+        """A predictor's plain or balanced accuracy."""
+        right = contender.answers.guesses == self._truth
+        return self._measured(lambda rows: exact_share(right[rows]), by_label)
 
     def _add_tests(self, chosen: ChosenSummary) -> None:
         truth = self._truth
@@ -384,7 +410,7 @@ class Assessment:
         is_commonest = truth == np.bincount(tested).argmax()
         majority = self._share_right(is_commonest)
         accuracy = self._share_right(self._right)
-        balanced = self._estimate(lambda rows: balanced_share(self._right[rows], truth[rows]))
+        balanced = self._score(self._contest.winner, by_label=True)
 
         chosen["accuracy"] = accuracy.value
         chosen["interval"] = [accuracy.low, accuracy.high]
@@ -414,10 +440,6 @@ class Assessment:
         sequence = self._sequence
         labels = len(self._labels)
 
-        def answered(max_error: float, per_class: bool) -> StoredEstimate | None:
-            thresholds = guarantee.label_thresholds(sequence, max_error, labels, per_class)
-            return self._share_answered(thresholds) if thresholds.max() >= 0 else None
-
         return {
             "confidence": guarantee.CONFIDENCE,
             "named": self._max_error or self._likely_bound(),
@@ -426,16 +448,21 @@ class Assessment:
                 {**level, "share": self._share_answered(np.full(labels, level["threshold"]))}
                 for level in self.calibration["levels"]
             ],
-            "at": [
-                {
-                    "max_error": error,
-                    "rows_needed": sequence.rows_needed(error),
-                    "share": answered(error, per_class=False),
-                    "per_class_share": answered(error, per_class=True),
-                    "trivial": baseline_error <= error,
-                }
-                for error in self._errors
-            ],
+            "at": [self._bound_result(error, baseline_error) for error in self._errors],
+        }
+
+    def _bound_result(self, max_error: float, baseline_error: float) -> BoundResult:
+        overall, by_label = (
+            guarantee.label_thresholds(self._sequence, max_error, len(self._labels), per_class)
+            for per_class in (False, True)
+        )
+        return {
+            "max_error": max_error,
+            "rows_needed": self._sequence.rows_needed(max_error),
+            "share": self._share_answered(overall) if overall.max() >= 0 else None,
+            "per_class_share": self._share_answered(by_label) if by_label.max() >= 0 else None,
+            "never_given": list(compress(self._labels, by_label < 0)),
+            "trivial": baseline_error <= max_error,
         }
 
     def _likely_bound(self) -> float:
@@ -485,13 +512,13 @@ class Assessment:
             curve = [*curve, self._point(whole, contender.answers.subset(self._tested))]
         return self._result(contender, curve)
 
-    def _smaller(self, training: Training) -> list[Training]:
+    def _smaller(self, training: RivalTraining) -> list[RivalTraining]:
         """The trainings on fewer labels that a learning curve shows."""
         sizes = [len(training.texts) // part for part in _CURVE_PARTS]
         fewest = max(FEWEST_TO_CHOOSE, 2 * len(self._labels))
         return [training.first(size) for size in sizes if size >= fewest and self._is_tested]
 
-    def _blend_points(self, training: Training, answers: Answers) -> list[CurvePoint]:
+    def _blend_points(self, training: RivalTraining, answers: Answers) -> list[CurvePoint]:
         """The point for a smaller rival blended with the best prompt, if it has rows to fit on."""
         contest = self._contest
         is_given = contest.rows.choosing < len(training.texts)
@@ -503,7 +530,7 @@ class Assessment:
         together = blended(blend, answers, contest.prompt.answers.subset(self._tested))
         return [self._point(training, together)]
 
-    def _point(self, training: Training, answers: Answers) -> CurvePoint:
+    def _point(self, training: RivalTraining, answers: Answers) -> CurvePoint:
         """The point for a predictor that gives these answers to the tested items."""
         right = np.zeros(len(self._truth), bool)
         right[self._tested] = answers.guesses == self._truth[self._tested]

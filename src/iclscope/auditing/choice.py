@@ -1,6 +1,6 @@
 """Choosing what to ship: a prompt, a trained rival or their blend. No test row has a say."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -17,7 +17,7 @@ from iclscope.auditing.rivals import (
     BlendRecord,
     Labels,
     Rival,
-    Training,
+    RivalTraining,
     blended,
     fit_blend,
     folds,
@@ -30,6 +30,8 @@ Kind = Literal["prompt", "rival", "blend"]
 
 _MOST_TRAINING_ROWS = 20_000
 _CLEAR_LEAD = 1.645  # Standard errors by which a blend must lead, since it costs the most to run.
+_SLIGHT_LEAD = 1.0
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -92,11 +94,14 @@ def prompt_candidates(prompts: Sequence[ScoredPrompt], rows: Rows) -> Iterator[P
 def best_prompt(
     candidates: Sequence[PromptCandidate], truth: Labels, rows: Rows | slice = slice(None)
 ) -> PromptCandidate:
-    """Return the best on these of the choosing rows, whose labels are `truth`, or with none the
-    first."""
+    """Return the best candidate on some of the choosing rows, or with none the first.
+
+    Args:
+        truth: The labels of all the choosing rows.
+    """
     if not len(truth):
         return candidates[0]
-    return max(candidates, key=lambda candidate: _merit(candidate.choosing, truth, rows))
+    return max(candidates, key=lambda candidate: _merit(candidate, truth, rows))
 
 
 class TrainingRows:
@@ -119,11 +124,11 @@ class TrainingRows:
 
         texts = [text_of(item.fields) for item in self.items]
         truth = np.array([item.label for item in self.items], int)
-        self.trainings: list[Training] = []
+        self.trainings: list[RivalTraining] = []
         if len(texts) >= FEWEST_TO_CHOOSE and len(set(truth)) > 1:
-            self.trainings.append(Training(texts, truth, labels, None))
+            self.trainings.append(RivalTraining(texts, truth, labels, None))
             if encoder:
-                self.trainings.append(Training(texts, truth, labels, encoder))
+                self.trainings.append(RivalTraining(texts, truth, labels, encoder))
 
 
 class Contest:
@@ -182,11 +187,18 @@ class Contest:
 
     @cached_property
     def best_rival(self) -> Contender | None:
-        """The rival that does best on all the training rows, each of them held out."""
-        if not self.rivals:
-            return None
-        merits = [_merit(training.held_out, training.truth) for training in self.trainings]
-        return self.rivals[merits.index(max(merits))]
+        """The rival on an encoder, unless that on n-grams has a clearly lower held-out log-loss.
+
+        The encoder is the better as a rule, and a few dozen rows often say otherwise by chance.
+        """
+        if len(self.rivals) < 2:
+            return self.rivals[0] if self.rivals else None
+        truth = self.trainings[0].truth
+        by_ngrams, by_encoder = (
+            training.held_out.log_probs[np.arange(len(truth)), truth] for training in self.trainings
+        )
+        prefers_ngrams = _is_clear(row_weights(truth) * (by_ngrams - by_encoder), _SLIGHT_LEAD)
+        return self.rivals[0 if prefers_ngrams else 1]
 
     @cached_property
     def blend(self) -> Contender | None:
@@ -195,14 +207,21 @@ class Contest:
         if rival is None or not len(self._truth):
             return None
         blend = fit_blend(rival.held_out, self.best_prompt.choosing, self._truth)
-        held_out = self.prompt.held_out
-        for fitting, held, candidate in self._prompt_folds:
-            prompt = candidate.choosing
-            truth = self._truth[fitting]
-            fitted = fit_blend(rival.held_out.subset(fitting), prompt.subset(fitting), truth)
-            held_out = held_out.replaced(held, blended(fitted, rival.held_out, prompt).subset(held))
+        held_out = self._held_out_blend(rival, lambda candidate: candidate.choosing)
         answers = blended(blend, rival.answers, self.prompt.answers)
         return Contender("blend", "blend", answers, held_out, rival.rival, blend)
+
+    @cached_property
+    def prompt_adds(self) -> bool:
+        """Whether the blend clearly beats one whose prompt says nothing.
+
+        A blend also refits the rival's lean to each label, and that needs no language model.
+        """
+        if self.best_rival is None or self.blend is None:
+            return False
+        silent = Answers.from_logits(np.zeros_like(self.blend.held_out.log_probs))
+        refitted = self._held_out_blend(self.best_rival, lambda _: silent)
+        return _is_clear(self._gains(self.blend.held_out.guesses, refitted.guesses), _CLEAR_LEAD)
 
     @cached_property
     def winner(self) -> Contender:
@@ -212,10 +231,9 @@ class Contest:
             return asked[self._ship] or self.prompt
         if self.best_rival is None or self.blend is None:
             return self.prompt
-        is_prompt_better = self._gains(self.prompt, self.best_rival).sum() > 1e-9
-        single = self.prompt if is_prompt_better else self.best_rival
-        gains = self._gains(self.blend, single)
-        return self.blend if gains.sum() > _CLEAR_LEAD * np.linalg.norm(gains) else single
+        single = self.prompt if self._prompt_beats(self.best_rival) else self.best_rival
+        gains = self._gains(self.blend.held_out.guesses, single.held_out.guesses)
+        return self.blend if _is_clear(gains, _CLEAR_LEAD) and self.prompt_adds else single
 
     @cached_property
     def unseen_answers(self) -> Answers:
@@ -237,17 +255,46 @@ class Contest:
             for fitting, held in folds(len(self._truth))
         ]
 
-    def _gains(self, first: Contender, second: Contender) -> Float[np.ndarray, " rows"]:
-        """What each choosing row adds to the first one's lead in plain or balanced accuracy."""
-        right = [(one.held_out.guesses == self._truth).astype(float) for one in (first, second)]
+    def _held_out_blend(
+        self, rival: Contender, prompt_of: Callable[[PromptCandidate], Answers]
+    ) -> Answers:
+        """The answer to each choosing row of a blend that was fitted to the others."""
+        held_out = rival.held_out
+        for fitting, held, candidate in self._prompt_folds:
+            prompt = prompt_of(candidate)
+            truth = self._truth[fitting]
+            fitted = fit_blend(rival.held_out.subset(fitting), prompt.subset(fitting), truth)
+            held_out = held_out.replaced(held, blended(fitted, rival.held_out, prompt).subset(held))
+        return held_out
+
+    def _prompt_beats(self, rival: Contender) -> bool:
+        """Whether the prompt is the more accurate, and not by the luck of a model at chance."""
+        guesses = self.prompt.held_out.guesses
+        lead = self._gains(guesses, rival.held_out.guesses).sum()
+        if len(set(rival.held_out.guesses)) == 1:  # A rival that has learnt nothing loses a tie.
+            return lead > -_ROUNDING
+        commonest = np.full(len(guesses), np.bincount(self._truth).argmax())
+        return lead > _ROUNDING and _is_clear(self._gains(guesses, commonest), _SLIGHT_LEAD)
+
+    def _gains(self, first: Labels, second: Labels) -> Float[np.ndarray, " rows"]:
+        """What each choosing row adds to the first guesses' lead in plain or balanced accuracy."""
+        right = [(guesses == self._truth).astype(float) for guesses in (first, second)]
         return row_weights(self._truth) * (right[0] - right[1])
 
 
+def _is_clear(gains: Float[np.ndarray, " rows"], errors: float) -> bool:
+    """Whether the rows' gains add up to more than so many standard errors."""
+    return bool(gains.sum() > errors * np.linalg.norm(gains) + _ROUNDING)
+
+
 def _merit(
-    answers: Answers, truth: Labels, rows: Rows | slice = slice(None)
-) -> tuple[float, float, float]:
-    """Balanced or plain accuracy. Among equals, plain accuracy and then the log-likelihood."""
+    candidate: PromptCandidate, truth: Labels, rows: Rows | slice
+) -> tuple[float, float, float, int]:
+    """Balanced or plain accuracy. Among equals: plain accuracy, log-likelihood, and shortness."""
+    answers = candidate.choosing
     weights = row_weights(truth)[rows]
     right = (answers.guesses == truth)[rows]
     log_probs = answers.log_probs[np.arange(len(truth)), truth][rows]
-    return round(float(weights @ right), 9), float(right.mean()), float(weights @ log_probs)
+    accuracy = round(float(weights @ right), 9)
+    likelihood = round(float(weights @ log_probs), 9)
+    return accuracy, float(right.mean()), likelihood, -len(candidate.scored.prompt)

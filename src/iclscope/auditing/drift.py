@@ -271,8 +271,9 @@ def _values(
     fall = lead(new, old)
     gap = max(rise, fall, 0)
     p_value = 2 * math.exp(-2 * gap**2 * texts[0] * texts[1] / sum(texts))
+    direction = "higher" if rise > fall else "lower"
     finding = (
-        f"{about} is {'higher' if rise > fall else 'lower'}, with a median of "
+        f"{about} is {direction if gap else 'the same'}, with a median of "
         f"{np.median(new):.3g} against {np.median(old):.3g} in the audit."
     )
     return _test(name, p_value, gap >= _LARGE_GAP, finding)

@@ -1,11 +1,13 @@
 """Means and AUROCs with 95% intervals that count every source of chance in a few-shot study."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from scipy import special, stats
 
-from iclscope.intervals import Estimate, StoredEstimate, Z, wilson_interval
+from iclscope.intervals import Estimate, StoredEstimate, Z, estimate_proportion, wilson_interval
 
 FEWEST_TO_RANK = 5  # Errors, and right answers, below which an AUROC is not given.
 
@@ -68,18 +70,22 @@ def exact_share(values: Bool[np.ndarray, " items"]) -> Estimate:
 def balanced_share(
     right: Bool[np.ndarray, " items"], labels: Int[np.ndarray, " items"]
 ) -> Estimate:
-    """Estimate the mean over labels of the share that is right.
+    """Estimate the mean over labels of the share that is right, from Wilson's intervals."""
+    by_label = [right[labels == label] for label in np.unique(labels)]
+    return mean_over_labels([estimate_proportion(own.mean(), len(own)) for own in by_label])
 
-    Each side of the interval adds the labels' own Wilson margins in quadrature, as in Newcombe's
-    interval for a difference.
+
+def mean_over_labels(estimates: Sequence[Estimate]) -> Estimate:
+    """Estimate the mean of each label's own share or difference.
+
+    Each side of the interval adds the labels' margins in quadrature, as in Newcombe's interval for
+    a difference. So a label with few rows leaves it wide.
     """
-    counts = np.bincount(labels)
-    shares = np.bincount(labels, right)[counts > 0] / counts[counts > 0]
-    lows, highs = wilson_interval(shares, counts[counts > 0])
-    below = np.linalg.norm(shares - lows)
-    above = np.linalg.norm(highs - shares)
-    mean = float(shares.mean())
-    return Estimate(mean, float(mean - below / len(shares)), float(mean + above / len(shares)))
+    values, lows, highs = np.array(estimates).T
+    below = np.linalg.norm(values - lows) / len(values)
+    above = np.linalg.norm(highs - values) / len(values)
+    mean = values.mean()
+    return Estimate(float(mean), float(mean - below), float(mean + above))
 
 
 def share_difference(first: ArrayLike, second: ArrayLike) -> Estimate:

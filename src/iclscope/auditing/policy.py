@@ -133,6 +133,12 @@ class AbstentionPolicy:
         elif not drift["tests"]:
             self._drift_notes.append(drift["evidence"])
 
+        if review.has_seen_labels:
+            self._drift_notes.append(
+                "Some labelled rows helped to choose or train the predictor, so the accuracy here "
+                "flatters it."
+            )
+
         if self._accept_drift and (has_drifted or bound_fault or set_fault):
             self.guarantee = None
             self.coverage = None
@@ -144,7 +150,8 @@ class AbstentionPolicy:
         if self._asked_coverage and (has_drifted or set_fault or is_uncalibrated):
             self._renew_coverage(review, set_fault)
         if self.coverage or (self.guarantee and self.guarantee["bound"]):
-            self._set_notes.append(_assumption(has_drifted or drift["restored"]))
+            is_renewed = has_drifted or drift["restored"]
+            self._set_notes.append(_assumption(is_renewed, self.guarantee is not None))
         return drift
 
     def _promise_bound(self, sequence: FixedSequence, source: CalibrationSource) -> None:
@@ -170,7 +177,7 @@ class AbstentionPolicy:
         }
         self._bound_notes = []
         if refused:
-            lead = "No row is answered" + (f" as {quoted(refused)}" if answers_some else "")
+            lead = "No row is answered" + (f" as {quoted(refused, 'or')}" if answers_some else "")
             self._bound_notes.append(f"{lead}: {self._shortfall(self.guarantee, sequence)}")
 
     def _shortfall(self, promise: Guarantee, sequence: FixedSequence) -> str:
@@ -251,7 +258,7 @@ class AbstentionPolicy:
         Returns:
             Whether there is a new bound.
         """
-        obstacle: str | None = "To get a bound, label some rows at random and pass --max-error."
+        obstacle: str | None = "To get a bound, pass --max-error with some rows labelled at random."
         if self._max_error:
             obstacle = self._bound_from_labels(review)
         if obstacle is None:
@@ -310,10 +317,12 @@ def covered(sets: Bool[np.ndarray, "rows labels"], truth: np.ndarray) -> Bool[np
     return sets[np.arange(len(truth)), truth.clip(0)] & (truth >= 0)
 
 
-def _assumption(is_renewed: bool) -> str:
+def _assumption(is_renewed: bool, has_bound: bool) -> str:
+    drawn = "these rows are drawn like the audit's"
     if is_renewed:
-        return "What is promised holds if the labelled rows were drawn at random from these."
-    return "What is promised holds if these rows are drawn like the audit's."
+        drawn = "the labelled rows were drawn at random from these"
+    named = ", and --max-error was not picked because it passed" if has_bound else ""
+    return f"What is promised holds if {drawn}{named}."
 
 
 def _check_request(

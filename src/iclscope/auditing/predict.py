@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -53,7 +53,7 @@ class PredictionSummary(Totals):
 
 @dataclass(frozen=True)
 class Predictions:
-    """The result of `predict`.
+    """The result of `predict`. Printing it says what was answered, and what is promised.
 
     Attributes:
         summary: What `iclscope predict --json` prints.
@@ -69,6 +69,9 @@ class Predictions:
 
     summary: PredictionSummary
     rows: list[TableRow] | None = field(repr=False)
+
+    def __str__(self) -> str:
+        return "\n".join([*findings(self.summary), *self.summary["notes"]])
 
 
 @sharing_cores()
@@ -162,6 +165,34 @@ def predict(
         if cost := scorer.cost(new):
             say(cost)
         return _label(new, scorer, policy, path, progress)
+
+
+def findings(summary: PredictionSummary) -> Iterator[str]:
+    """Yield sentences on what was answered and what is promised, without the notes."""
+    answered = summary["answered"]
+    yield f"Answered {answered:,} of {summary['items']:,} rows ({answered / summary['items']:.0%})."
+    if left := [f"{count:,} {reason}" for reason, count in summary["unanswered"].items()]:
+        yield f"Left unanswered: {', '.join(left)}."
+    promise = summary["guarantee"]
+    if promise and promise["bound"]:
+        rows = "rows like the answered ones"
+        if promise["per_class"]:
+            rows += ", for each label that is given,"
+        yield (
+            f"With {promise['confidence']:.0%} confidence, the error on {rows} is at most "
+            f"{100 * promise['bound']:g}%."
+        )
+    if summary["accuracy"] is not None:
+        yield (
+            f"Of the {summary['graded']:,} answered rows with a label, {summary['accuracy']:.1%} "
+            "are right."
+        )
+    sets = summary["sets"]
+    if sets and sets["coverage"] and sets["mean_size"] is not None:
+        held = "" if sets["covered"] is None else f", and {sets['covered']:.1%} hold the true one"
+        yield f"Sets have {sets['mean_size']:.2f} labels on average{held}."
+    if summary["drift"]["tests"] and not summary["drift"]["detected"]:
+        yield summary["drift"]["evidence"]
 
 
 @dataclass(frozen=True)

@@ -35,12 +35,17 @@ class Review:
     Args:
         sample: A random sample of the new rows.
         labelled: One of those that have a label.
+
+    Attributes:
+        labelled: That sample, less the texts that had a part in the predictor.
+        has_seen_labels: Whether there were any such texts.
     """
 
     def __init__(self, predictor: PredictorRecord, sample: RowSample, labelled: RowSample) -> None:
         self._predictor = predictor
         self._sample = sample
         self.labelled = self._unseen(labelled)
+        self.has_seen_labels = len(self.labelled.texts) < len(labelled.texts)
 
     @cached_property
     def labelled_texts(self) -> RowSample:

@@ -90,7 +90,7 @@ class Rival:
 
 
 @dataclass(frozen=True)
-class Training:
+class RivalTraining:
     """Labelled texts, in a random order, and the kind of rival to train on them.
 
     Attributes:
@@ -103,7 +103,7 @@ class Training:
     labels: int
     encoder: SentenceEncoder | None
 
-    def first(self, count: int) -> "Training":
+    def first(self, count: int) -> "RivalTraining":
         """Return the same training on fewer texts."""
         return replace(self, texts=self.texts[:count], truth=self.truth[:count])
 

@@ -1,7 +1,6 @@
 """`iclscope predict`."""
 
 import re
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -103,34 +102,9 @@ def predict(
 
 
 def _print(summary: "PredictionSummary", lines: SaidOnce) -> None:
-    for line in _findings(summary):
+    from iclscope.auditing.predict import findings
+
+    for line in findings(summary):
         display.paragraph(line)
     lines.print_notes(summary["notes"])
     print(printable(f"Predictions: {summary['csv']}"))
-
-
-def _findings(summary: "PredictionSummary") -> Iterator[str]:
-    answered = summary["answered"]
-    yield f"Answered {answered:,} of {summary['items']:,} rows ({answered / summary['items']:.0%})."
-    if left := [f"{count:,} {reason}" for reason, count in summary["unanswered"].items()]:
-        yield f"Left unanswered: {', '.join(left)}."
-    promise = summary["guarantee"]
-    if promise and promise["bound"]:
-        rows = "rows like the answered ones"
-        if promise["per_class"]:
-            rows += ", for each label that is given,"
-        yield (
-            f"With {promise['confidence']:.0%} confidence, the error on {rows} is at most "
-            f"{100 * promise['bound']:g}%."
-        )
-    if summary["accuracy"] is not None:
-        yield (
-            f"Of the {summary['graded']:,} answered rows with a label, {summary['accuracy']:.1%} "
-            "are right."
-        )
-    sets = summary["sets"]
-    if sets and sets["coverage"] and sets["mean_size"] is not None:
-        held = "" if sets["covered"] is None else f", and {sets['covered']:.1%} hold the true one"
-        yield f"Sets have {sets['mean_size']:.2f} labels on average{held}."
-    if summary["drift"]["tests"] and not summary["drift"]["detected"]:
-        yield summary["drift"]["evidence"]

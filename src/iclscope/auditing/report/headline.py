@@ -92,8 +92,10 @@ def _predictor(figures: AuditFigures) -> Answer:
     chosen = figures["chosen"]
     shipped, detail = _described(chosen)
     if against := warning(figures):
+        rarest = min(zip(figures["label_counts"], figures["labels"], strict=True))[1]
+        scarce = f", above all of “{rarest}”" if figures["uneven"] else ""
         return against, (
-            "Try another model, template or label names, or more labelled rows. "
+            f"Try another model, template or label names, or more labelled rows{scarce}. "
             f"predictor.json holds {shipped}, {detail}."
         )
     if not chosen["chosen_on"]:
@@ -106,8 +108,8 @@ def _predictor(figures: AuditFigures) -> Answer:
     if len(figures["rivals"]) > 2:
         rivals = ", two trained rivals and a blend"
     evidence = (
-        f"The audit compared {chosen['candidates']} prompts{rivals} by {chosen['chosen_by']} on "
-        f"{chosen['chosen_on']:,} other rows."
+        f"The audit compared {chosen['candidates']} variants of the prompt{rivals} by "
+        f"{chosen['chosen_by']} on {chosen['chosen_on']:,} other rows."
     )
     if chosen["over_first"]:
         evidence += (
@@ -159,66 +161,87 @@ def _share(figures: AuditFigures) -> Answer:
 def _automated(named: BoundResult, selective: SelectiveResult, figures: AuditFigures) -> Answer:
     assert named["share"]
     error = named["max_error"]
+    rows = "other labelled" if figures["chosen"]["chosen_on"] else "test"
     share = from_stored(named["share"]).value
     verdict = f"About {share:.0%} of the rows can be automated with an error under {percent(error)}"
     evidence = (
         f"Run iclscope predict with --max-error {error}. It answers {written(named['share'])} of "
-        f"the rows, and the bound holds with {selective['confidence']:.0%} confidence for all "
-        "those together. With --per-class it holds for each label's answers, and "
-        f"{written(named['per_class_share']) if named['per_class_share'] else 'none'} are answered."
+        f"the {rows} rows, and the bound holds with {selective['confidence']:.0%} "
+        f"confidence for all its answers together. {_per_class(named)}"
     )
+    if named["trivial"]:
+        evidence += " Always giving the commonest label might keep this bound too."
+    noun = _NOUNS[figures["chosen"]["kind"]]
     gaps = []
     if missed := figures["chosen"]["missed"]:
-        gaps.append(f"the {_NOUNS[figures['chosen']['kind']]} misses most rows of {quoted(missed)}")
-    if untested := _untested(figures):
-        gaps.append(f"no test row has {quoted(untested)}")
+        gaps.append(f"the {noun} misses most rows of {quoted(missed)}")
+    if doubtful := _doubtful(figures):
+        gaps.append(f"too few test rows show whether it finds {quoted(doubtful)}")
     return f"{verdict}, but {', and '.join(gaps)}." if gaps else f"{verdict}.", evidence
+
+
+def _per_class(bound: BoundResult) -> str:
+    """What --per-class would do, which is no cure for a missed label."""
+    if not bound["per_class_share"]:
+        return "With --per-class, no row is answered."
+    answered = f"With --per-class, {written(bound['per_class_share'])} are answered"
+    if bound["never_given"]:
+        answered += f", and none as {quoted(bound['never_given'], 'or')}"
+    return f"{answered}. That bounds each label's wrong answers, and not its misses."
 
 
 def _worth(figures: AuditFigures) -> Answer | None:
     worth = figures["worth"]
     if not worth:
         return None
-    results = {one["name"]: one for one in (*figures["rivals"], figures["best_prompt"])}
-    own = results[worth["name"]]
-    rival = results[worth["rival"]]
-    entrant = "the blend" if own["kind"] == "blend" else "the best prompt"
+    rival = next(one for one in figures["rivals"] if one["name"] == worth["rival"])
+    entrant = "the blend" if worth["name"] == "blend" else "the best prompt"
     evidence = (
-        f"On the test rows {entrant} scores {own['accuracy']:.0%}, and logistic regression on "
-        f"{rival['name']}, trained on {rival['curve'][-1]['labels']:,} labels, scores "
-        f"{rival['accuracy']:.0%}. The gain in {worth['measure']} is {points(worth['gain'])} "
-        "points."
+        f"In {worth['measure']} on the test rows, {entrant} scores {worth['score']:.0%}. Logistic "
+        f"regression on {rival['name']}, trained on {rival['curve'][-1]['labels']:,} labels, "
+        f"scores {worth['rival_score']:.0%}. The gain is {points(worth['gain'])} points."
     )
-    ships_rival = figures["chosen"]["kind"] == "rival"
+    chosen = figures["chosen"]
+    subject = "learning in context" if chosen["shots"] else "the language model, with no examples,"
     if worth["verdict"] == "holds":
-        if ships_rival:
-            evidence += f" To ship that in place of the rival, add --ship {own['kind']}."
-        return "Learning in context is worth its cost here.", evidence
+        if chosen["kind"] == "rival":
+            evidence += f" To ship that in place of the rival, add --ship {worth['name']}."
+        return f"Against a trained rival, {subject} is worth its cost here.", evidence
     if worth["verdict"] == "does not hold":
-        if not ships_rival and figures["chosen"]["chosen_on"]:
+        if chosen["kind"] != "rival" and chosen["chosen_on"]:
             evidence += " To ship the rival, add --ship rival."
-        return "Learning in context is not worth its cost here.", evidence
-    verdict = "This audit cannot tell whether learning in context is worth its cost."
-    return verdict, f"{evidence} Four times the test rows would halve that interval."
+        return f"Against a trained rival, {subject} is not worth its cost here.", evidence
+    more = "of the rarest label " if worth["measure"] != "accuracy" else ""
+    evidence += f" Four times the test rows {more}would halve that interval."
+    return f"This audit cannot tell whether {subject} is worth its cost.", evidence
 
 
 def _classes(figures: AuditFigures) -> Answer | None:
-    tested = [one for one in figures["classes"] if one["rows"]]
-    if not tested:
+    classes = figures["classes"]
+    if not classes:
         return None
-    worst = min(tested, key=lambda one: one["recall"] or 0)
+    verdict = "It finds most rows of every label."
+    warned = figures["chosen"]["missed"] or _doubtful(figures)
+    if figures["chosen"]["missed"]:
+        verdict = f"It misses most test rows of {quoted(warned)}."
+    elif warned:
+        verdict = f"Too few test rows show whether it finds most rows of {quoted(warned)}."
+    shown = [one for one in classes if one["label"] in warned] or classes
+    worst = min(shown, key=lambda one: one["recall"] or 0)
+    if not worst["rows"]:
+        return verdict, f"No test row has the label “{worst['label']}”."
     found = round((worst["recall"] or 0) * worst["rows"])
-    evidence = (
-        f"Its lowest recall is for “{worst['label']}”, with {found:,} of {worst['rows']:,} test "
-        f"rows: {written_share(worst['recall'], worst['recall_interval'])}."
+    return verdict, (
+        f"It finds {found:,} of the {worst['rows']:,} test rows of “{worst['label']}”, a recall of "
+        f"{written_share(worst['recall'], worst['recall_interval'])}."
     )
-    if missed := figures["chosen"]["missed"]:
-        return f"It misses most test rows of {quoted(missed)}.", evidence
-    doubtful = [one["label"] for one in tested if (one["recall_interval"] or [0])[0] <= 0.5]
-    if doubtful := doubtful + _untested(figures):
-        return f"Too few test rows show whether it finds most rows of {quoted(doubtful)}.", evidence
-    return "It finds most rows of every label.", evidence
 
 
-def _untested(figures: AuditFigures) -> list[str]:
-    return [one["label"] for one in figures["classes"] if not one["rows"]]
+def _doubtful(figures: AuditFigures) -> list[str]:
+    """The labels that are not missed on the test rows, but not shown to be mostly found either."""
+    missed = figures["chosen"]["missed"] or []
+    return [
+        one["label"]
+        for one in figures["classes"]
+        if one["label"] not in missed and (one["recall_interval"] or [0])[0] <= 0.5
+    ]

@@ -137,8 +137,9 @@ def _design_notes(design: PromptDesign, labels: list[str]) -> list[str]:
     shown = [tuple(fields.values()) for orders in design.grid for fields, _ in orders[0]]
     if len(set(shown)) < len(shown):
         notes.append(
-            f"The {len(design.grid)} sets share examples, for lack of enough with each label. "
-            "New examples would vary the results more than the intervals say."
+            f"The {len(design.grid)} sets share some examples, since those set aside for them "
+            "are too few of some label. New ones would vary the results a little more than the "
+            "intervals say."
         )
     present = {label for _, label in design.grid[0][0]}
     if absent := [repr(name) for index, name in enumerate(labels) if index not in present]:

@@ -46,10 +46,10 @@ def percent(share: float) -> str:
     return f"{100 * share:g}%"
 
 
-def quoted(labels: Sequence[str]) -> str:
+def quoted(labels: Sequence[str], conjunction: str = "and") -> str:
     """Write some labels in quotes, as in `“a” and “b”`."""
     names = [f"“{label}”" for label in labels]
-    return " and ".join(names) if len(names) < 3 else listed(names)
+    return f" {conjunction} ".join(names) if len(names) < 3 else listed(names)
 
 
 def sign(estimate: StoredEstimate, level: float = 0) -> int:
