@@ -139,7 +139,7 @@ def test_a_library_is_built_once_and_again_if_it_is_damaged(monkeypatch, tmp_pat
     monkeypatch.setattr(compiler, "_FLAGS", ("-shared", "-fPIC"))
     assert compiler.compiled("attention.c", {"D": 1})
     (kept,) = tmp_path.iterdir()
-    kept.write_text("damaged")
+    kept.write_bytes(kept.read_bytes()[:5000])
     assert compiler.compiled("attention.c", {"D": 1})
     monkeypatch.setattr(compiler.subprocess, "run", None)
     assert compiler.compiled("attention.c", {"D": 1}).attend

@@ -1,8 +1,11 @@
 """No quick path hides a hook, a replaced layer, a subclass or an edit."""
 
-import inspect
+import os
 import shutil
-import textwrap
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from torch.testing import assert_close
 import iclscope
 from iclscope.errors import UserError
 from iclscope.hardware import Hardware
-from iclscope.models import build_model, transformer
+from iclscope.models import build_model, edits
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Embedding
 from iclscope.models.quick.transformer import QuickTransformer
@@ -136,25 +139,48 @@ def test_a_subclass_of_the_block_is_followed():
     assert_close(model(TOKENS), twin(TOKENS), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("method", "before", "after"),
-    [
-        ("feed_forward", "F.silu(gate)", "F.gelu(gate)"),
-        ("feed_forward", "* value", "* value.detach()"),
-        ("attend", ".triu(1)", ".tril(5).logical_xor(torch.ones(length, length).tril() > 0)"),
-        ("forward", "x + self.mlp", "x + 0.9 * self.mlp"),
-        ("forward", "self.mlp_norm(x)", "F.dropout(self.mlp_norm(x), 0.1, self.training)"),
-        ("__init__", "self.mlp = Site()", "self.mlp = nn.Tanh()"),
-    ],
-)
-def test_after_an_edit_to_the_file_the_plain_model_runs(monkeypatch, method, before, after):
-    assert make().kernels
-    source = textwrap.dedent(inspect.getsource(inspect.unwrap(getattr(Block, method))))
-    assert before in source
-    edited = dict(vars(transformer))
-    exec(source.replace(before, after).replace("super()", "super(Block, self)"), edited)
-    monkeypatch.setattr(Block, method, edited[method])
+def test_the_quick_path_was_written_for_these_files():
+    assert edits.edited_files() == {}, "See models/edits.py."
+
+
+def test_a_patched_function_takes_effect_in_a_model_that_is_already_built(monkeypatch):
+    model = make()
+    before = model(TOKENS)
+    monkeypatch.setattr(Block, "feed_forward", lambda block, x: 0 * x)
+    assert not torch.allclose(model(TOKENS), before, atol=1e-3)
     assert type(make()) is Transformer
+
+
+def test_an_edit_that_only_large_values_show_is_trained_and_is_another_run(
+    finished, tiny, tmp_path
+):
+    package = shutil.copytree(Path(iclscope.__file__).parent, tmp_path / "src/iclscope")
+    file = package / "models/transformer.py"
+    file.write_text(file.read_text("utf-8").replace("F.relu(", "F.relu6("), "utf-8")
+    program = f"""
+import warnings, iclscope
+run = iclscope.load_run({str(finished.path)!r})
+with warnings.catch_warnings(record=True) as caught:
+    print(type(run.trainer()[0].model).__name__, caught[0].message)
+iclscope.run("grok", {tiny}, out=run.path)
+"""
+    environment = os.environ | {"PYTHONPATH": str(package.parent)}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert done.stdout.startswith(b"Transformer iclscope/models/transformer.py has changed")
+    assert b"UserError: iclscope/models/transformer.py has changed since the run" in done.stderr
+
+
+@pytest.mark.usefixtures("undrawn", "unshaped")
+def test_a_run_of_edited_code_goes_on_only_with_that_code(tiny, tmp_path):
+    def run():
+        keys = [*tiny, "readings.probes=false", "train.steps=4"]
+        return iclscope.run("grok", keys, out=tmp_path / "run", progress=False)
+
+    with mock.patch.dict(edits.edited_files(), {"models/transformer.py": "edited"}):
+        run()
+        assert type(run().model()) is Transformer
+    with pytest.raises(UserError, match=r"transformer\.py has changed"):
+        run()
 
 
 def test_a_changed_model_decodes_as_it_predicts():

@@ -37,10 +37,10 @@ def test_our_kernel_trains_as_pytorchs_does(tiny_config, layout):
 
 
 @needs_compiler
-def test_after_an_edit_to_the_loss_the_kernels_are_not_used(tiny_config, monkeypatch):
+def test_with_another_loss_the_kernels_are_not_used(tiny_config, monkeypatch):
     plain = Categorical.training_loss
     monkeypatch.setattr(Categorical, "training_loss", lambda *given: plain(*given) ** 2)
-    with pytest.warns(UserWarning, match="as after an edit"):
+    with pytest.warns(UserWarning, match="do not compute what"):
         _, found = losses(tiny_config())
     assert_close(found, losses(tiny_config("train.compile=none"))[1])
 

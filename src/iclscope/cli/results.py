@@ -73,7 +73,7 @@ def _cells(row: Metrics, titles: Mapping[Metric, str]) -> list[str]:
 
 
 def _exact_cell(exact: Metrics, score: Metric) -> str:
-    return "undefined" if exact.get("undefined") == 1 else metric(value_of(exact, score))
+    return "undefined" if value_of(exact, "undefined") == 1 else metric(value_of(exact, score))
 
 
 def _value_label(row: ProbeRow) -> str:

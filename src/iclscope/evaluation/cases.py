@@ -11,7 +11,7 @@ from torch import Tensor
 from iclscope.errors import UserError, suggestion
 from iclscope.evaluation.evaluator import Case, Evaluator
 from iclscope.evaluation.metrics import AnswerKey
-from iclscope.evaluation.records import Metrics, PhaseInputs, ProbeRow, ProbeSweep
+from iclscope.evaluation.records import Metrics, PhaseInputs, ProbeRow, ProbeSweep, value_of
 from iclscope.evaluation.skill import feature_shift
 from iclscope.likelihoods import likelihood_of
 from iclscope.prompts import Condition, Query, Tokens
@@ -117,7 +117,7 @@ class TaskCases:
         That ceiling is None unless the predictor has some skill and is always defined.
         """
         exact = self.references[split].get(self.task.bayesian or "", {})
-        skill = exact.get("skill") or 0
+        skill = value_of(exact, "skill") or 0
         is_yardstick = skill >= _LEAST_CEILING and not exact["undefined"]
         return cast(PhaseInputs, {**reading[split], "ceiling": skill if is_yardstick else None})
 

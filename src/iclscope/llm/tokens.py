@@ -314,6 +314,3 @@ class Encoder:
             verbose=False,
         )
         return [tuple(ids) for ids in encoded["input_ids"]]
-
-
-Query = TokenQuery  # Its former name, until the last callers have switched.

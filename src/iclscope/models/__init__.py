@@ -13,8 +13,9 @@ from iclscope.errors import UserError, suggestion
 from iclscope.models.backbone import Backbone, backbone_config, backbone_weights, check_backbone
 from iclscope.models.base import SequenceModel
 from iclscope.models.config import ModelConfig
+from iclscope.models.edits import edited_files
 from iclscope.models.lstm import LSTM
-from iclscope.models.quick.transformer import QuickTransformer, agrees_with_plain
+from iclscope.models.quick.transformer import QuickTransformer, is_patched
 from iclscope.models.subclass import build_subclass, check_subclass, plain_config, subclass_config
 from iclscope.models.transformer import Transformer
 from iclscope.prompts import Layout
@@ -23,7 +24,7 @@ from iclscope.user_code import Code, find_source, is_custom, source_of
 
 
 def _transformer(config: ModelConfig, layout: Layout, generator: torch.Generator) -> Transformer:
-    kind = QuickTransformer if agrees_with_plain(config, layout) else Transformer
+    kind = Transformer if edited_files() or is_patched() else QuickTransformer
     return kind(config, layout, generator)
 
 

@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 
 from iclscope.evaluation.phases import CLEAR, RARE, ROOM, fit_of
-from iclscope.evaluation.records import ReadingRow
+from iclscope.evaluation.records import ReadingRow, value_of
 
 _LOST_FIT = 0.1  # A fall in training skill that the noise of training does not explain.
 _NEAR = 0.35  # Of the variance of the classes: the most answers that may differ from a baseline's.
@@ -115,4 +115,4 @@ def _distance(row: ReadingRow) -> float:
 
 
 def _recalibrated(row: ReadingRow) -> float:
-    return row.get("recalibrated_skill") or 0
+    return value_of(row, "recalibrated_skill") or 0

@@ -14,7 +14,7 @@ from iclscope.errors import NonFiniteError
 from iclscope.evaluation import skill
 from iclscope.evaluation.evaluator import Case, Evaluator
 from iclscope.evaluation.metrics import skill_metrics
-from iclscope.evaluation.records import Metrics, ReadingRow
+from iclscope.evaluation.records import Metric, Metrics, ReadingRow
 from iclscope.monitor.baseline import Baseline
 from iclscope.monitor.cases import Cases, Positions, SplitName, fitted_and_scored
 from iclscope.posteriors.base import Posterior
@@ -31,7 +31,8 @@ _FEWEST_SAMPLED = 64
 _FITTED_AT_ONCE = 2**23  # Logits.
 
 _SMALLEST_ENTROPY = 0.05  # Nats. A model that always gives one answer has learned nothing.
-_NEED_LABELS = ("skill", "recalibrated_skill", "accuracy", "loss")  # They are None without.
+# These are None without labels.
+_NEED_LABELS: tuple[Metric, ...] = ("skill", "recalibrated_skill", "accuracy", "loss")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from iclscope.calls.batches import Forward, Mask
 from iclscope.calls.isolation import isolated_eval
 from iclscope.errors import NonFiniteError, UserError, suggestion
 from iclscope.evaluation.phases import SURE_AT_FIRST
-from iclscope.evaluation.records import Phase, ReadingRow
+from iclscope.evaluation.records import Phase, ReadingRow, value_of
 from iclscope.monitor import recording, replay
 from iclscope.monitor.baseline import fit_baseline
 from iclscope.monitor.best import is_worse
@@ -386,7 +386,7 @@ def _checked_ivon(posterior: Any, model: nn.Module) -> IVON | None:
 
 def _misses_the_start(first_seen: ReadingRow) -> bool:
     """Whether the first reading is too late to show the fall in doubt that stands in for skill."""
-    has_labels = first_seen.get("skill") is not None
+    has_labels = value_of(first_seen, "skill") is not None
     return first_seen["step"] != 0 and not has_labels and first_seen["doubt"] < SURE_AT_FIRST
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import get_args
 
-from iclscope.evaluation.records import Phase, ReadingRow, number_of
+from iclscope.evaluation.records import Phase, ReadingRow, number_of, value_of
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Reading:
 
 def reading_of(seen: ReadingRow, held_out: ReadingRow) -> Reading:
     """The `Reading` of the two rows that are stored for a step."""
-    skill = held_out.get("skill")
+    skill = value_of(held_out, "skill")
     if skill is None:
         skill = held_out.get("estimated_skill")
     return Reading(

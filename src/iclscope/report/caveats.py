@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from iclscope.evaluation.events import ACCURATE
 from iclscope.evaluation.phases import SURE_AT_FIRST
-from iclscope.evaluation.records import MetricFor, number_of
+from iclscope.evaluation.records import MetricFor, number_of, value_of
 from iclscope.runs.results import Results
 
 ENOUGH = 20  # Queries in a subset, for its accuracy to be worth quoting.
@@ -117,11 +117,11 @@ def _ceiling_caveats(run: Results) -> list[str]:
 def _monitor_caveats(run: Results) -> list[str]:
     seen = run.final(run.seen)
     notes = []
-    if run.last.get("skill") is None:
+    if value_of(run.last, "skill") is None:
         notes.append("No held-out label was read, so a sure and wrong model can pass unnoticed.")
     if run.summary["phase"] == "memorising":
         notes.append("Held-out prompts of another kind than the training prompts look the same.")
-    if seen.get("skill") is None:
+    if value_of(seen, "skill") is None:
         notes.append("The training prompts had no labels, so confidence stands in for skill.")
         if max(run.series(run.seen, "doubt")) < SURE_AT_FIRST:
             notes.append(

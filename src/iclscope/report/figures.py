@@ -22,6 +22,7 @@ from iclscope.evaluation.records import (
     Phase,
     number_of,
     standard_error_of,
+    value_of,
 )
 from iclscope.intervals import Z, wilson_interval
 from iclscope.report.caveats import ENOUGH, at_ceiling, ceiling_of
@@ -73,7 +74,7 @@ def figures_of(run: Results) -> dict[str, Callable[[], Figure]]:
         drawn["training"] = training
     if not (run.is_monitored or run.is_real):
         drawn["splits"] = splits
-    if any(row.get("memorisation") is not None for row in run.rows):
+    if any(value_of(row, "memorisation") is not None for row in run.rows):
         drawn["position"] = position
     for kind in run.probes:
         is_grid = kind == "grid" and run.grid
@@ -90,7 +91,7 @@ def trajectory(run: Results) -> Figure:
     metrics += [name for name in SHOWN if SHOWN[name].has_panel and run.has(name) and name != score]
     held_out = run.rows_of(run.held_out)
     strips = {"Phase": [row.get("phase") for row in held_out]}
-    if run.last.get("skill") is not None:
+    if value_of(run.last, "skill") is not None:
         strips["No labels"] = [row.get("label_free_phase") for row in held_out]
 
     heights = [0.4 * len(strips), *[3] * (len(metrics) - 1), 2]
@@ -135,7 +136,7 @@ def training(run: Results) -> Figure:
     for panels, (split, phrase) in zip(columns, phrases.items(), strict=True):
         rows = run.rows_of(split)
         # A split of documents is scored at every token.
-        loss: Metric = "loss" if rows[0].get("sequence_loss") is None else "sequence_loss"
+        loss: Metric = "loss" if value_of(rows[0], "sequence_loss") is None else "sequence_loss"
         _curve(panels[0], run.steps, rows, loss, _HELD_OUT, "model")
         for name, exact in run.setup["references"][split].items():
             style = _reference_style(run, name)
@@ -301,10 +302,10 @@ def _judged_skills(run: Results, split: str) -> Sequence[Metrics]:
     rows = run.rows_of(run.held_out)
     if split == run.seen:
         skills = [row.get("training_skill") for row in rows]
-    elif run.last.get("skill") is None:
+    elif value_of(run.last, "skill") is None:
         skills = [row.get("estimated_skill") for row in rows]
     else:
-        skills = [row.get("skill") for row in rows]
+        skills = [value_of(row, "skill") for row in rows]
     return [{"skill": None if skill is None else max(0, skill)} for skill in skills]
 
 

@@ -95,7 +95,7 @@ def _is_told_by_accuracy(run: Results) -> bool:
     """Whether a prompt settles its answer, so that accuracy tells the run's story."""
     if run.is_monitored or run.is_real or run.family == "hmm" or run.started_from:
         return False
-    totals = (exact.get("total") for exact in run.setup["references"][run.seen].values())
+    totals = (value_of(exact, "total") for exact in run.setup["references"][run.seen].values())
     least = min((total for total in totals if total is not None), default=math.inf)
     return least <= _SETTLED * max(run.series(run.seen, "aleatoric"))
 
@@ -207,7 +207,7 @@ def _predictor_reached(run: Results) -> _Headline:
     title = terms_of(run).title
     generalising = title("generalising")
     memorising = title("memorising")
-    relative = run.last.get("memorisation")
+    relative = value_of(run.last, "memorisation")
     if "generalising" in near and (relative or 0) < _NEAR:
         return _Headline(f"The model generalises, toward {generalising}", {"generalising"})
     if relative is None:
@@ -239,7 +239,7 @@ def _losses(run: Results) -> str:
     exact_losses = [
         f"{number_of(exact, 'loss'):.3f} for {terms.title(name)}"
         for name, exact in run.setup["references"][run.held_out].items()
-        if exact.get("loss") is not None
+        if value_of(exact, "loss") is not None
     ]
     against = f", against {' and '.join(exact_losses)}" if exact_losses else ""
     sentences = [
@@ -256,7 +256,7 @@ def _losses(run: Results) -> str:
 
 
 def _relative_distance(run: Results) -> list[str]:
-    relative = run.last.get("memorisation")
+    relative = value_of(run.last, "memorisation")
     if relative is None:
         return []
     terms = terms_of(run)
@@ -264,7 +264,7 @@ def _relative_distance(run: Results) -> list[str]:
     apart = value_of(run.exact(run.held_out, "memorising"), terms.divergence("generalising"))
     if apart is not None:
         sentences.append(f"Those two are {apart:.2g} apart.")
-    seen = run.final(run.seen).get("memorisation")
+    seen = value_of(run.final(run.seen), "memorisation")
     also = "" if seen is None else f", and on {run.phrase(run.seen)} at {seen:.2f}"
     sentences.append(
         f"On the line from {terms.title('generalising')} (0) to {terms.title('memorising')} (1), "

@@ -110,4 +110,6 @@ def _counted(run: Results, label: str, metric: Metric | MetricFor) -> TableLine:
 
 def _exact_cell(run: Results, split: str, name: str, metric: Metric) -> str:
     exact = run.exact(split, name)
-    return "undefined" if exact.get("undefined") == 1 else words.metric(value_of(exact, metric))
+    return (
+        "undefined" if value_of(exact, "undefined") == 1 else words.metric(value_of(exact, metric))
+    )

@@ -92,7 +92,10 @@ class Origin(TypedDict):
 
 
 class CodeDigests(TypedDict, total=False):
-    """What shows that a user's task or model is still the code that a run began with."""
+    """What shows that a task or a model is still the code that a run began with.
+
+    `edited_files` is there if the user had edited the package's own model, loss or optimiser.
+    """
 
     task_sha256: str
     task_class_sha256: str
@@ -100,6 +103,7 @@ class CodeDigests(TypedDict, total=False):
     model_sha256: str
     model_class_sha256: str
     model_dependencies: dict[str, str]
+    edited_files: dict[str, str]
 
 
 class Setup(CodeDigests):

@@ -34,8 +34,8 @@ def install_kernels(model: SequenceModel, config: TrainConfig, hardware: Hardwar
     if model.kernels and not agrees_with_plain(model.config, model.layout, model.kernels):
         model.kernels = None
         warnings.warn(
-            "The C kernels do not compute what the model and its loss do, as after an edit to "
-            "either, so PyTorch's are used. Set train.compile=none to skip them.",
+            "The C kernels do not compute what the model and its loss do here, so PyTorch's are "
+            "used. Set train.compile=none to skip them.",
             stacklevel=2,
         )
     return replace(hardware, own_attention=model.kernels is not None)

@@ -13,6 +13,7 @@ from iclscope.evaluation.rollouts import capacity
 from iclscope.hardware import choose_hardware, versions
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model, check_model
+from iclscope.models.edits import edited_files
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.records import (
     CodeDigests,
@@ -111,6 +112,8 @@ def _describe(trainer: Trainer, origin: Origin | None, extended_from: list[int])
     )
     for source in filter(None, map(source_of, (config.task, config.model))):
         setup.update(cast(CodeDigests, source.digests))
+    if edited_files():
+        setup["edited_files"] = edited_files()
     return setup
 
 

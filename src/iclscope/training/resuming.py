@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from iclscope.errors import UserError
+from iclscope.models.edits import changed_since
 from iclscope.runs.checkpoints import Checkpoint, load_checkpoint, saved_steps
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.weights import stored_weights
@@ -133,9 +134,12 @@ def _differences(config: RunConfig, stored: Mapping[str, Setting]) -> dict[str, 
 def _check_code_unchanged(config: RunConfig, folder: RunFolder) -> None:
     if not folder.setup_file.exists():
         return
-    for source in filter(None, map(source_of, (config.task, config.model))):
-        if changed := source.change_since(folder.read_setup()):
-            raise UserError(
-                f"{changed} has changed since the run in {folder.path} began. Put the earlier "
-                "code back, or run into another --out."
-            )
+    setup = folder.read_setup()
+    sources = filter(None, map(source_of, (config.task, config.model)))
+    changes = [source.change_since(setup) for source in sources]
+    changes.append(changed_since(setup.get("edited_files", {})))
+    for changed in filter(None, changes):
+        raise UserError(
+            f"{changed} has changed since the run in {folder.path} began. Put the earlier "
+            "code back, or run into another --out."
+        )

@@ -4,6 +4,7 @@ The code that a folder names is never imported. A class that the user gives stan
 """
 
 import shlex
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
@@ -12,6 +13,7 @@ from iclscope import settings, tasks
 from iclscope.errors import UserError
 from iclscope.models import build_model, model_config
 from iclscope.models.base import SequenceModel
+from iclscope.models.edits import changed_since
 from iclscope.prompts import Layout
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.weights import stored_weights
@@ -72,6 +74,7 @@ def untrained_model(folder: RunFolder, code: Code | None) -> SequenceModel:
 def stored_model(folder: RunFolder, code: Code | None, step: int | None) -> SequenceModel:
     """Return the run's model at a kept step, by default the last."""
     model = untrained_model(folder, code)
+    _warn_of_edits(folder)
     load_into(model, stored_weights(folder, step).state["model"])
     return model
 
@@ -95,7 +98,18 @@ def reopen(
     config = replace(config, device=device or ("cpu" if config.device == "cpu" else "auto"))
     trainer = Trainer.restore(config, stored)
     check_same_files(trainer.task, folder)
+    _warn_of_edits(folder)
     return trainer, stored.step
+
+
+def _warn_of_edits(folder: RunFolder) -> None:
+    """An edit may be meant for looking at stored weights, so it is not refused."""
+    if changed := changed_since(folder.read_setup().get("edited_files", {})):
+        warnings.warn(
+            f"{changed} has changed since the run in {folder.path} was trained, so its weights "
+            "are opened with other code than they learned with.",
+            stacklevel=2,
+        )
 
 
 def check_same_files(task: Task, folder: RunFolder) -> None:

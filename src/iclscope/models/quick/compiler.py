@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import uuid
 import warnings
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -51,27 +52,35 @@ def compiled(source: str, sizes: Mapping[str, int]) -> ctypes.CDLL | None:
 
 
 def _library(command: list[str]) -> ctypes.CDLL:
-    kept = _kept_library(command)
+    """A kept library's name ends in its checksum, since loading a damaged one kills the process."""
+    stem = _kept_stem(command)
     with suppress(OSError):
-        return ctypes.CDLL(str(kept))
+        for kept in stem.parent.glob(f"{stem.name}-*.so"):
+            if kept == _kept_file(stem, kept.read_bytes()):
+                return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        built = Path(folder, kept.name)
+        built = Path(folder, "kernels.so")
         subprocess.run([*command, "-o", built], check=True, capture_output=True, timeout=120)
         library = ctypes.CDLL(str(built))
         with suppress(OSError):  # With nowhere to keep it, the next run builds it again.
-            kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            own = kept.with_name(f"{uuid.uuid4().hex}.so")  # Others may be building it too.
-            write_atomically(own, built.read_bytes())
-            own.replace(kept)
+            content = built.read_bytes()
+            stem.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            own = stem.with_name(uuid.uuid4().hex)  # Others may be building it too.
+            write_atomically(own, content)
+            own.replace(_kept_file(stem, content))
         return library
 
 
-def _kept_library(command: list[str]) -> Path:
-    """Named by all that went into it. That includes the CPU, since machines may share a home."""
+def _kept_file(stem: Path, content: bytes) -> Path:
+    return stem.with_name(f"{stem.name}-{zlib.crc32(content):08x}.so")
+
+
+def _kept_stem(command: list[str]) -> Path:
+    """Named by all that goes into it. That includes the CPU, since machines may share a home."""
     compiler = shutil.which(command[0])
     installed_at = Path(compiler).stat().st_mtime_ns if compiler else None
     sources = [source.read_text("utf-8") for source in sorted(_SOURCES.glob("*.c"))]
     name = fingerprint(command, installed_at, sources, repr(sorted(cpu_features().items())))
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     folder = os.environ.get("ICLSCOPE_KERNELS") or Path(caches, "iclscope")
-    return Path(folder, f"{name[:32]}.so").absolute()
+    return Path(folder, name).absolute()

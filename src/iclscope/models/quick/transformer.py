@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from iclscope.likelihoods import likelihood_of
-from iclscope.models.base import Site
+from iclscope.models import transformer
+from iclscope.models.base import SequenceModel, Site
 from iclscope.models.config import ModelConfig
 from iclscope.models.embedding import Embedding, Projection, Stream
 from iclscope.models.quick.attention import Attend, Keys, Queries, attend
@@ -25,13 +26,25 @@ from iclscope.prompts import Layout, Tokens
 from iclscope.seeds import seeded_globals, stream
 
 _ALL = slice(0, None, 1)
-_TRIAL_LENGTH = 1024  # As long as a prompt, within reason, so that an edit like a window shows.
-_KERNEL_TRIAL_LENGTH = 32
+_TRIAL_LENGTH = 32
 _WIDEST_TRIAL = 128
 _AGREEMENT = 1e-4  # Rounding alone gives under a tenth of this.
 
 _ATTENTION_LAYERS = ("attention_norm", "query", "key", "value", "mix")
 _MLP_LAYERS = ("mlp_norm", "up", "down")
+
+# The functions that the shortcuts stand in for, as they were defined.
+_FUNCTIONS = [
+    (owner, name, function)
+    for owner in (transformer, Block, Transformer, SequenceModel, Embedding, Projection)
+    for name, function in vars(owner).items()
+    if callable(function) and not name.startswith("__")
+]
+
+
+def is_patched() -> bool:
+    """Whether one of the plain model's functions has been replaced since it was imported."""
+    return any(getattr(owner, name) is not function for owner, name, function in _FUNCTIONS)
 
 
 class _Lookup(NamedTuple):
@@ -110,7 +123,7 @@ class QuickTransformer(Transformer):
 
     def is_unchanged(self) -> bool:
         """Whether the embedding and the blocks are as they were built, with no hooks."""
-        if _has_global_hooks() or not len(self.blocks):
+        if _has_global_hooks() or is_patched() or not len(self.blocks):
             return False
         embedding_is_plain = _is_plain(
             self.embedding, Projection if self.layout.real else Embedding
@@ -239,27 +252,18 @@ class QuickTransformer(Transformer):
         return _Lookup(tokens[..., 0], embedding.table())
 
 
-def agrees_with_plain(config: ModelConfig, layout: Layout, kernels: Kernels | None = None) -> bool:
-    """Whether a trial model has the same features and gradients both ways.
-
-    They differ after an edit to `models/transformer.py`, which must then be what runs.
-    """
-    if kernels is None or config.width > _WIDEST_TRIAL:
-        config = replace(config, width=2 * config.head_width, heads=2)
-    longest = _KERNEL_TRIAL_LENGTH if kernels else _TRIAL_LENGTH
-    length = min(layout.length, layout.first_answer + longest)
-    try:
-        with seeded_globals(0), torch.autocast("cpu", enabled=False):
-            return _agrees_on_trial(config, layout, kernels, length)
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        return False  # An edit took away what the quick path or the trial relies on.
-
-
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _agrees_on_trial(
-    config: ModelConfig, layout: Layout, kernels: Kernels | None, length: int
-) -> bool:
+def agrees_with_plain(config: ModelConfig, layout: Layout, kernels: Kernels) -> bool:
+    """Whether a trial model has the same features, loss and gradients with the kernels as plain."""
+    if config.width > _WIDEST_TRIAL:
+        config = replace(config, width=2 * config.head_width, heads=2)
+    length = min(layout.length, layout.first_answer + _TRIAL_LENGTH)
+    with seeded_globals(0), torch.autocast("cpu", enabled=False):
+        return _agrees_on_trial(config, layout, kernels, length)
+
+
+def _agrees_on_trial(config: ModelConfig, layout: Layout, kernels: Kernels, length: int) -> bool:
     generator = stream(0, "kernels")
     if layout.real:
         tokens = torch.randn(1, length, layout.fields, generator=generator)
@@ -272,9 +276,6 @@ def _agrees_on_trial(
     for weight in weights:
         nn.init.normal_(weight, std=weight.shape[-1] ** -0.5, generator=generator)
 
-    lookup = model._lookup(tokens)
-    if lookup and not torch.equal(model.embedding(tokens), lookup.table[lookup.rows]):
-        return False
     model.variance_share = 0.5
     answers = (1, len(range(length)[layout.answers]))
     if layout.real:
@@ -294,7 +295,7 @@ def _agrees_on_trial(
     if in_c := model.backward_in_c(tokens, targets, 1.0):
         grads = [cast(Tensor, weight.grad) for weight in weights]
         pairs.append(([torch.tensor(in_c.loss), *grads], plain))
-    return model.is_unchanged() and all(_are_close(*pair) for pair in pairs)
+    return all(_are_close(*pair) for pair in pairs)
 
 
 def _are_close(found: list[Tensor], expected: list[Tensor]) -> bool:
@@ -325,8 +326,8 @@ def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
-    is_patched = not vars(module).keys().isdisjoint(("forward", "attend", "feed_forward"))
-    return type(module) is kind and not is_hooked and not is_patched
+    has_own_method = not vars(module).keys().isdisjoint(("forward", "attend", "feed_forward"))
+    return type(module) is kind and not is_hooked and not has_own_method
 
 
 def _has_global_hooks() -> bool:
