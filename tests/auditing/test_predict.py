@@ -149,6 +149,10 @@ def test_a_mistake_gets_one_message(refusal, write_csv):
     assert "damaged" in refusal("predict", "audit", data)
 
 
+def test_printing_the_result_says_what_was_answered(audited):
+    assert str(iclscope.predict(audited, NEW)).startswith("Answered 10 of 10 rows (100%).")
+
+
 @pytest.mark.usefixtures("audited")
 def test_each_note_is_printed_once(cli, write_csv):
     result = cli("predict", "audit", write_csv(NEW), "--max-error", 0.01)

@@ -127,7 +127,7 @@ def test_advice_to_automate_names_a_label_that_the_model_misses(simulate):
     population.logits = np.c_[population.logits, np.full(KINDS, -5)]
     result = simulate(population)
     assert verdicts(result)[2].endswith("misses most rows of “label c”.")
-    assert verdicts(result)[-1] == "It misses most test rows of “label c”."
+    assert verdicts(result)[-1] == "It misses all test rows of “label c”."
     assert "“label c”" in iclscope.predict(result, new_rows(population)).summary["notes"][0]
 
 

@@ -51,6 +51,8 @@ def test_a_rival_that_beats_the_prompt_is_shipped_and_opens_no_model(simulate, t
 
     with mock.patch("iclscope.auditing.predict.open_model", side_effect=AssertionError):
         again = iclscope.predict(tmp_path, [{"text": row["text"]} for row in result.rows])
+    labelled = [{"text": row["text"], "label": row["label"]} for row in result.rows]
+    assert "flatters it" in str(iclscope.predict(result, labelled))
     assert not again.summary["drift"]["detected"]  # Though it is surer of its training rows.
     assert [(row["prediction"], row["risk"]) for row in again.rows] == [
         (row["chosen"], row["risk"]) for row in result.rows
@@ -92,6 +94,7 @@ def test_a_few_rows_of_a_rare_label_settle_nothing(simulate):
     result = simulate(population, ship=None)
     assert 0 < result.summary["classes"][1]["rows"] < 5
     assert result.summary["worth"]["verdict"] == "inconclusive"
+    assert "In balanced accuracy on the test rows, the best prompt scores 50%" in str(result)
     population.logits[population.labels == 1] = [0, 6]
     result = simulate(population, ship=None)
     assert result.summary["chosen"]["kind"] == "prompt"
@@ -239,6 +242,21 @@ def test_a_quick_audit_ships_the_same_for_far_fewer_requests(simulate):
     assert quick.accuracy == pytest.approx(full.summary["chosen"]["accuracy"], abs=0.05)
     assert (quick.summary["advice"], quick.summary["chosen"]["candidates"]) == ([], 12)
     assert iclscope.predict(quick, fresh(population, KINDS), max_error=0.2).summary["answered"]
+
+
+def test_of_prompts_that_answer_alike_the_shortest_is_shipped(simulate):
+    result = simulate(ordinary(skill=3, rows=200, noise=0), shots=4, sets=1, quick=True, ship=None)
+    assert result.summary["chosen"]["shots"] == 0
+    assert "the language model, with no examples, is worth" in worth(result)
+
+
+def test_a_quick_audit_counts_the_requests_that_it_said_it_would_send(serve):
+    said, totals = [], []
+    options = {"shots": 2, "sets": 1, "limit": 40, "quick": True, "ship": "prompt"}
+    options |= {"say": said.append, "progress": lambda _, total, __: totals.append(total)}
+    iclscope.audit(MANY, "m", server=serve().url, **options)
+    announced = int(re.search(r"about (\d+) requests", " ".join(said))[1])
+    assert 0 <= totals[-1] - announced <= 3  # A few were sent to find the window.
 
 
 def test_a_rival_that_the_rows_cannot_train_is_refused_before_any_scoring(simulate):

@@ -264,7 +264,7 @@ class _Settings:
 
 
 @dataclass(frozen=True)
-class _Scored:
+class _PromptScores:
     """What the language model was asked.
 
     Attributes:
@@ -280,7 +280,7 @@ class _Scored:
     laplace_inputs: int | None = None
 
 
-def _score_fully(experiment: Experiment, progress: Progress | None, say: Say) -> _Scored:
+def _score_fully(experiment: Experiment, progress: Progress | None, say: Say) -> _PromptScores:
     split = experiment.split
     scoring = FullScoring(experiment)
     _say_plan(experiment, scoring, say)
@@ -290,7 +290,7 @@ def _score_fully(experiment: Experiment, progress: Progress | None, say: Say) ->
     unanswered = np.flatnonzero(first.guesses < 0).tolist()
     shots = experiment.design.shots
     questions = Questions(measured, split.truth, shots, split.distinct.tolist(), unanswered)
-    return _Scored(
+    return _PromptScores(
         candidates=candidates,
         best=best_prompt(candidates, split.truth[split.choosing]).scored.items,
         findings=questions.findings(),
@@ -300,7 +300,7 @@ def _score_fully(experiment: Experiment, progress: Progress | None, say: Say) ->
     )
 
 
-def _score_quickly(experiment: Experiment, progress: Progress | None, say: Say) -> _Scored:
+def _score_quickly(experiment: Experiment, progress: Progress | None, say: Say) -> _PromptScores:
     split = experiment.split
     scoring = QuickScoring(experiment)
     _say_plan(experiment, scoring, say)
@@ -312,7 +312,7 @@ def _score_quickly(experiment: Experiment, progress: Progress | None, say: Say) 
     counts = count_labels(split.truth[split.distinct], len(experiment.prompter.labels))
     label_mass = float(best.answers(scores).masses[split.distinct].mean())
     server = server_summary(experiment.model, [scores], [best.scored])
-    return _Scored(candidates, scores, unasked(counts, label_mass), server)
+    return _PromptScores(candidates, scores, unasked(counts, label_mass), server)
 
 
 def _say_plan(experiment: Experiment, scoring: FullScoring | QuickScoring, say: Say) -> None:
@@ -334,7 +334,7 @@ def _say_plan(experiment: Experiment, scoring: FullScoring | QuickScoring, say: 
 def _conclude(
     data: Dataset,
     experiment: Experiment,
-    scored: _Scored,
+    scored: _PromptScores,
     training: TrainingRows,
     settings: _Settings,
     design_notes: list[str],
@@ -365,7 +365,11 @@ def _conclude(
 
 
 def _figures(
-    data: Dataset, experiment: Experiment, scored: _Scored, contest: Contest, assessment: Assessment
+    data: Dataset,
+    experiment: Experiment,
+    scored: _PromptScores,
+    contest: Contest,
+    assessment: Assessment,
 ) -> AuditFigures:
     model = experiment.model
     design = experiment.design

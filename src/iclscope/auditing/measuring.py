@@ -262,7 +262,7 @@ class QuickScoring:
     def total(self) -> int:
         """The number of requests that the two steps tally."""
         on_candidates = len(self._prompts) * (len(self._inputs) + len(EMPTY_INPUTS))
-        return on_candidates + len(self._experiment.split.items)
+        return on_candidates + len(self._experiment.split.items) - self._asked_again
 
     def requests(self) -> Iterator[Request]:
         """Yield all that is asked of the model, with the first prompt in the place of the best."""
@@ -285,9 +285,23 @@ class QuickScoring:
 
     def score_best(self, prompt: Prompt, tally: Tally) -> Scores:
         """Return a prompt's scores on all the items. A server is asked only about the new ones."""
-        scores = self._experiment.score(prompt, self._experiment.items, tally)
-        _check_scored(_unscored([scores]), self._experiment)
+        experiment = self._experiment
+        uncounted = self._asked_again
+
+        def advance(count: int, stored: bool) -> None:
+            nonlocal uncounted
+            repeats = min(count, uncounted) if stored else 0
+            uncounted -= repeats
+            tally(count - repeats, stored)
+
+        scores = experiment.model.score(experiment.requests([prompt], experiment.items), advance)
+        _check_scored(_unscored([scores]), experiment)
         return scores
+
+    @property
+    def _asked_again(self) -> int:
+        """The requests of the second step that a server's stored replies answer."""
+        return len(self._inputs) if self._experiment.model.describe()["server"] else 0
 
 
 def server_summary(

@@ -230,11 +230,19 @@ class ShippedPrompt:
             )
         requests = list(map(self.request, stored["check"]["inputs"]))
         difference = model_difference(self.model, stored["model"], requests, stored["check"])
-        if difference:
+        if not difference:
+            return
+        name = stored["model"]["name"]
+        server = self.model.describe()["server"]
+        if server and self.model.name == name:
             raise UserError(
-                f"{self.model.name} is not the model that was audited, {stored['model']['name']}: "
-                f"{difference}. Pass the audited one as --model, or audit this one."
+                f"What {server} serves as {name} is not the model that was audited: {difference}. "
+                "Serve the audited one, or audit this one."
             )
+        raise UserError(
+            f"{self.model.name} is not the model that was audited, {name}: {difference}. "
+            "Pass the audited one as --model, or audit this one."
+        )
 
 
 def export_prompt(

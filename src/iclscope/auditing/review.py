@@ -69,13 +69,15 @@ class Review:
     def summary(self) -> DriftSummary:
         tests = self._tests()
         made = [test["name"] for test in tests]
-        moved = [test["finding"] for test in tests if test["moved"]]
+        moved = {test["name"]: test["finding"] for test in tests if test["moved"]}
+        if drift.WORDING in moved:  # Words that the audit never saw say nothing of a class.
+            moved.pop(drift.CLASS_MIX, None)
         possible = list(drift.TESTS)
         if self._predictor["kind"] == "rival":
             possible.remove(drift.LABEL_MASS)
         return {
             "detected": bool(moved),
-            "evidence": " ".join(moved) or self._without_drift(made),
+            "evidence": " ".join(moved.values()) or self._without_drift(made),
             "tests": tests,
             "untested": [name for name in possible if name not in made],
             "restored": False,

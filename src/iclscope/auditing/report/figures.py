@@ -18,7 +18,7 @@ NAMES = {"curves", "answered", "examples", "order", "labels", "bias", "risk"}
 
 _MOST_LABELS = 12
 _LONGEST_NAME = 28
-_TICKS = (0, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
+_TICKS = (10, 30, 100, 300, 1000, 3000, 10_000)
 
 
 def draw(summary: AuditFigures) -> dict[str, Figure]:
@@ -49,6 +49,7 @@ def draw(summary: AuditFigures) -> dict[str, Figure]:
 
 
 def _curves(results: Sequence[ContenderResult], majority: float | None) -> Figure:
+    """Accuracy against the number of labels, for the prompt and then for each of its rivals."""
     figure = Figure((WIDTH, 3))
     axes = figure.subplots()
     rival_colours = iter((BLUE, GREEN))
@@ -66,7 +67,8 @@ def _curves(results: Sequence[ContenderResult], majority: float | None) -> Figur
     axes.axhline(majority or 0, color=GREY, linestyle="--", linewidth=1, label="commonest label")
     most = max(result["curve"][-1]["labels"] for result in results)
     axes.set_xscale("symlog", linthresh=1, linscale=0.4)
-    ticks = [tick for tick in _TICKS if tick <= 1.3 * most]
+    shots = [point["labels"] for point in results[0]["curve"]]
+    ticks = sorted({0, *shots, *(tick for tick in _TICKS if 1.5 * shots[-1] < tick <= 1.3 * most)})
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.set_xticks([], minor=True)
     axes.set(title="Accuracy on the test rows", xlim=(-0.3, 1.3 * most))

@@ -223,7 +223,8 @@ def _classes(figures: AuditFigures) -> Answer | None:
     verdict = "It finds most rows of every label."
     warned = figures["chosen"]["missed"] or _doubtful(figures)
     if figures["chosen"]["missed"]:
-        verdict = f"It misses most test rows of {quoted(warned)}."
+        finds_some = any(one["recall"] for one in classes if one["label"] in warned)
+        verdict = f"It misses {'most' if finds_some else 'all'} test rows of {quoted(warned)}."
     elif warned:
         verdict = f"Too few test rows show whether it finds most rows of {quoted(warned)}."
     shown = [one for one in classes if one["label"] in warned] or classes
