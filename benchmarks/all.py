@@ -3,6 +3,7 @@
     python benchmarks/all.py [NAME…]
 
 Each needs only `bootstrap.py dev`, but for those of `NEEDS`, which are skipped without their peer.
+Those of `NEED_DATA` take a folder of public data, so run them as their own first lines say.
 """
 
 import importlib.util
@@ -13,9 +14,9 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
-NAMES = sorted(
-    path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "race", "bayes_blind")
-)
+HELPERS = {"all", "race", "bayes_blind", "public_texts"}
+NEED_DATA = {"shipped", "drift", "million_rows"}
+NAMES = sorted({path.stem for path in HERE.glob("*.py")} - HELPERS - NEED_DATA)
 NEEDS = {"scoring": "lm-eval", "jax_step": "optax"}
 ALL_THREADS = ("released", "training_step", "ivon_step", "laplace_fit", "scoring", "start_up")
 ARGUMENTS = {"scoring": [str(HERE.parent / "examples" / "reviews.csv"), "--items", "32"]}
