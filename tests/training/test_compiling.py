@@ -68,6 +68,14 @@ def test_a_compiled_model_trains_as_the_plain_one_does(tiny_config, device):
 
 
 @pytest.mark.usefixtures("unchecked_shapes")
+def test_the_model_compiles_as_one_graph(tiny_config):
+    trainer = Trainer.restore(tiny_config("train.compile=model"))
+    tokens = trainer.task.sample("train", 2).tokens
+    compiled = torch.compile(trainer.model, backend="eager", fullgraph=True)
+    assert_close(compiled(tokens), trainer.model(tokens))
+
+
+@pytest.mark.usefixtures("unchecked_shapes")
 @pytest.mark.parametrize("failing", ["forward", "backward"])
 def test_a_failure_to_compile_is_one_warning(tiny_config, monkeypatch, failing):
     from torch._dynamo.backends.common import aot_autograd

@@ -58,14 +58,18 @@ class CompiledModel:
     def __init__(self, model: SequenceModel, config: TrainConfig, hardware: Hardware) -> None:
         self._graphs = hardware.device.startswith("cuda") and config.pass_size == config.batch_size
         mode = "reduce-overhead" if self._graphs else "default"
-        self._model, self._device, self._tried = model, hardware.device, set[torch.Size]()
+        self._model = model
+        self._device = hardware.device
+        self._tried: set[torch.Size] = set()
         self._compiled: Predictor | None = torch.compile(model, mode=mode, dynamic=False)
 
     def __call__(self, tokens: Tokens) -> Float[Tensor, "batch answers classes"]:
-        whole = tokens.shape[1] == self._model.layout.length
-        if whole and tokens.shape not in self._tried:
+        is_changed = isinstance(self._model, QuickTransformer) and not self._model.is_unchanged()
+        if is_changed or tokens.shape[1] != self._model.layout.length:
+            return self._model(tokens)
+        if tokens.shape not in self._tried:
             self._try(tokens)
-        return self._run(tokens) if whole else self._model(tokens)
+        return self._run(tokens)
 
     def _run(self, tokens: Tokens) -> Float[Tensor, "batch answers classes"]:
         if self._compiled is None:

@@ -68,7 +68,8 @@ class QuickTransformer(Transformer):
     def features(
         self, tokens: Tokens, query_only: bool = False
     ) -> Float[Tensor, "batch answers width"]:
-        if not (self.takes_shortcuts and self.is_unchanged()):
+        # `torch.compile` cannot trace the check, so whoever compiles the model makes it.
+        if not (self.takes_shortcuts and (torch.compiler.is_compiling() or self.is_unchanged())):
             return super().features(tokens, query_only)
         keep = self.answer_positions(query_only)
         x = None
