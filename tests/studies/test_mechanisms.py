@@ -39,16 +39,18 @@ def test_the_claims_about_timing(planted, verdicts):
 
 
 @pytest.mark.parametrize(
-    ("r2", "control", "verdicts"),
+    ("r2", "headroom", "control", "verdicts"),
     [
-        (0.1, 0.0, ["holds", "does not hold", "does not hold"]),
-        (0.25, 0.0, ["inconclusive"] * 3),
-        (0.7, 0.1, ["does not hold", "holds", "holds"]),
-        (0.7, 0.69, ["does not hold"] * 3),
+        (0.1, 0, 0.0, ["holds", "does not hold", "does not hold"]),
+        (0.1, 0.4, 0.0, ["inconclusive"] * 3),
+        (0.5, 0, 0.0, ["inconclusive", "inconclusive", "holds"]),
+        (0.7, 0, 0.1, ["does not hold", "holds", "holds"]),
+        (0.7, 0, 0.69, ["does not hold"] * 3),
     ],
 )
-def test_a_target_is_decodable_only_beyond_both_controls(r2, control, verdicts):
-    rows = [{"r2": r2 + e, "untrained_best": 0, "from_output": control} for e in (-0.02, 0, 0.02)]
+def test_a_target_is_decodable_only_beyond_both_controls(r2, headroom, control, verdicts):
+    rest = {"headroom": headroom, "untrained_best": 0, "from_output": control}
+    rows = [{"r2": r2 + error, **rest} for error in (-0.02, 0, 0.02)]
     claims = study._decoding_claims(dict.fromkeys(study._PROBES, rows), {"few": [], "many": []})
     assert [claim["verdict"] for claim in claims[:3]] == verdicts
 
@@ -62,7 +64,7 @@ def test_the_study_runs_from_end_to_end(ask, monkeypatch, tiny, tiny_ginc, tiny_
     ]
     monkeypatch.setattr(design, "GROUPS", groups)
     monkeypatch.setattr(measuring, "DECODED_PROMPTS", 96)
-    monkeypatch.setattr(measuring, "CIRCUIT_PROMPTS", 24)
+    monkeypatch.setattr(measuring, "SEARCH_PROMPTS", 24)
     result = ask("reproduce", "mechanisms", "--seeds", 0, "--workers", 0)
     assert [claim["verdict"] for claim in result["claims"]] == ["inconclusive"] * 8
     assert len(result["rows"]) == 1 + 6

@@ -300,9 +300,10 @@ def task_vector_claim(last: StepMeasurements) -> Claim:
             f"{_percent(best['toward_task'], best['interval'])} of the way toward the first "
             "prompt's task."
         )
-    carriers = [row["site"] for row in rows if row["toward_answer"] > _WHOLE_ANSWER]
+    carriers = {row["site"] for row in rows if row["toward_answer"] > _WHOLE_ANSWER}
     if carriers:
-        evidence += f" The first site that carries the first prompt's answer is {carriers[0]}."
+        earliest = next(row["site"] for row in rows if row["site"] in carriers)
+        evidence += f" The earliest site that carries the first prompt's answer is {earliest}."
     if verdict == "inconclusive":
         evidence += f" {_MORE_PROMPTS}"
     name = "task vector"

@@ -24,7 +24,7 @@ from iclscope.mechanisms.records import (
 from iclscope.report.style import BLUE, DASHED, GREEN, GREY, ORANGE, PINK, RED, WIDTH, key
 from iclscope.runs.results import Results
 
-_LABEL_WIDTH = 48  # Characters on a line of a legend with two columns.
+_LABEL_WIDTH = 52  # Characters on a line of a legend with two columns.
 _ROW_HEIGHT = 0.15  # Inches for each site in a list of them.
 
 

@@ -1,6 +1,7 @@
 """Which runs the study of mechanisms looks into.
 
-Its rules were fixed on seed 90, and no setting of these recipes was tuned on the seeds from 91.
+No setting of these recipes was tuned on these seeds. `docs/results/mechanisms.md` says how the
+rules were chosen.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,20 +1,28 @@
 """What the study measures on one run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
+import msgspec
 import numpy as np
 
+from iclscope.cache import Cache
+from iclscope.identity import fingerprint
 from iclscope.mechanisms import decoding, heads
-from iclscope.mechanisms.claims import best_scores, step_of_rise
+from iclscope.mechanisms.claims import CONTROL_MARGIN, best_scores, step_of_rise
 from iclscope.mechanisms.estimates import Search
 from iclscope.mechanisms.explain import explain, run_series
 from iclscope.mechanisms.records import DecodingRow
 from iclscope.mechanisms.sample import PromptCounts, Sample
 from iclscope.training.run import Run
+from iclscope.version import __version__
 
-DECODED_PROMPTS = 1024
-CIRCUIT_PROMPTS = 384  # For `explain`, of which the verdict on the heads is used.
+Result = TypeVar("Result")
+
+DECODED_PROMPTS = 1536
+SEARCH_PROMPTS = 384  # To choose a probe's site, and for the verdict of `explain` on the heads.
 
 _RISE = (0.1, 0.9)  # The shares of its height between which a curve is rising.
 
@@ -46,11 +54,20 @@ class Timing:
         return self.rise[0] <= self.eu_peak <= self.rise[1]
 
 
+def kept(cache: Cache, run: Run, measure: Callable[[Run], Result], kind: type[Result]) -> Result:
+    """Return `measure(run)`, from the cache if that has it for the same weights and prompts."""
+    causes = (__version__, SEARCH_PROMPTS, DECODED_PROMPTS, run.steps, run.model())
+    key = [measure.__name__, fingerprint(*causes)]
+    if cache.get(key) is None:
+        cache.put([(key, msgspec.to_builtins(measure(run)))])
+    return msgspec.convert(cache.get(key), kind)
+
+
 def time_circuit(run: Run) -> Timing:
     """Follow the heads that attend to the task's evidence through training."""
     results = run.folder.read()
     steps = run.steps
-    last = explain(run, step=steps[-1], prompts=CIRCUIT_PROMPTS, device="cpu")
+    last = explain(run, step=steps[-1], prompts=SEARCH_PROMPTS, device="cpu")
     claims = last.summary["claims"]
     verdicts = {claim["name"]: claim["verdict"] for claim in claims}
     attention = _best_attention(run) if "evidence heads" in verdicts else [math.nan] * len(steps)
@@ -74,12 +91,13 @@ def time_circuit(run: Run) -> Timing:
 def best_probes(run: Run) -> dict[str, DecodingRow]:
     """Return each target's best linear probe on the last model.
 
-    Its site and kind of position are chosen on one set of prompts. It is then fitted and scored
-    again on another, so that the search does not flatter its R².
+    Its site and kind of position are chosen on one set of prompts: those of the highest R², among
+    the probes that beat both controls if any do. It is then fitted and scored again on another, so
+    that the search does not flatter its R².
     """
-    searched = _probes(run, seed=0)
-    confirmed = {_place(row): row for row in _probes(run, seed=1)}
-    ranked = sorted(searched, key=lambda row: row["r2"])
+    searched = _probes(run, SEARCH_PROMPTS, seed=0)
+    confirmed = {_place(row): row for row in _probes(run, DECODED_PROMPTS, seed=1)}
+    ranked = sorted(searched, key=_merit)
     return {row["target"]: confirmed[_place(row)] for row in ranked if _place(row) in confirmed}
 
 
@@ -88,8 +106,12 @@ def lead_over_controls(row: DecodingRow) -> float:
     return row["r2"] - max(row["untrained_best"], row["from_output"])
 
 
+def _merit(row: DecodingRow) -> tuple[bool, float]:
+    return lead_over_controls(row) > CONTROL_MARGIN, row["r2"]
+
+
 def _best_attention(run: Run) -> list[float]:
-    sample = _sample(run, seed=0)
+    sample = _sample(run, SEARCH_PROMPTS, seed=0)
     series = run_series(run, sample, None, "cpu")
     evidence = {"evidence": heads.patterns_of(run.task, sample.attended)["evidence"]}
     scores = []
@@ -98,21 +120,21 @@ def _best_attention(run: Run) -> list[float]:
     return [row["score"] for row in best_scores(scores, "evidence").values()]
 
 
-def _probes(run: Run, seed: int) -> list[DecodingRow]:
-    sample = _sample(run, seed)
+def _probes(run: Run, prompts: int, seed: int) -> list[DecodingRow]:
+    sample = _sample(run, prompts, seed)
     step = run.steps[-1]
     series = run_series(run, sample, step, "cpu")
     network = series.at(step)
     with series.untrained() as untrained:
-        recording = decoding.record(untrained, sample, network.sites, DECODED_PROMPTS)
+        recording = decoding.record(untrained, sample, network.sites, prompts)
     control = decoding.site_errors(recording, sample)
-    recording = decoding.record(network, sample, network.sites, DECODED_PROMPTS)
+    recording = decoding.record(network, sample, network.sites, prompts)
     return decoding.decode(recording, sample, control, step, Search(1))
 
 
-def _sample(run: Run, seed: int) -> Sample:
+def _sample(run: Run, prompts: int, seed: int) -> Sample:
     task = run.task
-    counts = PromptCounts.for_run(task.layout.length).scaled_to(DECODED_PROMPTS)
+    counts = PromptCounts.for_run(task.layout.length).scaled_to(prompts)
     counts = replace(counts, decoded_last=counts.decoded, attended_last=counts.attended)
     return Sample(task, task.description.held_out, counts, seed)
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from iclscope.mechanisms.claims import CONTROL_MARGIN, LEAST_R2
+from iclscope.cache import Cache
+from iclscope.mechanisms.claims import CONTROL_MARGIN, LEAST_R2, MOST_OF_IT
 from iclscope.mechanisms.records import DecodingRow
 from iclscope.report.style import BLUE, DASHED, GREEN, GREY, ORANGE, PINK, RED, WIDTH, key
 from iclscope.studies.base import Outcome, StudyClaim, StudyRow, StudySpec
@@ -17,10 +19,13 @@ from iclscope.studies.mechanisms.design import DEPARTURES, FEW_TASKS, MANY_TASKS
 from iclscope.studies.mechanisms.measuring import (
     Timing,
     best_probes,
+    kept,
     lead_over_controls,
     time_circuit,
 )
 from iclscope.training.run import Run
+
+CACHE = "progress.sqlite"
 
 # The best probes that the claims rest on, by variant and target, with each one's label.
 _PROBES = {
@@ -33,12 +38,14 @@ _PROBES = {
 }
 _PROBING = (
     "On each seed the best site and kind of position are chosen on one set of prompts, and R² is "
-    "taken on another. The controls are the untrained model's best site, and the model's output."
+    "taken on another. The controls are the untrained model's best site, and the model's output. "
+    "That something is not decodable is judged with the headroom of each probe's learning curve."
 )
 _CAPTION = (
     "Top left: grok's runs, each moved so that its best head has risen halfway at step 0. EU and "
     f"the training loss are over their highest. {BANDS} Top right: each seed's two outward signs, "
-    "against that step. Bottom: each seed's best linear probe at the last step, and its controls."
+    "against that step. Bottom: each seed's best linear probe at the last step, and its controls. "
+    "A line shows how far it might rise with unlimited prompts."
 )
 
 Probes = Mapping[tuple[str, str], Sequence[DecodingRow]]
@@ -64,6 +71,7 @@ class ProbeRow(StudyRow):
     site: str
     position: str
     r2: float
+    headroom: float
     untrained: float
     from_output: float
 
@@ -71,12 +79,13 @@ class ProbeRow(StudyRow):
 def run(spec: StudySpec) -> Outcome:
     """Train the runs, look into each, and judge the four questions."""
     runs = trained_runs(spec)
-    spec.say("Following the heads of grok through training.")
-    timings = [time_circuit(one) for one in runs["grok"]]
     best = {}
-    for name, own in runs.items():
-        spec.say(f"Fitting linear probes: {own[0].path.name.partition('_')[0]}.")
-        best[name] = [best_probes(one) for one in own]
+    with Cache(spec.folder / CACHE) as cache:
+        spec.say("Following the heads of grok through training.")
+        timings = [kept(cache, one, time_circuit, Timing) for one in runs["grok"]]
+        spec.say("Fitting linear probes.")
+        for name, own in runs.items():
+            best[name] = [kept(cache, one, best_probes, dict[str, DecodingRow]) for one in own]
     probes = {(name, target): [found[target] for found in best[name]] for name, target in _PROBES}
     claims = [*_timing_claims(timings), *_decoding_claims(probes, runs)]
     rows = [*_timing_rows(timings, runs["grok"]), *_probe_rows(probes, runs)]
@@ -121,51 +130,66 @@ def _timing_claims(timings: Sequence[Timing]) -> list[StudyClaim]:
 def _decoding_claims(probes: Probes, runs: Mapping[str, Sequence[Run]]) -> list[StudyClaim]:
     r2 = {name: np.array([row["r2"] for row in rows]) for name, rows in probes.items()}
 
-    def is_decodable(name: tuple[str, str]) -> list[Effect]:
-        leads = [lead_over_controls(row) for row in probes[name]]
-        return [
-            Effect("R²", r2[name], above=LEAST_R2),
-            Effect("Its lead over the better control", leads, above=CONTROL_MARGIN),
-        ]
+    headroom = {name: np.array([row["headroom"] for row in rows]) for name, rows in probes.items()}
 
-    def claim(name: str, words: str, effects: Sequence[Effect], lead: str = "") -> StudyClaim:
-        return effects_claim(name, words, effects, _PROBING, lead)
+    def decodable(
+        name: str,
+        words: str,
+        probe: tuple[str, str],
+        more: Sequence[Effect] = (),
+        lead: str = "",
+        least: float = LEAST_R2,
+    ) -> StudyClaim:
+        """It does not hold only if it would not with the probe's headroom either."""
+        leads = [lead_over_controls(row) for row in probes[probe]]
+        effects = [
+            Effect("R²", r2[probe], above=least),
+            Effect("Its lead over the better control", leads, above=CONTROL_MARGIN),
+            *more,
+        ]
+        claim = effects_claim(name, words, effects, _PROBING, lead)
+        hopeful = [replace(one, values=one.sample + headroom[probe]) for one in effects]
+        at_best = effects_claim(name, words, hopeful)["verdict"]
+        if claim["verdict"] == "does not hold" and at_best != "does not hold":
+            claim["verdict"] = "inconclusive"
+            claim["evidence"] += " Probes that are fitted on more prompts might reach the bar."
+        return claim
 
     over_ridge = r2["few", "seen_posterior"] - r2["few", "posterior"]
     over_few = r2["many", "posterior"] - r2["few", "posterior"]
+    grok_reach = r2["grok", "task"] + headroom["grok", "task"]
     return [
-        claim(
+        effects_claim(
             "grok does not hold the task",
-            "In the model of grok, the task (a, b) is not linearly decodable.",
-            [Effect("R²", r2["grok", "task"], below=LEAST_R2)],
+            "In the model of grok, most of the task (a, b) is not linearly decodable.",
+            [Effect("R² with its headroom", grok_reach, below=MOST_OF_IT)],
+            _PROBING,
+            lead=f"R² is {_range(r2['grok', 'task'], '.2f')}.",
         ),
-        claim(
+        decodable(
             "grok-two holds the task",
-            "In the model of grok-two, which combines examples, the task is linearly decodable.",
-            is_decodable(("grok-two", "task")),
+            "In that of grok-two, which combines examples, most of the task is linearly decodable.",
+            ("grok-two", "task"),
+            least=MOST_OF_IT,
         ),
-        claim(
+        decodable(
             "GINC's posterior",
             "In a model of GINC, the posterior over concepts is linearly decodable.",
-            is_decodable(("ginc", "posterior")),
+            ("ginc", "posterior"),
         ),
-        claim(
+        decodable(
             "below the threshold",
             "With few tasks, the posterior mean over them is linearly decodable, and better than "
             "ridge's weights are.",
-            [
-                *is_decodable(("few", "seen_posterior")),
-                Effect("Its lead over ridge's weights", over_ridge, above=0),
-            ],
+            ("few", "seen_posterior"),
+            [Effect("Its lead over ridge's weights", over_ridge, above=0)],
             _loss_beside_ridge(runs["few"]),
         ),
-        claim(
+        decodable(
             "above the threshold",
             "With many tasks, ridge's weights are linearly decodable, and better than with few.",
-            [
-                *is_decodable(("many", "posterior")),
-                Effect("Its lead over the model of few tasks", over_few, above=0),
-            ],
+            ("many", "posterior"),
+            [Effect("Its lead over the model of few tasks", over_few, above=0)],
             _loss_beside_ridge(runs["many"]),
         ),
     ]
@@ -211,6 +235,7 @@ def _probe_rows(probes: Probes, runs: Mapping[str, Sequence[Run]]) -> list[Probe
             "site": row["site"],
             "position": row["position"],
             "r2": row["r2"],
+            "headroom": row["headroom"],
             "untrained": row["untrained_best"],
             "from_output": row["from_output"],
         }
@@ -221,11 +246,11 @@ def _probe_rows(probes: Probes, runs: Mapping[str, Sequence[Run]]) -> list[Probe
 
 def _figure(timings: Sequence[Timing], runs: Sequence[Run], probes: Probes) -> Figure:
     figure = Figure(figsize=(WIDTH, 5.4))
-    top, bottom = figure.subfigures(2, 1, height_ratios=(4, 3))
-    aligned, dates = top.subplots(1, 2, width_ratios=(8, 5))
+    grid = figure.add_gridspec(2, 1, height_ratios=(4, 3))
+    aligned, dates = figure.add_subfigure(grid[0]).subplots(1, 2, width_ratios=(8, 5))
     _draw_aligned(aligned, timings, runs)
     _draw_dates(dates, timings)
-    _draw_probes(bottom.subplots(), probes)
+    _draw_probes(figure.add_subfigure(grid[1]).subplots(), probes)
     return figure
 
 
@@ -264,16 +289,18 @@ def _draw_dates(panel: Axes, timings: Sequence[Timing]) -> None:
     panel.plot(formed, halfway, "s", color=ORANGE, markersize=4, label="Loss halfway")
     panel.plot(sorted(formed), sorted(formed), color=GREY, label="The same step", **DASHED)
     panel.set(title="The dates, seed by seed", xlabel="The circuit's date", ylabel="Step")
-    panel.legend()
+    panel.set_ylim(bottom=0)
+    panel.legend(loc="lower right")
 
 
 def _draw_probes(panel: Axes, probes: Probes) -> None:
     for height, rows in enumerate(probes.values()):
         heights = height + np.linspace(-0.15, 0.15, len(rows))
+        reach = [row["r2"] + row["headroom"] for row in rows]
+        panel.hlines(heights, [row["r2"] for row in rows], reach, color=PINK, linewidth=0.8)
         panel.plot([row["r2"] for row in rows], heights, "o", color=PINK, markersize=4)
         panel.plot([row["untrained_best"] for row in rows], heights, "x", color=GREY, markersize=4)
         panel.plot([row["from_output"] for row in rows], heights, "+", color=BLUE, markersize=5)
-    panel.axvline(LEAST_R2, color=GREY, **DASHED)
     panel.set_yticks(range(len(probes)), list(_PROBES.values()))
     panel.set(title="What a linear probe finds", xlabel="R²", xlim=(-0.05, 1))
     panel.invert_yaxis()
