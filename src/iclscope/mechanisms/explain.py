@@ -120,7 +120,9 @@ def explain(
         if is_family(subject, model):
             if step is not None or task is not None:
                 raise UserError("A step and a task's class are for a run. Leave them out.")
-            urn = _draws_task(str(subject), model, keys, seed)
+            _check_family(str(subject), model)
+            urn = task_for_learner(str(subject), {"length": _DRAWS, **keys}, seed)
+            assert isinstance(urn, UrnTask)
             wording = _wording(urn, template, names, separator)
             counts = LANGUAGE_MODEL_COUNTS.scaled_to(prompts)
             sample = Sample(urn, split or urn.description.held_out, counts, seed)
@@ -264,7 +266,7 @@ def _opened(subject: Run | str | os.PathLike[str], model: Any, task: Code | None
     return load_run(subject.path, model=model or subject.model_code, task=task or subject.task_code)
 
 
-def _draws_task(family: str, model: Any, keys: dict[str, Any], seed: int) -> UrnTask:
+def _check_family(family: str, model: object) -> None:
     if family.lower() not in TEMPLATES:
         raise UserError(
             f"{family} is not a run's folder, and a language model is explained on draws. Give a "
@@ -275,9 +277,6 @@ def _draws_task(family: str, model: Any, keys: dict[str, Any], seed: int) -> Urn
             f"{family} is a task family, and no run's folder. Name a language model as the model, "
             f"or give a folder such as runs/{family}."
         )
-    task = task_for_learner(family, {"length": _DRAWS, **keys}, seed)
-    assert isinstance(task, UrnTask)
-    return task
 
 
 def _wording(

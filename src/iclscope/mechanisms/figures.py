@@ -232,8 +232,10 @@ def _heat_map(panel: Axes, table: np.ndarray, colours: str, highest: float = 1) 
 def _label_steps(
     panel: Axes, steps: Sequence[int | None], ticks: int, first_column: int = 0
 ) -> None:
-    shown = np.arange(0, len(steps), math.ceil((len(steps) - 1) / max(1, ticks - 1)))
-    panel.set_xticks(shown + first_column, [f"{steps[index]:,}" for index in shown])
+    shown = range(0, len(steps), math.ceil((len(steps) - 1) / max(1, ticks - 1)))
+    panel.set_xticks(
+        [first_column + index for index in shown], [f"{steps[index]:,}" for index in shown]
+    )
     panel.set_xlabel("Step")
 
 
