@@ -48,6 +48,7 @@ nav:
       - docs/results/ginc.md
       - docs/results/regression.md
       - docs/results/bayes.md
+      - docs/results/mechanisms.md
       - docs/results/language-models.md
       - docs/results/monitor.md
       - docs/when-eu-misleads.md

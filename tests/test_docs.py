@@ -10,6 +10,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 from unittest import mock
+from urllib.parse import unquote
 
 import pytest
 import typer.main
@@ -84,7 +85,7 @@ def links(page):
     for span in spans(page, "link_open", "image"):
         target = span.attrs.get("href") or span.attrs["src"]
         if not re.match(r"[a-z]+:", target):
-            name, _, anchor = target.partition("#")
+            name, _, anchor = unquote(target).partition("#")
             yield ((ROOT / page).parent / name).resolve() if name else ROOT / page, anchor
 
 
@@ -236,7 +237,14 @@ def test_the_readme_has_no_command_that_ci_leaves_out():
 def test_the_readmes_commands_install_what_they_need():
     first = [words[2:] for words in shell_lines("README.md") if "bootstrap.py" in words]
     extras = {arguments[0]: bootstrapped(arguments)[0] for arguments in first}
-    assert extras == {"run": "", "test": "dev", "bayes": "llm", "audit": "llm", "predict": "llm"}
+    assert extras == {
+        "run": "",
+        "test": "dev",
+        "bayes": "llm",
+        "explain": "",
+        "audit": "llm",
+        "predict": "llm",
+    }
 
 
 # Following a page
@@ -317,7 +325,7 @@ def follows(page):
 @pytest.mark.usefixtures("distilgpt2", "unprinted")
 def test_the_readme(follow, page):
     follow(page)
-    assert len(list(Path("runs").glob("*/report.html"))) == 5
+    assert len(list(Path("runs").glob("*/report.html"))) == 6
     assert len(Path("labelled.csv").read_bytes().splitlines()) == 73
 
 

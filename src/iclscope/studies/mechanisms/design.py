@@ -44,7 +44,7 @@ GROUPS = (
     ),
     Group(
         recipe="ginc",
-        seeds=range(91, 94),
+        seeds=range(94, 97),  # The rule that chooses a probe's site was settled on 91 to 93.
         settings="readings.every=1200 readings.prompts=128",
         variants={"ginc": ()},
     ),
