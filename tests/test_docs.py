@@ -1,9 +1,11 @@
 """The README and the manual, read as a user reads them. Everything is taken from the markdown."""
 
+import importlib.util
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 import tomllib
 import warnings
@@ -366,14 +368,29 @@ def test_bayes(follow, page):
     assert len(list(Path("runs").glob("bayes-*/report.html"))) == 2
 
 
+TRACED = """
+import iclscope, torch
+from trace_mlp import trace_mlp
+
+run = iclscope.load_run("runs/grok")
+tokens = run.task.sample("train", 2).tokens
+found = []
+with run.patched({"blocks.0.attention": lambda value: 0 * value}) as model:
+    model.blocks[0].mlp.register_forward_hook(lambda *call: found.append(call[-1]))
+    model(tokens)
+assert torch.equal(trace_mlp(run.model(), tokens), found[0])
+"""
+
+
 @follows("docs/explain.md")
 @pytest.mark.usefixtures("distilgpt2")
 def test_explaining(follow, page):
     names = follow(page)
     assert names["patterns"][0].ndim == 4
-    pytest.importorskip("nnsight")
-    traced = runpy.run_path("trace_mlp.py")["trace_mlp"](names["model"], names["tokens"])
-    assert traced.shape == names["sites"]["blocks.0.mlp"].shape
+    if not importlib.util.find_spec("nnsight"):
+        pytest.skip("No nnsight.")
+    # In a process of its own, since importing nnsight replaces `Tensor.backward` for good.
+    subprocess.run([sys.executable, "-c", TRACED], check=True)
 
 
 @follows("docs/predict.md")
