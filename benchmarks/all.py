@@ -18,7 +18,15 @@ HELPERS = {"all", "race", "bayes_blind", "public_texts"}
 NEED_DATA = {"shipped", "drift", "million_rows"}
 NAMES = sorted({path.stem for path in HERE.glob("*.py")} - HELPERS - NEED_DATA)
 NEEDS = {"scoring": "lm-eval", "jax_step": "optax"}
-ALL_THREADS = ("released", "training_step", "ivon_step", "laplace_fit", "scoring", "start_up")
+ALL_THREADS = (
+    "released",
+    "explaining",
+    "training_step",
+    "ivon_step",
+    "laplace_fit",
+    "scoring",
+    "start_up",
+)
 ARGUMENTS = {"scoring": [str(HERE.parent / "examples" / "reviews.csv"), "--items", "32"]}
 
 

@@ -19,6 +19,7 @@ from iclscope.training.recipes import RunRequest, default_folder, parse_override
 from iclscope.training.resuming import OWN_SETTINGS, config_for, other_code
 from iclscope.training.stored import stored_keys
 
+_MOST_KEYS_NAMED = 8  # Runs of different recipes differ in dozens.
 MAX_RUNS = 10_000
 
 
@@ -41,8 +42,9 @@ class GridPoint:
     @property
     def name(self) -> str:
         """What messages call it, such as `task.tasks=16 seed=0`."""
-        pairs = (f"{key}={spelled(value)}" for key, value in self.settings.items())
-        return " ".join(pairs) or self.path.name
+        if not 0 < len(self.settings) <= _MOST_KEYS_NAMED:
+            return self.path.name
+        return " ".join(f"{key}={spelled(value)}" for key, value in self.settings.items())
 
 
 class StoredRuns:
