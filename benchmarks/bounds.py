@@ -129,7 +129,7 @@ class SimulatedModel:
             is_rejected = np.append(self.population.rejected, False)[kinds]
         reasons = tuple("rejected: filtered" if rejected else None for rejected in is_rejected)
         if self.population.replies:
-            return Scores.from_counts(torch.tensor(self._counts(draw)[prompts, kinds]), reasons)
+            return Scores.from_counts(torch.tensor(self._counts(prompts, kinds, draw)), reasons)
         found = np.where(is_rejected[:, None], 0, self.log_probs[prompts, kinds])
         log_probs = torch.tensor(found, dtype=torch.float32)
         exact = torch.tensor(~is_rejected)[:, None].expand_as(log_probs)
@@ -142,15 +142,17 @@ class SimulatedModel:
             int(match[1]), KINDS
         ) if match else KINDS
 
-    def _counts(self, draw):
-        """The replies of each kind under each prompt, of which a tenth give no label.
+    def _counts(self, prompts, kinds, draw):
+        """The replies to each request, of which a tenth give no label.
 
-        A draw is the same for all rows of a kind, so that the truth is known exactly.
+        The first draw is the same for all rows of a kind, so that the truth is known exactly.
         """
         misses = np.broadcast_to([0.1, 0, 0, 0], (PROMPTS, KINDS + 1, 4))
         outcomes = np.concatenate([0.9 * np.exp(self.log_probs), misses], axis=-1)
-        generator = np.random.default_rng([1, self.asked] if draw is None else draw)
-        return generator.multinomial(self.population.replies, outcomes)
+        replies = self.population.replies
+        if draw == 0:
+            return np.random.default_rng(0).multinomial(replies, outcomes)[prompts, kinds]
+        return np.random.default_rng([1, self.asked]).multinomial(replies, outcomes[prompts, kinds])
 
 
 @contextmanager
