@@ -118,17 +118,26 @@ def test_other_words_are_flagged_though_the_scores_are_the_same(shifted):
     assert moved(iclscope.predict(result, rows).summary) == {"wording"}
 
 
-def test_new_dates_and_serial_numbers_are_no_drift():
-    population = ordinary()
-    generator = np.random.default_rng(0)
+def dated(rows, year):
+    """The rows with a date and a serial number, in the place of their one rare character."""
+    return [
+        row | {"text": f"{year}-01-01 T{year}x{serial}: {row['text'][:-1]}"}
+        for serial, row in enumerate(rows)
+    ]
 
-    def dated(year):
-        rows = population.file(generator)
-        return [row | {"text": f"{year}-01-01 T{year}x: {row['text']}"} for row in rows]
 
+def drift_in_a_later_year(population, rows):
+    audited = dated(population.file(np.random.default_rng(0)), 2025)
     with bounds.simulating(population):
-        result = iclscope.audit(dated(2025), "simulated", shots=0, ship="prompt")
-        assert not iclscope.predict(result, dated(2026)).summary["drift"]["detected"]
+        result = iclscope.audit(audited, "simulated", shots=0, ship="prompt")
+        return iclscope.predict(result, dated(rows, 2026)).summary["drift"]
+
+
+def test_new_dates_and_serial_numbers_are_no_drift():
+    population = with_cues(ordinary())
+    drift = drift_in_a_later_year(population, drawn(population, 300))
+    assert "wording" not in drift["untested"]
+    assert not drift["detected"]
 
 
 def test_more_of_a_class_that_the_model_misses_is_flagged(simulate):
@@ -156,10 +165,10 @@ def test_less_mass_on_the_labels_is_flagged(simulate):
         assert moved(iclscope.predict(result, drawn(population, 200)).summary) == {"label mass"}
 
 
-def test_a_difference_that_is_significant_but_small_is_no_drift(simulate):
+def test_a_difference_that_is_significant_but_small_is_no_drift():
     population = ordinary(skill=3, rows=1500)
     rows = drawn(population, 2000, np.where(population.labels, 1.4, 1.0))
-    drift = iclscope.predict(simulate(population), rows).summary["drift"]
+    drift = drift_in_a_later_year(population, rows)
     assert drift["tests"][0]["p_value"] < 0.003
     assert not drift["detected"]
 
