@@ -15,6 +15,7 @@ def recipe(tiny, tmp_path, monkeypatch, short_probes):
     return path
 
 
+@pytest.mark.slow
 def test_every_check_passes_and_prints_as_a_table(cli, recipe, device):
     result = cli("check", recipe, "--device", device)
     rows = [line.split(" | ") for line in result.out.splitlines() if " | passed" in line]
@@ -24,6 +25,7 @@ def test_every_check_passes_and_prints_as_a_table(cli, recipe, device):
     assert "| 500 ms | 6.0 s |" in result.out
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_and_a_crash_both_fail_and_the_rest_go_on(cli, recipe, monkeypatch):
     monkeypatch.setattr("iclscope.training.compiling.kernels_for", lambda _: None)
     monkeypatch.setattr("iclscope.training.compiling.multiply", lambda x, w: 1.5 * x @ w.T)

@@ -76,6 +76,7 @@ def trained(path, recipe, keys, device, is_reported=False, **options):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("posterior", ["laplace", "ivon", "ensemble"])
 def test_a_run_trains_with_each_posterior_as_on_the_cpu(kind, tiny_untasked, tmp_path, posterior):
     keys = [*tiny_untasked, *SHORT, "task.length=8", f"posterior={posterior}"]
@@ -87,6 +88,7 @@ def test_a_run_trains_with_each_posterior_as_on_the_cpu(kind, tiny_untasked, tmp
         assert found[metric] == pytest.approx(expected[metric], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "recipe"),
     [("cuda", "regression"), ("mps", "regression"), ("cuda", "markov")],
@@ -154,6 +156,7 @@ def test_the_posteriors_of_a_users_model_predict_and_are_stored(gpu, tmp_path):
     assert torch.equal(loaded.logit_covariance(x), laplace.logit_covariance(x))
 
 
+@pytest.mark.slow
 def test_bayes_judges_a_language_model_on_the_gpu(gpu):
     """A run's own model is always judged on the CPU."""
     model, tokenizer = random_model()
@@ -161,6 +164,7 @@ def test_bayes_judges_a_language_model_on_the_gpu(gpu):
     assert iclscope.bayes(model.to(gpu), "urn", **options).summary["claims"]
 
 
+@pytest.mark.slow
 def test_a_local_language_model_scores_as_on_the_cpu(kind):
     words = ("dull", "cold", "warm", "fine")
     rows = [

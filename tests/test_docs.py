@@ -323,6 +323,7 @@ def follows(page):
     return pytest.mark.parametrize("page", [page])
 
 
+@pytest.mark.slow
 @follows("README.md")
 @pytest.mark.usefixtures("distilgpt2", "unprinted")
 def test_the_readme(follow, page):
@@ -331,6 +332,7 @@ def test_the_readme(follow, page):
     assert len(Path("labelled.csv").read_bytes().splitlines()) == 73
 
 
+@pytest.mark.slow
 @follows("docs/tutorial.md")
 def test_the_tutorial(follow, page):
     names = follow(page)
@@ -338,6 +340,7 @@ def test_the_tutorial(follow, page):
     assert Path("comparison/report.html").exists()
 
 
+@pytest.mark.slow
 @follows("docs/training.md")
 def test_training(follow, page):
     assert follow(page)["patterns"].shape == (4, 1, 2, 13, 13)
@@ -347,6 +350,7 @@ def test_training(follow, page):
         assert (config.seed, config.task.tasks, config.train.steps) == (3, 64, steps)
 
 
+@pytest.mark.slow
 @follows("docs/monitor.md")
 def test_monitoring(follow, page, ask):
     names = follow(page)
@@ -354,6 +358,7 @@ def test_monitoring(follow, page, ask):
     assert ask("show", "runs/mine")["phase"] == "generalising"
 
 
+@pytest.mark.slow
 @follows("docs/audit.md")
 @pytest.mark.usefixtures("distilgpt2", "unprinted")
 def test_auditing(follow, page):
@@ -361,6 +366,7 @@ def test_auditing(follow, page):
     assert len(follow(page)["result"].rows) == 20
 
 
+@pytest.mark.slow
 @follows("docs/bayes.md")
 @pytest.mark.usefixtures("distilgpt2", "unprinted")
 def test_bayes(follow, page):
@@ -382,6 +388,7 @@ assert torch.equal(trace_mlp(run.model(), tokens), found[0])
 """
 
 
+@pytest.mark.slow
 @follows("docs/explain.md")
 @pytest.mark.usefixtures("distilgpt2")
 def test_explaining(follow, page):
@@ -393,6 +400,7 @@ def test_explaining(follow, page):
     subprocess.run([sys.executable, "-c", TRACED], check=True)
 
 
+@pytest.mark.slow
 @follows("docs/predict.md")
 @pytest.mark.usefixtures("distilgpt2", "unprinted")
 def test_predicting(follow, page):
@@ -401,11 +409,13 @@ def test_predicting(follow, page):
     assert len(Path("labelled.csv").read_bytes().splitlines()) == 73
 
 
+@pytest.mark.slow
 @follows("docs/sweeps.md")
 def test_sweeping(follow, page):
     assert follow(page)["last"].num_rows == 12
 
 
+@pytest.mark.slow
 @follows("docs/extending.md")
 def test_extending(follow, page, ask):
     follow(page)
@@ -414,6 +424,7 @@ def test_extending(follow, page, ask):
     assert len(list(Path("runs").glob("regression*/report.html"))) == 2
 
 
+@pytest.mark.slow
 @follows("docs/reference/files.md")
 def test_the_mixture(follow, page):
     assert follow(page)["belief"].posterior[0, 0] > 0.9

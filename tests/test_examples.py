@@ -14,6 +14,7 @@ def example(tmp_path, monkeypatch):
     return lambda name: runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]()
 
 
+@pytest.mark.slow
 def test_grokking_is_memorising_on_the_plateau_and_generalising_after(example):
     record = example("grokking")
     plateau = [phase for phase, seen, held_out in record if seen > 0.99 and held_out < 0.2]
@@ -23,17 +24,20 @@ def test_grokking_is_memorising_on_the_plateau_and_generalising_after(example):
     assert all(held_out > 0.9 for phase, _, held_out in record if phase == "generalising")
 
 
+@pytest.mark.slow
 def test_lightning_stops_early_once_it_generalises(example):
     last = example("with_lightning").history[-1]
     assert (last.phase, last.step < 1000) == ("generalising", True)
 
 
+@pytest.mark.slow
 def test_gpt2_reads_the_same_live_and_from_its_checkpoints(example):
     live, replayed = example("with_trainer")
     assert live[1:] == replayed
     assert (live[0].phase, live[-1].phase) == ("untrained", "generalising")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn", "unshaped", "short_probes")
 def test_the_notebooks_models_learn_in_context(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -47,6 +51,7 @@ def test_the_notebooks_models_learn_in_context(tmp_path, monkeypatch):
     assert max(losses["GRU"], losses["transformer"]) < 0.55 * ignoring_the_context
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn", "short_probes")
 def test_a_transformers_model_is_a_backbone(ask, tiny_regression):
     keys = [key for key in tiny_regression if not key.startswith(("model.layers", "model.heads"))]

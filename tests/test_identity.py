@@ -90,6 +90,7 @@ def test_imports_are_followed_without_being_run_and_libraries_are_not(project):
     assert list(imported_files(project / "main.py")) == ["parts", "parts.gain", "parts.scale"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["by name", "by name, importing late", "as a class"])
 def test_a_run_does_not_resume_once_a_module_that_it_imports_has_changed(project, undrawn, given):
     line = "from parts.scale import scaled"

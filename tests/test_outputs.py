@@ -34,6 +34,7 @@ def test_an_edit_is_refused_before_the_work_and_kept_if_made_during_it(tmp_path)
     assert visible(tmp_path) == {"out.earlier-1.csv": "edited"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "theirs"),
     [

@@ -44,6 +44,7 @@ def language_model(family="llama", **settings):
     return causal_lm(family, vocab_size=VOCABULARY, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", CAUSAL)
 def test_a_language_model_plain_and_under_lora(agrees, family):
     agrees(model := language_model(family))
@@ -51,6 +52,7 @@ def test_a_language_model_plain_and_under_lora(agrees, family):
     agrees(adapted(model, target_modules=[head, *{"mamba": ["in_proj"]}.get(family, [])]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_every_adapter(agrees, kind):
     model = adapted(language_model(), kind)

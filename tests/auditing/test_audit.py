@@ -21,6 +21,7 @@ def audit(gpt, bytewise):
     return lambda data, **options: iclscope.audit(data, gpt, tokenizer=bytewise, **SMALL | options)
 
 
+@pytest.mark.slow
 def test_each_items_probabilities_are_those_of_the_saved_prompt(audit, rows, gpt, bytewise, plain):
     result = audit(rows)
     for row in result.rows:
@@ -34,6 +35,7 @@ def test_each_items_probabilities_are_those_of_the_saved_prompt(audit, rows, gpt
     assert result.accuracy == pytest.approx(sum(right) / len(right))
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_page_and_a_csv_in_which_text_stays_text(
     cli, saved, rows, write_csv, tmp_path
 ):
@@ -86,6 +88,7 @@ def test_the_terminal_gets_the_advice(cli, saved, rows, write_csv):
     assert re.search(r"predictor.json\nItems: .*items.csv\nReport: ", result.out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"shots": 0}, {"shots": 1}, {"sets": 1, "orders": 1}, {"limit": 1}, {"quick": True}],
@@ -106,6 +109,7 @@ def test_texts_alone_can_be_scored_against_a_list_of_labels(audit, rows):
     assert (result.summary["shots"], result.accuracy, len(result.rows)) == (0, None, len(rows))
 
 
+@pytest.mark.slow
 def test_the_users_other_columns_come_back_even_if_we_use_their_names(audit, rows):
     data = [row | {"review": row["text"], "text": "t", "risk": "r", "id": "i"} for row in rows]
     row = audit(data, text_column="review", limit=2).rows[0]
@@ -115,6 +119,7 @@ def test_the_users_other_columns_come_back_even_if_we_use_their_names(audit, row
     assert (row["input_risk_2"], row["input_risk"]) == ("a", "b")
 
 
+@pytest.mark.slow
 def test_a_data_frame_is_read_like_its_rows(audit, rows):
     pandas = pytest.importorskip("pandas")
     rows = [row | {"label": int(row["label"] == "positive")} for row in rows] + [{"text": "a"}]
@@ -122,6 +127,7 @@ def test_a_data_frame_is_read_like_its_rows(audit, rows):
         assert audit(frame).rows == audit(rows).rows
 
 
+@pytest.mark.slow
 def test_an_untidy_file_gives_the_clean_files_result(audit, rows, write_csv, tmp_path):
     lines = ["Reviews;", ";", "Label;Text"]
     for number, row in enumerate(rows):
@@ -133,6 +139,7 @@ def test_an_untidy_file_gives_the_clean_files_result(audit, rows, write_csv, tmp
     assert any("'Positive' were read as one" in note for note in untidy.summary["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_no_figures")
 def test_the_python_in_the_manual_runs(saved, rows, write_csv, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -150,6 +157,7 @@ def test_a_chat_model_is_audited_through_its_template(build, chatty, rows):
     assert result.summary["prompt"].endswith("{text}\nLabel:</s><|turn|>assistant\n")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_no_figures")
 def test_a_stopped_audit_resumes_to_the_same_result(audit, rows, tmp_path):
     def stop(done, total, _):
@@ -166,6 +174,7 @@ def test_a_stopped_audit_resumes_to_the_same_result(audit, rows, tmp_path):
     assert whole[-1] == (whole[0][1], whole[0][1], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_no_figures")
 def test_stored_scores_never_answer_for_other_weights(build, bytewise, rows, tmp_path):
     model = build()
@@ -176,6 +185,7 @@ def test_stored_scores_never_answer_for_other_weights(build, bytewise, rows, tmp
     assert before != after == iclscope.audit(rows, model, **options).rows
 
 
+@pytest.mark.slow
 def test_a_long_prompt_is_refused_or_loses_whole_examples_openly(build, bytewise, rows):
     model = build(window=90)
     options = {"tokenizer": bytewise, "instruction": "Be fair.", "limit": 6, "sets": 2, "orders": 2}
@@ -188,6 +198,7 @@ def test_a_long_prompt_is_refused_or_loses_whole_examples_openly(build, bytewise
         iclscope.audit(rows, model, shots=fits + 1, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
@@ -219,6 +230,7 @@ def test_a_mistake_gets_one_message_and_writes_nothing(
     assert list(tmp_path.iterdir()) == [data]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_no_figures")
 def test_an_audit_does_not_write_over_its_own_data(audit, rows, tmp_path):
     audit(rows, out=tmp_path)
@@ -226,6 +238,7 @@ def test_an_audit_does_not_write_over_its_own_data(audit, rows, tmp_path):
         audit(tmp_path / "items.csv", out=tmp_path)
 
 
+@pytest.mark.slow
 def test_uneven_labels_are_all_scored_and_lead_with_balanced_accuracy(audit):
     rows = [{"text": f"a warm film {n}", "label": "spam" if n < 10 else "ham"} for n in range(100)]
     result = audit(rows, sets=5, shots=4, orders=1)
@@ -239,12 +252,14 @@ def test_uneven_labels_are_all_scored_and_lead_with_balanced_accuracy(audit):
     assert result.summary["chosen"]["balanced"]["value"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_copies_of_a_text_add_no_evidence(audit, rows):
     once, often = (audit(rows[::4] * n, examples=rows[1::4]).summary for n in (1, 3))
     assert often["chosen"]["interval"] == pytest.approx(once["chosen"]["interval"])
     assert often["order"]["changed"] == pytest.approx(once["order"]["changed"])
 
 
+@pytest.mark.slow
 def test_a_row_past_the_window_is_unanswered_and_costs_the_others_nothing(audit, rows):
     long = [{"text": f"{n} {'dull ' * 600}", "label": "negative"} for n in range(8)]
     result = audit(rows[::2] + long, shots=4)
@@ -256,6 +271,7 @@ def test_a_row_past_the_window_is_unanswered_and_costs_the_others_nothing(audit,
     }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_no_figures")
 def test_edits_and_the_results_of_other_rows_are_kept(audit, rows, tmp_path):
     def kept():
@@ -272,6 +288,7 @@ def test_edits_and_the_results_of_other_rows_are_kept(audit, rows, tmp_path):
     assert (tmp_path / "predictor.earlier-1.json").read_bytes() == shipped
 
 
+@pytest.mark.slow
 def test_labels_in_any_script_are_drawn_without_boxes(audit, rows, tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Glyph")

@@ -84,6 +84,7 @@ def test_enough_random_labels_restore_the_promises(shifted):
     assert (enough["answered"], enough["sets"]["coverage"]) == (400, 0.9)
 
 
+@pytest.mark.slow
 def test_a_restored_bound_holds_where_the_audits_does_not(simulate):
     population = ordinary(skill=2, noise=0)
     result = simulate(population)

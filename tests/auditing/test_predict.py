@@ -63,6 +63,7 @@ def as_the_file_says(stored, model, tokenizer, row, plain):
     return (torch.tensor(scores) - torch.tensor(stored["bias"])).softmax(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "chat", "encoder-decoder"])
 def test_the_exported_prompt_gives_our_answers_without_us(
     gpt, bytewise, chatty, plain, tmp_path, kind
@@ -84,6 +85,7 @@ def test_the_exported_prompt_gives_our_answers_without_us(
         assert row["prediction"] == stored["labels"][expected.argmax()]
 
 
+@pytest.mark.slow
 def test_the_audits_own_rows_get_the_accuracy_that_it_reported(audited):
     tested = [row for row in audited.rows if row["used_to"] == "test"]
     found = iclscope.predict(audited, [{k: row[k] for k in ("text", "label")} for row in tested])

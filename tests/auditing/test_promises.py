@@ -27,6 +27,7 @@ def verdicts(result):
     return [part["verdict"] for part in result.summary["headline"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", HARDEST)
 def test_no_promise_is_broken_more_often_than_it_may_be(title):
     found = bounds.measure(POPULATIONS[title](), 5, seed=0)
@@ -159,6 +160,7 @@ def test_the_advice_is_for_a_bound_that_the_test_rows_did_not_pick(simulate):
     assert verdicts(named)[2].endswith("can be automated with an error under 12.5%.")
 
 
+@pytest.mark.slow
 def test_a_fixed_sequence_answers_more_than_ten_tests():
     (by_sequence, by_ten), _ = bounds.power(bounds.ranked(), 12, seed=0)
     assert by_sequence > by_ten

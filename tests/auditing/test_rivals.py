@@ -36,6 +36,7 @@ def worth(result):
     return result.summary["headline"][3]["verdict"]
 
 
+@pytest.mark.slow
 def test_a_rival_that_beats_the_prompt_is_shipped_and_opens_no_model(simulate, tmp_path):
     population = with_cues(ordinary(skill=0.3, rows=300), strength=0.85)
     result = simulate(population, out=tmp_path)
@@ -66,6 +67,7 @@ def test_a_prompt_that_beats_the_rival_is_shipped(simulate):
     assert "rival" not in result.predictor
 
 
+@pytest.mark.slow
 def test_two_that_err_on_different_rows_are_blended(simulate):
     result = simulate(with_cues(ordinary(skill=1.3, rows=900), strength=0.7))
     rival, blend = result.summary["rivals"]
@@ -106,6 +108,7 @@ def test_few_rows_cannot_tell_two_equal_predictors_apart(simulate):
     assert worth(result).startswith("This audit cannot tell")
 
 
+@pytest.mark.slow
 def test_the_best_of_many_useless_prompts_does_not_pass_for_a_good_one():
     population = with_cues(ordinary(skill=0, rows=140, noise=3), strength=0.75)
     with bounds.simulating(population):
@@ -115,6 +118,7 @@ def test_the_best_of_many_useless_prompts_does_not_pass_for_a_good_one():
     assert np.mean(accuracies) == pytest.approx(0.5, abs=0.07)
 
 
+@pytest.mark.slow
 def test_the_test_rows_have_no_part_in_the_rival():
     population = with_cues(ordinary(rows=120), ship="rival")
     drawn = population.file(np.random.default_rng(0))
@@ -204,6 +208,7 @@ def test_a_text_with_no_known_ngram_is_unreadable_and_a_damaged_rival_is_refused
         iclscope.predict(result, [{"text": "a"}])
 
 
+@pytest.mark.slow
 def test_a_sentence_encoder_is_a_rival_and_is_known_again(saved, chatty, tmp_path):
     def save(seed, folder):
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -233,6 +238,7 @@ def test_a_sentence_encoder_is_a_rival_and_is_known_again(saved, chatty, tmp_pat
         iclscope.audit(MANY, saved, encoder=saved)
 
 
+@pytest.mark.slow
 def test_a_quick_audit_ships_the_same_for_far_fewer_requests(simulate):
     population = ordinary(rows=300)
     quick = simulate(population, shots=None, quick=True)

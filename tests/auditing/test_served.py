@@ -47,6 +47,7 @@ def assert_right(result):
         assert found == pytest.approx(scores.softmax(0).tolist(), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "names", "chat"),
     [
@@ -64,6 +65,7 @@ def test_each_kind_of_server_gives_the_models_probabilities(audit, serve, kind, 
     assert_right(result)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
 def test_a_real_llama_server_gives_the_local_models_probabilities(
     build, bytewise, rows, tmp_path, monkeypatch
@@ -83,6 +85,7 @@ def test_a_real_llama_server_gives_the_local_models_probabilities(
         assert there == pytest.approx(here, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [BUSY, (503, {}), "drop", "hang"])
 def test_passing_faults_change_no_number(audit, serve, fault):
     server = serve()
@@ -90,6 +93,7 @@ def test_passing_faults_change_no_number(audit, serve, fault):
     assert_right(audit(server, timeout=0.5 if fault == "hang" else 60))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [(BUSY, "Lower --concurrency"), ("drop", "drops the connection"), ((200, []), "not JSON")],
@@ -105,6 +109,7 @@ def test_a_lasting_fault_stops_the_audit_and_loses_no_reply(audit, serve, tmp_pa
     assert paid(server) - paid(unbroken) <= WITNESSES
 
 
+@pytest.mark.slow
 def test_a_kill_loses_no_reply_and_the_key_is_nowhere(
     audit, serve, rows, write_csv, tmp_path, caplog
 ):
@@ -177,6 +182,7 @@ def test_what_a_server_cannot_give_is_refused(audit, serve, kind, options, words
         audit(serve(kind), **options)
 
 
+@pytest.mark.slow
 def test_a_servers_own_noise_is_no_effect_of_order(audit, serve):
     server, noise = serve(), random.Random(0)
     server.model = lambda _: engines.distribution(f"Text: warm {noise.random()}")
@@ -185,6 +191,7 @@ def test_a_servers_own_noise_is_no_effect_of_order(audit, serve):
     assert "server's own noise" in summary["advice"][1]["verdict"]
 
 
+@pytest.mark.slow
 def test_stored_replies_never_answer_for_another_model(audit, serve, tmp_path):
     audit(server := serve(), out=tmp_path)
     server.model = lambda text: engines.distribution(text + " great great")
@@ -192,6 +199,7 @@ def test_stored_replies_never_answer_for_another_model(audit, serve, tmp_path):
         audit(server, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_predict_calls_only_the_server_on_its_command(audit, serve, rows, tmp_path):
     audit(server := serve(), out=tmp_path)
     assert json.loads((tmp_path / "predictor.json").read_bytes())["model"]["server"] == server.url
@@ -206,6 +214,7 @@ def test_predict_calls_only_the_server_on_its_command(audit, serve, rows, tmp_pa
         iclscope.predict(tmp_path, rows, server=other.url)
 
 
+@pytest.mark.slow
 def test_a_server_that_cuts_prompts_gets_fewer_examples_and_no_long_row(audit, serve, rows):
     server = serve("ollama", window=120)
     result = audit(server, shots=None, orders=1)
@@ -217,6 +226,7 @@ def test_a_server_that_cuts_prompts_gets_fewer_examples_and_no_long_row(audit, s
     assert_right(result)
 
 
+@pytest.mark.slow
 def test_a_row_that_the_server_filters_is_unanswered_with_the_reason(audit, serve, rows):
     result = audit(server := serve("azure"))
     new = [rows[0], {"text": "FILTERED"}, rows[1]]
@@ -225,6 +235,7 @@ def test_a_row_that_the_server_filters_is_unanswered_with_the_reason(audit, serv
     assert [row["unanswered"] for row in found] == [None, reason, None]
 
 
+@pytest.mark.slow
 def test_another_server_with_the_same_name_is_asked_for_itself(audit, serve, tmp_path):
     audit(serve(), out=tmp_path)
     other = serve()
@@ -241,6 +252,7 @@ def judging(text, generator):
     return " **Positive**" if is_warm == (generator.random() < 0.9) else " negative."
 
 
+@pytest.mark.slow
 def test_a_sampled_audit_resumes_and_predict_samples_in_just_its_way(audit, serve, rows, tmp_path):
     server, unbroken, said = serve("no-logprobs"), serve("no-logprobs"), []
     server.mock.speak = unbroken.mock.speak = judging

@@ -81,6 +81,7 @@ def test_a_weight_that_turns_negative_and_grows_has_not_contracted():
     assert verdicts(result)["contracts"] == "does not hold"
 
 
+@pytest.mark.slow
 def test_a_gaussian_process_with_a_linear_kernel_is_ridge():
     process = pytest.importorskip("sklearn.gaussian_process")
     kernel = process.kernels.DotProduct(0, "fixed") + process.kernels.WhiteKernel(0.25, "fixed")
@@ -136,6 +137,7 @@ def test_a_mistake_is_named(learner, family, words):
         iclscope.bayes(learner, family, prompts=8)
 
 
+@pytest.mark.slow
 def test_the_command_tests_a_function_from_a_file(ask, refusal):
     Path("mine.py").write_text(
         "import numpy as np\n"
@@ -172,6 +174,7 @@ def test_the_command_tests_a_function_from_a_file(ask, refusal):
     )
 
 
+@pytest.mark.slow
 def test_a_run_is_tested_at_any_kept_step_and_resumes(ask, finished, monkeypatch):
     from iclscope.evaluation import rollouts
 
@@ -204,6 +207,7 @@ def test_a_key_that_is_named_like_an_argument_is_refused_in_words(refusal, key):
     assert f"task.{key}" in refusal("bayes", "urn", f"task.{key}=1", "--learner", "mine.py:even")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn", "short_probes")
 def test_a_sweep_gives_a_table_over_seeds(ask, cli, refusal, tiny_untasked):
     keys = ["task.length=8", "task.classes=2", "task.tasks=2,3", "seed=0,1"]

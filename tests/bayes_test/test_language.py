@@ -47,6 +47,7 @@ def test_a_prediction_is_the_mean_of_plain_passes_over_assignments(
     assert_close(found, torch.stack([*map(expected, prompts)]), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unprinted")
 def test_the_command_writes_a_page_in_which_names_stay_text(ask, saved):
     flags = ("--prompts", 8, "--rollouts", 2, "--horizon", 2, "--names", "<b>,B")
@@ -58,6 +59,7 @@ def test_the_command_writes_a_page_in_which_names_stay_text(ask, saved):
     assert "<b>" not in page
 
 
+@pytest.mark.slow
 def test_a_served_counter_is_paid_for_once_and_never_answers_for_another_server(
     serve, tmp_path, undrawn_diagnosis
 ):
@@ -116,6 +118,7 @@ def test_a_cache_that_fails_is_reported_and_costs_no_prompts(gpt, bytewise, monk
     assert_close(predict(plain.learner, tokens), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kept", "verdict"), [(1, "holds"), (0.6, "does not hold")])
 def test_a_servers_noise_is_measured_and_is_not_incoherence(serve, kept, verdict):
     noise = random.Random(0)

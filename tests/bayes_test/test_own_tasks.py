@@ -86,6 +86,7 @@ def test_a_predictor_of_the_query_alone_can_suit_but_not_be_shown_bayesian():
     assert "answer_stride=2" in found["bayesian"]["remedy"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn", "short_probes")
 def test_a_run_that_answers_only_the_query_is_refuted_by_order(tiny_untasked, tmp_path):
     keys = [*tiny_untasked, "train.steps=1", "model.init_std=0.5"]
@@ -103,6 +104,7 @@ def test_prompts_that_cannot_be_taken_apart_are_inconclusive():
     assert [claim["name"] for claim in found["claims"]] == ["calibrated"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["ginc", "grok", "regression"])
 def test_a_backbones_rollouts_are_cut_to_a_budget_unless_they_are_asked_for(recipe):
     config = load_config(recipe, [f"model={GRU}"])
@@ -117,6 +119,7 @@ def test_a_backbones_rollouts_are_cut_to_a_budget_unless_they_are_asked_for(reci
     assert subject.affordable(SampleSizes(horizon=12), {"horizon"}).horizon == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "verdict"), [("ginc", "inconclusive"), ("regression", "does not hold")]
 )

@@ -43,6 +43,7 @@ def edit(file, old, new):
     Path(file).write_text(text.replace(old, new), encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_another_adapter(notices, build, bytewise):
     peft = pytest.importorskip("peft")
     settings = {"target_modules": ["c_attn"], "init_lora_weights": False, "fan_in_fan_out": True}
@@ -54,6 +55,7 @@ def test_another_adapter(notices, build, bytewise):
     )
 
 
+@pytest.mark.slow
 def test_an_edited_config(notices, gpt, bytewise):
     gpt.save_pretrained("lm")
     bytewise.save_pretrained("lm")
@@ -63,6 +65,7 @@ def test_an_edited_config(notices, gpt, bytewise):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn", "short_probes")
 def test_an_edited_backbone(notices, tiny_untasked):
     Path("mean.py").write_text(BACKBONE, encoding="utf-8")

@@ -29,6 +29,7 @@ def claim(summary, name):
     return next(one for one in summary["claims"] if one["name"] == name)
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_battery_has_no_wrong_verdict():
     """benchmarks/bayes_battery.py runs it all, at the default effort."""
     quick = [case for case in known.BATTERY if case.prompts is None][::6]
@@ -68,6 +69,7 @@ def test_a_narrow_prior_is_bayesian_and_does_not_suit(learner, prior):
     assert summary["suited"]["verdict"] == "does not hold"
 
 
+@pytest.mark.slow
 def test_a_bayesian_may_say_anything_after_an_answer_that_it_ruled_out():
     ruling_out = known.over_urns([0.7, 0.3, 0], [0.2, 0.8, 0])
 
@@ -81,6 +83,7 @@ def test_a_bayesian_may_say_anything_after_an_answer_that_it_ruled_out():
     assert diagnose(ruling_out, "urn", 64, classes=3, length=8)["bayesian"]["verdict"] == "holds"
 
 
+@pytest.mark.slow
 def test_exact_dmmse_is_a_martingale_and_its_moments_alone_cannot_show_it():
     task = iclscope.make_task("regression", dim=4, examples=6, tasks=None)
     whole = diagnose(known.over_lines, task)
@@ -141,6 +144,7 @@ def test_a_tempered_bigram_counter_is_not_bayesian():
     assert summary["bayesian"]["verdict"] == "does not hold"
 
 
+@pytest.mark.slow
 def test_drift_on_answers_that_the_task_never_gives_is_found():
     """On prompts that fit one task, every order has the same probability."""
     shrunk = known.shrunk(known.of_exact(known.MODULAR, "generalising"), 0.2)
@@ -158,6 +162,7 @@ def test_one_gradient_step_ignores_order_and_is_no_martingale(learner):
     assert summary["bayesian"]["verdict"] == "does not hold"
 
 
+@pytest.mark.slow
 def test_samples_are_not_taken_for_a_gaussian_that_they_are_not():
     def flat(x, y, query):
         mean, variance = known.ridge(x, y, query)
@@ -267,6 +272,7 @@ def test_rollouts_draw_from_a_learners_own_density():
     assert found.epistemic.item() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "verdict", "words"),
     [

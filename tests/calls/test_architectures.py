@@ -57,6 +57,7 @@ def head_of(model):
     return getattr(head, "out_proj", head)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", CAUSAL)
 def test_a_language_model_plain_and_under_lora(family):
     agrees(model := causal_lm(family))
@@ -73,6 +74,7 @@ def test_a_classifier_plain_and_under_lora(family):
         agrees(model, PAIRS if family == "bert" else BATCH, head_of(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "kind"), list(enumerate(ADAPTERS)))
 def test_every_adapter(number, kind):
     """On Llama. Those that cannot sit on the head also meet a scale or a cap on the logits here."""
@@ -83,6 +85,7 @@ def test_every_adapter(number, kind):
         agrees(adapted(causal_lm(family), kind, **settings), batch_for(kind))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ON_LAYERS)
 def test_every_adapter_on_the_head(kind):
     model, batch = adapted(causal_lm("granite"), kind, target_modules=["lm_head"]), batch_for(kind)

@@ -90,6 +90,7 @@ def test_a_spectral_norm_head_keeps_its_buffers_and_is_read_as_it_runs(wrap):
     assert_close(split.log_probs, model.eval()(X).log_softmax(-1), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_that_has_run_is_read_as_the_plain_one():
     model = network().eval()
     expected = LastLayerLaplace(model, model[2]).fit(X).predict(X)
@@ -146,6 +147,7 @@ def test_no_float64_is_asked_of_apples_gpu(likelihood):
     assert_close(there, figures(outputs, targets))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [None, 0.5])
 def test_laplace_and_the_monitor_need_no_float64_there_either(noise):
     model = network()

@@ -10,6 +10,7 @@ def strict(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unprinted")
 def test_run_writes_the_folder_and_show_repeats_its_result(cli, tiny, tmp_path):
     ran = cli("run", "grok", *tiny, "--out", "run", "--json")
@@ -28,6 +29,7 @@ def test_run_writes_the_folder_and_show_repeats_its_result(cli, tiny, tmp_path):
     assert strict(cli("run", "grok", *tiny, "--out", "run", "--json").out) == result
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_probes", "undrawn")
 def test_a_terminal_gets_a_live_bar(cli, tiny, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
@@ -38,6 +40,7 @@ def test_a_terminal_gets_a_live_bar(cli, tiny, monkeypatch):
     assert strict(ran.out)["dir"].startswith("runs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["context", "noise"])
 def test_probe_repeats_the_sweep_that_the_run_stored(cli, finished, kind):
     assert strict(cli("probe", finished.path, kind, "--json").out) == finished.read().probes[kind]
@@ -84,6 +87,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing_behind(
     assert {path.name for path in tmp_path.iterdir()} == {"broken.yaml", "finished"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", ["adamw.lr=1e30", "adamw.lr=1e30 readings.every=1"])
 @pytest.mark.usefixtures("undrawn")
 def test_a_loss_that_turns_nan_is_explained_and_the_readings_are_kept(cli, tiny, keys):

@@ -14,6 +14,7 @@ def exported(ask, tiny_ginc):
     return Path("Data")
 
 
+@pytest.mark.slow
 def test_a_run_reports_the_exact_predictor_and_its_distance(cli, ask, refusal, tiny_ginc):
     record = ask("run", "ginc", *tiny_ginc, "--out", "run")
     assert list(record["final"]) == ["train", "id_val", "ood_val", "patternless"]
@@ -29,12 +30,14 @@ def test_a_run_reports_the_exact_predictor_and_its_distance(cli, ask, refusal, t
     assert "--split id_val" in refusal("probe", "run", "noise", "--split", "train")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn")
 def test_with_no_remedy_the_report_says_where_the_exact_predictor_is_undefined(ask, tiny_ginc):
     record = ask("run", "ginc", *tiny_ginc, "task.smoothing=0", "task.permutations=2")
     assert any("probability zero" in caveat for caveat in record["caveats"])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn")
 def test_an_export_scores_as_the_run_does_and_trains_the_same_model(
     ask, refusal, tiny_ginc, exported
@@ -77,6 +80,7 @@ def test_the_oracle_names_an_impossible_prompt_and_its_remedies_work(ask, refusa
     assert "positive `start`" in refusal(*command, "--smoothing", "0.01")
 
 
+@pytest.mark.slow
 def test_the_theory_commands_name_what_is_broken(cli, ask, exported):
     command = "theory", "concepts", exported / "concepts.json", "--length", "3"
     record = ask(*command)

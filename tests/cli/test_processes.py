@@ -12,6 +12,7 @@ from iclscope.training.loop import train
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
 @pytest.mark.usefixtures("unshaped", "undrawn")
 def test_a_killed_run_resumes_bit_for_bit_and_has_one_writer(

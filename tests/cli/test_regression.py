@@ -9,6 +9,7 @@ from iclscope.training.recipes import load_config
 from iclscope.training.trainer import Trainer
 
 
+@pytest.mark.slow
 def test_the_oracle_gives_the_known_losses_and_calibrated_ridge(ask):
     record = ask("oracle", "regression", "task.tasks=1024")
     assert record["ridge"] == pytest.approx(0.374, abs=4 * record["errors"]["ridge"])
@@ -17,6 +18,7 @@ def test_the_oracle_gives_the_known_losses_and_calibrated_ridge(ask):
     assert record["variances"]["ridge"] == pytest.approx(record["ridge"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_unlimited_laplace_tasks_have_no_dmmse_and_beat_ridge(ask, cli):
     keys = "task.tasks=null", "task.prior=laplace", "task.dim=3", "task.examples=4"
     record = ask("oracle", "regression", *keys, "readings.prompts=1000")
@@ -25,6 +27,7 @@ def test_unlimited_laplace_tasks_have_no_dmmse_and_beat_ridge(ask, cli):
     assert "Sampling adds" in cli("oracle", "regression", *keys, "readings.prompts=8").out
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn")
 def test_a_run_with_few_tasks_is_found_to_have_memorised_them(ask, cli, tiny_regression):
     keys = (
@@ -47,6 +50,7 @@ def test_a_run_with_few_tasks_is_found_to_have_memorised_them(ask, cli, tiny_reg
     assert ("loss" in printed, "accuracy" in printed) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     ["task.tasks=null task.layout=tokens posterior=ivon", "task.prior=laplace model.kind=lstm"],

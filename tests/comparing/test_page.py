@@ -18,6 +18,7 @@ def figures(monkeypatch):
     return drawn
 
 
+@pytest.mark.slow
 def test_runs_of_every_kind_share_a_page_and_are_only_read(ask, figures, finished, tiny_regression):
     train(load_config("regression", tiny_regression), real := RunFolder(Path("real")))
     hostile = shutil.copytree(STORED / "ivon", Path("_<b>$x$"))

@@ -30,6 +30,7 @@ def test_events(epistemic, events):
     assert events_of(epistemic) == events
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=12), st.sampled_from([2**-20, 2**10]))
 def test_events_are_ordered_and_free_of_scale(values, scale):
     events = events_of(values)

@@ -46,6 +46,7 @@ class Opaque(Shift):
         return torch.randint(4, (size, 11)), torch.randint(4, (size, 6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("draws", "horizon"), [([], 3), ([1, 1, 0, 1], 5), ([1, 0] * 5, 40)])
 def test_beta_rollouts_recover_their_share_of_the_posteriors_variance(draws, horizon):
     task, n, heads = iclscope.make_task("urn"), len(draws), 1 + sum(draws)
@@ -58,6 +59,7 @@ def test_beta_rollouts_recover_their_share_of_the_posteriors_variance(draws, hor
     assert squares.mean() == pytest.approx(variance * horizon / (2 + n + horizon), abs=3 * error)
 
 
+@pytest.mark.slow
 def test_long_rollouts_of_a_function_reach_the_mutual_information():
     draws, task = torch.tensor([[1, 1, 1], [0, 1, 0]]), iclscope.make_task("urn")
     found = iclscope.task_uncertainty(beta, draws, horizon=200, rollouts=1000)
@@ -115,6 +117,7 @@ def test_a_task_of_ones_own_is_rolled_out():
     assert short.epistemic.mean() > 3 * long.epistemic.mean() > 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn", "short_probes")
 def test_prompts_that_cannot_be_taken_apart_are_said_to_be_so(tiny_untasked, tmp_path):
     run = iclscope.run("grok", [*tiny_untasked, "train.steps=1"], task=Opaque, out=tmp_path)
@@ -169,6 +172,7 @@ def test_a_horizon_past_the_window_is_shortened_or_refused(finished):
         iclscope.task_uncertainty(run, prompts)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn", "short_probes")
 def test_a_run_reports_it_and_can_read_it_without_changing_its_training(tiny, finished, tmp_path):
     run = iclscope.run("grok", [*tiny, "readings.task_uncertainty=true"], out=tmp_path / "run")

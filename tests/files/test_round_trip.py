@@ -113,6 +113,7 @@ def saved_as(name, table, folder):
     return FORMATS[name](folder / name, header, rows), rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 @given(table=tables())
 def test_the_reader_gives_back_each_cell(folders, name, table):
@@ -130,6 +131,7 @@ def predict(gpt, bytewise):  # noqa: F811
     return partial(iclscope.predict, audit, model=gpt, tokenizer=bytewise)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 @settings(max_examples=3, phases=[Phase.generate])  # Shrinking through a model is too slow.
 @given(table=tables())

@@ -156,6 +156,7 @@ def test_a_stream_marks_one_bad_row_and_refuses_a_file_of_them(saved, name, top,
         stream_table(saved(name, top + "\n".join([good, bad, bad])), WANTED)
 
 
+@pytest.mark.slow
 def test_a_cell_of_ten_megabytes_is_read(saved):
     long = "a, b " * 2_000_000
     assert texts(saved("a.csv", f'id,text\n1,"{long}"\n2,c\n')) == [long, "c"]

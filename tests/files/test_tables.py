@@ -196,6 +196,7 @@ def test_no_cell_is_a_python_repr():
     assert found == {"text": "a", "label": "1", "tags": '["é", null]', "ok": "true"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "top", "line"),
     [

@@ -35,12 +35,14 @@ def failing_at(model, call):
     )
 
 
+@pytest.mark.slow
 def test_ivon_takes_the_steps_of_a_plain_loop(loops, fit, reference):
     assert_close(fit(loops.Net()), reference)
     unclipped = loops.plain(model := loops.Net(), loops.ivon(model), clip=1e9)
     assert (unclipped["mean"] - reference["mean"]).abs().max() > 0.05
 
 
+@pytest.mark.slow
 def test_ivon_stays_near_them_in_bfloat16(loops, fit, reference):
     model, seen = loops.Net(), set()
     model.layers.register_forward_hook(lambda _, __, out: seen.add(out.dtype))
@@ -68,6 +70,7 @@ def test_trainers_loss_scaling_is_undone(loops, reference, tmp_path):
     assert_close(loops.outcome(model), reference)
 
 
+@pytest.mark.slow
 def test_the_callback_leaves_training_bit_for_bit(loops, fit):
     def trained(attach):
         model = loops.Net(dropout=0.3)
@@ -104,6 +107,7 @@ def test_several_draws_a_step_are_refused(loops, fit):
         fit(model)
 
 
+@pytest.mark.slow
 def test_trainer_resumes_after_a_crash_with_the_history(loops, reference, tmp_path):
     model = loops.Net()
     callback = loops.for_transformers.MonitorCallback(loops.watch(model))
@@ -116,6 +120,7 @@ def test_trainer_resumes_after_a_crash_with_the_history(loops, reference, tmp_pa
     assert [reading.step for reading in callback.monitor.history] == [0, 2, 4, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "keys"),
     [

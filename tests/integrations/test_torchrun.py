@@ -43,6 +43,7 @@ def ranks(tmp_path_factory):
     return lambda way: [{k: own[f"{way}/{k}"] for k in ("mean", "curvature")} for own in stored]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["ddp", "lightning", "trainer"])
 def test_processes_agree_with_each_other_and_with_one_process(ranks, reference, way):
     first, second = ranks(way)
@@ -67,6 +68,7 @@ def test_a_draw_for_each_process_is_one_process_with_two_draws(ranks, loops):
     assert_close(first, loops.outcome(model))
 
 
+@pytest.mark.slow
 def test_our_own_loop_shares_uneven_batches(tiny, tiny_config, tmp_path):
     keys = ["posterior=ivon", "train.batch_size=7", "train.micro_batch=3"]
     printed = torchrun("-m", "iclscope", "run", "grok", *tiny, *keys, "--out", tmp_path / "two")

@@ -69,6 +69,7 @@ def assert_agree(counts):
     assert counts["agree"] >= 6
 
 
+@pytest.mark.slow
 def test_answers_through_each_mock_equal_the_local_ones(trained, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     outcomes = list(BENCHMARK["measure"](Network(*trained), BATCHES))
@@ -77,6 +78,7 @@ def test_answers_through_each_mock_equal_the_local_ones(trained, monkeypatch):
         assert_agree(counts)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
 def test_answers_through_a_real_llama_server_equal_the_local_ones(trained, tmp_path, monkeypatch):
     llama_cpp = pytest.importorskip("tests.llm.llama_cpp")

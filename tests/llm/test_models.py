@@ -138,6 +138,7 @@ class NoSuchModel(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 def test_an_unknown_model_gets_one_line_from_the_real_command(rows, write_csv, tmp_path):
     with HTTPServer(("127.0.0.1", 0), NoSuchModel) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()

@@ -15,6 +15,7 @@ SHOTS = [({"text": "A joy."}, 0)]
 ITEMS = [{"text": "Dull."}, {"text": "It is far too long."}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_pretrained_model_agrees_with_plain_passes(name, plain):
     weights = try_to_load_from_cache(name, "model.safetensors")

@@ -106,6 +106,7 @@ def speaking(server, speak):
     return server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "changes", "chat", "requests"),
     [
@@ -145,6 +146,7 @@ def test_each_kind_of_server_gives_the_shares_at_the_cost_that_was_said(
     assert (server.count, model.cost(asked)) == (before, "Every reply is stored already.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ignores", "least_answered", "most_wrong"), [((), 30, 0), (("temperature",), 5, 1)]
 )
@@ -261,6 +263,7 @@ def test_a_model_is_scored_again_just_as_it_was_or_not_at_all(serve, connect):
             connect(serve("anthropic"), like=audited)
 
 
+@pytest.mark.slow
 def test_stored_replies_never_answer_for_another_model(serve, connect):
     server = speaking(serve("no-logprobs"), mostly("positive", "negative", 0.8))
     with Cache() as cache:

@@ -165,6 +165,7 @@ def test_no_penalty_of_the_servers_changes_a_score(serve, connect, kind):
     assert found == pytest.approx([0.73, 0.269])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "chat"), [("ollama", True), ("tgi", True), ("vllm", False), ("sglang", False)]
 )

@@ -46,6 +46,7 @@ def test_a_space_may_end_the_prompt_or_begin_the_label(bytewise):
     assert expected.context == ids(bytewise, "Label:")
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.sampled_from(["Ans", "wer", " ", "\n", "é", ":", "warm", " film", "'", "s"]),

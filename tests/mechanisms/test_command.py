@@ -29,6 +29,7 @@ def distinct(rows, key):
     return list(dict.fromkeys(row[key] for row in rows))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unprinted")
 def test_a_run_is_explained_at_each_kept_step_with_a_page(finished, ask):
     summary = ask("explain", finished.path, "--prompts", 24)
@@ -50,6 +51,7 @@ def test_a_run_is_explained_at_each_kept_step_with_a_page(finished, ask):
     assert page.index("No circuit was found") < page.index("<img")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn")
 def test_it_resumes_and_measures_again_only_for_other_prompts(finished, cli, monkeypatch):
     measure = Measurer._measure
@@ -75,6 +77,7 @@ def test_it_resumes_and_measures_again_only_for_other_prompts(finished, cli, mon
     assert "explains another run" in cli("explain", other, "--prompts", 24).err
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize("code", ["gru.py:GRU", "mamba.py:Mamba"])
 def test_a_users_backbone(code, tiny_regression, ask, refusal):
@@ -140,6 +143,7 @@ def test_a_model_in_place_of_its_run_and_a_step_in_words_are_refused(finished):
         iclscope.explain(finished.path, step="last")
 
 
+@pytest.mark.slow
 def test_an_lstm_on_ginc_is_decoded_at_every_kind_of_position(tiny_ginc, tmp_path):
     summary = iclscope.explain(trained("ginc", tiny_ginc, tmp_path), step=1, prompts=24).summary
     kinds = ["query", "question", "answer", "delimiter", "input"]
@@ -147,6 +151,7 @@ def test_an_lstm_on_ginc_is_decoded_at_every_kind_of_position(tiny_ginc, tmp_pat
     assert distinct(summary["decoding"], "target") == ["posterior", "belief", "task"]
 
 
+@pytest.mark.slow
 def test_a_users_task_names_its_posterior_and_evidence_or_is_told_how(tiny_markov, tmp_path):
     folder = trained("grok", tiny_markov, tmp_path)
     run = iclscope.load_run(folder, task=f"{EXAMPLES}/markov.py:Markov")

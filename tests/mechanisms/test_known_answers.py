@@ -122,6 +122,7 @@ def averaging_layer(model):
     return model
 
 
+@pytest.mark.slow
 def test_it_finds_a_planted_induction_circuit_and_ablation_removes_the_behaviour(chain):
     summary = explained(chain, induction_circuit)
     circuits = {row["pattern"]: row for row in summary["circuits"]}
@@ -148,6 +149,7 @@ def test_a_planted_head_that_nothing_reads_is_no_mechanism(urn):
     assert verdicts(summary)["previous heads"] == "does not hold"
 
 
+@pytest.mark.slow
 def test_it_finds_a_planted_posterior_and_the_task_vector_that_carries_it(chain):
     summary = explained(chain, counting_circuit)
     rows = [row for row in summary["decoding"] if row["target"] == "posterior"]
@@ -186,6 +188,7 @@ def test_an_urns_planted_posterior_is_found_and_so_is_that_its_output_gives_it_a
     assert [part["name"] for part in summary["left_out"]] == ["task vectors"]
 
 
+@pytest.mark.slow
 def test_a_posterior_that_is_held_but_not_used_is_told_from_one_that_is_used(chain):
     def with_unread_rows(model):
         """The first layer averages, which gives the answer. Nothing reads the second's rows."""
@@ -209,6 +212,7 @@ def test_too_few_prompts_give_no_verdict_on_a_posterior_that_is_partly_there(cha
     assert "R² may reach 1.00" in claim["evidence"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_an_untrained_model_has_no_mechanism(chain, seed):
     """A chain is the hard case, since its posterior can be half decoded from random weights. Each

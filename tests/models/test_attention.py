@@ -30,6 +30,7 @@ def with_gradients(kernel, tensors, keep=ALL, dtype=torch.float32):
     return [t.double() for t in (out, *torch.autograd.grad(out, leaves, pull))]
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("width", [1, 6, 8, 16, 24])
 @pytest.mark.parametrize("keep", [ALL, slice(1, None, 3), slice(-1, None, 1)], ids=str)

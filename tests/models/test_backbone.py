@@ -60,6 +60,7 @@ def without_heads(keys):
     return [key for key in keys if not key.startswith(("model.heads", "model.layers"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choice", ["train.optimizer=muon", "train.optimizer=adamw", "posterior=ivon"]
 )
@@ -94,6 +95,7 @@ def test_a_broken_backbone_is_refused_before_a_folder_is_made(tiny, tmp_path, fo
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_dropout_and_buffers_resume_exactly(tiny, tmp_path, outcome, interrupt_at, device):
     keys = [*without_heads(tiny), f"device={device}", f"model={__file__}:Noisy"]
     config = load_config("grok", keys)
@@ -107,6 +109,7 @@ def test_dropout_and_buffers_resume_exactly(tiny, tmp_path, outcome, interrupt_a
     assert iclscope.load_run(parts.path, model=Noisy).model().blocks.calls == 12
 
 
+@pytest.mark.slow
 def test_a_folder_never_runs_the_code_that_it_names(ask, refusal, tiny):
     Path("mine.py").write_text(
         "from pathlib import Path\nfrom torch import nn\nPath('ran').touch()\n"
@@ -121,6 +124,7 @@ def test_a_folder_never_runs_the_code_that_it_names(ask, refusal, tiny):
     assert ask("probe", "out", "context", "--model", "mine.py:Mine", "--step", 4)["step"] == 4
 
 
+@pytest.mark.slow
 def test_its_arguments_are_keys_of_a_sweep(ask, tiny_ginc):
     keys = [f"model={GRU}", "model.depth=1,2", *without_heads(tiny_ginc)]
     runs = ask("sweep", "ginc", *keys, "--workers", 0, "--no-reports")["runs"]

@@ -67,6 +67,7 @@ def check(ours, exact, batch, length):
             assert (found - exact.features(wide, query_only)).norm() <= 1e-5 * found.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -84,6 +85,7 @@ def test_outputs_loss_and_gradients_agree_with_float64(layout, keys):
             check(ours, exact, batch, length)
 
 
+@pytest.mark.slow
 def test_vectors_of_eight_and_a_tied_read_out(monkeypatch):
     monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "-U__AVX512F__"))
     built = kernels.build.__wrapped__(2, kernels.BlockSize(32, 96, True))

@@ -63,6 +63,7 @@ def by_position(_layer, _inputs, output):
     return output * torch.linspace(0.5, 2, 8)[:, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quick", [True, False])
 @pytest.mark.parametrize("mlp", ["gated", "relu"])
 def test_a_hook_on_any_layer_takes_effect_until_it_is_removed(mlp, quick):
@@ -207,6 +208,7 @@ class GatedTransformer(Transformer):
     block_class = Gated
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn", "unshaped")
 def test_a_subclass_trains_as_written(tiny, tmp_path):
     keys = [*tiny, "readings.probes=false", "muon.weight_decay=0"]

@@ -54,6 +54,7 @@ def watched(stop_at=None):
     return monitor.state_dict() | {"seconds": None}, model.weight.tolist()
 
 
+@pytest.mark.slow
 def test_the_readings_are_the_same_however_the_clock_runs_and_wherever_it_resumes(monkeypatch):
     expected = watched()
     assert len(expected[0]["rows"]) == 2 * 11

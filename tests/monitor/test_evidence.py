@@ -63,11 +63,13 @@ def two_classes(share, apart, rows=500):
     return x[0], y[0], x[1], y[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("apart", "check"), [(2, assert_declines), (8, assert_answers)])
 def test_rare_positives_get_a_skill_only_where_they_stand_apart(apart, check):
     check(train(mlp(12, 2), *two_classes(0.05, apart), 96))
 
 
+@pytest.mark.slow
 def test_a_class_weighted_loss_is_not_taken_for_chance():
     def loss(logits, y):
         return F.cross_entropy(logits, y, torch.tensor([1.0, 19.0]))
@@ -83,6 +85,7 @@ def test_a_class_weighted_loss_is_not_taken_for_chance():
     assert_declines(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.5, 0.05])
 def test_the_rows_that_it_asks_for_do_settle_the_skill(share):
     x, y, new, truth = two_classes(share, 0, rows=200)
@@ -99,6 +102,7 @@ def test_the_rows_that_it_asks_for_do_settle_the_skill(share):
     assert share_within(rows) > 0.93 > 0.8 > share_within(rows // 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "check"), [(150, assert_declines), (1000, assert_answers)])
 def test_a_fine_tuned_encoder_is_judged_only_while_held_out_texts_keep_up(rows, check):
     """A text's label is the sign of its words' mean sentiment, of which the encoder knows some."""
@@ -111,6 +115,7 @@ def test_a_fine_tuned_encoder_is_judged_only_while_held_out_texts_keep_up(rows, 
     check(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moved", [0, 0.3])
 def test_labels_moved_to_the_next_class_send_it_back(moved):
     clean, centres = torch.randint(6, (2, 400)), 0.8 * torch.randn(6, 16)
@@ -125,6 +130,7 @@ def test_labels_moved_to_the_next_class_send_it_back(moved):
     assert run.score() > best - 0.05
 
 
+@pytest.mark.slow
 def test_the_default_cadence_finds_the_peak_of_a_short_regression():
     x, new = torch.randn(2, 200, 10)
     y, truth = (0.7 * rows[:, :1] + 0.7 * torch.randn(200, 1) for rows in (x, new))
@@ -134,6 +140,7 @@ def test_the_default_cadence_finds_the_peak_of_a_short_regression():
     assert run.score() > max(run.scores.values()) - 0.1 > run.scores[192] + 0.2
 
 
+@pytest.mark.slow
 def test_a_regressor_that_learns_to_ignore_columns_is_not_sent_back():
     x, new = torch.randn(2, 400, 20)
     y, truth = (1.6 * rows[:, :1].abs() for rows in (x, new))

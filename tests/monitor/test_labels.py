@@ -139,6 +139,7 @@ def fit_noise(share, steps=600, labelled=False, **options):
     return model, monitor, record
 
 
+@pytest.mark.slow
 def test_best_step_goes_back_to_before_the_noise_was_fitted(tmp_path, ask, undrawn):
     out = tmp_path / "run"
     model, monitor, record = fit_noise(0.4, keep_best=True, out=out)
@@ -158,6 +159,7 @@ def test_best_step_goes_back_to_before_the_noise_was_fitted(tmp_path, ask, undra
     assert torch.equal(model[0].weight, own)
 
 
+@pytest.mark.slow
 def test_clean_labels_keep_the_last_step_and_random_ones_never_generalise():
     clean, noise = fit_noise(0, 200)[1], fit_noise(1, 300)[1]
     assert (clean.best_step, clean.history[-1].phase) == (200, "generalising")
@@ -166,6 +168,7 @@ def test_clean_labels_keep_the_last_step_and_random_ones_never_generalise():
     assert "worse than chance" in str(fit_noise(1, 200, labelled=True)[1].history[-1])
 
 
+@pytest.mark.slow
 def test_held_out_labels_decide_and_leave_the_label_free_phase_as_it_was():
     blind, told = (fit_noise(0.4, 160, labelled)[1] for labelled in (False, True))
     assert [r.label_free_phase for r in told.history] == [r.phase for r in blind.history]

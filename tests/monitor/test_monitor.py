@@ -133,6 +133,7 @@ def test_it_logs_to_tensorboard(classifier, prompts, tmp_path):
     assert (event.step, event.value) == (7, pytest.approx(reading.epistemic))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("real", [False, True])
 def test_show_and_the_report_work_on_its_folder(prompts, tmp_path, ask, cli, refusal, real):
     model = type("<b>Mine", (nn.Sequential,), {})(nn.Linear(4, 1 if real else 3))

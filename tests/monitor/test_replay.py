@@ -49,6 +49,7 @@ def test_replay_gives_the_live_readings_and_the_weights_back(build, tmp_path):
     assert torch.equal(torch.get_rng_state(), random)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ADAPTERS)
 @torch.no_grad()
 def test_every_adapters_folder_gives_its_predictions(kind, tmp_path):

@@ -49,6 +49,7 @@ def fit(model, optimizer, steps, draws=1):
         optimizer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [

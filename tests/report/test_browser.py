@@ -49,6 +49,7 @@ def visit():
         browser.close()
 
 
+@pytest.mark.slow
 def test_pages_draw_their_figures_fit_a_phone_and_ask_for_nothing(visit, finished, ask):
     drawn = {path.stem for path in finished.figures.glob("*.pdf")}
     assert visit(finished.report, len(drawn - {"position"})) == set()  # Untrained, it has none.

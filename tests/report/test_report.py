@@ -96,6 +96,7 @@ def test_no_position_is_drawn_before_the_model_has_begun_to_learn(finished):
     assert np.isfinite(line.get_ydata()).tolist() == [False, False, True, True]
 
 
+@pytest.mark.slow
 def test_the_page_shows_a_prompt_with_the_models_own_answer(tiny, ask, undrawn, short_probes):
     run = iclscope.load_run(ask("run", "grok", *tiny)["dir"])
     prompt = run.task.sample("ood_val", 2, seed=0)
@@ -167,6 +168,7 @@ def test_no_two_sentences_of_a_page_run_together(finished):
     assert re.findall(r"[a-z]\.[A-Z][a-z]+", text) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prior_precision", "measures_prior"), [(1e-4, True), (1e3, False)])
 def test_eu_at_its_ceiling_is_said_to_measure_the_prior(
     tiny, tmp_path, undrawn, prior_precision, measures_prior

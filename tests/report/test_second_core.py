@@ -1,9 +1,12 @@
 import time
 
+import pytest
+
 from iclscope.report.figures import figures_of
 from iclscope.report.second_core import figures_drawn_meanwhile
 
 
+@pytest.mark.slow
 def test_it_draws_the_figure_that_the_first_process_would(finished):
     first = next(iter(figures_of(finished.read())))
     with figures_drawn_meanwhile(finished.path) as drawn:

@@ -156,6 +156,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["laplace", "ivon"])
 @pytest.mark.usefixtures("short_probes", "undrawn", "unshaped")
 def test_runs_stored_in_format_1_still_open_resume_and_probe(cli, tmp_path, name):

@@ -72,6 +72,7 @@ def test_a_monitors_state_goes_on(model):
     assert monitor.history[0].epistemic == state["rows"][1]["epistemic"]
 
 
+@pytest.mark.slow
 def test_a_sweep_counts_as_finished_and_can_be_widened(ask, sweep):
     stored = pyarrow.parquet.read_table("out/results.parquet").to_pylist()
     plan = ask(*sweep, "seed=0..2", "--dry-run")
@@ -96,6 +97,7 @@ def test_a_newer_run_in_a_sweep_is_refused_and_left_as_it_is(cli, sweep, name):
     assert {file: file.read_bytes() for file in before} == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("posterior", ["laplace", "ivon", "ensemble"])
 @pytest.mark.usefixtures("short_probes", "undrawn", "unshaped")
 def test_a_run_in_format_2_opens_at_each_step_and_trains_on(posterior, tmp_path, monkeypatch):

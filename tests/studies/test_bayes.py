@@ -5,6 +5,7 @@ from iclscope.studies.bayes import language_models, through_training
 pytestmark = pytest.mark.usefixtures("unshaped", "unsaved", "short_probes")
 
 
+@pytest.mark.slow
 def test_untrained_models_are_not_found_to_be_bayesian(ask, monkeypatch):
     monkeypatch.setattr(through_training, "_SAMPLE_SIZES", {"prompts": 8, "rollouts": 0})
     monkeypatch.setattr(through_training, "POOLS", {"few tasks": ("task.tasks=4",)})
@@ -18,6 +19,7 @@ def test_untrained_models_are_not_found_to_be_bayesian(ask, monkeypatch):
     }
 
 
+@pytest.mark.slow
 def test_a_random_language_model_is_not_found_to_be_bayesian(ask, saved, monkeypatch):
     monkeypatch.setattr(language_models, "_DRAWS", 10)
     record = ask("reproduce", "bayes-language-models", "--model", saved, "--limit", 8)

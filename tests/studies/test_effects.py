@@ -96,6 +96,7 @@ def test_seeds_double_until_there_is_a_verdict_or_the_looks_run_out():
     assert "98.3% interval" in claim["rule"]
 
 
+@pytest.mark.slow
 def test_repeated_looks_find_an_effect_that_is_not_there_in_at_most_5_percent(monkeypatch):
     monkeypatch.setattr("iclscope.studies.effects._what_would_settle", lambda *_: "")
     wrong = [settled(0, trial, 4)[0]["verdict"] != "inconclusive" for trial in range(600)]

@@ -19,6 +19,7 @@ from iclscope.training.trainer import Trainer
 GINC = [name for name in STUDIES if name.startswith("ginc-")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ginc-accuracy", "ginc-unseen", "ginc-order", "ginc-vocabulary"])
 @pytest.mark.usefixtures("unshaped", "unsaved")
 def test_a_study_trains_its_runs_and_reuses_them(cli, tiny_ginc, out, monkeypatch, name):
@@ -61,6 +62,7 @@ def test_a_study_finds_its_run_under_another_name(ask, tiny_ginc, monkeypatch):
     assert ask(*command[:-1], 1, "--dry-run")["runs"][0]["dir"] != found["dir"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unshaped")
 def test_the_papers_models_are_planned_and_take_steps_at_their_full_width(paper_plan):
     configs = [config for name in GINC for config in paper_plan(name)]
@@ -123,6 +125,7 @@ def test_a_bad_request_is_refused_before_anything_is_written(cli, arguments, mes
     assert (result.status, message in result.err, Path("studies").exists()) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_with_no_name_the_studies_are_listed(cli):
     assert all(name in cli("reproduce").out for name in STUDIES)
 

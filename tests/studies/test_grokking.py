@@ -25,6 +25,7 @@ def stored(out, name):
     return [RunFolder(out / name / entry["dir"]).read() for entry in entries]
 
 
+@pytest.mark.slow
 def test_the_trajectory_is_the_median_of_runs_trained_by_ivon_and_by_adamw(study, out):
     record = study("grok-trajectory")
     runs = stored(out, "grok-trajectory")
@@ -52,6 +53,7 @@ def test_the_context_study_starts_from_one_example(study):
     assert ceiling[-1] > ceiling[0]
 
 
+@pytest.mark.slow
 def test_each_cell_of_the_grid_is_its_own_runs(study, out, monkeypatch):
     monkeypatch.setitem(diversity.TASKS, "laptop", (4, 12))
     monkeypatch.setitem(diversity.FRACTIONS, "laptop", (0.6, 0.8))
@@ -74,6 +76,7 @@ def test_the_papers_scale_plans_the_papers_grid(paper_plan):
     assert set(paper_plan("grok-noise")) < set(configs)
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_a_study_writes_nothing(cli, tiny):
     printed = cli("reproduce", "grok-noise", *tiny, "--dry-run").out
     assert "24 of 24 runs to train" in printed
@@ -81,6 +84,7 @@ def test_a_dry_run_of_a_study_writes_nothing(cli, tiny):
     assert not Path("studies").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_probes", "undrawn")
 def test_a_study_names_its_failed_run_and_keeps_the_others(refusal, tiny):
     flags = ("--seeds", 0, "--workers", 0)

@@ -56,6 +56,7 @@ def test_past_the_window_the_first_examples_go_whole(bytewise):
     assert bytewise.decode(query.answers[0]) == " zebra"
 
 
+@pytest.mark.slow
 def test_the_study_scores_the_whole_file_and_resumes(passages, saved, tmp_path, monkeypatch):
     asked = spec(tmp_path, [text for text, _ in passages], model=str(saved))
     outcome = lambada.run(asked)

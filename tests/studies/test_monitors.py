@@ -36,6 +36,7 @@ def test_constants_are_chosen_by_the_runs_that_are_let_in():
     assert (search.best().classes, search.best(lambda run: run.kind != "2").classes) == (2, 4)
 
 
+@pytest.mark.slow
 def test_stored_readings_replay_as_the_monitor_read_them(tmp_path, monkeypatch):
     pytest.importorskip("sklearn")
     monkeypatch.setitem(
@@ -86,6 +87,7 @@ def test_each_table_gives_a_training_that_steps(kind):
     assert not torch.equal(training.predict(training.held_out), before)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unsaved", "unshaped")
 def test_the_study_runs_and_then_scores_without_training(ask, monkeypatch, tmp_path):
     names = ("addition", "modular, few tasks", "HMM, few documents", "regression, few tasks")

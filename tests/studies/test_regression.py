@@ -71,6 +71,7 @@ def test_a_narrow_blur_is_scored_on_the_runs_own_prompts(tiny_regression, tmp_pa
     assert estimators._smoothed_dmmse(folder.read()).loss == pytest.approx(dmmse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["regression-blur", "regression-uncertainty", "regression-prior"])
 @pytest.mark.usefixtures("short_probes", "unshaped", "unsaved")
 def test_a_study_trains_its_runs_and_writes_its_page(ask, out, monkeypatch, name):
@@ -94,6 +95,7 @@ def test_a_study_trains_its_runs_and_writes_its_page(ask, out, monkeypatch, name
     assert 'href="runs.html"' in (out / name / "report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unshaped")
 def test_the_papers_scale_is_planned_and_its_models_take_steps(paper_plan):
     shapes = {}

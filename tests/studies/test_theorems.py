@@ -13,6 +13,7 @@ def claims(cli, *arguments):
     return json.loads(cli("reproduce", *arguments, "--json").out)["claims"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unprinted")
 def test_theorem_1_holds_until_the_true_concept_loses_its_prior_mass(cli, monkeypatch):
     monkeypatch.setattr(consistency, "_EXAMPLES", (0, 1, 48))
@@ -38,6 +39,7 @@ def test_the_slope_is_the_exponent_of_a_power_law():
     assert length.slope(risks) == pytest.approx((-1.5,) * 3)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unprinted")
 def test_one_mixture_decides_nothing_about_theorems_2_and_3(cli, monkeypatch):
     monkeypatch.setattr(length, "_LENGTHS", (3, 5))

@@ -175,6 +175,7 @@ UNMOVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("name", WORLDS)
 def test_a_planted_effect_holds_and_its_opposite_does_not(name, sign, monkeypatch):

@@ -18,6 +18,7 @@ from iclscope.training.trainer import Trainer
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and /proc")
 
 
+@pytest.mark.slow
 def test_local_processes_outlive_a_killed_worker_and_a_killed_driver(
     driver, worker_in, results, unbroken, tmp_path
 ):
@@ -59,6 +60,7 @@ cluster.shutdown()
 """
 
 
+@pytest.mark.slow
 def test_two_ray_nodes_give_the_same_results_though_workers_are_ended(
     driver, worker_in, results, unbroken, tmp_path
 ):
@@ -102,6 +104,7 @@ def stand_in(tmp_path, monkeypatch):
     return home
 
 
+@pytest.mark.slow
 def test_slurm_jobs_are_picked_up_by_the_next_driver_and_resubmitted_if_they_die(
     stand_in, cli, grid, results, unbroken, tmp_path, monkeypatch
 ):

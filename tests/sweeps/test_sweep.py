@@ -26,6 +26,7 @@ def recipe(tiny, tmp_path):
     return str(tmp_path / "tiny.yaml")
 
 
+@pytest.mark.slow
 def test_a_sweep_is_its_runs_one_table_and_one_page(ask, recipe, tiny_config, undrawn):
     record = ask("sweep", recipe, "task.tasks=8,12", "seed=3", *HERE)
     assert [(run["settings"], run["status"]) for run in record["runs"]] == [
@@ -54,6 +55,7 @@ def test_a_sweep_is_its_runs_one_table_and_one_page(ask, recipe, tiny_config, un
     assert first.report.exists()
 
 
+@pytest.mark.slow
 def test_a_wider_grid_trains_only_its_new_runs(cli, recipe):
     cli("sweep", recipe, "seed=0,1", "--no-reports", *HERE)
     before = {path: path.stat().st_mtime_ns for path in Path("out/runs").rglob("*.json*")}
@@ -71,6 +73,7 @@ def test_a_run_that_stopped_just_short_is_not_finished(finished, tiny_config, lo
     assert not job.finished_run()
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_read_once_and_listed_as_before(ask, recipe, monkeypatch):
     command, reads = ("sweep", recipe, "seed=0,1", "--no-reports", *HERE), []
     first, table = ask(*command), Path("out/results.parquet").read_bytes()
@@ -87,6 +90,7 @@ def test_a_checkpoint_that_lacks_its_tensors_is_no_progress(finished, tiny_confi
     assert job.saved_step() == 8
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_past_a_run_that_diverges_and_a_cell_that_cannot_exist(cli, recipe):
     grid = ("adamw.lr=1e37,0.01", "task.p=3,5", "task.tasks=4,12")
     result = cli("sweep", recipe, *grid, "--no-reports", *HERE, "--json")
@@ -104,6 +108,7 @@ def test_a_sweep_goes_on_past_a_run_that_diverges_and_a_cell_that_cannot_exist(c
     assert {row["step"] for row in rows if row["status"] == "failed"} == {0}
 
 
+@pytest.mark.slow
 def test_a_dry_run_writes_nothing_and_counts_what_is_left(ask, recipe, monkeypatch):
     timed = []
     monkeypatch.setattr(estimate, "measure_costs", lambda *a: timed.append(a) or Costs(1, 10, 0))
@@ -117,6 +122,7 @@ def test_a_dry_run_writes_nothing_and_counts_what_is_left(ask, recipe, monkeypat
     assert [run["status"] for run in again["runs"]] == ["finished"] + ["planned"] * 5
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_a_measured_cost(cli, recipe):
     printed = cli("sweep", recipe, "model.width=16,32", "--dry-run").out
     assert re.search(r"2 of 2 runs to train: about \d", printed)

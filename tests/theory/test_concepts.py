@@ -56,6 +56,7 @@ def sums_of_kl(mixture, true, other, length):
     ]
 
 
+@pytest.mark.slow
 def test_enumerated_divergences_sum_to_that_of_the_joint_distributions(mixture):
     pairs = analyse(mixture, 5)["pairs"]
     assert len(pairs) == 6
@@ -65,6 +66,7 @@ def test_enumerated_divergences_sum_to_that_of_the_joint_distributions(mixture):
         assert (pair["enumerated"], pair["kl_sum_error"]) == (5, 0)
 
 
+@pytest.mark.slow
 def test_sampled_divergences_have_honest_errors(mixture):
     exact = sums_of_kl(mixture, 0, 1, 9)[-1]
     mixture.start[2] = torch.tensor([0, 0.5, 0.5, 0])  # An infinite ε ends the search for k.
@@ -151,6 +153,7 @@ def test_ginc_makes_the_bound_vacuous_until_it_is_smoothed():
     assert pair["least_length"] > 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("field", "index", "value", "name"),
     [

@@ -76,6 +76,7 @@ def test_eu_peaks_at_an_accuracy_of_one_half():
     assert risk(times)[1] == pytest.approx(1.099e-3, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_design_of_the_users_own_is_drawn_beside_a_run(ask, finished):
     """Two modes, so the slow one soon decides, and the delay is log(1/ν)/(2a) for its ν."""
     np.save("x.npy", np.kron(np.eye(2), np.ones((3, 1))) * [2, 0.5])

@@ -58,6 +58,7 @@ def test_a_run_that_began_on_pytorchs_kernel_stays_on_it(tiny_config):
     assert not Trainer.restore(tiny_config(), checkpoint).hardware.own_attention
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.usefixtures("unchecked_shapes")
 def test_a_compiled_model_trains_as_the_plain_one_does(tiny_config, device):
@@ -114,6 +115,7 @@ def test_the_detector_sees_a_wait():
     assert len(waits.found) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

@@ -111,6 +111,7 @@ def test_a_when_block_sits_between_its_file_and_what_comes_later(tmp_path):
     assert from_file(tmp_path, "when:\n  task.p=11.0:\n    seed: 4\n").seed == 4
 
 
+@pytest.mark.slow
 @given(st.sampled_from(KEYS), st.text(max_size=6) | st.floats().map(str) | st.integers().map(str))
 def test_any_override_gives_a_config_or_a_message(key, value):
     try:

@@ -24,6 +24,7 @@ class Pupil(nn.Module):
         return self.exact(tokens).exp() * self.knows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lessons", ["ratio", "pairs"])
 @pytest.mark.parametrize(("mastery", "waited"), [(0.9, 60), (None, 0)])
 def test_the_lessons_wait_for_the_model(lessons, mastery, waited):
@@ -36,6 +37,7 @@ def test_the_lessons_wait_for_the_model(lessons, mastery, waited):
     assert batch.tokens.shape[:2] == (4, config.examples)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_probes")
 def test_a_run_that_has_waited_resumes_at_the_same_lesson(tiny_config, tmp_path):
     keys = "task.curriculum=40 task.mastery=0.99 train.steps=50 readings.every=25"
@@ -52,6 +54,7 @@ def test_a_run_that_has_waited_resumes_at_the_same_lesson(tiny_config, tmp_path)
     torch.testing.assert_close(first["model"], second["model"], atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_without_probes_is_finished_without_them(ask, tiny):
     for _ in range(2):
         record = ask("sweep", "grok", *tiny, "readings.probes=false", "--workers", 0, "--out", "s")

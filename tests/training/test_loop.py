@@ -27,6 +27,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "signals", "saved"),
     [
@@ -47,6 +48,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(
     assert outcome(run(config, "broken")) == outcome(run(config, "whole"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["transformer", "lstm"])
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
 @pytest.mark.usefixtures("short_probes", "unshaped")
@@ -64,6 +66,7 @@ def test_both_models_learn_documents_under_both_posteriors_and_resume(
     assert 0 < last["epistemic"] < last["total"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_probes", "unshaped")
 def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome, monkeypatch):
     config = tiny_config("train.steps=4", "readings.every=2", "readings.prompts=8")
@@ -85,6 +88,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tiny_config, run, outcome,
     assert allowed == 2 + 3 * 7 + 2  # Config and set-up, seven files a reading, and two probes.
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_precision_and_threads(tiny_config, run, monkeypatch, interrupt_at):
     config, threads = tiny_config("train.precision=auto"), torch.get_num_threads()
     monkeypatch.setattr("iclscope.training.trainer._BFLOAT16_WIDTH", 0)
@@ -98,6 +102,7 @@ def test_a_resumed_run_keeps_its_precision_and_threads(tiny_config, run, monkeyp
     assert torch.get_num_threads() == threads + 1  # The caller's own count is back.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
 @pytest.mark.usefixtures("short_probes", "unshaped")
 def test_readings_do_not_change_training(tiny_config, run, posterior):
@@ -108,6 +113,7 @@ def test_readings_do_not_change_training(tiny_config, run, posterior):
     torch.testing.assert_close(often["model"], seldom["model"], atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_probes", "unshaped")
 def test_few_tasks_are_called_memorising_whatever_the_held_out_labels(
     tiny_config, run, monkeypatch
@@ -139,12 +145,14 @@ def test_a_different_config_never_overwrites_a_run(tiny_config, finished, outcom
     assert (outcome(finished), finished.config_file.read_bytes()) == before
 
 
+@pytest.mark.slow
 def test_a_stored_config_repeats_its_run(tiny_config, finished, run, outcome):
     config = load_config(str(finished.config_file))
     assert config == tiny_config()
     assert outcome(run(config, "again")) == outcome(finished)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_probes")
 def test_the_paper_recipe_takes_steps_and_readings_at_full_size(run, device):
     keys = (

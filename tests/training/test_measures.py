@@ -48,6 +48,7 @@ def test_the_untrained_model_is_that_of_step_0_and_needs_no_weights(run, finishe
     assert_close(run.untrained_model().state_dict(), first)
 
 
+@pytest.mark.slow
 def test_a_measure_is_stored_and_drawn_beside_eu(run, finished, undrawn):
     name = "<b>$x$ / ../loss"
     losses = run.measure(name, held_out_loss)

@@ -58,6 +58,7 @@ def test_a_command_that_says_less_than_a_format_1_run_was_given_is_refused(refus
     assert "model.mlp_ratio=1, not 4" in refusal("run", "grok", *fewer, "--out", "run")
 
 
+@pytest.mark.slow
 def test_a_new_folder_gets_the_current_recipe(cli):
     for _ in range(2):
         result = cli("run", "grok", *SMALL, "--out", "run")
@@ -65,6 +66,7 @@ def test_a_new_folder_gets_the_current_recipe(cli):
     assert stored_config(RunFolder(Path("run"))) == load_config("grok", SMALL)
 
 
+@pytest.mark.slow
 def test_a_widened_sweep_keeps_the_settings_of_its_runs(ask):
     sweep = ("sweep", "grok", *SMALL, "--no-reports", "--workers", 0, "--out", "out")
     (planned,) = ask(*sweep, "seed=0", "--dry-run")["runs"]
@@ -82,6 +84,7 @@ def test_the_longest_run_that_was_allowed_still_is():
     assert load_config("grok", ["train.steps=2000000", "posterior=ivon"]).train.steps == 2 * 10**6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "status"), [([], 0), (["muon.lr=0.5"], 2), (["posterior=ivon"], 2), (["seed=1"], 2)]
 )

@@ -43,6 +43,7 @@ def size_of(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unshaped", "unreported")
 def test_the_weights_at_the_peak_are_kept_on_no_budget(tmp_path):
     run = iclscope.run("grok", [*PEAKS.split(), "readings.keep_mb=0"], out=tmp_path)
@@ -52,6 +53,7 @@ def test_the_weights_at_the_peak_are_kept_on_no_budget(tmp_path):
     assert scores["ood_val"]["accuracy"] == reading(run, peak)["accuracy"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*curvature")
 @pytest.mark.parametrize("posterior", POSTERIORS)
 @pytest.mark.parametrize("recipe", ["grok", "regression"])
@@ -73,6 +75,7 @@ def test_kept_weights_give_their_stored_scores(tiny, tiny_regression, tmp_path, 
     assert (loss, epistemic) == pytest.approx((stored["loss"], stored["epistemic"]), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unreported")
 def test_an_ensembles_first_member_is_the_plain_run(finished, tiny, tmp_path):
     run = iclscope.run(
@@ -81,6 +84,7 @@ def test_an_ensembles_first_member_is_the_plain_run(finished, tiny, tmp_path):
     assert_close(run.model().state_dict(), iclscope.load_model(finished.path).state_dict())
 
 
+@pytest.mark.slow
 def test_an_ensemble_resumes_exactly(tiny_config, tmp_path, outcome, interrupt_at):
     config = tiny_config("posterior=ensemble", "ensemble.members=2")
     whole, parts = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "parts")
@@ -91,6 +95,7 @@ def test_an_ensemble_resumes_exactly(tiny_config, tmp_path, outcome, interrupt_a
     assert outcome(parts) == outcome(whole)
 
 
+@pytest.mark.slow
 def test_a_posterior_is_one_class_and_one_line(tiny, tmp_path, monkeypatch):
     class Tempered:
         """Two samples: the model, and the model at another temperature."""
@@ -134,6 +139,7 @@ def test_a_posterior_is_one_class_and_one_line(tiny, tmp_path, monkeypatch):
     assert "two temperatures" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unreported")
 def test_the_weights_stay_within_their_budget(finished, tiny, tmp_path):
     budget = 5.5 * size_of(finished.weights) / 4
@@ -145,6 +151,7 @@ def test_the_weights_stay_within_their_budget(finished, tiny, tmp_path):
         run.model(1)
 
 
+@pytest.mark.slow
 def test_a_finished_run_trains_on(finished, tiny):
     before = iclscope.load_run(finished.path).readings
     run = iclscope.run("grok", [*tiny, "train.steps=20"], out=finished.path)
@@ -155,6 +162,7 @@ def test_a_finished_run_trains_on(finished, tiny):
         iclscope.run("grok", [*tiny, "train.steps=16"], out=finished.path)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unreported")
 def test_a_run_starts_from_anothers_weights(finished, tiny, tmp_path):
     keys = [*tiny, f"train.start_from={finished.path}", "train.start_step=8", "seed=1"]
@@ -165,6 +173,7 @@ def test_a_run_starts_from_anothers_weights(finished, tiny, tmp_path):
     assert not (tmp_path / "narrow").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deleted", [["checkpoints"], ["checkpoints", "weights"]])
 def test_deleting_weights_does_not_train_over_the_results(finished, tiny, deleted, monkeypatch):
     before = (finished.path / "summary.json").read_bytes()
@@ -175,6 +184,7 @@ def test_deleting_weights_does_not_train_over_the_results(finished, tiny, delete
     assert (finished.path / "summary.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_a_change_of_directory_and_stops_if_moved(
     tiny_config, tmp_path, monkeypatch, finished, outcome
 ):
@@ -197,6 +207,7 @@ def test_a_run_outlasts_a_change_of_directory_and_stops_if_moved(
     assert outcome(moved)["metrics.jsonl"] == outcome(finished)["metrics.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_does_not_end_the_training(tiny, tmp_path):
     command = [sys.executable, "-m", "iclscope", "run", "grok", *tiny, "--out", tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
@@ -205,6 +216,7 @@ def test_a_closed_pipe_does_not_end_the_training(tiny, tmp_path):
     assert (tmp_path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_run_gives_its_figures_and_its_page(finished, ask):
     run = iclscope.load_run(finished.path)
     assert run.summary == ask("show", run.path)

@@ -32,6 +32,7 @@ def test_bfloat16_gives_nearly_the_float32_gradient(tiny_config):
     assert 0 < (half - full).norm() < 0.1 * full.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "ivon"])
 def test_each_optimizer_moves_every_weight_and_learns_a_single_task(tiny_config, optimizer, device):
     config = tiny_config(
@@ -65,6 +66,7 @@ def test_precision_follows_from_the_config_and_the_cpu_alone(
     assert Trainer.restore(config).hardware.precision == precision
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="No C compiler.")
 def test_a_model_in_our_kernels_learns_the_same_weights_on_any_threads(tiny_config, monkeypatch):
     def weights(count, missing_cores=lambda step: 0):
@@ -96,6 +98,7 @@ def test_a_curriculum_gives_way_to_the_tasks_own_prompts(tiny_config):
     assert shapes == [(16 * size // 6, 6), (size, 16)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "horizons"), [("ginc", (16, 4)), ("urn", (16, 16))])
 def test_rollouts_are_shorter_only_where_a_backbone_would_draw_many_tokens(recipe, horizons):
     gru = Path(__file__).parents[2] / "examples" / "gru.py"

@@ -151,6 +151,7 @@ def test_a_wrong_name_is_explained(name, message):
         configured(COPYING, name=name)
 
 
+@pytest.mark.slow
 def test_a_class_with_no_exact_predictor_is_judged_by_its_loss(ask, tiny_untasked, undrawn):
     Path("mine.py").write_text(COPYING.partition("    def generalising")[0])
     result = ask("run", "grok", "task=mine:Copy", *tiny_untasked)
@@ -158,6 +159,7 @@ def test_a_class_with_no_exact_predictor_is_judged_by_its_loss(ask, tiny_untaske
     assert "memorising predictor" not in Path(result["report"]).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_real_answers_own_splits_and_own_probes(ask, refusal, tiny_untasked, undrawn):
     Path("mine.py").write_text(MEANS)
     command = ("run", "grok", "task=mine:Mean", *tiny_untasked, "--out", "run")

@@ -48,6 +48,7 @@ def test_its_memorising_predictor_agrees_with_enumeration():
     assert_close(task.memorising(torch.tensor([WALK]))[0], next_state(log_evidence))
 
 
+@pytest.mark.slow
 def test_a_model_learns_it_in_context_and_the_report_says_so(ask, tiny_markov):
     longer = "train.steps=160 readings.every=160 train.batch_size=32 readings.prompts=512"
     shape = "model.kind=lstm model.layers=1 task.states=2 task.tasks=256 task.length=16"
@@ -62,6 +63,7 @@ def test_a_model_learns_it_in_context_and_the_report_says_so(ask, tiny_markov):
     assert Path("run/figures/training.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("posterior", ["laplace", "ivon"])
 def test_it_resumes_bit_for_bit_and_is_probed(ask, tiny_markov, outcome, posterior):
     config, folder = load_config("grok", [*tiny_markov, f"posterior={posterior}"]), Path("run")

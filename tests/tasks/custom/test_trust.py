@@ -30,6 +30,7 @@ def theirs(_trained, cli, undrawn):
     return folder
 
 
+@pytest.mark.slow
 def test_reading_a_folder_runs_none_of_its_code(theirs, ask):
     assert "generalising" in ask("show", theirs)["finding"]
     assert load_model(theirs).layout.classes == 3
@@ -59,6 +60,7 @@ def test_no_config_file_can_name_code(theirs, refusal, text):
     assert not Path("mark").exists()
 
 
+@pytest.mark.slow
 def test_ones_own_copy_stands_in_until_it_changes(theirs, ask, refusal):
     mine = Path(shutil.copy(EXAMPLE, "mine.py"))
     resume = ("run", theirs / "config.yaml", "task=mine:Markov", "--out", theirs)

@@ -67,6 +67,7 @@ def entropy(p):
     return -sum(x * math.log(x) for x in p if x > 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["dense", "sparse", "logs"])
 @pytest.mark.parametrize("build", [general, factorial])
 @given(
@@ -132,6 +133,7 @@ def test_the_lattice_in_small_pieces_is_the_general_path(monkeypatch, smoothing,
     assert_close(torch.cat([p.predict().log_probs for p in pieces]), whole.predict().log_probs)
 
 
+@pytest.mark.slow
 def test_a_million_tokens_stay_finite_and_cost_the_entropy_rate():
     """A walk around 64 tokens. Each of its 25 documents has a probability near 1e-10000."""
     stay, states = torch.tensor([0.25, 0.5], dtype=torch.float64), torch.eye(64).double()

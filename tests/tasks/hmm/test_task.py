@@ -60,6 +60,7 @@ def test_labels_are_the_optimal_predictor_by_dense_algebra():
         assert label == (states @ emission).argmax()
 
 
+@pytest.mark.slow
 def test_the_released_concepts_need_a_remedy_and_give_the_known_accuracies(released):
     mixture = read_mixture(released / "concepts.json")
     assert not Filter(mixture)(draw_prompts(mixture, 200, 64, 10, stream(0)).text(0)).defined.any()
@@ -105,6 +106,7 @@ def test_the_exact_loss_on_documents_leaves_out_the_first_token_as_the_model_doe
     assert condition.sequence_loss(3) == pytest.approx(-torch.stack(each).mean().item())
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_family_predicts_unseen_concepts_better_than_the_seen_ones_do():
     condition = HMMTask(HMMConfig(), 0).condition("ood_val", 128, stream(0))
     loss = {
