@@ -15,15 +15,17 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-_PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype)
+if TYPE_CHECKING:
+    from torch import nn
+
+_PLAIN = (type(None), bool, int, float, str, bytes)
 _OURS = __name__.partition(".")[0]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
@@ -97,14 +99,21 @@ def dependencies(code: type | FunctionType) -> dict[str, str]:
     return found
 
 
+def _is_torch(value: object, kind: str) -> bool:
+    """Whether `value` is a `torch.KIND`. Showing a run needs fingerprints, and not PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, attrgetter(kind)(torch))
+
+
 def _pieces(cause: Any) -> Iterator[bytes | memoryview]:
     """The cause as bytes. Each part follows its kind and size, so that no two causes read alike."""
-    if isinstance(cause, _PLAIN):
+    if isinstance(cause, _PLAIN) or _is_torch(cause, "dtype"):
         yield repr(cause).encode()
-    elif isinstance(cause, Tensor):
+    elif _is_torch(cause, "Tensor"):
         yield f"tensor {cause.dtype} {tuple(cause.shape)}".encode()
         if cause.numel() and not cause.is_meta:
-            yield cause.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+            flat = cause.detach().cpu().contiguous().reshape(-1)
+            yield flat.view(sys.modules["torch"].uint8).numpy().data
     else:
         kind, parts = _parts(cause)
         yield f"{kind} {len(parts)}".encode()
@@ -124,7 +133,7 @@ def _parts(cause: Any) -> tuple[str, list[Any]]:
         return "array", [cause.tolist()]
     if isinstance(cause, Path):
         return "file", [file_digest(cause)]
-    if isinstance(cause, nn.Module):
+    if _is_torch(cause, "nn.Module"):
         kinds = dict.fromkeys(type(layer) for layer in cause.modules())
         layers = [(name, _state(layer)) for name, layer in cause.named_modules()]
         return "model", [*kinds, *layers]
@@ -137,12 +146,13 @@ def _parts(cause: Any) -> tuple[str, list[Any]]:
     raise TypeError(f"A {type(cause).__name__} has no fingerprint.")
 
 
-def _state(layer: nn.Module) -> list[Any]:
+def _state(layer: "nn.Module") -> list[Any]:
     """All that one layer holds, less the layers within it."""
     attributes = {
         name: value
         for name, value in vars(layer).items()
-        if name != "training" and (_is_setting(value) or isinstance(value, Tensor | FunctionType))
+        if name != "training"
+        and (_is_setting(value) or _is_torch(value, "Tensor") or isinstance(value, FunctionType))
     }
     hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
     return [
@@ -166,7 +176,7 @@ def _code_parts(code: type | FunctionType) -> list[Any]:
 def _is_constant(value: object) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(_is_constant, value))
-    return isinstance(value, _PLAIN)
+    return isinstance(value, _PLAIN) or _is_torch(value, "dtype")
 
 
 def _is_setting(value: object) -> bool:

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 
 import pytest
@@ -21,3 +23,14 @@ def test_its_failure_leaves_the_figures_to_the_first_process(tmp_path, capfd):
     with figures_drawn_meanwhile(tmp_path / "no run") as drawn:
         pass
     assert (drawn, *capfd.readouterr()) == ({}, "", "")
+
+
+@pytest.mark.slow
+def test_drawing_a_stored_run_needs_no_pytorch(finished):
+    program = (
+        "import sys; from pathlib import Path; from iclscope.report.figures import figures_of; "
+        "from iclscope.runs.folder import RunFolder; "
+        "[draw() for draw in figures_of(RunFolder(Path(sys.argv[1])).read()).values()]; "
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program, finished.path], check=True)
