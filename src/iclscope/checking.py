@@ -68,7 +68,7 @@ class DeviceReport(TypedDict):
     seconds: float
 
 
-class Difference(NamedTuple):
+class Discrepancy(NamedTuple):
     """What was compared, the relative difference that was found, and the most that is allowed."""
 
     part: str
@@ -76,7 +76,7 @@ class Difference(NamedTuple):
     limit: float
 
 
-Differences = Iterator[Difference]
+Discrepancies = Iterator[Discrepancy]
 
 
 def check_device(device: str = "auto", recipes: Sequence[str] = ()) -> DeviceReport:
@@ -117,11 +117,11 @@ def check_device(device: str = "auto", recipes: Sequence[str] = ()) -> DeviceRep
     }
 
 
-def _checks(name: str, differences: Differences) -> list[Check]:
+def _checks(name: str, found: Discrepancies) -> list[Check]:
     say(f"Checking {name}.")
     checks = []
     try:
-        for part, difference, limit in differences:
+        for part, difference, limit in found:
             check = Check(
                 name=f"{name}: {part}",
                 result="passed" if difference <= limit else "failed",
@@ -144,13 +144,13 @@ def _unmeasured(name: str, result: Literal["failed", "skipped"], note: str) -> C
     return Check(name=name, result=result, difference=None, limit=None, note=note)
 
 
-def _compare(part: str, found: object, expected: object, limit: float) -> Difference:
+def _compare(part: str, found: object, expected: object, limit: float) -> Discrepancy:
     ours = torch.as_tensor(found).cpu().double()
     theirs = torch.as_tensor(expected).cpu().double()
-    return Difference(part, ((ours - theirs).norm() / theirs.norm()).item(), limit)
+    return Discrepancy(part, ((ours - theirs).norm() / theirs.norm()).item(), limit)
 
 
-def _gradients(recipe: str, device: str) -> Differences:
+def _gradients(recipe: str, device: str) -> Discrepancies:
     """Compare gradients from the same weights on the same prompts, in each precision."""
     plain = load_config(recipe, _PLAIN)
     task = build_task(plain)
@@ -183,7 +183,7 @@ def _twins(recipe: str, device: str, *keys: str) -> tuple[Trainer, Trainer]:
     return trainer, plain
 
 
-def _evaluations(recipe: str, posterior: str, device: str) -> Differences:
+def _evaluations(recipe: str, posterior: str, device: str) -> Discrepancies:
     def evaluate(trainer: Trainer) -> list[ReadingRow]:
         task = trainer.task.description
         with trainer.in_use():
@@ -197,7 +197,7 @@ def _evaluations(recipe: str, posterior: str, device: str) -> Differences:
         yield _compare(metric, found, expected, limit)
 
 
-def _rollouts(recipe: str, device: str) -> Differences:
+def _rollouts(recipe: str, device: str) -> Discrepancies:
     """Answers are drawn on the CPU, so the two follow the same paths but for rounding."""
 
     def rolled_out(trainer: Trainer) -> Tensor:
@@ -220,7 +220,7 @@ class _StopsHalfway:
             raise InterruptedError
 
 
-def _resuming(recipe: str, device: str) -> Differences:
+def _resuming(recipe: str, device: str) -> Discrepancies:
     config = load_config(recipe, [*_SHORT, f"device={device}"])
     ends = []
     for stops in (None, _StopsHalfway()):
@@ -237,7 +237,7 @@ def _resuming(recipe: str, device: str) -> Differences:
     yield _compare("weights, bit for bit", resumed, unbroken, 0)
 
 
-def _audit(device: str) -> Differences:
+def _audit(device: str) -> Discrepancies:
     """Audit a tiny GPT-2 with random weights, so that nothing is downloaded."""
     from iclscope.auditing.audit import audit
     from iclscope.llm.models import random_model

@@ -86,8 +86,9 @@ def test_outputs_loss_and_gradients_agree_with_float64(layout, keys):
 
 
 @pytest.mark.slow
-def test_vectors_of_eight_and_a_tied_read_out(monkeypatch):
-    monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "-U__AVX512F__"))
+@pytest.mark.parametrize("lanes", ["-U__AVX512F__", "-D__AVX512F__"], ids=["8", "16"])
+def test_either_size_of_vector_and_a_tied_read_out(monkeypatch, lanes):
+    monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, lanes))
     built = kernels.build.__wrapped__(2, kernels.BlockSize(32, 96, True))
     keys = {"width": 32, "heads": 16, "mlp": "gated", "mlp_ratio": 3, "tied": True, "layers": 3}
     check(*models(LAYOUTS[1], built, **keys), 9, 35)

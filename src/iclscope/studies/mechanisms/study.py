@@ -62,7 +62,7 @@ class TimingRow(StudyRow):
     loss_halfway: float | None
 
 
-class ProbeRow(StudyRow):
+class LinearProbeRow(StudyRow):
     """One seed's best linear probe for one target."""
 
     model: str
@@ -226,7 +226,7 @@ def _timing_rows(timings: Sequence[Timing], runs: Sequence[Run]) -> list[TimingR
     ]
 
 
-def _probe_rows(probes: Probes, runs: Mapping[str, Sequence[Run]]) -> list[ProbeRow]:
+def _probe_rows(probes: Probes, runs: Mapping[str, Sequence[Run]]) -> list[LinearProbeRow]:
     return [
         {
             "model": name,
