@@ -29,9 +29,11 @@ with install_import_hook(
     "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True, is_random=False))",
 ):
     from iclscope.cli.app import main
+    from iclscope.report import style
     from iclscope.report.page import write_report
     from iclscope.runs.folder import RunFolder
     from iclscope.tasks.base import Probe
+    from iclscope.training import costs
     from iclscope.training.loop import train
     from iclscope.training.recipes import load_config
 
@@ -60,6 +62,16 @@ TINY_REGRESSION = (
 def pytest_configure(config):
     """The C kernels that tests build stay out of the user's own cache."""
     os.environ.setdefault("ICLSCOPE_KERNELS", str(config.rootpath / ".pytest_cache/kernels"))
+    # No test looks at a figure's pixels, or at how good an estimate of the time is.
+    style._DPI = 40
+    costs._BUDGET = 0.005
+
+
+@pytest.fixture(autouse=True)
+def _slow_tests_unshaped(request):
+    """They make whole runs, which would only repeat the shape checks of the quick tests."""
+    if request.node.get_closest_marker("slow"):
+        request.getfixturevalue("unshaped")
 
 
 @pytest.fixture(autouse=True)

@@ -261,7 +261,7 @@ def shrunk(tiny_untasked, tiny_ginc):
         name, given = parse(arguments)
         if name in ("run", "export", "sweep"):
             own = given.get("overrides") or given.get("grid") or ()
-            keys = parse_overrides([*tiny_untasked, "train.steps=4"])
+            keys = parse_overrides([*tiny_untasked, "train.steps=4", "readings.rollouts=2"])
             if given["source"] == "ginc":
                 keys |= parse_overrides(small_hmm)
             kept = parse_overrides(own).keys() - {"train.steps"}

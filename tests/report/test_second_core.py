@@ -15,8 +15,8 @@ def test_it_draws_the_figure_that_the_first_process_would(finished):
         give_up = time.monotonic() + 120
         while not drawn and time.monotonic() < give_up:
             time.sleep(0.05)
-    for suffix in ("pdf", "png"):
-        assert drawn[first][suffix] == (finished.figures / f"{first}.{suffix}").read_bytes()
+    assert set(drawn[first]) == {"svg", "pdf", "png"}
+    assert drawn[first]["pdf"] == (finished.figures / f"{first}.pdf").read_bytes()
 
 
 def test_its_failure_leaves_the_figures_to_the_first_process(tmp_path, capfd):

@@ -57,6 +57,7 @@ _STYLE: dict[Any, Any] = {
 # On a log axis whose ends are within a ratio: the first digits of the minor ticks with a label.
 _LABELLED = ((3, "123456789"), (5, "23457"), (100, "25"))
 _PRINTED = ("pdf", "png")
+_DPI = 200
 # No dates, so that the same figure gives the same bytes.
 _METADATA: dict[str, dict[str, Any]] = {
     "svg": {"Date": None},
@@ -199,5 +200,5 @@ def _templates() -> Environment:
 
 def _encode(figure: Figure, suffix: str) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=suffix, dpi=200, metadata=_METADATA[suffix])
+    figure.savefig(buffer, format=suffix, dpi=_DPI, metadata=_METADATA[suffix])
     return buffer.getvalue()
