@@ -41,6 +41,7 @@ BATCHES = {chat: [requests_of(topic, chat) for topic in LABEL_SETS] for chat in 
 @pytest.fixture(scope="module")
 def trained(build, bytewise):
     """Each prompt has one likeliest label, and the others are a third as likely."""
+    torch.manual_seed(0)
     tokenizer = copy.deepcopy(bytewise)
     tokenizer.chat_template = TEMPLATE
     encoder, rows, targets = Encoder(tokenizer), [], []

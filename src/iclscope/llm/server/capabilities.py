@@ -232,7 +232,14 @@ class Discovery:
         return None if isinstance(response, StatusError) else prompt_tokens(response)
 
     def _post(self, way: Capabilities, prompt: Prompt, **more: object) -> object:
-        return self._connection.post(way.path, way.body(self._model, prompt, way.top) | more)
+        body = way.body(self._model, prompt, way.top) | more
+        try:
+            return self._connection.post(way.path, body)
+        except StatusError as error:
+            if error.status != 500 or "\ufffd" not in error.reason:
+                raise
+        # llama.cpp fails if it draws part of a character. Its list does not depend on the draw.
+        return self._connection.post(way.path, body | {"temperature": 0})
 
     def _ask(self, way: Capabilities, prompt: Prompt, **more: object) -> object:
         """Return the response, or the `StatusError` with which the server objects to it."""
