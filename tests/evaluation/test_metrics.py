@@ -102,9 +102,23 @@ def test_the_error_of_a_gap_in_skill_is_its_spread_over_fresh_prompts():
         exact, noise = torch.randn(2, 200, 3, generator=generator)
         answers = exact.softmax(-1).multinomial(1, generator=generator)
         prompts = Prompts(torch.zeros(200, 1, 1, dtype=torch.long), answers)
-        own = AnswerKey(CATEGORICAL, Condition(prompts, {"a": lambda _: exact}), ceiling="a")
+        own = AnswerKey(CATEGORICAL, Condition(prompts, {"a": lambda _: exact}), yardstick="a")
         scores = own.grade(Prediction.of(CATEGORICAL, exact + noise / 2).last(1), pytest.fail)
         return scores["skill"] - own.references()["a"]["skill"], scores["skill_gap_se"]
 
     gaps, errors = np.transpose([gap_and_error() for _ in range(150)])
     assert errors.mean() == pytest.approx(gaps.std(), rel=0.15)
+
+
+@pytest.mark.parametrize(("strength", "is_yardstick"), [(2.0, True), (0.05, False)])
+def test_a_gap_in_skill_is_paired_only_with_an_exact_predictor_that_has_some(
+    strength, is_yardstick
+):
+    generator = torch.Generator().manual_seed(0)
+    exact = strength * torch.randn(2000, 3, generator=generator)
+    answers = exact.softmax(-1).multinomial(1, generator=generator)
+    prompts = Prompts(torch.zeros(2000, 1, 1, dtype=torch.long), answers)
+    own = AnswerKey(CATEGORICAL, Condition(prompts, {"a": lambda _: exact}), yardstick="a")
+    scores = own.grade(Prediction.of(CATEGORICAL, exact).last(1), pytest.fail)
+    assert own.ceiling == (scores["skill"] if is_yardstick else None)
+    assert (scores["skill_gap_se"] == 0) == is_yardstick

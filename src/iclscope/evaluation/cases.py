@@ -11,7 +11,7 @@ from torch import Tensor
 from iclscope.errors import UserError, suggestion
 from iclscope.evaluation.evaluator import Case, Evaluator
 from iclscope.evaluation.metrics import AnswerKey
-from iclscope.evaluation.records import Metrics, PhaseInputs, ProbeRow, ProbeSweep, value_of
+from iclscope.evaluation.records import Metrics, PhaseInputs, ProbeRow, ProbeSweep
 from iclscope.evaluation.skill import feature_shift
 from iclscope.likelihoods import likelihood_of
 from iclscope.prompts import Condition, Predictor, Query, Tokens
@@ -20,7 +20,6 @@ from iclscope.settings import spelling
 from iclscope.tasks.base import Probe, Task
 
 _SHIFTED = 128  # Prompts in each of the three sets behind the shift of the features.
-_LEAST_CEILING = 0.02  # An exact predictor with less skill is no yardstick.
 
 
 @dataclass
@@ -135,14 +134,9 @@ class TaskCases:
         return Case(batches, torch.arange(len(tokens)), key)
 
     def _with_ceiling(self, reading: Mapping[str, Metrics], split: str) -> PhaseInputs:
-        """A copy of a split's metrics, with the skill of the exact predictor for new tasks.
-
-        That ceiling is None unless the predictor has some skill and is always defined.
-        """
-        exact = self.references[split].get(self.task.bayesian or "", {})
-        skill = value_of(exact, "skill") or 0
-        is_yardstick = skill >= _LEAST_CEILING and not exact["undefined"]
-        return cast(PhaseInputs, {**reading[split], "ceiling": skill if is_yardstick else None})
+        """A copy of a split's metrics, with the skill of the exact predictor for new tasks."""
+        key = self.splits[split].key
+        return cast(PhaseInputs, {**reading[split], "ceiling": key.ceiling if key else None})
 
     def _feature_shift(self, features: Callable[[Tokens], Tensor]) -> float:
         seen = self._tokens(self.task.description.seen)

@@ -21,6 +21,7 @@ _PARTS = ("total", "aleatoric", "epistemic")
 _POLES = ("memorising", "generalising")
 _SEQUENCES = 128  # Prompts behind a metric that needs the model's every answer.
 _APART = 1e-6  # Predictors nearer than this, in mean squared distance, agree.
+_LEAST_CEILING = 0.02  # An exact predictor with less skill is no yardstick.
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ class Prediction:
 class AnswerKey:
     """The labels of some prompts, and what their reference predictors answer.
 
-    `optimal` names the reference that is Bayes-optimal for the prompts, if one is. `ceiling` names
-    the one whose skill a model's is set beside.
+    `optimal` names the reference that is Bayes-optimal for the prompts, if one is. `yardstick`
+    names the one whose skill a model's is set beside.
     """
 
     def __init__(
@@ -89,11 +90,11 @@ class AnswerKey:
         likelihood: Likelihood,
         condition: Condition,
         optimal: str | None = None,
-        ceiling: str | None = None,
+        yardstick: str | None = None,
     ) -> None:
         self.prompts = prompts = condition.prompts
         self._optimal = optimal
-        self._ceiling = ceiling
+        self._yardstick = yardstick
         self._likelihood = likelihood
         self._sequence_loss = condition.sequence_loss
         self._targets = prompts.targets[:, -prompts.scored :]
@@ -105,12 +106,18 @@ class AnswerKey:
             if condition.compare_early and name in _POLES:
                 self._early[name] = exact.point[:_SEQUENCES].clone()
 
+    @property
+    def ceiling(self) -> float | None:
+        """The yardstick's skill, or None unless it has some and is always defined."""
+        unexplained = self._unexplained_at_ceiling
+        return None if unexplained is None else mean(1 - unexplained)
+
     def references(self) -> dict[str, Metrics]:
         """Return each reference predictor's own metrics."""
         sequence_loss = self._sequence_loss(_SEQUENCES) if self._sequence_loss else None
         references = {}
         for name, exact in self._exact.items():
-            metrics = self._scores(exact)
+            metrics, _ = self._scores(exact)
             metrics["undefined"] = mean(~self._likelihood.defined(exact.point))
             metrics |= self._from_optimal(exact)
             metrics |= self._divergences(exact, but=name)
@@ -121,8 +128,9 @@ class AnswerKey:
 
     def grade(self, prediction: Prediction, every_answer: Callable[[Tokens], Tensor]) -> Metrics:
         """Return a predictor's metrics. `every_answer` gives its output at all the answers."""
-        metrics = self._scores(prediction)
-        gaps = self._unexplained(prediction) - self._unexplained_at_ceiling
+        metrics, unexplained = self._scores(prediction)
+        at_ceiling = self._unexplained_at_ceiling
+        gaps = unexplained if at_ceiling is None else unexplained - at_ceiling
         metrics["skill_gap_se"] = standard_error(gaps, torch.arange(len(gaps)))
         metrics |= self._from_optimal(prediction)
         metrics |= self._divergences(prediction)
@@ -133,8 +141,8 @@ class AnswerKey:
             metrics["memorisation"] = self._memorisation(prediction, every_answer)
         return metrics
 
-    def _scores(self, prediction: Prediction) -> Metrics:
-        """The metrics that a model and a reference predictor both have.
+    def _scores(self, prediction: Prediction) -> tuple[Metrics, Float[Tensor, " prompts"]]:
+        """The metrics that a model and a reference both have, and each prompt's part in 1 − skill.
 
         An answer with no prediction counts as wrong, and has no part in the uncertainty.
         """
@@ -144,17 +152,16 @@ class AnswerKey:
         prompt_ids = torch.arange(len(point))
         losses = likelihood.loss(point, self._targets).mean(1) / prompts.unit
         credit = likelihood.credit(point, self._targets)
+        means = skill.means_of(likelihood, point.flatten(0, 1))
+        unexplained = self._unexplained(means)
         metrics: Metrics = {
             "prompts": len(point),
             "accuracy": mean(credit),
             "loss": mean(losses),
             "loss_se": standard_error(losses, prompt_ids),
         }
-        metrics |= skill_metrics(
-            skill.means_of(likelihood, point.flatten(0, 1)),
-            answers=self._targets.reshape(-1, 1),
-            groups=prompt_ids.repeat_interleave(prompts.scored),
-        )
+        metrics |= sharpness_metrics(means, prompt_ids.repeat_interleave(prompts.scored))
+        metrics["skill"] = mean(1 - unexplained)
         for name, members in prompts.subsets.items():
             accuracy = None if credit is None else mean(credit[members])
             set_value(metrics, MetricFor("prompts", name), int(members.sum()))
@@ -166,20 +173,19 @@ class AnswerKey:
             metrics["posterior_loss"] = mean(averaged_losses)
         defined = likelihood.defined(point)
         parts = {name: part[defined] / prompts.unit for name, part in prediction.parts.items()}
-        return metrics | uncertainty_metrics(Prediction(point, parts), defined.nonzero()[:, 0])
+        metrics |= uncertainty_metrics(Prediction(point, parts), defined.nonzero()[:, 0])
+        return metrics, unexplained
 
-    def _unexplained(self, prediction: Prediction) -> Float[Tensor, " prompts"]:
-        """Each prompt's part in one less the skill."""
-        means = skill.means_of(self._likelihood, prediction.point.flatten(0, 1))
+    def _unexplained(self, means: skill.Means) -> Float[Tensor, " prompts"]:
         return skill.unexplained(means, self._targets.reshape(-1, 1)).view_as(self._targets).mean(1)
 
     @cached_property
-    def _unexplained_at_ceiling(self) -> Float[Tensor, " prompts"] | float:
-        """With no such reference, or one that is undefined somewhere, the ceiling has no error."""
-        exact = self._exact.get(self._ceiling or "")
+    def _unexplained_at_ceiling(self) -> Float[Tensor, " prompts"] | None:
+        exact = self._exact.get(self._yardstick or "")
         if exact is None or not self._likelihood.defined(exact.point).all():
-            return 0.0
-        return self._unexplained(exact)
+            return None
+        unexplained = self._unexplained(skill.means_of(self._likelihood, exact.point.flatten(0, 1)))
+        return unexplained if 1 - unexplained.mean() >= _LEAST_CEILING else None
 
     def _from_optimal(self, prediction: Prediction) -> Metrics:
         """The KL from the Bayes-optimal predictor, and for real answers the distance from it."""
@@ -270,25 +276,10 @@ def gaussian_kl(
     return (ratio - 1 - ratio.log() + squared_distance / variance) / 2
 
 
-def skill_metrics(means: skill.Means, answers: Tensor | None, groups: Int[Tensor, " n"]) -> Metrics:
-    """Return the sharpness and the skill of predictions at n positions.
-
-    `answers` may be NaN where there is none, and `groups` has the prompt of each position.
-    """
+def sharpness_metrics(means: skill.Means, groups: Int[Tensor, " n"]) -> Metrics:
+    """Return the sharpness of predictions at n positions. `groups` has the prompt of each."""
     sharpness = skill.sharpness(means)
-    metrics: Metrics = {
-        "sharpness": mean(sharpness),
-        "sharpness_se": standard_error(sharpness, groups),
-        "skill": None,
-    }
-    if answers is None:
-        return metrics
-    known = ~answers.isnan().any(1)
-    if known.all():
-        metrics["skill"] = skill.skill(means, answers)
-    elif known.any():
-        metrics["skill"] = skill.skill(means[known], answers[known])
-    return metrics
+    return {"sharpness": mean(sharpness), "sharpness_se": standard_error(sharpness, groups)}
 
 
 def uncertainty_metrics(prediction: Prediction, groups: Int[Tensor, " rows"]) -> Metrics:

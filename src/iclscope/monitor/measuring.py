@@ -13,7 +13,7 @@ from iclscope.calls.outputs import moments_of
 from iclscope.errors import NonFiniteError
 from iclscope.evaluation import skill
 from iclscope.evaluation.evaluator import Case, Evaluator
-from iclscope.evaluation.metrics import skill_metrics
+from iclscope.evaluation.metrics import sharpness_metrics
 from iclscope.evaluation.records import Metric, Metrics, ReadingRow
 from iclscope.monitor.baseline import Baseline
 from iclscope.monitor.cases import Cases, Positions, SplitName, fitted_and_scored
@@ -81,7 +81,9 @@ def measure(
         for split, whole in zip(scored, (all_seen[:most], all_held_out[:most]), strict=True):
             own = metrics[split]
             means = cases.means(readout, whole)
-            own.update(skill_metrics(means, whole.answers, whole.prompts))
+            own.update(sharpness_metrics(means, whole.prompts))
+            labelled = _labelled(means, whole.answers)
+            own["skill"] = skill.skill(*labelled) if labelled else None
             outputs = readout(scored[split][:most].features)
             if cases.likelihood.real:
                 own["plain"] = own["aleatoric"] or 0
@@ -94,6 +96,16 @@ def measure(
             if not cases.likelihood.real:
                 own.update(_class_metrics(means, whole.answers))
         return metrics, means
+
+
+def _labelled(
+    means: skill.Means, answers: skill.Answers
+) -> tuple[skill.Means, skill.Answers] | None:
+    """The predictions and answers at the positions whose answer is not NaN, if there are any."""
+    is_known = ~answers.isnan().any(1)
+    if not is_known.any():
+        return None
+    return (means, answers) if is_known.all() else (means[is_known], answers[is_known])
 
 
 def entropy_and_doubt(logits: Float[Tensor, "n *labels classes"]) -> tuple[float, float]:
@@ -133,16 +145,12 @@ def _uncertainty_metrics(
 
 def _class_metrics(means: skill.Means, answers: skill.Answers) -> Metrics:
     """A classifier's own metrics. With no labels, its likeliest classes stand in for them."""
-    guesses = skill.guesses(means)
-    is_known = ~answers.isnan().any(1)
-    if not is_known.any():
-        return {"class_variance": skill.class_variance(guesses).mean().item()}
-    if not is_known.all():
-        means = means[is_known]
-        guesses = guesses[is_known]
-        answers = answers[is_known]
+    labelled = _labelled(means, answers)
+    if labelled is None:
+        return {"class_variance": skill.class_variance(skill.guesses(means)).mean().item()}
+    means, answers = labelled
     return {
-        "accuracy": (guesses == answers).double().mean().item(),
+        "accuracy": (skill.guesses(means) == answers).double().mean().item(),
         "recalibrated_skill": skill.recalibrated_skill(means, answers),
         "class_variance": skill.class_variance(answers).mean().item(),
     }
