@@ -71,7 +71,8 @@ def trained(path, recipe, keys, device, is_reported=False, **options):
     folder = RunFolder(path / device)
     trainer = train(load_config(recipe, [*keys, f"device={device}"]), folder, **options)
     if is_reported:
-        measure_for_report(trainer, folder)
+        with trainer.in_use():
+            measure_for_report(trainer, folder)
     assert folder.read_setup()["hardware"]["device"] == device
     return folder
 

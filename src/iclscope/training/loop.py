@@ -15,7 +15,6 @@ from torch import Tensor
 from iclscope.errors import NonFiniteError, UserError
 from iclscope.evaluation.history import History
 from iclscope.evaluation.records import ReadingRow
-from iclscope.hardware import threaded
 from iclscope.posteriors.divergence import DivergenceError
 from iclscope.runs.checkpoints import Checkpoint, CheckpointWriter, load_checkpoint
 from iclscope.runs.folder import RunFolder
@@ -190,16 +189,12 @@ def run_probes(trainer: Trainer, folder: RunFolder) -> None:
 
 
 def measure_for_report(trainer: Trainer, folder: RunFolder) -> None:
-    """Store what only a report shows: the task uncertainty, and one prompt with its answers.
-
-    It leaves a core to the process that draws the figures meanwhile.
-    """
+    """Store what only a report shows: the task uncertainty, and one prompt with its answers."""
     step = trainer.config.train.steps
-    with trainer.in_use(), threaded(max(1, trainer.hardware.threads - 1)):
-        if not folder.read_task_uncertainty(step):
-            folder.write_task_uncertainty(trainer.task_uncertainty(step))
-        if not folder.read_example(step):
-            folder.write_example(trainer.example(step))
+    if not folder.read_task_uncertainty(step):
+        folder.write_task_uncertainty(trainer.task_uncertainty(step))
+    if not folder.read_example(step):
+        folder.write_example(trainer.example(step))
 
 
 def follow(config: RunConfig, folder: RunFolder, group: ProcessGroup) -> None:

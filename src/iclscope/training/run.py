@@ -104,6 +104,7 @@ def train_and_report(
     origin: Origin | None = None,
 ) -> None:
     """Finish a run as `train` does, and write its report. The caller holds the folder's lock."""
+    from iclscope.hardware import threaded
     from iclscope.report.second_core import figures_drawn_meanwhile
     from iclscope.training.distributed import SINGLE
     from iclscope.training.loop import measure_for_report, train
@@ -111,10 +112,13 @@ def train_and_report(
     trainer = train(config, folder, callback, group=group or SINGLE, origin=origin)
     with ExitStack() as helpers:
         drawn = {}
-        if trainer and trainer.hardware.threads > 1:
-            drawn = helpers.enter_context(figures_drawn_meanwhile(folder.config_file.parent))
         if trainer:
-            measure_for_report(trainer, folder)
+            threads = trainer.hardware.threads
+            if threads > 1:  # The process that draws takes one of the cores.
+                drawn = helpers.enter_context(figures_drawn_meanwhile(folder.config_file.parent))
+                threads -= 1
+            with trainer.in_use(), threaded(threads):
+                measure_for_report(trainer, folder)
         from iclscope.report.page import write_report
 
         write_report(folder.read(), folder, drawn)
