@@ -21,13 +21,7 @@ from iclscope.sweeps.measuring import Measurement
 from iclscope.tasks import task_config
 from iclscope.tasks.base import Task
 from iclscope.training.config import RunConfig, TrainConfig, build_task
-from iclscope.training.recipes import (
-    Overrides,
-    RunRequest,
-    default_folder,
-    load_config,
-    parse_overrides,
-)
+from iclscope.training.recipes import Overrides, RunRequest, default_folder, parse_overrides
 from iclscope.training.stored import stored_keys
 from iclscope.user_code import KEYS, Code, class_name, is_custom
 
@@ -150,6 +144,7 @@ def design_of(
     request = RunRequest(recipe, first)
     defaults = _defaults_for(request)
     config = RunRequest(recipe, defaults | first).config
+    _check_varied(axes, key)
 
     named = {name: value for name, value in typed.items() if name not in _IN_NO_NAME}
     folder = out or Path("runs", f"phases-{default_folder(recipe, named).name}")
@@ -192,11 +187,10 @@ def _axes_of(settings: Overrides) -> dict[str, Sequence[object]]:
 
 def _count_key(recipe: str, axes: Mapping[str, Sequence[object]]) -> str:
     """The key that counts the tasks: `task.tasks`, or in a family with none the one that varies."""
-    varied = [key for key, values in axes.items() if len(values) > 1 and key != "seed"]
-    firsts = {key: values[0] for key, values in axes.items()}
-    family = _family_of(recipe, firsts)
+    family = _family_of(recipe, {key: values[0] for key, values in axes.items()})
     has_tasks = any(f"task.{own.name.lower()}" == TASKS for own in fields(task_config(family)))
-    own = [key for key in varied if key.startswith("task.") and key not in (TASKS, KEYS["task"])]
+    of_task = [key for key in _varied(axes) if key.startswith("task.")]
+    own = [key for key in of_task if key not in (TASKS, KEYS["task"])]
     if not (has_tasks or own):
         raise UserError(
             f"The family {class_name(family)} has no key {TASKS}, so no number of seen tasks to "
@@ -204,14 +198,20 @@ def _count_key(recipe: str, axes: Mapping[str, Sequence[object]]) -> str:
             "key counts its tasks, give that key several values, like task.KEY=4,16,64."
         )
     key = TASKS if has_tasks else own[0]
-    for other in varied:
-        if other.lower() != key.lower():
-            load_config(recipe, firsts)  # It names a key that does not exist.
+    return next((name for name in axes if name.lower() == key.lower()), key)
+
+
+def _varied(axes: Mapping[str, Sequence[object]]) -> list[str]:
+    return [key for key, values in axes.items() if len(values) > 1 and key != "seed"]
+
+
+def _check_varied(axes: Mapping[str, Sequence[object]], key: str) -> None:
+    for other in _varied(axes):
+        if other != key:
             raise UserError(
                 f"{other} has several values, and a diagram varies only {key} and the seed. Draw "
                 f"one diagram for each value of {other}."
             )
-    return next((name for name in axes if name.lower() == key.lower()), key)
 
 
 def _family_of(recipe: str, typed: Mapping[str, object]) -> Code:
