@@ -39,6 +39,10 @@ class StudyFlags:
         """The names of the flags that the user gave."""
         return [name for name, value in vars(self).items() if value is not None]
 
+    def models(self, default: str) -> list[str]:
+        """Each model once, of those that `--model` or else `default` lists with commas."""
+        return list(dict.fromkeys(name.strip() for name in (self.model or default).split(",")))
+
 
 @dataclass(frozen=True)
 class StudySpec:

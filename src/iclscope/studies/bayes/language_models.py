@@ -53,11 +53,10 @@ class _Tested(NamedTuple):
 
 def run(spec: StudySpec) -> Outcome:
     """Are pretrained language models Bayesian?"""
-    names = [name.strip() for name in (spec.flags.model or _MODELS).split(",")]
     prompts = _PROMPTS if spec.flags.limit is None else spec.flags.limit
     tested = []
     with Cache(spec.folder / "progress.sqlite") as cache:
-        for name in dict.fromkeys(names):
+        for name in spec.flags.models(_MODELS):
             with open_model(
                 ModelSpec(name, device=spec.flags.device or "auto"), chat=False
             ) as model:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -29,7 +30,7 @@ from iclscope.tasks.hmm.prompting import FewShot, draw_prompts
 from iclscope.tasks.hmm.task import HMMTask
 from iclscope.training.trainer import Trainer
 
-_SETS = 30  # The paper has ten sets of examples, which are too few for a median.
+_SETS = 30  # The paper has ten sets of examples, whose median is noisier.
 _PLOTTED_SETS = 10
 _EXAMPLES = 4
 _EXAMPLE_LENGTH = 10
@@ -54,11 +55,10 @@ class _Reordered:
     exact: np.ndarray
 
     def row(self) -> OrderRow:
-        spreads = np.ptp(self.model, axis=1)
         return OrderRow(
             seed=self.seed,
-            median_spread=float(np.median(spreads)),
-            largest_spread=float(spreads.max()),
+            median_spread=_median_spread(self.model),
+            largest_spread=float(np.ptp(self.model, axis=1).max()),
             exact_largest_spread=float(np.ptp(self.exact, axis=1).max()),
         )
 
@@ -102,7 +102,11 @@ def accuracy_by_order(predict: NextTokenScores, prompts: FewShot, delimiter: int
 def median_spread(trainer: Trainer, sets: int, tests: int) -> float:
     """The median over sets of examples of a model's best order's accuracy less its worst's."""
     task = hmm_task(trainer)
-    accuracies = _accuracies(model_predictor(trainer), task, _draw_sets(task, sets, tests))
+    drawn = _draw_sets(task, sets, tests)
+    return _median_spread(_accuracies(model_predictor(trainer), task, drawn))
+
+
+def _median_spread(accuracies: Float[np.ndarray, "sets orders"]) -> float:
     return float(np.median(np.ptp(accuracies, axis=1)))
 
 

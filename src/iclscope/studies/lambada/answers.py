@@ -1,6 +1,6 @@
 """What a language model makes of a passage's last word, after some examples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from iclscope.llm.tokens import Encoder, TokenQuery
 from iclscope.progress import Tally
 from iclscope.runs.migrations import import_score_files
 from iclscope.studies.base import StudySpec
+from iclscope.studies.lambada.design import ExampleDraw
 
 _SEPARATOR = "\n\n"
 
@@ -46,6 +47,23 @@ def opened(spec: StudySpec, name: str) -> Iterator[LocalModel]:
         if model.encoder.seq2seq:
             raise UserError(f"{name} is an encoder-decoder, and continues no passage. Try gpt2.")
         yield model
+
+
+def ask_draws(
+    model: LocalModel,
+    passages: Sequence[str],
+    draws: Sequence[ExampleDraw],
+    conditions: Iterable[str],
+    tally: Tally,
+) -> dict[str, list[Answers]]:
+    """For each condition, the answers to each draw's test passages after that draw's examples."""
+    answers: dict[str, list[Answers]] = {condition: [] for condition in conditions}
+    for draw in draws:
+        tests = [passages[index] for index in draw.tests]
+        for condition, own in answers.items():
+            examples = [passages[index] for index in draw.examples[condition]]
+            own.append(ask(model, examples, tests, tally))
+    return answers
 
 
 def ask(model: LocalModel, examples: Sequence[str], tests: Sequence[str], tally: Tally) -> Answers:

@@ -16,7 +16,7 @@ from iclscope.llm.local import LocalModel
 from iclscope.progress import ProgressDisplay, Tally
 from iclscope.report.style import BLUE, GREY, RED, WIDTH, key
 from iclscope.studies.base import Outcome, StudyClaim, StudyRow, StudySpec
-from iclscope.studies.lambada.answers import Answers, ask, opened
+from iclscope.studies.lambada.answers import Answers, ask, ask_draws, opened
 from iclscope.studies.lambada.design import (
     COMPARISONS,
     FIVE_SHORT,
@@ -91,15 +91,10 @@ def _score(
     scores_whole_file = spec.flags.limit is None
     alone = list(passages) if scores_whole_file else [passages[index] for index in tests]
     spec.say(f"Scoring {model.name} on {len(tests):,} passages, with examples and without.")
-    by_condition: dict[str, list[Answers]] = {condition: [] for condition in GPT3_ACCURACY}
     with ProgressDisplay(spec.say) as display:
-        tally = Tally(len(alone) + len(by_condition) * len(tests), display.scored)
+        tally = Tally(len(alone) + len(GPT3_ACCURACY) * len(tests), display.scored)
         zero_shot = ask(model, [], alone, tally)
-        for draw in draws:
-            asked = [passages[index] for index in draw.tests]
-            for condition, answers in by_condition.items():
-                examples = [passages[index] for index in draw.examples[condition]]
-                answers.append(ask(model, examples, asked, tally))
+        by_condition = ask_draws(model, passages, draws, GPT3_ACCURACY, tally)
     on_tests = tests if scores_whole_file else slice(None)
     conditions = {NO_EXAMPLES: Answers(*(column[on_tests] for column in zero_shot))}
     for condition, answers in by_condition.items():

@@ -16,7 +16,7 @@ from iclscope.report.style import WIDTH
 from iclscope.studies.base import Outcome, StudySpec
 from iclscope.studies.effects import Effect
 from iclscope.studies.ladder import FEWEST_RUNGS, LADDER_MARKS, Ladder
-from iclscope.studies.lambada.answers import Answers, ask, opened
+from iclscope.studies.lambada.answers import Answers, ask_draws, opened
 from iclscope.studies.lambada.design import (
     COMPARISONS,
     FIVE_TWICE,
@@ -53,7 +53,7 @@ class Scored(NamedTuple):
 
 def run(spec: StudySpec) -> Outcome:
     """In a larger language model, do new examples come to beat repeated ones?"""
-    names = list(dict.fromkeys(name.strip() for name in (spec.flags.model or _MODELS).split(",")))
+    names = spec.flags.models(_MODELS)
     if len(names) < FEWEST_RUNGS:
         raise UserError(f"A ladder needs {FEWEST_RUNGS} models. Name them like --model {_MODELS}.")
     tests = TESTS_PER_DRAW if spec.flags.limit is None else spec.flags.limit
@@ -95,15 +95,10 @@ def ladders_of(comparison: Comparison, models: Sequence[Scored]) -> tuple[Ladder
 def _score(
     spec: StudySpec, name: str, passages: Sequence[str], draws: Sequence[ExampleDraw]
 ) -> Scored:
-    answers: dict[str, list[Answers]] = {condition: [] for condition in _CONDITIONS}
     with opened(spec, name) as model, ProgressDisplay(spec.say) as display:
         spec.say(f"Scoring {name} on {len(draws):,} draws of examples.")
-        tally = Tally(len(answers) * sum(len(draw.tests) for draw in draws), display.scored)
-        for draw in draws:
-            tests = [passages[index] for index in draw.tests]
-            for condition, own in answers.items():
-                examples = [passages[index] for index in draw.examples[condition]]
-                own.append(ask(model, examples, tests, tally))
+        tally = Tally(len(_CONDITIONS) * sum(len(draw.tests) for draw in draws), display.scored)
+        answers = ask_draws(model, passages, draws, _CONDITIONS, tally)
         return Scored(name, model.network.num_parameters(), answers)
 
 

@@ -16,7 +16,6 @@ from matplotlib.figure import Figure
 
 from iclscope.comparing.phase_diagram.records import MEMORISING
 from iclscope.errors import UserError
-from iclscope.intervals import Estimate
 from iclscope.report.many_runs.tables import Table, Value
 from iclscope.report.style import GREEN, GREY, PALETTE, WIDTH, logarithmic
 from iclscope.studies.base import Outcome, StudyClaim, StudySpec
@@ -63,7 +62,8 @@ _SETTINGS = [
 _FEWEST_LENGTHS = 3  # Two to fit the law, and one to test it.
 _METHOD = "M* is the task count at which dMMSE's weight in the nearest mixture is a half."
 _CAPTION = (
-    f"Left: M* at D = {_PAPER_DIM}, with the paper's two values in green. {BANDS} Right: M* at "
+    f"Left: M* at D = {_PAPER_DIM}, with the paper's two values in green. If the power law has "
+    f"predicted a new rung, its forecast for the smaller of those is in grey. {BANDS} Right: M* at "
     f"D = {_PAPER_DIM} over M* at D = {_LOWER_DIM}, at the last step. {LADDER_MARKS}"
 )
 
@@ -135,15 +135,13 @@ def table_of(law: PowerLaw) -> Table:
         for length, prompts in enumerate(law.prompts):
             measured = Effect("", law.log2_thresholds[:, rung, length]).estimate()
             rows.append([f"Our {label}", weights, prompts, measured])
-    forecasts: list[Estimate | None] = []
     for model in _PAPER_MODELS:
         place = [model.weights, _PAPER_PROMPTS]
         rows.append([f"The paper's {model.label}", *place, model.log2_threshold])
-        forecasts.append(law.forecast(*place))
-        if forecasts[-1]:
-            rows.append([f"The law's {model.label}", *place, forecasts[-1]])
+        if forecast := law.forecast(*place):
+            rows.append([f"The law's {model.label}", *place, forecast])
     note = "The law is not extrapolated, since it was not shown to predict a new rung."
-    if all(forecasts):
+    if law.predicts():
         note = "The law's intervals grow with how far they reach past our runs."
     return Table(
         name="thresholds",

@@ -43,16 +43,20 @@ class PowerLaw:
         logs = math.log(2) * (self.log2_thresholds[:, -1, -1] - predicted)
         return Effect.ratio("The measured M* over the predicted", logs, *_TOLERATED)
 
+    def predicts(self) -> bool:
+        """Whether the law passed its test on a rung that it had not seen."""
+        miss = self.miss()
+        return miss.verdict(miss.estimate()) == "holds"
+
     def forecast(self, weights: int, prompts: int) -> Estimate | None:
         """log₂ M* of a larger model or a longer run, or None unless the law passed its test.
 
         The seeds' interval is widened by the worst miss that the test allows, once for each time
         that the forecast reaches as far past the data as the test did.
         """
-        miss = self.miss()
-        missed = miss.estimate()
-        if miss.verdict(missed) != "holds":
+        if not self.predicts():
             return None
+        missed = self.miss().estimate()
         tested = self._reach(self.weights[-1], self.prompts[-1], last=-2)
         reach = self._reach(weights, prompts, last=-1) / tested
         margin = reach * max(-missed.low, missed.high) / math.log(2)
