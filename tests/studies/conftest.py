@@ -22,6 +22,12 @@ def unsaved(monkeypatch):
 
 
 @pytest.fixture
+def as_if_trained(monkeypatch):
+    """A study gives its verdicts on planted effects, though its tiny runs have learned nothing."""
+    monkeypatch.setattr("iclscope.studies.reproduce.nothing_was_learned", lambda _: False)
+
+
+@pytest.fixture
 def paper_plan(ask, monkeypatch):
     """The configs that a study plans at the paper's scale, for one seed. They are not timed."""
 

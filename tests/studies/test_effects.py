@@ -15,6 +15,7 @@ from iclscope.studies.effects import (
 from iclscope.studies.looks import corrected_for
 from iclscope.studies.reproduce import judge_until_settled
 from iclscope.studies.seeds import chosen_seeds
+from iclscope.sweeps.records import write_sweep
 
 
 def verdict(*effects, **options):
@@ -132,3 +133,36 @@ def test_a_gain_is_shown_in_points():
     claim = effects_claim("", "", [Effect.gain("It", [0.10, 0.11, 0.12], below=0.02)])
     assert claim["evidence"] == "It: +11.0 points (+8.5 to +13.5, 3 seeds)."
     assert "lies below 2 points." in claim["rule"]
+
+
+@pytest.mark.parametrize(("seeds", "verdict"), [(2, "inconclusive"), (6, "holds")])
+def test_a_few_equal_accuracies_are_no_proof_that_there_is_no_noise(seeds, verdict):
+    claim = effects_claim("gain", "It gains.", [Effect.gain("The gain", [0.5] * seeds, above=0)])
+    assert claim["verdict"] == verdict
+    assert ("so no interval" in claim["evidence"]) == (verdict == "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("phases", "verdict"),
+    [
+        (["untrained"] * 4, "inconclusive"),
+        (["untrained", "learning", "untrained", "untrained"], "inconclusive"),
+        (["untrained", "untrained", "memorising", "learning"], "does not hold"),
+    ],
+)
+def test_a_study_whose_models_learned_nothing_gives_no_verdict(tmp_path, phases, verdict):
+    def study(spec):
+        unmeasured = dict.fromkeys(("accuracy", "loss", "aleatoric", "epistemic"))
+        common = {"dir": "run", "status": "finished", "error": None, "steps": 1, "link": None}
+        grid = [{"model.layers": layers, "seed": seed} for layers in (1, 2) for seed in (0, 1)]
+        runs = [
+            common | {"settings": settings, "phase": phase, "held_out": unmeasured}
+            for settings, phase in zip(grid, phases, strict=True)
+        ]
+        write_sweep(spec.folder, {"runs": runs})
+        effect = Effect("The gain", [-1.0, -1.01], above=0)
+        return Outcome([effects_claim("gain", "It gains.", [effect])], None, "", [])
+
+    spec = StudySpec("ginc-depth", "laptop", tmp_path, tmp_path, StudyFlags(looks=2))
+    outcome, looks = judge_until_settled(study, spec)
+    assert (outcome.claims[0]["verdict"], looks) == (verdict, 1)

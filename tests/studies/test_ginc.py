@@ -137,8 +137,8 @@ def test_the_gain_from_examples_is_over_the_same_test_inputs_alone():
         ("ginc-depth --model gpt2", "no use for --model"),
         ("ginc-depth task.mixture=m.json", "Leave task.mixture out"),
         ("theorem-1 train.steps=3", "trains no model"),
-        ("theorem-1 --dry-run", "no runs to plan"),
-        ("theorem-1 --workers 2", "no runs to plan"),
+        ("theorem-1 --dry-run", "Leave out --dry-run"),
+        ("theorem-1 --workers 2", "Leave out --workers"),
         ("bayes-through-training --scale paper", "one size"),
     ],
 )

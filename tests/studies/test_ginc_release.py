@@ -36,7 +36,7 @@ def planted(excess, best, gain, unseen_gain, seed):
     def right(cell):
         share = best if cell.split == "id_val" else 0.3
         if cell.examples == 0:
-            share -= gain if cell.split == "id_val" else unseen_gain
+            share -= (gain if cell.split == "id_val" else unseen_gain) + seed / 5000
         return (np.arange(5000) < 5000 * share + seed) * 1.0
 
     model = {cell: right(cell) for cell in paper_table._prompt_counts(None)}
@@ -45,13 +45,18 @@ def planted(excess, best, gain, unseen_gain, seed):
 
 @pytest.mark.parametrize(("seeds", "over"), [(1, "5,000 prompts"), (3, "3 seeds")])
 @pytest.mark.parametrize(
-    ("world", "verdict"),
-    [((0.02, 0.97, 0.04, 0), "holds"), ((0.04, 0.94, -0.04, 0.05), "does not hold")],
+    ("world", "verdicts"),
+    [
+        ((0.02, 0.97, 0.04, 0), ["holds"] * 5),
+        ((0.04, 0.94, 0.04, 0.05), [*["does not hold"] * 2, "holds", *["does not hold"] * 2]),
+        # A model that learns from no prompt says nothing of unseen concepts.
+        ((0.04, 0.94, -0.04, 0), [*["does not hold"] * 3, *["inconclusive"] * 2]),
+    ],
 )
-def test_planted_scores_get_their_verdicts(world, verdict, seeds, over):
+def test_planted_scores_get_their_verdicts(world, verdicts, seeds, over):
     scores = {"LSTM": [planted(*world, seed) for seed in range(seeds)]}
     claims = paper_table._claims(scores, SimpleNamespace(is_the_papers=True))
-    assert [claim["verdict"] for claim in claims] == [verdict] * 5
+    assert [claim["verdict"] for claim in claims] == verdicts
     assert over in claims[1]["evidence"]
 
 
@@ -91,7 +96,9 @@ def test_other_concepts_get_a_table_without_the_papers_rows(cli, ask, data, monk
     record = ask(*command, "--workers", 0)
     assert [row[0] for row in record["tables"][0]["rows"]] == ["Our LSTM", "The exact predictor"]
     assert "not the paper's release" in record["departures"][0]
-    assert record["claims"][0]["verdict"] == "does not hold"
+    assert {claim["verdict"] for claim in record["claims"]} == {"inconclusive"}
+    assert "have not begun to learn" in record["claims"][0]["evidence"]
+    assert not any("model.heads" in own for own in record["departures"])
     assert "Our LSTM" in Path(record["report"]).read_text("utf-8")
     assert "Our LSTM" in Path(record["dir"], "accuracy.tex").read_text("utf-8")
     monkeypatch.setattr(release, "are_right", None)  # The second time, all is in the cache.
@@ -109,7 +116,12 @@ def test_the_papers_four_models_are_planned(ask, refusal, data, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [("", "Pass --data"), ("--data .", "has no concepts.json"), ("--limit 1", "at least 2")],
+    [
+        ("", "Pass --data"),
+        ("--data .", "has no concepts.json"),
+        ("--data gnc", "gnc does not exist"),
+        ("--limit 1", "at least 2"),
+    ],
 )
 def test_a_bad_request_is_refused(refusal, flags, words):
     assert words in refusal("reproduce", "ginc-released", *flags.split())
@@ -128,17 +140,18 @@ def test_the_papers_own_files_are_recognised(released):  # noqa: F811
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unshaped", "unsaved")
+@pytest.mark.usefixtures("unshaped", "unsaved", "as_if_trained")
 def test_the_ladders_train_on_the_concepts_and_follow_planted_effects(ask, data, monkeypatch):
     def spread(trainer, sets, tests):
         assert 0 <= real(trainer, 1, 2) <= 1
         assert Path(trainer.config.task.mixture) == data / "concepts.json"
-        return 0.005 * trainer.config.model.width
+        return 0.005 * trainer.config.model.width * (1 + trainer.config.seed / 1000)
 
     def matched(models):
         runs = models.values()
         harm = [run.setting("model.layers", int) * run.setting("model.width", int) for run in runs]
-        return [{"accuracy": 1 - own / 1000} for own in harm]
+        seed = models["deep"].setting("seed", int)
+        return [{"accuracy": 1 - own / (1000 + seed)} for own in harm]
 
     real = sizes.median_spread
     monkeypatch.setattr(sizes, "median_spread", spread)

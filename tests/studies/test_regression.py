@@ -108,7 +108,7 @@ def test_a_relative_distance_is_moved_by_neither_the_models_error_nor_the_sample
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unshaped", "unsaved")
+@pytest.mark.usefixtures("unshaped", "unsaved", "as_if_trained")
 def test_the_ladders_find_a_model_that_nears_the_bayes_estimator(ask, monkeypatch):
     def planted(trainer, task, x, y):
         """At the top rung the task's own estimator, and below it ridge with a growing error."""

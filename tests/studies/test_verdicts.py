@@ -63,6 +63,18 @@ def made_up(config, world, sign):
     return Results("", asdict(config), setup, summary, rows, probes)
 
 
+def trained_in(world, sign):
+    """What takes the place of `train_all`, with runs that are made up."""
+
+    def train_all(spec, planned, **_):
+        def folder(config):
+            return SimpleNamespace(read=lambda: made_up(config, world, sign))
+
+        return {cell: [folder(config) for config, _ in own] for cell, own in planned.items()}
+
+    return train_all
+
+
 def hump(x, at):
     return math.exp(-(((x - at) / 0.15) ** 2))
 
@@ -179,15 +191,9 @@ UNMOVED = {
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("name", WORLDS)
 def test_a_planted_effect_holds_and_its_opposite_does_not(name, sign, monkeypatch):
-    def train_all(spec, planned, **_):
-        def folder(config):
-            return SimpleNamespace(read=lambda: made_up(config, WORLDS[name], sign))
-
-        return {cell: [folder(config) for config, _ in own] for cell, own in planned.items()}
-
     study = STUDIES[name]
     design = f"iclscope.studies.{study.function.partition('.')[0]}.design"
-    monkeypatch.setattr(f"{design}.train_all", train_all)
+    monkeypatch.setattr(f"{design}.train_all", trained_in(WORLDS[name], sign))
     monkeypatch.setattr(
         "iclscope.studies.ginc.accuracy._remeasured_accuracy",
         lambda _, folder, cell: folder.read().probes["grid"]["rows"][-1]["accuracy"],
@@ -206,6 +212,14 @@ def test_a_planted_effect_holds_and_its_opposite_does_not(name, sign, monkeypatc
     expected = "holds" if sign > 0 else "does not hold"
     assert judged
     assert {c["name"]: c["evidence"] for c in judged if c["verdict"] != expected} == {}
+
+
+@pytest.mark.slow
+def test_flat_curves_say_nothing_of_random_transitions_if_concepts_give_them_too(monkeypatch):
+    monkeypatch.setattr("iclscope.studies.ginc.design.train_all", trained_in(examples, sign=0))
+    spec = StudySpec("ginc-random", "laptop", Path("study"), Path("runs"))
+    (claim,) = STUDIES["ginc-random"].load()(spec).claims
+    assert (claim["verdict"], "not shown to help" in claim["evidence"]) == ("inconclusive", True)
 
 
 @pytest.mark.parametrize(("better", "verdict"), [("task", "holds"), ("weights", "does not hold")])

@@ -12,7 +12,7 @@ from iclscope.sweeps.placement import Placement
 from iclscope.terminal import printable, say
 
 if TYPE_CHECKING:
-    from iclscope.studies.reproduce import StudyResult
+    from iclscope.studies.reproduce import StudyPlan, StudyResult
 
 
 class _ListedStudy(TypedDict):
@@ -103,7 +103,7 @@ def reproduce(
     spec = prepare(name, scale.lower(), out.expanduser(), flags, overrides or (), placement, say)
     with resumable():
         if dry_run:
-            emit(as_json, plan_study(spec), print_plan)
+            emit(as_json, plan_study(spec), _print_plan)
         else:
             emit(as_json, run_study(spec), _print_claims)
 
@@ -111,6 +111,11 @@ def reproduce(
 def _print_list(listed: _StudyList) -> None:
     rows = ((study["name"], study["question"]) for study in listed["studies"])
     print_table(("study", "question"), rows, justify="left")
+
+
+def _print_plan(plan: "StudyPlan") -> None:
+    print_plan(plan)
+    paragraph("The study then scores its models, which is not timed here and can take minutes.")
 
 
 def _print_claims(result: "StudyResult") -> None:

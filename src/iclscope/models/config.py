@@ -57,5 +57,11 @@ class ModelConfig:
         return (4 * attending_layers + squares_in_mlp * self.layers) * self.width**2
 
     @property
+    def unused_keys(self) -> list[str]:
+        """The keys that have no effect on this architecture."""
+        of_transformer = ("heads", "mlp_ratio", "mlp", "first_attention", "positions")
+        return [f"model.{key}" for key in of_transformer if self.kind == "lstm"]
+
+    @property
     def head_width(self) -> int:
         return self.width // self.heads

@@ -68,7 +68,7 @@ STUDIES = {
     "ginc-size": Study(
         "ginc.sizes:run",
         "In a wider model, do depth and the order of the examples matter as in the paper?",
-        flags=("seeds", "looks", "device", "data"),
+        flags=("seeds", "looks", "device", "data", "limit"),
         has_paper_scale=False,
     ),
     "theorem-1": Study(

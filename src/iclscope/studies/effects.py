@@ -1,6 +1,7 @@
 """The rules that turn a value for each seed into a verdict, with its evidence in words."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -15,6 +16,7 @@ from iclscope.studies.base import StudyClaim
 from iclscope.studies.looks import confidence, error_rate
 
 _MAX_PROJECTED_SEEDS = 1000
+_FEWEST_ALIKE = 6  # So many equal values pass the sign test.
 _UNDEFINED = Estimate(math.nan, -math.inf, math.inf)
 
 
@@ -61,10 +63,18 @@ class Effect:
         """Whether every seed has a value."""
         return bool(np.isfinite(self.sample).all())
 
+    @property
+    def may_agree_by_chance(self) -> bool:
+        """Whether it is a few equal accuracies. Being counts, those can be equal though noisy."""
+        is_few = 1 < len(self.sample) < _FEWEST_ALIKE
+        return self.kind == "gain" and is_few and not np.ptp(self.sample)
+
     def estimate(self, medians: bool = False) -> Estimate:
         """The mean with Student's interval, or else the median with the spread of the seeds."""
         if not self.is_defined:
             return _UNDEFINED
+        if self.may_agree_by_chance:
+            return _UNDEFINED._replace(value=float(self.sample[0]))
         if medians:
             return median_with_spread(self.sample)
         return estimate_mean(self.sample, error_rate())
@@ -80,7 +90,9 @@ class Effect:
             undefined = np.sum(~np.isfinite(self.sample))
             return f"{self.name}: undefined on {undefined} of {count:,} {self.over}."
         interval = "one seed, so no interval"
-        if count > 1:
+        if self.may_agree_by_chance:
+            interval = f"the same on all {count} {self.over}, so no interval"
+        elif count > 1:
             ends = f"{self._show(estimate.low)} to {self._show(estimate.high)}"
             interval = f"{ends}, {count:,} {self.over}"
         return f"{self.name}: {self._show(estimate.value)}{self._unit} ({interval})."
@@ -148,26 +160,31 @@ def effects_claim(
 
 
 def majority_claim(
-    name: str, paper: str, event: str, happened: Sequence[bool], detail: str
+    name: str, paper: str, event: str, happened: Sequence[bool | None], detail: str
 ) -> StudyClaim:
     """The claim that `event` happens on most seeds, judged by the sign test.
 
-    `happened` has an entry for each seed, and `detail` ends the evidence.
+    `happened` has an entry for each seed. One that cannot tell has None, and counts against both
+    verdicts. `detail` ends the evidence.
     """
-    share = np.mean(happened)
+    counts = Counter(happened)
+
+    def is_on_most(outcome: bool, seeds: int) -> bool:
+        others = math.ceil(round(seeds * (1 - counts[outcome] / len(happened)), 6))
+        return stats.binom.cdf(others, seeds, 0.5) < error_rate() / 2
 
     def verdict_with(seeds: int) -> Verdict:
-        minority = math.ceil(round(seeds * min(share, 1 - share), 6))
-        if stats.binom.cdf(minority, seeds, 0.5) >= error_rate() / 2:
-            return "inconclusive"
-        return "holds" if share > 0.5 else "does not hold"
+        if is_on_most(True, seeds):
+            return "holds"
+        return "does not hold" if is_on_most(False, seeds) else "inconclusive"
 
     rule = (
         f"It holds if {event} on more than half of all seeds, by an exact {confidence()} interval "
         "for that share. It does not hold if the interval lies below a half."
     )
     verdict = verdict_with(len(happened))
-    evidence = f"On {sum(happened)} of {len(happened)} seeds. {detail}"
+    untold = f", and {counts[None]} cannot tell" if counts[None] else ""
+    evidence = f"On {counts[True]} of {len(happened)} seeds{untold}. {detail}"
     if verdict == "inconclusive":
         evidence += f" {_seeds_needed(verdict_with)}"
     return StudyClaim(name=name, paper=paper, rule=rule, verdict=verdict, evidence=evidence)
@@ -187,6 +204,11 @@ def unanimous_claim(
         verdict=verdict,
         evidence=f"On {sum(happened)} of {len(happened)} seeds. {detail}",
     )
+
+
+def withheld(claim: StudyClaim, reason: str) -> StudyClaim:
+    """The claim with no verdict. `reason` says why its evidence cannot decide it."""
+    return claim | {"verdict": "inconclusive", "evidence": f"{reason} {claim['evidence']}"}
 
 
 def rank_correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -211,6 +233,8 @@ def _what_would_settle(effects: Sequence[Effect], medians: bool) -> str:
         return "It takes at least two seeds."
     if not all(effect.is_defined for effect in effects):
         return "It takes runs in which that is defined: train for longer, or over a wider range."
+    if any(effect.may_agree_by_chance for effect in effects):
+        return "It takes more prompts, or more seeds."
     if effects[0].over != "seeds":
         return f"It takes more {effects[0].over}, or several seeds."
     if medians:

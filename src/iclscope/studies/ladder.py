@@ -18,11 +18,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
-from iclscope.intervals import Estimate, StoredEstimate, Verdict, estimate_mean
+from iclscope.intervals import Estimate, StoredEstimate, Verdict
 from iclscope.report.style import BLUE, DASHED, GREEN, GREY
 from iclscope.studies.base import StudyClaim, StudyRow
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.looks import confidence, error_rate
+from iclscope.studies.looks import confidence
 
 Trend = Literal["toward", "away", "cannot tell"]
 
@@ -146,10 +146,13 @@ class Ladder:
         means, lows, highs = self.top.as_shown([rung.effect.estimate() for rung in self.rungs]).T
         panel.plot(weights, by_seed, color=GREY, linewidth=0.5)
         panel.plot(weights, means, color=BLUE, marker="o", markersize=4)
-        if len(self.top.sample) > 1:
-            panel.vlines(weights, lows, highs, color=BLUE)
+        panel.vlines(weights, lows, highs, color=BLUE)
+        if np.isnan(means).any():
+            panel.text(0.03, 0.03, "Undefined on some seeds", transform=panel.transAxes)
         self._mark_paper(panel)
         panel.set_xscale("log")
+        margin = (weights[-1] / weights[0]) ** 0.12
+        panel.set_xlim(weights[0] / margin, weights[-1] * margin)
         panel.set_xticks(weights, [_tick_label(rung) for rung in self.rungs])
         panel.xaxis.set_minor_locator(NullLocator())
         panel.set_xlabel("Model, and its number of weights")
@@ -157,7 +160,7 @@ class Ladder:
     def _mark_paper(self, panel: Axes) -> None:
         for end in set(filter(math.isfinite, self._target)):
             panel.axhline(float(self.top.as_shown(end)), color=GREEN, **DASHED)
-        panel.margins(x=0.12, y=0.15)
+        panel.margins(y=0.15)
         view = panel.get_ylim()
         low, high = np.clip(self.top.as_shown(self._target), *view)
         panel.axhspan(low, high, color=GREEN, alpha=0.1, linewidth=0)
@@ -181,18 +184,18 @@ class Ladder:
         if len(self.top.sample) < 2:
             return _untold("that takes at least two seeds")
         bottom, *_, top = self.rungs
-        direction = _sign(_change(bottom, top).sample)
+        direction = self._sign(_change(bottom, top).sample)
         if not direction:
             return _untold("the change is within the noise of the seeds")
         for lower, upper in pairwise(self.rungs):
-            if _sign(_change(lower, upper).sample) == -direction:
+            if self._sign(_change(lower, upper).sample) == -direction:
                 return _untold(f"it turns back from {lower.label} to {upper.label}")
         side = self._side((bottom.effect.sample + top.effect.sample) / 2)
         if not side:
             return _untold("the two ends lie about equally far from it")
         low, high = self._target
         farther = top if direction == side else bottom
-        if _sign(farther.effect.sample - (high if side > 0 else low)) != side:
+        if self._sign(farther.effect.sample - (high if side > 0 else low)) != side:
             return _untold("both ends may already agree with the paper")
         if direction == side:
             return _Finding("away", "It moves away from the paper's.")
@@ -203,18 +206,17 @@ class Ladder:
         middle = sum(self._target) / 2
         if math.isinf(middle):
             return -1 if middle > 0 else 1
-        return _sign(values - middle)
+        return self._sign(values - middle)
+
+    def _sign(self, values: np.ndarray) -> int:
+        """The sign of the seeds' mean, or 0 if its interval holds zero."""
+        _, low, high = replace(self.top, values=values).estimate()
+        return int(low > 0) - int(high < 0)
 
 
 def _change(lower: Rung, upper: Rung) -> Effect:
     """What the larger size adds to the effect, on each seed."""
     return replace(upper.effect, values=upper.effect.sample - lower.effect.sample)
-
-
-def _sign(values: np.ndarray) -> int:
-    """The sign of the seeds' mean, or 0 if its interval holds zero."""
-    _, low, high = estimate_mean(values, error_rate())
-    return int(low > 0) - int(high < 0)
 
 
 def _untold(reason: str) -> _Finding:

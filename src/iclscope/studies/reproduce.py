@@ -24,9 +24,10 @@ from iclscope.studies.base import (
     StudySpec,
 )
 from iclscope.studies.catalogue import STUDIES
+from iclscope.studies.effects import withheld
 from iclscope.studies.looks import corrected_for
 from iclscope.studies.seeds import tuned_seeds, tuning_caveat
-from iclscope.studies.training import DryRun
+from iclscope.studies.training import DryRun, nothing_was_learned
 from iclscope.sweeps.placement import Placement
 from iclscope.sweeps.records import SweepPlan
 from iclscope.sweeps.summary import PAGE
@@ -34,6 +35,7 @@ from iclscope.version import __version__
 
 _FORMAT_VERSION = 1
 _SCALES: dict[str, Scale] = {"laptop": "laptop", "paper": "paper"}
+_UNTRAINED = "The study's models have not begun to learn, so train them for longer."
 
 
 class StudyResult(StudyRecord):
@@ -67,7 +69,7 @@ def prepare(
     """
     _check_arguments(name, scale, flags, overrides)
     if placement != Placement():
-        _check_trains(name)
+        _check_trains(name, "--workers and the other options that place runs")
     folder = out / (name if scale == "laptop" else f"{name}-{scale}")
     check_folder(out if out.is_file() else folder, STUDY_FOLDER)
     if (folder / RESULT).exists():
@@ -78,7 +80,7 @@ def prepare(
 def plan_study(spec: StudySpec) -> StudyPlan:
     """The runs that the study would train, and their cost. Nothing is written."""
     name = spec.name
-    _check_trains(name)
+    _check_trains(name, "--dry-run")
     try:
         judge_until_settled(STUDIES[name].load(), replace(spec, dry_run=True))
     except DryRun as stop:
@@ -140,6 +142,9 @@ def judge_until_settled(
     with corrected_for(max_looks):
         for look in range(1, max_looks + 1):
             outcome = study(replace(spec, look=look))
+            if nothing_was_learned(spec):  # More seeds would not help.
+                claims = [withheld(claim, _UNTRAINED) for claim in outcome.claims]
+                return replace(outcome, claims=claims), look
             unsettled = [c["name"] for c in outcome.claims if c["verdict"] == "inconclusive"]
             if not unsettled or look == max_looks:
                 break
@@ -172,6 +177,6 @@ def _check_arguments(name: str, scale: str, flags: StudyFlags, overrides: Sequen
         )
 
 
-def _check_trains(name: str) -> None:
+def _check_trains(name: str, options: str) -> None:
     if not STUDIES[name].trains:
-        raise UserError(f"{name} trains no model, so it has no runs to plan or place. Just run it.")
+        raise UserError(f"{name} trains no model, so it has no runs to plan. Leave out {options}.")

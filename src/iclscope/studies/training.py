@@ -1,5 +1,6 @@
 """The training runs behind a study. Each is an ordinary run folder."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -14,7 +15,7 @@ from iclscope.runs.results import Results
 from iclscope.studies.base import StudySpec
 from iclscope.sweeps.grid import GridPoint, StoredRuns, points_of
 from iclscope.sweeps.jobs import Job
-from iclscope.sweeps.records import SweepPlan
+from iclscope.sweeps.records import RECORD, SweepPlan, read_sweep
 from iclscope.sweeps.sweep import plan_sweep, run_sweep
 from iclscope.training.config import RunConfig
 from iclscope.training.recipes import default_folder, load_config, parse_overrides
@@ -108,6 +109,17 @@ def train_all(
     return {
         name: [RunFolder(jobs[run.path].path) for run in runs] for name, runs in planned.items()
     }
+
+
+def nothing_was_learned(spec: StudySpec) -> bool:
+    """Whether the study trained models, and half of each variant's seeds are still `untrained`."""
+    if not (spec.folder / RECORD).exists():
+        return False
+    by_variant: dict[str, list[bool]] = defaultdict(list)
+    for run in read_sweep(spec.folder)["runs"]:
+        variant = str(run["settings"] | {"seed": None})
+        by_variant[variant].append(run["phase"] == "untrained")
+    return all(2 * sum(untrained) >= len(untrained) for untrained in by_variant.values())
 
 
 def read_all(folders: Mapping[Name, Sequence[RunFolder]]) -> dict[Name, list[Results]]:

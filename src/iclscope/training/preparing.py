@@ -13,6 +13,7 @@ from iclscope.evaluation.rollouts import capacity
 from iclscope.hardware import choose_hardware, versions
 from iclscope.likelihoods import likelihood_of
 from iclscope.models import build_model, check_model
+from iclscope.models.config import ModelConfig
 from iclscope.models.edits import edited_files
 from iclscope.runs.folder import RunFolder
 from iclscope.runs.records import (
@@ -120,8 +121,9 @@ def _describe(trainer: Trainer, origin: Origin | None, extended_from: list[int])
 
 def _departures(config: RunConfig, paper: dict[str, Setting]) -> list[Departure]:
     ours = config.flat()
+    unused = config.model.unused_keys if isinstance(config.model, ModelConfig) else []
     return [
         Departure(key=key, here=ours[key], paper=value)
         for key, value in paper.items()
-        if key in ours and ours[key] != value
+        if key in ours and key not in unused and ours[key] != value
     ]

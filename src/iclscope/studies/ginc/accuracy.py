@@ -31,6 +31,7 @@ from iclscope.studies.ginc.design import (
     TRANSFORMER,
     train_transformers,
     train_variants,
+    unless_nothing_is_learned,
 )
 from iclscope.studies.training import departures, read_all, reopen_run
 
@@ -60,13 +61,12 @@ def more_and_longer_examples(spec: StudySpec) -> Outcome:
     grids = [_grid(run) for run in runs]
     first = grids[0]
     lengths = f"From k = {first[0]['length']} to {first[-1]['length']}"
-    from_number = [rise_with_examples(grid).gain for grid in grids]
     from_length = [rise_with_length(grid).gain for grid in grids]
     claims = [
         effects_claim(
             "more examples",
             "Accuracy rises with the number of examples.",
-            [Effect.gain(_GAIN_FROM_EXAMPLES, from_number, above=0)],
+            [gain_on_seen_concepts(runs)],
         ),
         effects_claim(
             "longer examples",
@@ -76,6 +76,12 @@ def more_and_longer_examples(spec: StudySpec) -> Outcome:
     ]
     figure, rows = _draw({"transformer": runs})
     return Outcome(claims, figure, _CAPTION, rows, departures(runs))
+
+
+def gain_on_seen_concepts(runs: Sequence[Results]) -> Effect:
+    """What examples add to each run's accuracy, which is claimed to be above zero."""
+    gains = [rise_with_examples(_grid(run)).gain for run in runs]
+    return Effect.gain(_GAIN_FROM_EXAMPLES, gains, above=0)
 
 
 def random_transitions(spec: StudySpec) -> Outcome:
@@ -92,6 +98,7 @@ def random_transitions(spec: StudySpec) -> Outcome:
         "Pretraining on random transitions gives flat curves.",
         [Effect.gain(_GAIN_FROM_EXAMPLES, gains, below=NEGLIGIBLE_GAIN)],
     )
+    claim = unless_nothing_is_learned(claim, [gain_on_seen_concepts(on_concepts)])
     figure, rows = _draw(runs)
     return Outcome([claim], figure, _CAPTION, rows, departures(on_concepts))
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from iclscope.errors import UserError
 from iclscope.runs.folder import RunFolder
-from iclscope.studies.base import StudySpec
+from iclscope.studies.base import StudyClaim, StudySpec
+from iclscope.studies.effects import Effect, withheld
 from iclscope.studies.seeds import chosen_seeds
 from iclscope.studies.training import plan_runs, train_all
 
@@ -29,6 +30,19 @@ def train_variants(
             "concepts of your own, use ginc-released or `iclscope run ginc`."
         )
     return train_all(spec, planned)
+
+
+def unless_nothing_is_learned(claim: StudyClaim, controls: Sequence[Effect]) -> StudyClaim:
+    """Withhold a claim that examples do not help, unless they do help in each of the controls.
+
+    A model that learns from no prompt would meet such a claim, whatever its reason.
+    """
+    for control in controls:
+        if control.verdict(control.estimate()) != "holds":
+            gain = control.evidence(control.estimate())
+            reason = "Examples are not shown to help even with seen concepts, so train for longer."
+            return withheld(claim, f"{reason} {gain}")
+    return claim
 
 
 def train_transformers(spec: StudySpec) -> list[RunFolder]:

@@ -15,13 +15,18 @@ from iclscope.cache import Cache
 from iclscope.errors import UserError
 from iclscope.intervals import Estimate
 from iclscope.report.grid import examples_axis, grid_legend
-from iclscope.report.many_runs.tables import Table, Value
+from iclscope.report.many_runs.tables import Marked, Table, Value
 from iclscope.report.style import PALETTE, WIDTH
 from iclscope.runs.folder import RunFolder
 from iclscope.studies.base import Outcome, StudyClaim, StudyRow, StudySpec
 from iclscope.studies.curves import curve, reference_curve
 from iclscope.studies.effects import Effect, effects_claim
-from iclscope.studies.ginc.design import NEGLIGIBLE_GAIN, RECIPES, TRANSFORMER
+from iclscope.studies.ginc.design import (
+    NEGLIGIBLE_GAIN,
+    RECIPES,
+    TRANSFORMER,
+    unless_nothing_is_learned,
+)
 from iclscope.studies.ginc.release import Cell, Release, Scores, read_release, score
 from iclscope.studies.ginc.unseen import NOT_LEARNED, SPLIT_TITLES
 from iclscope.studies.seeds import chosen_seeds
@@ -170,14 +175,14 @@ def _claims(scores: Mapping[str, Sequence[Scores]], release: Release) -> list[St
     ]
     if release.is_the_papers:
         claims.append(_best_accuracy_claim(lstm))
-    gains = [_gain(name, own, "id_val", LENGTHS[-1], above=0) for name, own in scores.items()]
-    claims.append(effects_claim("more examples", "Accuracy rises with more examples.", gains))
+    on_seen = [_gain(name, own, "id_val", LENGTHS[-1], above=0) for name, own in scores.items()]
+    claims.append(effects_claim("more examples", "Accuracy rises with more examples.", on_seen))
     for split, (claim, paper) in NOT_LEARNED.items():
         gains = [
             _gain(name, own, split, _UNSEEN_LENGTH, below=NEGLIGIBLE_GAIN)
             for name, own in scores.items()
         ]
-        claims.append(effects_claim(claim, paper, gains))
+        claims.append(unless_nothing_is_learned(effects_claim(claim, paper, gains), on_seen))
     return claims
 
 
@@ -200,12 +205,12 @@ def _table(
         return _pooled(Effect("", []), by_seed, "").estimate()
 
     cells = _ends("id_val", LENGTHS[-1])
-    rows: list[list[Value]] = []
+    rows: list[list[Value | Marked]] = []
     if release.is_the_papers:
         for name, accuracies in _PAPER_TABLE.items():
             rows.append([f"The paper's {name}", None, None, *(100 * own for own in accuracies)])
     for name, seeds in scores.items():
-        excess = mean([own.excess_losses for own in seeds])
+        excess = Marked(mean([own.excess_losses for own in seeds]), places=3)
         of_model = [mean([100 * own.model[cell] for own in seeds]) for cell in cells]
         rows.append([f"Our {name}", weights[name], excess, *of_model])
     of_exact = [mean([100 * own.exact[cell] for own in scores[_LSTM]]) for cell in cells]
@@ -219,6 +224,7 @@ def _table(
             "The excess is in nats over the exact predictor's loss on the validation documents, "
             f"which is {release.exact_losses.mean():.3f}."
         ],
+        places=1,
     )
 
 

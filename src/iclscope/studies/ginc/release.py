@@ -31,7 +31,7 @@ from iclscope.version import __version__
 
 _CONCEPTS = "concepts.json"
 _VALIDATION = ("val.jsonl", "val.json")  # The release has the second name, for the same format.
-_FOLDER = f"a folder with GINC's released concepts as {_CONCEPTS}, and its {_VALIDATION[0]}"
+_FOLDER = f"a folder with GINC's released concepts as {_CONCEPTS}, and its {_VALIDATION[1]}"
 _RELEASED_LOSS = 1.32242  # The exact predictor's, on the release with 50 tokens.
 _LOSS_TOLERANCE = 1e-4
 
@@ -81,10 +81,13 @@ def read_release(folder: Path | None) -> Release:
     if folder is None:
         raise UserError(f"This study needs the GINC release. Pass --data with {_FOLDER}.")
     folder = folder.expanduser()
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise UserError(f"{folder} {problem}. Pass --data with {_FOLDER}.")
     concepts = folder / _CONCEPTS
     validation = next((folder / name for name in _VALIDATION if (folder / name).is_file()), None)
     if not concepts.is_file() or validation is None:
-        missing = _VALIDATION[0] if concepts.is_file() else _CONCEPTS
+        missing = " or ".join(_VALIDATION) if concepts.is_file() else _CONCEPTS
         raise UserError(f"{folder} has no {missing}. Pass --data with {_FOLDER}.")
     mixture = read_mixture(concepts)
     if mixture.memory is None:

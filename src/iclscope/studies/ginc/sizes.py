@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
+from iclscope.errors import UserError
 from iclscope.report.style import WIDTH
 from iclscope.runs.folder import RunFolder
 from iclscope.studies.base import Outcome, StudySpec
@@ -48,6 +49,9 @@ _CAPTION = (
 
 def run(spec: StudySpec) -> Outcome:
     """In a wider model, do depth and the order of the examples matter as in the paper?"""
+    tests = _TESTS if spec.flags.limit is None else spec.flags.limit
+    if tests < 1:
+        raise UserError(f"--limit {tests} leaves a set of examples no test input. Use at least 1.")
     folders = _train(spec)
     sizes = {}
     gains = []
@@ -57,7 +61,7 @@ def run(spec: StudySpec) -> Outcome:
         deep = folders[width, _DEEP]
         sizes[f"width {width}"] = deep[0].read().setup["weights"]
         gains.append(_gain_from_depth(folders[width, _SHALLOW], deep))
-        medians = [median_spread(reopen_run(spec, folder), _SETS, _TESTS) for folder in deep]
+        medians = [median_spread(reopen_run(spec, folder), _SETS, tests) for folder in deep]
         spreads.append(Effect.gain("The median spread", medians, LEAST_SPREAD, _MOST_SPREAD))
     depth = Ladder.of("depth", sizes, gains)
     order = Ladder.of("order", sizes, spreads)

@@ -14,8 +14,13 @@ from iclscope.seeds import stream
 from iclscope.studies.base import Outcome, StudyRow, StudySpec
 from iclscope.studies.curves import BANDS, curve, reference_curve
 from iclscope.studies.effects import Effect, effects_claim
+from iclscope.studies.ginc.accuracy import gain_on_seen_concepts
 from iclscope.studies.ginc.answers import gain_from_examples, hmm_task, model_predictor
-from iclscope.studies.ginc.design import NEGLIGIBLE_GAIN, train_transformers
+from iclscope.studies.ginc.design import (
+    NEGLIGIBLE_GAIN,
+    train_transformers,
+    unless_nothing_is_learned,
+)
 from iclscope.studies.training import departures, reopen_run
 from iclscope.training.trainer import Trainer
 
@@ -63,7 +68,8 @@ def run(spec: StudySpec) -> Outcome:
     measure = f"From no example to {most_examples}, at k = {length}"
     for split, (name, paper) in NOT_LEARNED.items():
         effect = Effect.gain(measure, [own[split] for own in gains], below=NEGLIGIBLE_GAIN)
-        claims.append(effects_claim(name, paper, [effect], _METHOD))
+        claim = effects_claim(name, paper, [effect], _METHOD)
+        claims.append(unless_nothing_is_learned(claim, [gain_on_seen_concepts(runs)]))
 
     figure = Figure(figsize=(WIDTH, 3.2))
     panels = figure.subplots(1, len(SPLIT_TITLES), sharey=True)

@@ -53,15 +53,22 @@ class _LossRatios(NamedTuple):
     ridge: float
 
 
+class _Place(NamedTuple):
+    """A model of Laplace tasks: its `relative_distance`, and the log of its loss over ridge's."""
+
+    position: float
+    over_ridge: float
+
+
 def run(spec: StudySpec) -> Outcome:
     """Is a small model why it neither beats a blurred memory nor follows a Laplace prior?"""
     gaussian, laplace = _train(spec)
     ratios = []
-    positions = []
+    places = []
     for number, (with_gaussian, with_laplace) in enumerate(zip(gaussian, laplace, strict=True), 1):
         spec.say(f"Scoring the estimators, for seed {number} of {len(gaussian)}.")
         ratios.append(_loss_ratios([reopen_run(spec, folder) for folder in with_gaussian]))
-        positions.append(_positions([reopen_run(spec, folder) for folder in with_laplace]))
+        places.append(_places([reopen_run(spec, folder) for folder in with_laplace]))
 
     runs = [folder.read() for folder in gaussian[0]]
     sizes = {label: own.setup["weights"] for label, own in zip(_RUNGS, runs, strict=True)}
@@ -71,7 +78,8 @@ def run(spec: StudySpec) -> Outcome:
     ]
     of_ridge = Effect.ratio("Ridge's own", [own.ridge for own in ratios])
     name = "The model's relative distance from ridge (0) to the Laplace prior (1)"
-    to_laplace = [Effect(name, values, above=0.5) for values in np.transpose(positions)]
+    positions, over_ridge = np.transpose(places)
+    to_laplace = [Effect(name, values, above=0.5) for values in positions]
     blur = Ladder.of("beats a blurred memory", sizes, over_blur)
     prior = Ladder.of("not ridge", sizes, to_laplace)
 
@@ -81,7 +89,10 @@ def run(spec: StudySpec) -> Outcome:
             "the model beats the best smoothed dMMSE", of_ridge.summary("For ridge")
         ),
         prior.claim(),
-        prior.claim_at_the_top("the model is nearer the Laplace-prior predictor than ridge"),
+        prior.claim_at_the_top(
+            "the model is nearer the Laplace-prior predictor than ridge",
+            Effect.ratio("", over_ridge[-1]).summary("Its loss over ridge's"),
+        ),
     ]
     steps = [run.setting("train.steps", int) for run in runs]
     differences = [
@@ -125,23 +136,26 @@ def _loss_ratios(rungs: Sequence[Trainer]) -> _LossRatios:
     noise = task.config.noise_variance
     others = task.draw("ood_val", _WIDTH_PROMPTS, stream(task.seed, "width"))
     blurred = smoothed_dmmse(x, y, task.seen, noise, best_width(*others, task.seen, noise)).mean
-
-    def log_ratio(predictions: Labels) -> float:
-        return float(((predictions - y).square().sum() / (blurred - y).square().sum()).log())
-
-    of_models = [log_ratio(_predictions(trainer, task, x, y)) for trainer in rungs]
-    return _LossRatios(of_models, log_ratio(ridge(x, y, noise).mean))
+    of_models = [_log_loss_ratio(_predictions(own, task, x, y), blurred, y) for own in rungs]
+    return _LossRatios(of_models, _log_loss_ratio(ridge(x, y, noise).mean, blurred, y))
 
 
-def _positions(rungs: Sequence[Trainer]) -> list[float]:
+def _places(rungs: Sequence[Trainer]) -> list[_Place]:
+    """An untrained model lies near 0 on the line too. Only its loss tells it from ridge."""
     task, x, y = _new_prompts(rungs[0])
     noise = task.config.noise_variance
     of_ridge = ridge(x, y, noise).mean
     sampled, error = laplace_prior(x, y, noise, derive(task.seed, "sampler"))
-    return [
-        relative_distance(_predictions(trainer, task, x, y), of_ridge, sampled.mean, error)
-        for trainer in rungs
-    ]
+    places = []
+    for trainer in rungs:
+        own = _predictions(trainer, task, x, y)
+        position = relative_distance(own, of_ridge, sampled.mean, error)
+        places.append(_Place(position, _log_loss_ratio(own, of_ridge, y)))
+    return places
+
+
+def _log_loss_ratio(predictions: Labels, others: Labels, y: Labels) -> float:
+    return float(((predictions - y).square().sum() / (others - y).square().sum()).log())
 
 
 def _new_prompts(trainer: Trainer) -> tuple[RegressionTask, Inputs, Labels]:
