@@ -44,14 +44,17 @@ def test_no_delay_and_signals_that_come_early_late_or_never_do_not_hold():
     assert verdicts(*[run] * 6) == ["does not hold"] * 5
 
 
-def test_a_wide_gap_between_evaluations_is_no_delay():
+def test_a_wide_gap_between_evaluations_cannot_tell():
     """The jump is seen at four times the fit's step, but may have come just after step 250."""
-    assert verdicts(*[made_up(jump=400)] * 6)[0] == "does not hold"
+    assert verdicts(*[made_up(jump=400)] * 6)[0] == "inconclusive"
 
 
-def test_a_seed_that_never_jumps_counts_against_the_delay_and_says_nothing_of_signals():
-    stuck = [made_up(jump=None)] * 6
-    assert verdicts(*stuck) == ["does not hold"] + ["inconclusive"] * 4
+@pytest.mark.parametrize("fit", [100, None])
+def test_a_run_that_ends_before_its_jump_counts_against_both_verdicts(fit):
+    stuck = [made_up(fit, jump=None)] * 6
+    assert verdicts(*stuck) == ["inconclusive"] * 5
+    assert "6 cannot tell" in claims_of([events_of(run) for run in stuck])[0]["evidence"]
+    assert verdicts(*stuck, *[made_up(fit=200, jump=250)] * 6)[0] == "inconclusive"
     assert verdicts(*stuck, *[made_up()] * 6) == ["inconclusive"] + ["holds"] * 4
 
 
@@ -65,3 +68,10 @@ def test_the_study_trains_at_a_constant_rate_and_follows_eu_on_unseen_tasks(
     (run,) = (RunFolder(path).read() for path in (out / "runs").iterdir())
     assert run.held_out == "ood_train"
     assert run.setting("train.final_rate", float) == 1
+
+
+@pytest.mark.slow
+def test_a_run_says_how_it_does_on_the_inputs_that_it_never_saw(ask, tiny):
+    found = ask("run", "grok-tasks", *tiny, "readings.probes=false")
+    accuracy = found["final"]["ood_val"]["accuracy"]
+    assert f"{accuracy:.2f} on unseen tasks and unseen inputs" in found["finding"]

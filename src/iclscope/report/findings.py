@@ -208,8 +208,8 @@ def _other_accuracies(run: Results) -> list[str]:
     where = run.phrase(run.held_out)
     sentences = [f"The rivals' accuracy on {where} is {listed(of_rivals)}."] if of_rivals else []
     others = [split for split in task["splits"] if split not in (run.seen, run.held_out)]
-    # The modular family's other splits lie between those two.
-    if others and len(others) <= _MOST_QUOTED and run.family != "modular":
+    lie_between = run.family == "modular" and run.held_out == "ood_val"
+    if others and len(others) <= _MOST_QUOTED and not lie_between:
         quoted = [f"{number_of(run.final(s), 'accuracy'):.2f} on {run.phrase(s)}" for s in others]
         sentences.append(f"The model scores {listed(quoted)}.")
     return sentences

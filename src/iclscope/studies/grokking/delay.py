@@ -4,6 +4,7 @@ A run *fits* when its accuracy on seen tasks reaches 0.90, and *jumps* when that
 does. Both are scored on seen inputs, at the same evaluations and on as many prompts.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -43,6 +44,8 @@ class DelayRow(StudyRow):
         jump: The same, on unseen tasks.
         least_delay: The ratio of the last evaluation before the jump to the fit. The ratio of the
             true steps can only be higher, however far apart the evaluations are.
+        most_delay: The ratio of the jump to the last evaluation before the fit, which they cannot
+            pass. It is None where nothing bounds them.
         loss_fallen: The first evaluation with a tenth of the untrained model's training loss.
         loss_tiny: The first with a training loss of 0.01 nats.
     """
@@ -51,6 +54,7 @@ class DelayRow(StudyRow):
     fit: int | None
     jump: int | None
     least_delay: float | None
+    most_delay: float | None
     eu_peak: int | None
     eu_collapse: int | None
     loss_fallen: int | None
@@ -94,14 +98,18 @@ def events_of(run: Results) -> DelayRow:
     fit = first(np.array(run.series(_SEEN, "accuracy")) >= ACCURATE)
     jump = first(np.array(run.series(_UNSEEN, "accuracy")) >= ACCURATE)
     loss = np.array(run.series(_SEEN, "loss"))
-    least_delay = None
-    if fit and jump:
-        least_delay = max(step for step in run.steps if step < jump) / fit
+    least_delay = most_delay = None
+    if jump:
+        before_jump = max(step for step in run.steps if step < jump)
+        before_fit = max((step for step in run.steps if fit is None or step < fit), default=0)
+        least_delay = before_jump / fit if fit else None
+        most_delay = jump / before_fit if before_fit else None
     return DelayRow(
         seed=run.setting("seed", int),
         fit=fit,
         jump=jump,
         least_delay=least_delay,
+        most_delay=most_delay,
         eu_peak=run.summary["events"]["eu_peak"],
         eu_collapse=run.summary["events"]["eu_collapse"],
         loss_fallen=first(loss <= _LOSS_LEFT * loss[0]),
@@ -113,15 +121,26 @@ def claims_of(rows: Sequence[DelayRow]) -> list[StudyClaim]:
     """Judge the delay on every seed, and each signal on the seeds that jump."""
     fits = listed_steps([row["fit"] for row in rows])
     jumps = listed_steps([row["jump"] for row in rows])
+    delayed = [_is_delayed(row) for row in rows]
+    detail = f"Seen tasks: {fits}. Unseen tasks: {jumps}."
+    if None in delayed:
+        detail += " For the seeds that cannot tell, train for longer or evaluate more often."
     delay = majority_claim(
         "delay",
         f"Unseen tasks are learned at least {_DELAY} times as late as seen ones.",
         f"accuracy on unseen tasks reaches {ACCURATE:.2f}, and the evaluation before that is at "
         f"least {_DELAY} times as late as the first with {ACCURATE:.2f} on seen tasks,",
-        [(row["least_delay"] or 0) >= _DELAY for row in rows],
-        f"Seen tasks: {fits}. Unseen tasks: {jumps}.",
+        delayed,
+        detail,
     )
     return [delay, *(_signal_claim(signal, rows) for signal in _SIGNALS)]
+
+
+def _is_delayed(row: DelayRow) -> bool | None:
+    """None if the run ended before its jump, or its evaluations are too far apart to tell."""
+    if (row["least_delay"] or 0) >= _DELAY:
+        return True
+    return False if (row["most_delay"] or math.inf) < _DELAY else None
 
 
 def _signal_claim(signal: _Signal, rows: Sequence[DelayRow]) -> StudyClaim:
