@@ -122,4 +122,7 @@ def test_the_ladder_sorts_its_models_by_size(ask, refusal, passages, build, byte
     command = ("reproduce", "lambada-size", "--data", data, "--seeds", "0,1", "--limit", 2)
     record = ask(*command, "--model", ",".join(str(tmp_path / f"m{n}") for n in (2, 3, 1)))
     assert [row["rung"][-2:] for row in record["rows"]] == ["m1", "m2", "m3"] * 4
-    assert "needs 3 models" in refusal(*command, "--model", "a,b,a")
+    assert "needs 3 different models" in refusal(*command, "--model", "a,b,a")
+    mistyped = ",".join(str(tmp_path / f"m{n}") for n in (1, 2, 4))
+    assert "m4 is not a folder" in refusal(*command, "--model", mistyped, "--out", tmp_path / "new")
+    assert not (tmp_path / "new").exists()

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,19 @@ def load(
             model = _model(name, source, local, dtype, trust_remote_code)
             tokenizer = _tokenizer(name, source, local, trust_remote_code)
     return model.to(device), tokenizer
+
+
+def check_models(names: Iterable[str]) -> None:
+    """Refuse a name that is no language model's, before any time is spent on the others."""
+    transformers = require("transformers", "llm")
+    for name in names:
+        with _explained(name), _quiet(transformers):
+            source, local = _located(name)
+            if not _has_adapter(name, source, local):
+                config = transformers.AutoConfig.from_pretrained(
+                    source, trust_remote_code=False, local_files_only=local
+                )
+                _check_generative(config, name)
 
 
 def load_classifier(name: str, classes: int) -> tuple[Any, Any]:
@@ -361,7 +374,8 @@ def _explain(name: str, error: BaseException) -> str:
     if kinds & {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "HTTPError"}:
         return (
             f"The model {name} is not on this machine, and the Hugging Face hub cannot be reached. "
-            "Connect to the network and unset HF_HUB_OFFLINE, or pass a folder as --model."
+            "Check its name. Then connect to the network and unset HF_HUB_OFFLINE, or pass a "
+            "folder as --model."
         )
     return (
         f"{name} cannot be loaded: {text.partition(chr(10))[0].rstrip('.')}. "

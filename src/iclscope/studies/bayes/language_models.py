@@ -17,6 +17,7 @@ from iclscope.bayes_test.subject import Subject
 from iclscope.cache import Cache
 from iclscope.intervals import Estimate
 from iclscope.llm.interface import LanguageModel
+from iclscope.llm.models import check_models
 from iclscope.llm.spec import ModelSpec, open_model
 from iclscope.llm.wording import TEMPLATES, Wording
 from iclscope.report.style import DASHED, PALETTE, WIDTH, key
@@ -54,9 +55,11 @@ class _Tested(NamedTuple):
 def run(spec: StudySpec) -> Outcome:
     """Are pretrained language models Bayesian?"""
     prompts = _PROMPTS if spec.flags.limit is None else spec.flags.limit
+    names = spec.flags.models(_MODELS)
+    check_models(names)
     tested = []
     with Cache(spec.folder / "progress.sqlite") as cache:
-        for name in spec.flags.models(_MODELS):
+        for name in names:
             with open_model(
                 ModelSpec(name, device=spec.flags.device or "auto"), chat=False
             ) as model:

@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from iclscope.errors import UserError
+from iclscope.llm.models import check_models
 from iclscope.progress import ProgressDisplay, Tally
 from iclscope.report.style import WIDTH
 from iclscope.studies.base import Outcome, StudySpec
@@ -55,12 +56,15 @@ def run(spec: StudySpec) -> Outcome:
     """In a larger language model, do new examples come to beat repeated ones?"""
     names = spec.flags.models(_MODELS)
     if len(names) < FEWEST_RUNGS:
-        raise UserError(f"A ladder needs {FEWEST_RUNGS} models. Name them like --model {_MODELS}.")
+        raise UserError(
+            f"A ladder needs {FEWEST_RUNGS} different models. Name them like --model {_MODELS}."
+        )
     tests = TESTS_PER_DRAW if spec.flags.limit is None else spec.flags.limit
     if tests < 1:
         raise UserError(f"--limit {tests} leaves a seed no passage. Use at least 1.")
     passages = read_passages(spec.flags.data)
     draws = draw_by_seed(passages, chosen_seeds(spec), tests)
+    check_models(names)
     models = sorted(
         (_score(spec, name, passages, draws) for name in names), key=lambda m: m.weights
     )
@@ -80,7 +84,7 @@ def run(spec: StudySpec) -> Outcome:
 def ladders_of(comparison: Comparison, models: Sequence[Scored]) -> tuple[Ladder, Ladder]:
     """One claim's ladder in accuracy, and its ladder in log-probability."""
     sizes = {model.name: model.weights for model in models}
-    gain = f"What {comparison.better} examples gain over {comparison.worse}"
+    gain = f"The gain of {comparison.better} examples over 5 short ones shown twice"
     in_accuracy = [Effect.gain(gain, own.gaps(comparison, "right"), above=0) for own in models]
     in_nats = [
         Effect(f"{gain}, in nats,", own.gaps(comparison, "log_probs"), above=0) for own in models
