@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +40,7 @@ def verdicts(law):
         ({"top": -0.9}, ["holds", "holds", "does not hold"]),
         ({"top": math.log2(1.5)}, ["holds", "holds", "inconclusive"]),
         ({"top": math.inf}, ["inconclusive"] * 3),
+        ({"powers": (0.15, 0.05), "top": -0.35, "noise": 0.01}, [*["holds"] * 2, "does not hold"]),
     ],
 )
 def test_only_a_law_that_predicts_a_new_rung_is_extrapolated(world, expected):
@@ -63,12 +65,23 @@ def test_a_forecast_covers_the_truth_and_widens_with_its_reach():
     assert (far[:, 2] - far[:, 1] > near[:, 2] - near[:, 1]).all()
 
 
-@pytest.mark.usefixtures("unshaped", "unsaved")
-def test_the_study_reads_planted_thresholds_from_the_diagram(ask, refusal, monkeypatch):
-    def train_rows(spec, recipe, variants, base):
+def test_a_threshold_that_does_not_grow_is_seldom_extrapolated():
+    laws = [planted(powers=(0, 0), seed=seed) for seed in range(200)]
+    assert np.mean([law.miss().verdict(law.miss().estimate()) == "holds" for law in laws]) > 0.9
+    assert np.mean([law.predicts() for law in laws]) < 0.05
+
+
+def test_too_few_evaluations_are_refused_before_any_training(refusal):
+    assert "3 evaluations" in refusal("reproduce", "regression-growth", "train.steps=500")
+    assert not Path("studies").exists()
+
+
+@pytest.mark.usefixtures("unshaped", "unsaved", "as_if_trained")
+def test_the_study_reads_planted_thresholds_from_the_diagram(ask, monkeypatch):
+    def train_rows(spec, variants):
         """One run is trained. The others are copies, whose M* is 16 at D = 4 and more at D = 8."""
         name = next(iter(variants))
-        (real,) = diagrams.train_rows(spec, recipe, {name: variants[name]}, base)[name]
+        (real,) = diagrams.train_rows(spec, {name: variants[name]})[name]
 
         def copy(dim, label, tasks, seed):
             rung = list(growth.SIZES).index(label)
@@ -85,6 +98,6 @@ def test_the_study_reads_planted_thresholds_from_the_diagram(ask, refusal, monke
         "reproduce regression-growth readings.every=1 train.compile=none --seeds 0 --workers 0"
     )
     record = ask(*command.split(), "train.steps=4")
-    assert [row["effect"]["value"] for row in record["rows"]] == pytest.approx([0.5, 1, 2])
+    assert [row["effect"]["value"] for row in record["rows"][:3]] == pytest.approx([0.5, 1, 2])
+    assert record["rows"][-1]["log2_thresholds"] == pytest.approx([4.99, 5, 5.01])
     assert [claim["verdict"] for claim in record["claims"][2:]] == ["holds"] * 3
-    assert "3 evaluations" in refusal(*command.split(), "train.steps=2")

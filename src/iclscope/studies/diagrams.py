@@ -21,12 +21,18 @@ class DiagramRow(NamedTuple):
     placed: DiagramRun
 
 
-def train_rows(
+def plan_rows(
     spec: StudySpec, recipe: str, variants: Mapping[Name, Sequence[str]], base: Sequence[str]
-) -> dict[Name, list[DiagramRow]]:
-    """Train and measure each variant at each seed. `base` replaces the diagram's own settings."""
+) -> dict[Name, list[PlannedRun]]:
+    """Each variant's run at each seed. `base` replaces the diagram's own settings."""
     settings = [f"{key}={spelled(value)}" for key, value in diagram_settings(recipe).items()]
-    planned = plan_runs(spec, recipe, variants, chosen_seeds(spec), [*settings, *base])
+    return plan_runs(spec, recipe, variants, chosen_seeds(spec), [*settings, *base])
+
+
+def train_rows(
+    spec: StudySpec, planned: Mapping[Name, Sequence[PlannedRun]]
+) -> dict[Name, list[DiagramRow]]:
+    """Train and measure the planned runs."""
     folders = train_all(spec, planned, reports=False)
     spec.say("Placing each run among its reference predictors.")
     return {

@@ -46,8 +46,9 @@ SEEDS = {
     "grok-diversity": _FIRST_FOUR_TUNED,
     "grok-context": _GROKKING,
     "grok-noise": _GROKKING,
-    # Seeds 61 to 69 showed that Muon is more reliable than AdamW and IVON.
-    "grok-tasks": StudySeeds(tuning=[*range(4), *range(61, 70)], reporting=range(70, 79)),
+    # Seeds 61 to 69 showed that Muon is more reliable than AdamW and IVON, and short runs of 80 to
+    # 85 that a run with no jump cannot tell.
+    "grok-tasks": StudySeeds([*range(4), *range(61, 70), *range(80, 86)], range(70, 79)),
     "ginc-accuracy": _GINC,
     "ginc-random": _FIRST_FOUR_TUNED,
     "ginc-unseen": _GINC,
@@ -69,7 +70,8 @@ SEEDS = {
     "regression-capacity": _FIRST_FOUR_TUNED,
     "regression-prior": _FIRST_FOUR_TUNED,
     "regression-size": StudySeeds(tuning=range(8), reporting=range(61, 65)),
-    "regression-growth": _FOUR_FROM_61,
+    # Seeds 61 to 64 and 81 to 83 showed that a law must also beat a forecast of no growth.
+    "regression-growth": StudySeeds([*range(4), *range(61, 65), *range(81, 84)], range(65, 69)),
     "regression-uncertainty": StudySeeds(tuning=range(8), reporting=range(16, 20)),
     # The rule that names the Bayesian over the seen tasks was chosen with 4 to 7 in view.
     "bayes-through-training": StudySeeds(tuning=range(8), reporting=range(8, 12)),

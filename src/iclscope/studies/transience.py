@@ -11,7 +11,7 @@ from iclscope.comparing.phase_diagram.figures import count_colours, step_axis
 from iclscope.comparing.phase_diagram.records import GENERALISING, MEMORISING, DiagramRun
 from iclscope.report.style import GREY, WIDTH
 from iclscope.studies.base import Outcome, StudyClaim, StudyRow, StudySpec
-from iclscope.studies.diagrams import train_rows
+from iclscope.studies.diagrams import plan_rows, train_rows
 from iclscope.studies.effects import Effect, effects_claim
 
 BySeed = Float[np.ndarray, " seeds"]
@@ -46,7 +46,7 @@ class TransienceRow(StudyRow):
 def run(spec: StudySpec) -> Outcome:
     """Is generalising only transient with few tasks?"""
     variants = {tasks: [f"task.tasks={tasks}"] for tasks in (*FEW, MANY)}
-    trained = train_rows(spec, "urn", variants, [f"train.steps={_STEPS}"])
+    trained = train_rows(spec, plan_rows(spec, "urn", variants, [f"train.steps={_STEPS}"]))
     runs = {tasks: [row.placed for row in own] for tasks, own in trained.items()}
 
     figure = Figure(figsize=(WIDTH, 2.8))

@@ -6,7 +6,7 @@ length of training, where the paper needs two runs for each.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,9 @@ from iclscope.comparing.phase_diagram.records import MEMORISING
 from iclscope.errors import UserError
 from iclscope.report.many_runs.tables import Table, Value
 from iclscope.report.style import GREEN, GREY, PALETTE, WIDTH, logarithmic
-from iclscope.studies.base import Outcome, StudyClaim, StudySpec
+from iclscope.studies.base import Outcome, StudyClaim, StudyRow, StudySpec
 from iclscope.studies.curves import BANDS, curve
-from iclscope.studies.diagrams import DiagramRow, train_rows
+from iclscope.studies.diagrams import DiagramRow, plan_rows, train_rows
 from iclscope.studies.effects import Effect, effects_claim
 from iclscope.studies.ladder import LADDER_MARKS, Ladder
 from iclscope.studies.regression.crossing import crossing
@@ -68,6 +68,15 @@ _CAPTION = (
 )
 
 
+class ThresholdRow(StudyRow):
+    """log₂ M* on each seed, or null where it lies outside the task counts."""
+
+    rung: str
+    weights: int
+    prompts: int
+    log2_thresholds: list[float | None]
+
+
 def run(spec: StudySpec) -> Outcome:
     """How does the threshold grow with a model's size, its training and the dimension?"""
     variants = {
@@ -77,11 +86,14 @@ def run(spec: StudySpec) -> Outcome:
         for tasks in _TASKS
     }
     design = PAPER_TASK["laptop"]
-    rows = train_rows(spec, design.recipe, variants, [*design.settings, *_SETTINGS])
+    planned = plan_rows(spec, design.recipe, variants, [*design.settings, *_SETTINGS])
+    _shared_steps(own[0].config.reading_steps for own in planned.values())
+    rows = train_rows(spec, planned)
     firsts = {label: rows[_PAPER_DIM, label, _TASKS[0]][0].results for label in SIZES}
     sizes = {label: own.setup["weights"] for label, own in firsts.items()}
     *_, top = firsts.values()
-    steps = _shared_steps([row for own in rows.values() for row in own])
+    cells = [row.placed["cells"] for own in rows.values() for row in own]
+    steps = _shared_steps([cell["step"] for cell in own] for own in cells)
     prompts = [step * top.setting("train.batch_size", int) for step in steps]
 
     def thresholds_at(dim: int) -> Thresholds:
@@ -100,9 +112,8 @@ def run(spec: StudySpec) -> Outcome:
         f"D = {_LOWER_DIM} and {_PAPER_DIM}, not 8 to 32",
         *departures([top], ("model.layers", "model.width", "model.heads")),
     ]
-    return Outcome(
-        claims, _draw(law, ladder), _CAPTION, ladder.rows(), differences, [table_of(law)]
-    )
+    plotted = [*ladder.rows(), *_threshold_rows(law)]
+    return Outcome(claims, _draw(law, ladder), _CAPTION, plotted, differences, [table_of(law)])
 
 
 def dimension_ladder(sizes: Mapping[str, int], higher: Thresholds, lower: Thresholds) -> Ladder:
@@ -122,8 +133,9 @@ def growth_claims(law: PowerLaw) -> list[StudyClaim]:
         effects_claim(
             "predicts a new rung",
             "A power law predicts M* for a larger model that is trained for longer.",
-            [law.miss()],
-            "The law is fitted without the top rung and without the last step.",
+            [law.miss(), law.lead()],
+            "The law is fitted without the top rung and without the last step. No growth predicts "
+            "the M* of the largest model that it was fitted to, at the latest step.",
         ),
     ]
 
@@ -153,10 +165,21 @@ def table_of(law: PowerLaw) -> Table:
     )
 
 
-def _shared_steps(rows: Sequence[DiagramRow]) -> list[int]:
-    """The steps after the start at which every run was measured."""
-    measured = [{cell["step"] for cell in row.placed["cells"]} for row in rows]
-    steps = sorted(set.intersection(*measured) - {0})
+def _threshold_rows(law: PowerLaw) -> list[ThresholdRow]:
+    rows = []
+    for rung, (label, weights) in enumerate(zip(SIZES, law.weights, strict=True)):
+        for length, prompts in enumerate(law.prompts):
+            by_seed = law.log2_thresholds[:, rung, length].tolist()
+            found = [value if math.isfinite(value) else None for value in by_seed]
+            rows.append(
+                ThresholdRow(rung=label, weights=weights, prompts=prompts, log2_thresholds=found)
+            )
+    return rows
+
+
+def _shared_steps(by_run: Iterable[Iterable[int]]) -> list[int]:
+    """The steps after the start at which every run is measured. Too few are refused."""
+    steps = sorted(set.intersection(*map(set, by_run)) - {0})
     if len(steps) < _FEWEST_LENGTHS:
         raise UserError(
             f"The law needs {_FEWEST_LENGTHS} evaluations after the start, and these runs have "
@@ -203,6 +226,8 @@ def _draw_growth(panel: Axes, law: PowerLaw) -> None:
         words = f"The law's {smaller.label}  "
         panel.annotate(words, (millions, value), ha="right", va="center", color=GREY)
     panel.set(title="Size and training", xlabel="Millions of training prompts", ylabel="M*")
+    # The view holds all that was looked at, even where no threshold was found.
+    panel.update_datalim([(law.prompts[0] / 1e6, _TASKS[0])])
     logarithmic(panel, "x")
     logarithmic(panel, "y")
     panel.legend(loc="upper left")

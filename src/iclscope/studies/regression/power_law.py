@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 from jaxtyping import Float
 
-from iclscope.intervals import Estimate
+from iclscope.intervals import Estimate, all_of
 from iclscope.studies.effects import Effect
 
 _TOLERATED = (0.67, 1.5)  # A threshold that the law was not fitted to, over the law's value.
@@ -43,10 +43,20 @@ class PowerLaw:
         logs = math.log(2) * (self.log2_thresholds[:, -1, -1] - predicted)
         return Effect.ratio("The measured M* over the predicted", logs, *_TOLERATED)
 
+    def lead(self) -> Effect:
+        """By what factor the law misses that M* less than a forecast of no growth does.
+
+        Where M* hardly grows, any law comes near it, so that a small miss alone shows nothing.
+        """
+        with np.errstate(invalid="ignore"):
+            growth = self.log2_thresholds[:, -1, -1] - self.log2_thresholds[:, -2, -2]
+        logs = math.log(2) * np.abs(growth) - np.abs(self.miss().sample)
+        return Effect.ratio("The miss of no growth over the law's", logs, above=1)
+
     def predicts(self) -> bool:
         """Whether the law passed its test on a rung that it had not seen."""
-        miss = self.miss()
-        return miss.verdict(miss.estimate()) == "holds"
+        tests = self.miss(), self.lead()
+        return all_of(test.verdict(test.estimate()) for test in tests) == "holds"
 
     def forecast(self, weights: int, prompts: int) -> Estimate | None:
         """log₂ M* of a larger model or a longer run, or None unless the law passed its test.
