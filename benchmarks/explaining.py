@@ -16,7 +16,8 @@ from pathlib import Path
 from race import measured
 
 RECIPES = (
-    "grok grok-short grok-delayed grok-two grok-29 ginc regression regression-mean markov urn urn:4"
+    "grok grok-short grok-delayed grok-solve grok-29 ginc regression regression-mean markov urn "
+    "urn:4"
 )
 # In a process of its own, since a child's peak memory counts from its parent's.
 TRAIN = """

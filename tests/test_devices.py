@@ -110,6 +110,7 @@ def test_a_run_resumes_and_rolls_out(gpu, recipe, tmp_path, tiny_untasked, inter
     [
         "grok task.p=5 task.tasks=12 task.examples=3 task.noise=0.1",
         "grok-two task.p=5 task.tasks=12 task.curriculum=20 model.layers=2",
+        "grok-solve task.p=5 task.tasks=12 task.curriculum=20 model.layers=2",
         "grok-paper task.p=5 task.tasks=12 task.examples=3",
         "ginc task.vocabulary=12 task.entities=3 task.properties=4 task.concepts=2 "
         "task.documents=2 task.document_length=60 task.window=54 task.examples=2",

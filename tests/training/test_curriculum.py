@@ -25,7 +25,7 @@ class Pupil(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lessons", ["ratio", "pairs"])
+@pytest.mark.parametrize("lessons", ["ratio", "axes", "pairs"])
 @pytest.mark.parametrize(("mastery", "waited"), [(0.9, 60), (None, 0)])
 def test_the_lessons_wait_for_the_model(lessons, mastery, waited):
     config = ModularConfig(p=7, tasks=40, curriculum=100, lessons=lessons, mastery=mastery)

@@ -1,15 +1,16 @@
-# Modular arithmetic from eight examples, by a curriculum that teaches the model to combine two.
-# The strong weight decay works against learning a table of the seen tasks.
+# Modular arithmetic from 31 examples, by a curriculum that teaches the model to combine two.
+# It finds an example on each axis. Few of its queries are no multiple of an example, so it scores
+# many prompts.
 task:
-  p: 7
-  tasks: 40
+  p: 11
+  tasks: 100
   input_fraction: 0.8
-  examples: 9
+  examples: 32
   layout: packed
   context: seen
   curriculum: 3000
-  lessons: pairs
-  mastery: 0.85
+  lessons: axes
+  mastery: 0.8
 model:
   layers: 5
   width: 64
@@ -20,18 +21,19 @@ model:
   positions: none
 train:
   optimizer: muon
-  steps: 8000
-  batch_size: 96
+  steps: 10000
+  batch_size: 28
   warmup: 100
   final_rate: 0.2
 muon:
-  lr: 0.008
-  weight_decay: 0.3
-adamw:
   lr: 0.005
+  weight_decay: 0.15
+  embeddings: true
+adamw:
+  lr: 0.003
   weight_decay: 0.1
 laplace:
-  prompts: 256
+  prompts: 128
 readings:
-  every: 250
-  prompts: 1024
+  every: 1000
+  prompts: 4096

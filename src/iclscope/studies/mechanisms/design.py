@@ -33,10 +33,10 @@ GROUPS = (
         variants={"grok": ()},
     ),
     Group(
-        recipe="grok-two",
+        recipe="grok-solve",
         seed_count=3,
         settings="train.steps=6000 readings.every=1000 readings.prompts=256",
-        variants={"grok-two": ()},
+        variants={"grok-solve": ()},
     ),
     Group(
         recipe="ginc",
@@ -57,7 +57,7 @@ GROUPS = (
 )
 DEPARTURES = (
     "`grok` has p = 11 and a model of 2 × 64, and stops at step 800",
-    "`grok-two` has p = 7, a curriculum and a model of 5 × 64, and trains for 6,000 steps",
+    "`grok-solve` has p = 7, a curriculum and a model of 5 × 64, and trains for 6,000 steps",
     "GINC is learned by an LSTM of 2 × 96",
     "regression has D = 4, K = 8 and a model of 2 × 32",
 )

@@ -30,7 +30,7 @@ CACHE = "progress.sqlite"
 # The best probes that the claims rest on, by variant and target, with each one's label.
 _PROBES = {
     ("grok", "task"): "grok: the task (a, b)",
-    ("grok-two", "task"): "grok-two: the task (a, b)",
+    ("grok-solve", "task"): "grok-solve: the task (a, b)",
     ("ginc", "posterior"): "GINC: the posterior over concepts",
     ("few", "seen_posterior"): f"{FEW_TASKS} tasks: the posterior mean over them",
     ("few", "posterior"): f"{FEW_TASKS} tasks: ridge's weights",
@@ -167,9 +167,9 @@ def _decoding_claims(probes: Probes, runs: Mapping[str, Sequence[Run]]) -> list[
             lead=f"R² is {_range(r2['grok', 'task'], '.2f')}.",
         ),
         decodable(
-            "grok-two holds the task",
-            "In that of grok-two, which combines examples, most of the task is linearly decodable.",
-            ("grok-two", "task"),
+            "grok-solve holds the task",
+            "In that of grok-solve, which combines examples, most of the task is linearly decodable.",
+            ("grok-solve", "task"),
             least=MOST_OF_IT,
         ),
         decodable(

@@ -51,8 +51,9 @@ class ModularConfig:
     """The chance that an answer is replaced at random. Scored queries stay clean."""
     curriculum: int = bounded(0, at_least=0, at_most=10**9)
     """The number of steps at the start that train on easier prompts. It needs a prime p."""
-    lessons: Literal["ratio", "pairs"] = "ratio"
-    """What the curriculum teaches: to scale one example's answer, or to combine two."""
+    lessons: Literal["ratio", "axes", "pairs"] = "ratio"
+    """What the curriculum teaches: to scale one example's answer, to combine an example from each
+    axis, or to solve from a pair of which only one need lie on an axis."""
     mastery: float | None = bounded(None, above=0, below=1)
     """The accuracy that the model must reach on a lesson to go on. With null, it never waits."""
 

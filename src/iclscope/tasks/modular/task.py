@@ -94,27 +94,28 @@ class ModularTask(Task):
         """Draw seen tasks, on seen inputs that are chosen by their lines through the origin."""
         config = self.config
         seen = self._seen(generator.device)
-        if config.lessons == "pairs":
-            pair_stage = two_examples.stage_at(step, config)
-            examples = pair_stage.examples
-            draw_inputs = partial(two_examples.draw_inputs, pair_stage)
+        stage: curriculum.RatioStage | two_examples.PairStage
+        if config.lessons == "ratio":
+            stage = curriculum.stage_at(step / self.lessons, config)
         else:
-            ratio_stage = curriculum.stage_at(step / self.lessons, config)
-            examples = ratio_stage.examples
-            draw_inputs = partial(curriculum.draw_inputs, ratio_stage)
-        prompts = size * config.examples // examples
+            stage = two_examples.stage_at(step, config)
+        if isinstance(stage, two_examples.PairStage):
+            draw_inputs = partial(two_examples.draw_inputs, stage)
+        else:
+            draw_inputs = partial(curriculum.draw_inputs, stage)
+        prompts = size * config.examples // stage.examples
         tasks = _with_replacement(seen.tasks, (prompts,), generator)
         pairs = draw_inputs(seen.inputs, seen.lines, config.p, prompts, generator)
         return self._training_prompts(tasks, pairs, generator)
 
     def accuracy(self, lesson: Prompts, outputs: Tensor) -> Bool[Tensor, " queries"]:
         """Say whether each query is right, of those that the lessons' method can answer."""
-        if self.config.lessons == "pairs":
-            exact = self.exact["generalising"](lesson.tokens.cpu())[:, -1]
-            is_fair = exact.amax(-1).exp() > 0.5
-        else:
+        if self.config.lessons == "ratio":
             inputs, _ = self.codec.decode(lesson.tokens)
             is_fair = answerable_by_ratio(inputs, self.config.p)
+        else:
+            exact = self.exact["generalising"](lesson.tokens.cpu())[:, -1]
+            is_fair = exact.amax(-1).exp() > 0.5
         is_right = outputs.argmax(-1) == lesson.targets[:, -1]
         return is_right[is_fair]
 
