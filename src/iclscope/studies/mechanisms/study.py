@@ -168,7 +168,7 @@ def _decoding_claims(probes: Probes, runs: Mapping[str, Sequence[Run]]) -> list[
         ),
         decodable(
             "grok-solve holds the task",
-            "In that of grok-solve, which combines examples, most of the task is linearly decodable.",
+            "In grok-solve, which combines examples, most of the task is linearly decodable.",
             ("grok-solve", "task"),
             least=MOST_OF_IT,
         ),
