@@ -5,14 +5,14 @@ import pytest
 from iclscope.runs.folder import RunFolder
 from iclscope.studies.grokking.delay import claims_of, events_of
 
-STEPS = [0, 50, 100, 200, 250, 400, 800, 1600]
+STEPS = range(0, 2001, 25)
 
 
-def made_up(fit=100, jump=800, eu_peak=400, eu_collapse=1600, tiny=1600):
+def made_up(fit=100, jump=800, eu_peak=500, eu_collapse=1200, tiny=1200, steps=STEPS):
     """A run whose curves change at the given steps. Its loss falls to a twentieth at `fit`."""
 
     def change(at, before, after):
-        return [after if at is not None and step >= at else before for step in STEPS]
+        return [after if at is not None and step >= at else before for step in steps]
 
     curves = {
         ("train", "accuracy"): change(fit, 0.89, 0.9),
@@ -20,7 +20,7 @@ def made_up(fit=100, jump=800, eu_peak=400, eu_collapse=1600, tiny=1600):
         ("train", "loss"): list(map(min, change(fit, 2, 0.1), change(tiny, 2, 0.005))),
     }
     return SimpleNamespace(
-        steps=STEPS,
+        steps=steps,
         series=lambda split, metric: curves[split, metric],
         setting=lambda *_: 0,
         summary={"events": {"eu_peak": eu_peak, "eu_collapse": eu_collapse}},
@@ -34,8 +34,8 @@ def verdicts(*runs):
 
 def test_a_planted_delay_holds_with_each_of_its_signals():
     row = events_of(made_up())
-    assert (row["fit"], row["jump"], row["least_delay"]) == (100, 800, 4)
-    assert (row["loss_fallen"], row["loss_tiny"]) == (100, 1600)
+    assert (row["fit"], row["jump"], row["is_delayed"]) == (100, 800, True)
+    assert (row["signals"]["loss_fallen"], row["signals"]["loss_tiny"]) == (100, 1200)
     assert verdicts(*[made_up()] * 6) == ["holds"] * 5
 
 
@@ -46,7 +46,16 @@ def test_no_delay_and_signals_that_come_early_late_or_never_do_not_hold():
 
 def test_a_wide_gap_between_evaluations_cannot_tell():
     """The jump is seen at four times the fit's step, but may have come just after step 250."""
-    assert verdicts(*[made_up(jump=400)] * 6)[0] == "inconclusive"
+    assert verdicts(*[made_up(jump=400, steps=[0, 50, 100, 250, 400])] * 6)[0] == "inconclusive"
+    sparse = made_up(eu_peak=None, eu_collapse=None, tiny=900, steps=[0, 900, 1800, 2700])
+    assert verdicts(*[sparse] * 6) == ["inconclusive"] * 5
+
+
+@pytest.mark.parametrize(("last", "verdict"), [(1500, "inconclusive"), (1600, "does not hold")])
+def test_a_signal_that_has_not_come_is_late_only_at_twice_the_jump(last, verdict):
+    run = made_up(eu_collapse=None, tiny=None, steps=range(0, last + 1, 25))
+    *_, collapse, _, tiny = verdicts(*[run] * 6)
+    assert collapse == tiny == verdict
 
 
 @pytest.mark.parametrize("fit", [100, None])

@@ -135,9 +135,9 @@ def test_a_gain_is_shown_in_points():
     assert "lies below 2 points." in claim["rule"]
 
 
-@pytest.mark.parametrize(("seeds", "verdict"), [(2, "inconclusive"), (6, "holds")])
-def test_a_few_equal_accuracies_are_no_proof_that_there_is_no_noise(seeds, verdict):
-    claim = effects_claim("gain", "It gains.", [Effect.gain("The gain", [0.5] * seeds, above=0)])
+@pytest.mark.parametrize(("last", "verdict"), [(0.5, "inconclusive"), (0.52, "holds")])
+def test_equal_accuracies_are_no_proof_that_there_is_no_noise(last, verdict):
+    claim = effects_claim("gain", "It gains.", [Effect.gain("The gain", [0.5, 0.5, last], above=0)])
     assert claim["verdict"] == verdict
     assert ("so no interval" in claim["evidence"]) == (verdict == "inconclusive")
 

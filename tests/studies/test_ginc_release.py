@@ -47,7 +47,7 @@ def planted(excess, best, gain, unseen_gain, seed):
 @pytest.mark.parametrize(
     ("world", "verdicts"),
     [
-        ((0.02, 0.97, 0.04, 0), ["holds"] * 5),
+        ((0.02, 0.97, 0.04, 0.002), ["holds"] * 5),
         ((0.04, 0.94, 0.04, 0.05), [*["does not hold"] * 2, "holds", *["does not hold"] * 2]),
         # A model that learns from no prompt says nothing of unseen concepts.
         ((0.04, 0.94, -0.04, 0), [*["does not hold"] * 3, *["inconclusive"] * 2]),

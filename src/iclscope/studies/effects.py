@@ -16,7 +16,6 @@ from iclscope.studies.base import StudyClaim
 from iclscope.studies.looks import confidence, error_rate
 
 _MAX_PROJECTED_SEEDS = 1000
-_FEWEST_ALIKE = 6  # So many equal values pass the sign test.
 _UNDEFINED = Estimate(math.nan, -math.inf, math.inf)
 
 
@@ -65,9 +64,8 @@ class Effect:
 
     @property
     def may_agree_by_chance(self) -> bool:
-        """Whether it is a few equal accuracies. Being counts, those can be equal though noisy."""
-        is_few = 1 < len(self.sample) < _FEWEST_ALIKE
-        return self.kind == "gain" and is_few and not np.ptp(self.sample)
+        """Whether it is accuracies that are all equal. Being counts, they can be, though noisy."""
+        return self.kind == "gain" and len(self.sample) > 1 and not np.ptp(self.sample)
 
     def estimate(self, medians: bool = False) -> Estimate:
         """The mean with Student's interval, or else the median with the spread of the seeds."""
@@ -91,7 +89,7 @@ class Effect:
             return f"{self.name}: undefined on {undefined} of {count:,} {self.over}."
         interval = "one seed, so no interval"
         if self.may_agree_by_chance:
-            interval = f"the same on all {count} {self.over}, so no interval"
+            interval = f"the same on all {count:,} {self.over}, so no interval"
         elif count > 1:
             ends = f"{self._show(estimate.low)} to {self._show(estimate.high)}"
             interval = f"{ends}, {count:,} {self.over}"
@@ -183,9 +181,11 @@ def majority_claim(
         "for that share. It does not hold if the interval lies below a half."
     )
     verdict = verdict_with(len(happened))
-    untold = f", and {counts[None]} cannot tell" if counts[None] else ""
+    untold = f", not on {counts[False]}, and {counts[None]} cannot tell" if counts[None] else ""
     evidence = f"On {counts[True]} of {len(happened)} seeds{untold}. {detail}"
-    if verdict == "inconclusive":
+    if verdict == "inconclusive" and counts[None]:
+        evidence += " For those that cannot tell, train for longer or evaluate more often."
+    elif verdict == "inconclusive":
         evidence += f" {_seeds_needed(verdict_with)}"
     return StudyClaim(name=name, paper=paper, rule=rule, verdict=verdict, evidence=evidence)
 

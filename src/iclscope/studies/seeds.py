@@ -46,9 +46,9 @@ SEEDS = {
     "grok-diversity": _FIRST_FOUR_TUNED,
     "grok-context": _GROKKING,
     "grok-noise": _GROKKING,
-    # Seeds 61 to 69 showed that Muon is more reliable than AdamW and IVON, and short runs of 80 to
-    # 85 that a run with no jump cannot tell.
-    "grok-tasks": StudySeeds([*range(4), *range(61, 70), *range(80, 86)], range(70, 79)),
+    # Seeds 61 to 69 showed that Muon is more reliable than AdamW and IVON. The rules for a run that
+    # cannot tell were chosen with 70 to 85 in view.
+    "grok-tasks": StudySeeds(tuning=[*range(4), *range(61, 86)], reporting=range(86, 95)),
     "ginc-accuracy": _GINC,
     "ginc-random": _FIRST_FOUR_TUNED,
     "ginc-unseen": _GINC,

@@ -40,7 +40,7 @@ def unless_nothing_is_learned(claim: StudyClaim, controls: Sequence[Effect]) -> 
     for control in controls:
         if control.verdict(control.estimate()) != "holds":
             gain = control.evidence(control.estimate())
-            reason = "Examples are not shown to help even with seen concepts, so train for longer."
+            reason = "Examples are not shown to help even with seen concepts."
             return withheld(claim, f"{reason} {gain}")
     return claim
 

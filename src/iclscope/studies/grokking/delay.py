@@ -6,7 +6,7 @@ does. Both are scored on seen inputs, at the same evaluations and on as many pro
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -39,33 +39,30 @@ _CAPTION = (
 class DelayRow(StudyRow):
     """The step of each event of one run, or None for one that never came.
 
+    An event is seen only at the next evaluation. So a finding is None where the evaluations are
+    too far apart to settle it, or where the run ends too soon.
+
     Attributes:
         fit: The first evaluation with an accuracy of 0.90 on seen tasks.
         jump: The same, on unseen tasks.
-        least_delay: The ratio of the last evaluation before the jump to the fit. The ratio of the
-            true steps can only be higher, however far apart the evaluations are.
-        most_delay: The ratio of the jump to the last evaluation before the fit, which they cannot
-            pass. It is None where nothing bounds them.
-        loss_fallen: The first evaluation with a tenth of the untrained model's training loss.
-        loss_tiny: The first with a training loss of 0.01 nats.
+        signals: The step of each of `_SIGNALS`.
+        is_delayed: Whether the jump is at least three times as late as the fit.
+        is_near: For each signal, whether it is within a factor of two of the jump.
     """
 
     seed: int
     fit: int | None
     jump: int | None
-    least_delay: float | None
-    most_delay: float | None
-    eu_peak: int | None
-    eu_collapse: int | None
-    loss_fallen: int | None
-    loss_tiny: int | None
+    signals: dict[str, int | None]
+    is_delayed: bool | None
+    is_near: dict[str, bool | None]
 
 
 class _Signal(NamedTuple):
     """An event that can be seen with no label of an unseen task, and whether it is claimed to mark
     the jump or to miss it."""
 
-    column: Literal["eu_peak", "eu_collapse", "loss_fallen", "loss_tiny"]
+    name: str
     label: str
     colour: str
     marks: bool = True
@@ -98,49 +95,61 @@ def events_of(run: Results) -> DelayRow:
     fit = first(np.array(run.series(_SEEN, "accuracy")) >= ACCURATE)
     jump = first(np.array(run.series(_UNSEEN, "accuracy")) >= ACCURATE)
     loss = np.array(run.series(_SEEN, "loss"))
-    least_delay = most_delay = None
-    if jump:
-        before_jump = max(step for step in run.steps if step < jump)
-        before_fit = max((step for step in run.steps if fit is None or step < fit), default=0)
-        least_delay = before_jump / fit if fit else None
-        most_delay = jump / before_fit if before_fit else None
+    signals = {
+        "eu_peak": run.summary["events"]["eu_peak"],
+        "eu_collapse": run.summary["events"]["eu_collapse"],
+        "loss_fallen": first(loss <= _LOSS_LEFT * loss[0]),
+        "loss_tiny": first(loss <= _TINY_LOSS),
+    }
     return DelayRow(
         seed=run.setting("seed", int),
         fit=fit,
         jump=jump,
-        least_delay=least_delay,
-        most_delay=most_delay,
-        eu_peak=run.summary["events"]["eu_peak"],
-        eu_collapse=run.summary["events"]["eu_collapse"],
-        loss_fallen=first(loss <= _LOSS_LEFT * loss[0]),
-        loss_tiny=first(loss <= _TINY_LOSS),
+        signals=signals,
+        is_delayed=_is_delayed(fit, jump, run.steps),
+        is_near={name: _is_near(step, jump, run.steps) for name, step in signals.items()},
     )
+
+
+def _is_delayed(fit: int | None, jump: int | None, steps: Sequence[int]) -> bool | None:
+    if jump is None:
+        return None
+    fit_after, fit_by = _span(fit, steps)
+    jump_after, jump_by = _span(jump, steps)
+    if jump_after >= _DELAY * fit_by:
+        return True
+    return False if jump_by < _DELAY * fit_after else None
+
+
+def _is_near(signal: int | None, jump: int | None, steps: Sequence[int]) -> bool | None:
+    signal_after, signal_by = _span(signal, steps)
+    jump_after, jump_by = _span(jump, steps)
+    if jump_by > _NEAR * jump_after:  # A whole peak could lie between two such evaluations.
+        return None
+    if signal_by <= _NEAR * jump_after and jump_by <= _NEAR * signal_after:
+        return True
+    return False if signal_after >= _NEAR * jump_by or jump_after >= _NEAR * signal_by else None
+
+
+def _span(event: int | None, steps: Sequence[int]) -> tuple[int, float]:
+    """The steps after which and by which an event came. One that was not seen may yet come."""
+    by = math.inf if event is None else event
+    return max((step for step in steps if step < by), default=0), by
 
 
 def claims_of(rows: Sequence[DelayRow]) -> list[StudyClaim]:
     """Judge the delay on every seed, and each signal on the seeds that jump."""
     fits = listed_steps([row["fit"] for row in rows])
     jumps = listed_steps([row["jump"] for row in rows])
-    delayed = [_is_delayed(row) for row in rows]
-    detail = f"Seen tasks: {fits}. Unseen tasks: {jumps}."
-    if None in delayed:
-        detail += " For the seeds that cannot tell, train for longer or evaluate more often."
     delay = majority_claim(
         "delay",
         f"Unseen tasks are learned at least {_DELAY} times as late as seen ones.",
         f"accuracy on unseen tasks reaches {ACCURATE:.2f}, and the evaluation before that is at "
         f"least {_DELAY} times as late as the first with {ACCURATE:.2f} on seen tasks,",
-        delayed,
-        detail,
+        [row["is_delayed"] for row in rows],
+        f"Seen tasks: {fits}. Unseen tasks: {jumps}.",
     )
     return [delay, *(_signal_claim(signal, rows) for signal in _SIGNALS)]
-
-
-def _is_delayed(row: DelayRow) -> bool | None:
-    """None if the run ended before its jump, or its evaluations are too far apart to tell."""
-    if (row["least_delay"] or 0) >= _DELAY:
-        return True
-    return False if (row["most_delay"] or math.inf) < _DELAY else None
 
 
 def _signal_claim(signal: _Signal, rows: Sequence[DelayRow]) -> StudyClaim:
@@ -152,7 +161,7 @@ def _signal_claim(signal: _Signal, rows: Sequence[DelayRow]) -> StudyClaim:
         f"{_NEAR} of the step at which accuracy on unseen tasks reaches {ACCURATE:.2f} (seeds on "
         "which it never does are left out)"
     )
-    pairs = [(row[signal.column], jump) for row in rows if (jump := row["jump"])]
+    pairs = [(row["signals"][signal.name], jump) for row in rows if (jump := row["jump"])]
     if not pairs:
         return StudyClaim(
             name=name,
@@ -161,9 +170,9 @@ def _signal_claim(signal: _Signal, rows: Sequence[DelayRow]) -> StudyClaim:
             verdict="inconclusive",
             evidence="No seed jumps. Train for longer, or on more tasks.",
         )
-    is_near = [step is not None and 1 / _NEAR <= step / jump <= _NEAR for step, jump in pairs]
+    is_near = [row["is_near"][signal.name] for row in rows if row["jump"]]
     shares = "; ".join("never" if step is None else f"{step / jump:.2f}" for step, jump in pairs)
-    happened = [near == signal.marks for near in is_near]
+    happened = [None if near is None else near == signal.marks for near in is_near]
     return majority_claim(name, statement, event, happened, f"Its step over the jump's: {shares}.")
 
 
@@ -210,7 +219,7 @@ def _draw_signals(panel: Axes, rows: Sequence[DelayRow], steps: Sequence[int]) -
     """Draw the step of each signal against that of the jump."""
     jumps = np.array([row["jump"] for row in rows], float)
     for signal in _SIGNALS:
-        at = np.array([row[signal.column] for row in rows], float)
+        at = np.array([row["signals"][signal.name] for row in rows], float)
         panel.plot(jumps, at, "o", markersize=3.5, color=signal.colour, label=signal.label)
     span = np.array([steps[-1] / 10, steps[-1]])
     panel.fill_between(span, span / _NEAR, span * _NEAR, color=GREY, alpha=0.15, linewidth=0)
