@@ -23,7 +23,7 @@ def unsaved(monkeypatch):
 
 @pytest.fixture
 def as_if_trained(monkeypatch):
-    """A study gives its verdicts on planted effects, though its tiny runs have learned nothing."""
+    """A study gives the verdicts of its own rules, though its tiny runs have learned nothing."""
     monkeypatch.setattr("iclscope.studies.reproduce.nothing_was_learned", lambda _: False)
 
 

@@ -6,6 +6,7 @@ pytestmark = pytest.mark.usefixtures("unshaped", "unsaved", "short_probes")
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("as_if_trained")
 def test_untrained_models_are_not_found_to_be_bayesian(ask, monkeypatch):
     monkeypatch.setattr(through_training, "_SAMPLE_SIZES", {"prompts": 8, "rollouts": 0})
     monkeypatch.setattr(through_training, "POOLS", {"few tasks": ("task.tasks=4",)})

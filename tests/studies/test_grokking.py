@@ -26,6 +26,7 @@ def stored(out, name):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("as_if_trained")
 def test_the_trajectory_is_the_median_of_runs_trained_by_ivon_and_by_adamw(study, out):
     record = study("grok-trajectory")
     runs = stored(out, "grok-trajectory")
